@@ -1,0 +1,2 @@
+"""Train agents with reinforcement learning."""
+

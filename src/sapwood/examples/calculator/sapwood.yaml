@@ -1,0 +1,10 @@
+# A two-turn agent learns to use a calculator. Takes minutes on a laptop's CPU.
+version: 1
+seed: 0
+model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 16, alpha: 32}}
+algorithm: {name: grpo, lr: 3e-4, group_size: 8}
+tasks: {train: train.jsonl, eval: eval.jsonl}
+agent: agent.py:solve
+reward: agent.py:score
+sampling: {max_tokens: 12, temperature: 1.0}
+train: {steps: 20, tasks_per_step: 6, checkpoint_every: 10}
