@@ -1,0 +1,241 @@
+"""Times GRPO steps of TRL on a benchmark workload, on CPU, and prints the figures as one line of JSON."""
+
+import os
+
+# The Hugging Face libraries read these when they are imported.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["DO_NOT_TRACK"] = "1"
+os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+
+import argparse
+import contextlib
+import json
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+import transformers
+import trl
+import trl.trainer.utils
+from datasets import Dataset
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+from workloads import LEARNING_RATE, MODEL, WORKLOADS, Task, Workload
+
+from sapwood.examples.calculator import agent as calculator
+
+Messages = list[dict[str, str]]
+
+# On CPU, sizes from 1 to 8 differ by about 10%. Two rows were fastest, and need little memory.
+MICRO_BATCH = 2
+
+
+@dataclass
+class Recorder(TrainerCallback):
+    """Scores replies for the trainer, and notes each step's time, mean reward and sampled tokens."""
+
+    workload: Workload
+    seconds: list[float] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    completion_tokens: list[int] = field(default_factory=list)
+    started: float = 0.0
+
+    def reward(
+        self,
+        task: list[Task],
+        completions: list[Messages],
+        completion_ids: list[list[int]],
+        last_reply: list[str] | None = None,
+        sampled_tokens: list[int] | None = None,
+        **_: Any,
+    ) -> list[float]:
+        # An agent's completion is all its turns run together, so its rollout passes these two along.
+        replies = last_reply or [completion[0]["content"] for completion in completions]
+        self.completion_tokens.append(sum(sampled_tokens or map(len, completion_ids)))
+        rewards = [self.workload.reward(*pair) for pair in zip(task, replies, strict=True)]
+        self.rewards.append(fmean(rewards))
+        return rewards
+
+    # TRL samples inside the first micro-batch and updates after the last, so these two span the whole step.
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.started = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(time.perf_counter() - self.started)
+
+
+def sample_turn(trainer: GRPOTrainer, contexts: list[list[int]]) -> list[list[int]]:
+    """One reply to each context, from one batch, with its end-of-turn token if that was sampled."""
+    if not contexts:
+        return []
+    tokenizer = trainer.processing_class
+    batch = tokenizer.pad({"input_ids": contexts}, padding_side="left", return_tensors="pt")
+    output = trainer.model.generate(**batch, generation_config=trainer.generation_config)
+    rows = output[:, batch["input_ids"].shape[1] :].tolist()
+    end = tokenizer.eos_token_id
+    return [row[: row.index(end) + 1] if end in row else row for row in rows]
+
+
+def tool_turn(tokenizer: PreTrainedTokenizerBase, reply: list[int], result: str) -> list[int]:
+    """The tokens that the chat template puts between a reply and the next one, which follows `result`."""
+    messages = [{"role": "assistant", "content": ""}, {"role": "user", "content": result}]
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    # The last two end-of-turn tokens close the reply and the result.
+    end = tokenizer.eos_token
+    ids = tokenizer.encode(end + end.join(text.split(end)[-2:]), add_special_tokens=False)
+    return ids[1:] if reply[-1] == tokenizer.eos_token_id else ids
+
+
+def calculator_rollout(prompts: list[Messages], trainer: GRPOTrainer) -> dict[str, Any]:
+    """Plays the calculator agent, a batch a turn. TRL has already repeated each prompt for its group."""
+    tokenizer = trainer.processing_class
+    prompt_ids = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, return_dict=False)
+    completions = sample_turn(trainer, prompt_ids)
+    masks = [[1] * len(ids) for ids in completions]
+    replies = tokenizer.batch_decode(completions, skip_special_tokens=True)
+
+    callers = []
+    for row, reply in enumerate(replies):
+        if result := calculator.calculate(reply):
+            ids = tool_turn(tokenizer, completions[row], result)
+            completions[row] += ids
+            masks[row] += [0] * len(ids)
+            callers.append(row)
+
+    answers = sample_turn(trainer, [prompt_ids[row] + completions[row] for row in callers])
+    for row, ids in zip(callers, answers, strict=True):
+        completions[row] += ids
+        masks[row] += [1] * len(ids)
+        replies[row] = tokenizer.decode(ids, skip_special_tokens=True)
+
+    return {
+        "prompt_ids": prompt_ids,
+        "completion_ids": completions,
+        "logprobs": None,  # TRL needs the sampler's log-probabilities only to correct for vLLM.
+        "env_mask": masks,
+        "last_reply": replies,
+        "sampled_tokens": [sum(mask) for mask in masks],
+    }
+
+
+def patch_head() -> None:
+    """Makes TRL's output head score only completion tokens, as it does on a GPU.
+
+    Without Triton it projects every position onto the vocabulary, prompt and padding too, forward and
+    backward, and no setting changes that. The kernels have their own binding of this name, so they stay
+    on plain torch.
+    """
+    if not hasattr(trl.trainer.utils, "_use_triton"):
+        sys.exit(f"--patch-head does not fit TRL {trl.__version__}. Install TRL 1.20, or drop the flag.")
+    trl.trainer.utils._use_triton = lambda device: True
+
+
+def load_policy(adapter: Path | None) -> PeftModel:
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if adapter:
+        return PeftModel.from_pretrained(model, adapter, is_trainable=True)
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    return get_peft_model(model, lora)
+
+
+def configure(workload: Workload, steps: int, micro_batch: int, output_dir: str) -> GRPOConfig:
+    rows = workload.tasks_per_step * workload.group_size
+    return GRPOConfig(
+        output_dir=output_dir,
+        max_steps=steps,
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        num_generations=workload.group_size,
+        max_completion_length=workload.max_tokens,
+        temperature=1.0,
+        top_k=0,
+        top_p=1.0,
+        # With no KL term there is no reference pass, even when starting from an adapter.
+        beta=0.0,
+        # Accumulating over exactly one generation batch spares TRL a pass for the old log-probabilities.
+        generation_batch_size=rows,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=rows // micro_batch,
+        # The trainer otherwise turns the model's KV cache off. Its training pass never builds one.
+        use_cache=True,
+        # The default cache copies itself for every new token. Continuous batching is slower than both.
+        cache_implementation="static",
+        use_cpu=True,
+        bf16=False,
+        activation_checkpointing=False,
+        disable_dropout=True,
+        shuffle_dataset=False,
+        save_strategy="no",
+        report_to="none",
+        logging_steps=1,
+        disable_tqdm=True,
+    )
+
+
+def run(name: str, steps: int, micro_batch: int, adapter: Path | None) -> Recorder:
+    workload, is_agent = WORKLOADS[name], name == "agent"
+    prompts = [
+        [*calculator.OPENING, {"role": "user", "content": task["question"]}] if is_agent else task["prompt"]
+        for task in workload.tasks
+    ]
+    recorder = Recorder(workload)
+    transformers.set_seed(0)
+    with tempfile.TemporaryDirectory() as output_dir:
+        GRPOTrainer(
+            model=load_policy(adapter),
+            processing_class=AutoTokenizer.from_pretrained(MODEL, padding_side="left"),
+            args=configure(workload, steps, micro_batch, output_dir),
+            train_dataset=Dataset.from_dict({"prompt": prompts, "task": workload.tasks}),
+            reward_funcs=recorder.reward,
+            rollout_func=calculator_rollout if is_agent else None,
+            callbacks=[recorder],
+        ).train()
+    return recorder
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--steps", type=int, required=True, help="GRPO steps to run")
+    parser.add_argument("--adapter", type=Path, help="folder of a PEFT adapter to start from")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="torch threads")
+    parser.add_argument("--micro-batch", type=int, default=MICRO_BATCH, help="rows in a backward pass")
+    parser.add_argument("--patch-head", action="store_true", help="skip prompt tokens in TRL's output head")
+    arguments = parser.parse_args()
+
+    if min(arguments.steps, arguments.threads, arguments.micro_batch) < 1:
+        parser.error("--steps, --threads and --micro-batch must be at least 1")
+    workload = WORKLOADS[arguments.workload]
+    rows = workload.tasks_per_step * workload.group_size
+    if rows % arguments.micro_batch:
+        parser.error(f"--micro-batch {arguments.micro_batch} must divide the {rows} rows of a step")
+    if arguments.adapter and not (arguments.adapter / "adapter_config.json").is_file():
+        parser.error(f"--adapter {arguments.adapter} has no adapter_config.json. Give a PEFT adapter folder.")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    torch.set_num_threads(arguments.threads)
+    if arguments.patch_head:
+        patch_head()
+    # The trainer prints its logs, and stdout is for the result alone.
+    with contextlib.redirect_stdout(sys.stderr):
+        recorder = run(arguments.workload, arguments.steps, arguments.micro_batch, arguments.adapter)
+    result = {
+        "seconds": recorder.seconds,
+        "rewards": recorder.rewards,
+        "completion_tokens": recorder.completion_tokens,
+        "versions": {module.__name__: module.__version__ for module in (trl, torch, transformers)},
+    }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
