@@ -1,2 +1,49 @@
-"""Train agents with reinforcement learning."""
+"""Train agents with reinforcement learning: keep your agent, add a reward, run one command."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sapwood.contracts.episodes import Call, Episode, Reward
+from sapwood.contracts.errors import InputError, Retry, RunError
+from sapwood.rollout.llm import LLM
+
+if TYPE_CHECKING:
+    from sapwood.api.jobs import evaluate, train
+    from sapwood.api.policy import Policy, load
+    from sapwood.runs.results import Evaluation, Run
+
+__all__ = [
+    "LLM",
+    "Call",
+    "Episode",
+    "Evaluation",
+    "InputError",
+    "Policy",
+    "Retry",
+    "Reward",
+    "Run",
+    "RunError",
+    "evaluate",
+    "load",
+    "train",
+]
+
+# Every worker process imports this package, and needs none of these.
+_ON_FIRST_USE = {
+    "train": "sapwood.api.jobs",
+    "evaluate": "sapwood.api.jobs",
+    "load": "sapwood.api.policy",
+    "Policy": "sapwood.api.policy",
+    "Run": "sapwood.runs.results",
+    "Evaluation": "sapwood.runs.results",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'sapwood' has no attribute {name!r}")
+        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,121 @@
+"""`sapwood.train` and `sapwood.evaluate`, and the same for the command line."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.errors import InputError, Problem
+from sapwood.manifest.loading import PROJECT_MANIFEST, RUN_MANIFEST, Source, load_manifest, manifest_file
+from sapwood.runs.folder import claim, numbered_folder
+from sapwood.runs.progress import open_display
+from sapwood.runs.results import Evaluation, Run, is_run
+from sapwood.training import jobs
+from sapwood.training.inputs import read_inputs
+from sapwood.training.interrupts import run_to_end
+
+Overrides = Sequence[Mapping[str, Any]]
+
+
+def train(
+    manifest: Source = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    quiet: bool = False,
+    **manifest_keys: Any,
+) -> Run:
+    """Trains a model, and returns its run folder.
+
+    `manifest` is a file, a project or run folder, a dictionary, or None. Manifest keys are laid over it,
+    and take functions and lists of tasks where a file takes their names. `out` is `runs/<name>-<number>`
+    unless given. Raises InputError for a mistake in the input, and RunError if the run cannot go on.
+    """
+    return train_with(
+        manifest, [_listed(manifest_keys, "train")], out, resume=resume, overwrite=overwrite, quiet=quiet
+    )
+
+
+def evaluate(manifest: Source | Run = None, *, quiet: bool = False, **manifest_keys: Any) -> Evaluation:
+    """Plays `tasks.eval` with a manifest's model as it is, or with a run's latest checkpoint."""
+    return evaluate_with(manifest, [_listed(manifest_keys, "eval")], quiet=quiet)
+
+
+def train_with(
+    source: Source,
+    overrides: Overrides,
+    out: str | os.PathLike[str] | None,
+    *,
+    resume: bool,
+    overwrite: bool,
+    quiet: bool,
+) -> Run:
+    inputs = read_inputs(load_manifest(source, *overrides), "train")
+    path = Path(out).expanduser() if out else _default_folder(source, again=resume or overwrite)
+    with claim(path, resume=resume, overwrite=overwrite) as folder, open_display(quiet) as display:
+        run_to_end(jobs.train(inputs, folder, resume, display))
+    return Run(path.absolute())
+
+
+def evaluate_with(source: Source, overrides: Overrides, *, quiet: bool) -> Evaluation:
+    inputs = read_inputs(load_manifest(source, *overrides), "eval")
+    run = run_of(source)
+    checkpoint = trained_weights(run) if run else None
+    with open_display(quiet) as display:
+        return run_to_end(jobs.evaluate(inputs, checkpoint, display))
+
+
+def validate_with(source: Source, overrides: Overrides) -> None:
+    """Raises InputError with every problem that shows without loading torch."""
+    manifest = load_manifest(source, *overrides)
+    only_evaluates = manifest.tasks.train is None and manifest.tasks.eval is not None
+    problems: list[Problem] = []
+    for check in (
+        lambda: read_inputs(manifest, "eval" if only_evaluates else "train"),
+        lambda: run_to_end(jobs.check_user_code(manifest)),
+    ):
+        try:
+            check()
+        except InputError as error:
+            problems += error.problems
+    if problems:
+        raise InputError.of(problems)
+
+
+def run_of(source: Source) -> Run | None:
+    """The run that a manifest belongs to, if it is a run's."""
+    if source is None or isinstance(source, Mapping):
+        return None
+    file = manifest_file(source)
+    return Run(file.parent) if file.name == RUN_MANIFEST and is_run(file.parent) else None
+
+
+def trained_weights(run: Run) -> Path:
+    if (checkpoint := run.checkpoint) is None:
+        raise InputError(f"{run.path} has no checkpoint yet.")
+    return checkpoint
+
+
+def _default_folder(source: Source, again: bool) -> Path:
+    if again and (run := run_of(source)):
+        return run.path
+    if source is None or isinstance(source, Mapping):
+        return numbered_folder("run", latest=again)
+    file = manifest_file(source).resolve()
+    name = file.parent.name if file.name in (PROJECT_MANIFEST, RUN_MANIFEST) else file.stem
+    return numbered_folder(name or "run", latest=again)
+
+
+def _listed(keys: Mapping[str, Any], bare: str) -> Mapping[str, Any]:
+    """Tasks may come as any iterable of rows, and without a section they are the `bare` split."""
+
+    def rows(source: Any) -> Any:
+        return (
+            list(source) if isinstance(source, Iterable) and not isinstance(source, str | Mapping) else source
+        )
+
+    if (tasks := keys.get("tasks")) is None:
+        return keys
+    splits = tasks if isinstance(tasks, Mapping) else {bare: tasks}
+    return {**keys, "tasks": {split: rows(source) for split, source in splits.items()}}

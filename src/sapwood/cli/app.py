@@ -1,0 +1,38 @@
+"""The `sapwood` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from sapwood.cli.eval import evaluate
+from sapwood.cli.init import init
+from sapwood.cli.schema import schema
+from sapwood.cli.train import train
+from sapwood.cli.validate import validate
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(init)
+app.command()(train)
+app.command("eval")(evaluate)
+app.command()(validate)
+app.command()(schema)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("sapwood"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train agents with reinforcement learning. Start with `sapwood init`."""
+
+
+def main() -> None:
+    app(prog_name="sapwood")

@@ -1,0 +1,27 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+Manifest = Annotated[
+    str, typer.Argument(metavar="MANIFEST", help="A manifest file, or the folder of a project or a run.")
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY.PATH=VALUE]...", help="Settings to lay over the manifest.", show_default=False
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON on stdout.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress, only warnings.")]
+
+
+def source_and_overrides(manifest: str, assignments: list[str] | None) -> tuple[str, list[dict[str, Any]]]:
+    """In a project's folder the manifest may be left out, and then the first word is an override."""
+    from sapwood.manifest.loading import parse_overrides
+
+    if "=" in manifest and not Path(manifest).exists():
+        return ".", parse_overrides([manifest, *(assignments or ())])
+    return manifest, parse_overrides(assignments or ())

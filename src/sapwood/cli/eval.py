@@ -1,0 +1,16 @@
+"""`sapwood eval`."""
+
+from sapwood.cli.arguments import AsJson, Assignments, Manifest, Quiet, source_and_overrides
+from sapwood.cli.reporting import handling_errors, report
+
+
+def evaluate(
+    manifest: Manifest = ".", assignments: Assignments = None, quiet: Quiet = False, as_json: AsJson = False
+) -> None:
+    """Play the held-out tasks with a manifest's model, or with a run's latest checkpoint."""
+    from sapwood.api.jobs import evaluate_with
+
+    with handling_errors(as_json):
+        evaluation = evaluate_with(*source_and_overrides(manifest, assignments), quiet=quiet)
+    parts = [f"  {name} {value:.3f}" for name, value in evaluation.parts.items()]
+    report(as_json, evaluation.model_dump(), "\n".join([evaluation.summary(), *parts]))

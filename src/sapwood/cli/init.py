@@ -1,0 +1,39 @@
+"""`sapwood init`."""
+
+import shlex
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sapwood.cli.arguments import AsJson
+from sapwood.cli.reporting import handling_errors, report
+from sapwood.contracts.errors import InputError, suggest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+TEMPLATES = sorted(manifest.parent.name for manifest in EXAMPLES.glob("*/sapwood.yaml"))
+
+
+def init(
+    template: Annotated[str, typer.Argument(help=f"One of: {', '.join(TEMPLATES)}.")] = "calculator",
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
+    as_json: AsJson = False,
+) -> None:
+    """Write a working project: a manifest, an agent, a reward and tasks."""
+    with handling_errors(as_json):
+        if template not in TEMPLATES:
+            hint = f"{suggest(template, TEMPLATES)} The folder comes second: sapwood init calculator DIR."
+            raise InputError(f'there is no template "{template}". {hint}')
+        files = sorted(file for file in (EXAMPLES / template).iterdir() if file.is_file())
+        if taken := [file.name for file in files if (folder / file.name).exists()]:
+            raise InputError(f"{folder.absolute()} already has {', '.join(taken)}. Choose another folder.")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for file in files:
+                shutil.copyfile(file, folder / file.name)
+        except OSError as error:
+            raise InputError(f"cannot write to {folder}: {error.strerror}.") from None
+    names, manifest = [file.name for file in files], str(folder / "sapwood.yaml")
+    text = f"Wrote {', '.join(names)}.\nTrain it with: sapwood train {shlex.quote(manifest)}"
+    report(as_json, {"manifest": manifest, "files": names}, text)

@@ -1,0 +1,47 @@
+"""How every command ends: its report on stdout, its errors on stderr, and its exit code."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+import typer
+
+from sapwood.contracts.errors import InputError, Problem, RunError
+
+RUN_FAILED, WRONG_INPUT = 1, 2
+
+
+def report(as_json: bool, data: Any, text: str) -> None:
+    print(json.dumps(data, indent=2) if as_json else text)
+
+
+@contextmanager
+def handling_errors(as_json: bool) -> Iterator[None]:
+    """Turns expected errors into messages, and keeps what inline user code prints off stdout."""
+    from sapwood.training.interrupts import Interrupted
+
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except InputError as error:
+        _fail(as_json, error.problems, WRONG_INPUT)
+    except (RunError, OSError) as error:
+        _fail(as_json, [Problem("", str(error))], RUN_FAILED)
+    except Interrupted as interruption:
+        if interruption.forced:
+            os._exit(interruption.exit_code)  # a normal exit would wait for the computation that is running
+        _fail(as_json, [Problem("", f"interrupted by {interruption}.")], interruption.exit_code)
+
+
+def _fail(as_json: bool, problems: Sequence[Problem], code: int) -> NoReturn:
+    from sapwood.runs.progress import printable
+
+    for problem in problems:
+        print(printable(f"error: {problem}"), file=sys.stderr)
+    if as_json:
+        report(True, {"ok": False, "errors": [asdict(problem) for problem in problems]}, "")
+    raise typer.Exit(code)

@@ -1,0 +1,16 @@
+"""`sapwood schema`."""
+
+from typing import Annotated
+
+import typer
+
+from sapwood.cli.reporting import report
+
+
+def schema(_as_json: Annotated[bool, typer.Option("--json", help="It is JSON either way.")] = True) -> None:
+    """Print the manifest's JSON Schema."""
+    from sapwood.manifest.schema import Manifest
+
+    report(
+        True, {"$schema": "https://json-schema.org/draft/2020-12/schema", **Manifest.model_json_schema()}, ""
+    )

@@ -1,0 +1,32 @@
+"""`sapwood train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sapwood.cli.arguments import AsJson, Assignments, Manifest, Quiet, source_and_overrides
+from sapwood.cli.reporting import handling_errors, report
+
+
+def train(
+    manifest: Manifest = ".",
+    assignments: Assignments = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/NAME-N")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in the folder.")] = False,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model, and evaluate it before and after."""
+    from sapwood.api.jobs import train_with
+
+    with handling_errors(as_json):
+        source, overrides = source_and_overrides(manifest, assignments)
+        run = train_with(source, overrides, out, resume=resume, overwrite=overwrite, quiet=quiet)
+    result = run.result
+    lines = [f"Trained for {result.steps} steps."]
+    if result.baseline and result.final:
+        lines += [f"Before: {result.baseline.summary()}", f"After:  {result.final.summary()}"]
+    lines += [f"Weights: {run.checkpoint}"]
+    report(as_json, {"path": str(run.path), **result.model_dump()}, "\n".join(lines))

@@ -1,0 +1,1 @@
+"""The seams, and the records that cross them."""

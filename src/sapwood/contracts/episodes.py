@@ -1,0 +1,96 @@
+"""What an episode leaves behind: its calls, its token tree and its reward."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Task = dict[str, Any]
+Message = dict[str, str]
+Split = Literal["train", "eval"]
+Fault = Literal["policy", "plumbing", "grader"]
+Phase = Literal["agent", "reward"]
+OWNERS: Mapping[Phase, Fault] = {"agent": "policy", "reward": "grader"}
+"""Whose fault a failure in each phase is, unless it is the plumbing's."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """An episode's token tree. Nodes are numbered so that a parent comes before its children."""
+
+    tokens: tuple[int, ...] = ()
+    parents: tuple[int, ...] = ()
+    """-1 for a first token."""
+    sampled: tuple[int, ...] = ()
+    """The nodes that the policy sampled. The next two fields run beside this one."""
+    logprobs: tuple[float, ...] = ()
+    versions: tuple[int, ...] = ()
+
+    @property
+    def branches(self) -> int:
+        return len(self.tokens) - len(set(self.parents) - {-1})
+
+
+@dataclass(frozen=True)
+class Call:
+    """One reply of the model, and the messages that it answered."""
+
+    messages: tuple[Message, ...]
+    reply: str
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    reply_tokens: int
+
+
+@dataclass(frozen=True)
+class Episode:
+    """What a reward function gets as its third argument."""
+
+    calls: tuple[Call, ...]
+    split: Split
+    step: int
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation as the last call left it."""
+        if not self.calls:
+            return []
+        return [*self.calls[-1].messages, {"role": "assistant", "content": self.calls[-1].reply}]
+
+
+@dataclass(frozen=True)
+class Reward:
+    """A reward with named parts, each logged as `reward/<name>`. Without a value, it is their sum."""
+
+    value: float | None = None
+    parts: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failure:
+    fault: Fault
+    phase: Phase
+    message: str
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A finished episode. It has either a reward or a failure."""
+
+    task_index: int
+    member: int
+    trace: Trace = Trace()
+    calls: tuple[Call, ...] = ()
+    result: Any = None
+    reward: float | None = None
+    parts: Mapping[str, float] = field(default_factory=dict)
+    failure: Failure | None = None
+    retried: tuple[Failure, ...] = ()
+    """The plumbing's failures that ended earlier attempts."""
+    restarts: int = 0
+    """How often the last attempt lost its worker and began again."""
+    seconds: float = 0.0
+
+    def reward_or(self, failure_reward: float | None) -> float | None:
+        """The reward, with the policy's own failure worth `failure_reward`. None leaves the episode out."""
+        return failure_reward if self.failure and self.failure.fault == "policy" else self.reward

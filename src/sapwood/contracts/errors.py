@@ -1,0 +1,53 @@
+"""The errors that users see, by whose they are."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing wrong with the input. `path` is the manifest key that it concerns, if any."""
+
+    path: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.message}" if self.path else self.message
+
+
+class InputError(ValueError):
+    """The manifest, or something that it names, is wrong. The command line exits with 2."""
+
+    def __init__(self, message: str, path: str = "", *, more: Iterable[Problem] = ()) -> None:
+        self.problems = (Problem(path, message), *more)
+        super().__init__("\n".join(map(str, self.problems)))
+
+    @classmethod
+    def of(cls, problems: Iterable[Problem]) -> "InputError":
+        first, *more = problems
+        return cls(first.message, first.path, more=more)
+
+
+class RunError(RuntimeError):
+    """The run could not go on. The command line exits with 1."""
+
+
+class Retry(Exception):
+    """Raise this in an agent or reward when the plumbing failed, to get a fresh attempt at the episode."""
+
+
+class Refused(Exception):
+    """A chat call cannot be answered as it was made."""
+
+    def __init__(self, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.code, self.param = code, param
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known word closest to a wrong one, or else lists them."""
+    choices = list(known)
+    if close := get_close_matches(word.lower(), choices, n=1):
+        return f'Did you mean "{close[0]}"?'
+    return f"Known: {', '.join(choices[:30]) or 'none'}."

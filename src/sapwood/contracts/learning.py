@@ -1,0 +1,82 @@
+"""The learner seam: token trees in, gradients and new weights out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from sapwood.contracts.episodes import Trace
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Example:
+    """An episode to train on. Each of its sampled tokens' losses is multiplied by `weight`."""
+
+    trace: Trace
+    advantage: float = 1.0
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class LossInput:
+    """The sampled tokens of some whole episodes. Every tensor is [tokens]."""
+
+    logprobs: Tensor
+    sampler_logprobs: Tensor
+    advantages: Tensor
+    episodes: Tensor
+    """Which of these episodes a token belongs to, counting from 0."""
+
+
+@dataclass(frozen=True)
+class LossOutput:
+    """A loss for each token, and metrics to average over the step's tokens. All are [tokens]."""
+
+    losses: Tensor
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+Loss = Callable[[LossInput], LossOutput]
+
+
+@dataclass(frozen=True)
+class Accumulated:
+    loss: float
+    metrics: Mapping[str, float]
+    tokens_computed: int
+
+
+@dataclass(frozen=True)
+class AdamStep:
+    lr: float
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = None
+
+
+class Learner(Protocol):
+    async def score(self, traces: Sequence[Trace], temperature: float = 1.0) -> list[list[float]]:
+        """The log-probs of each trace's sampled tokens, without gradients."""
+
+    async def accumulate(
+        self, examples: Sequence[Example], loss: Loss, temperature: float = 1.0
+    ) -> Accumulated:
+        """Adds the gradient of the weighted sum of the token losses to what is there."""
+
+    async def step(self, adam: AdamStep) -> float:
+        """Applies and clears the gradient, and returns its norm. One that is not finite is not applied."""
+
+    async def publish(self, version: int) -> None:
+        """Gives the sampler the present weights."""
+
+    async def save(self, folder: Path) -> None:
+        """Writes the weights and the optimizer's state."""
+
+    async def load(self, folder: Path) -> None:
+        """Restores what `save` wrote."""

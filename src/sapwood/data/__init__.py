@@ -1,0 +1,1 @@
+"""Reading task files and drawing tasks from them."""

@@ -1,0 +1,1 @@
+"""The built-in sampler and learner, on one shared model."""

@@ -1,0 +1,174 @@
+"""Computing the tokens that running requests have not computed yet: on a shared tree, or one by one."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.contracts.sampling import SampleRequest
+from sapwood.engine.attention import TreePass
+from sapwood.engine.backbone import Backbone, Published, whole
+from sapwood.engine.layout import Chain, Ints, Layout
+from sapwood.engine.lora import Route
+from sapwood.engine.prefix_cache import Node, PrefixCache
+from sapwood.engine.slots import SlotStore
+
+_PLAIN_CACHES = 8
+
+
+@dataclass(eq=False)
+class Generation:
+    request: SampleRequest
+    tokens: list[int] = field(init=False)
+    """The prompt, and what has been sampled."""
+    noise: np.random.Generator = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.request.prompt)
+        self.noise = np.random.default_rng(self.request.seed)
+
+
+@dataclass(frozen=True)
+class Caught:
+    """A generation with all its tokens computed. Its next comes from this row of the hidden states."""
+
+    generation: Generation
+    row: int
+    version: int
+
+
+class Decoder(Protocol):
+    tokens_computed: int
+
+    def advance(self, running: Sequence[Generation]) -> tuple[list[Caught], Tensor]:
+        """One pass for the generations, oldest first. The memory of any that is no longer listed is freed."""
+
+
+@dataclass
+class _Cursor:
+    node: Node
+    """The last computed token, which is pinned."""
+    slots: Ints
+    depth: int = 0
+
+
+class TreeDecoder:
+    def __init__(self, backbone: Backbone, capacity: int, batch_tokens: int) -> None:
+        self.tokens_computed = 0
+        self.store = SlotStore(capacity)
+        self._backbone = backbone
+        self._batch_tokens = batch_tokens
+        self._cache = PrefixCache(self.store)
+        self._roots: dict[Published, Node] = {}
+        self._cursors: dict[Generation, _Cursor] = {}
+
+    def advance(self, running: Sequence[Generation]) -> tuple[list[Caught], Tensor]:
+        for ended in self._cursors.keys() - set(running):
+            self._release(ended)
+        for replaced in self._roots.keys() - set(self._backbone.published.values()):
+            self._cache.retire(self._roots.pop(replaced))
+        budget = self._batch_tokens
+        grown: list[tuple[Generation, int]] = []
+        caught = []
+        for index, generation in enumerate(running):
+            cursor = self._follow(generation)
+            wanted = min(budget, len(generation.tokens) - cursor.depth)
+            new = self._grow(
+                generation, wanted, itertools.islice(reversed(running), len(running) - index - 1)
+            )
+            budget -= new
+            if new:
+                grown.append((generation, new))
+            if cursor.depth < len(generation.tokens):
+                break  # out of budget or of memory: younger requests wait their turn
+            caught.append(Caught(generation, cursor.node.slot, cursor.node.version))
+        if grown:
+            self._compute(grown)
+        return caught, self.store.read("hidden")
+
+    def _weights(self, generation: Generation) -> Published:
+        return self._backbone.published[generation.request.adapter]
+
+    def _follow(self, generation: Generation) -> _Cursor:
+        """Moves along whatever is cached, or is about to be computed for another request."""
+        tokens, request = generation.tokens, generation.request
+        if generation not in self._cursors:
+            root = self._roots.setdefault(self._weights(generation), Node())
+            self._cache.pin(root)
+            slots = np.empty(len(request.prompt) + request.max_tokens, dtype=np.int64)
+            self._cursors[generation] = _Cursor(root, slots)
+        cursor = self._cursors[generation]
+        start = cursor.node
+        while cursor.depth < len(tokens) and (child := cursor.node.children.get(tokens[cursor.depth])):
+            _step(cursor, child)
+        self._cache.pin(cursor.node)
+        self._cache.unpin(start)
+        return cursor
+
+    def _grow(self, generation: Generation, wanted: int, younger: Iterable[Generation]) -> int:
+        """Takes slots for new tokens, from the youngest requests if need be, which compute theirs again later."""
+        cursor, version = self._cursors[generation], self._weights(generation).version
+        yielding = (other for other in younger if other in self._cursors)
+        for count in range(wanted):
+            while not (child := self._cache.grow(cursor.node, generation.tokens[cursor.depth], version)):
+                if (other := next(yielding, None)) is None:
+                    return count
+                self._release(other)
+            _step(cursor, child)
+        return wanted
+
+    def _release(self, generation: Generation) -> None:
+        self._cache.unpin(self._cursors.pop(generation).node)
+
+    def _compute(self, grown: list[tuple[Generation, int]]) -> None:
+        grown.sort(key=lambda pair: (pair[0].request.adapter or "", pair[0].tokens))  # depth first
+        tokens: list[int] = []
+        chains = []
+        routes: list[Route] = []
+        for weights, same in itertools.groupby(grown, key=lambda pair: self._weights(pair[0])):
+            start = len(tokens)
+            for generation, new in same:
+                cursor = self._cursors[generation]
+                tokens += generation.tokens[cursor.depth - new : cursor.depth]
+                chains.append(Chain(cursor.slots[: cursor.depth], new))
+            if weights.adapter:
+                routes.append((slice(start, len(tokens)), weights.adapter))
+        if len(routes) == 1 and routes[0][0] == slice(0, len(tokens)):
+            routes = whole(routes[0][1])
+        layout = Layout(chains, self._backbone.device)
+        hidden = self._backbone.tree_hidden(tokens, TreePass(layout, self.store), routes)
+        # Kept so that a request which reaches a cached token can go on from it with no forward pass.
+        self.store.write("hidden", layout.slots, hidden)
+        self.tokens_computed += len(tokens)
+
+
+def _step(cursor: _Cursor, child: Node) -> None:
+    cursor.node, cursor.slots[cursor.depth] = child, child.slot
+    cursor.depth += 1
+
+
+class PlainDecoder:
+    """One sequence in each forward pass, with the model's own attention and cache."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        self.tokens_computed = 0
+        self._backbone = backbone
+        self._caches: dict[Generation, dict[str, Any]] = {}
+
+    def advance(self, running: Sequence[Generation]) -> tuple[list[Caught], Tensor]:
+        before, self._caches = self._caches, {}
+        caught, hidden = [], []
+        for row, generation in enumerate(running[:_PLAIN_CACHES]):
+            weights, cache = self._backbone.published[generation.request.adapter], before.get(generation, {})
+            tokens = generation.tokens[-1:] if cache else generation.tokens
+            output = self._backbone.plain_output(tokens, weights.adapter, use_cache=True, **cache)
+            names = [name for name in ("cache", "past_key_values", "cache_params") if name in output]
+            self._caches[generation] = {name: output[name] for name in names[:1]}
+            self.tokens_computed += len(tokens)
+            caught.append(Caught(generation, row, weights.version))
+            hidden.append(output.last_hidden_state[0, -1])
+        return caught, torch.stack(hidden)

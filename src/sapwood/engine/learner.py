@@ -1,0 +1,176 @@
+"""The built-in learner: one adapter, or the whole model, trained on merged token trees."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.contracts.episodes import Trace
+from sapwood.contracts.learning import Accumulated, AdamStep, Example, Loss, LossInput
+from sapwood.contracts.sampling import DEFAULT_ADAPTER
+from sapwood.engine.adapter_files import load_adapter, save_adapter
+from sapwood.engine.attention import TreePass
+from sapwood.engine.backbone import Backbone, Published, compute, whole
+from sapwood.engine.layout import Layout
+from sapwood.engine.lora import Adapter
+from sapwood.engine.optimizer import Optimizer
+from sapwood.engine.packing import Branch, Pack, branches_of, cut, pack
+
+
+class BuiltinLearner:
+    def __init__(
+        self,
+        backbone: Backbone,
+        adapter: Adapter | None,
+        micro_batch_tokens: int,
+        name: str = DEFAULT_ADAPTER,
+    ) -> None:
+        """Without an adapter, it trains the model's own weights."""
+        self.adapter = adapter
+        self.parameters: dict[str, Tensor] = (
+            adapter.tensors() if adapter else dict(backbone.model.named_parameters())
+        )
+        self._backbone = backbone
+        self._budget = micro_batch_tokens
+        self._name = name
+        self._optimizer = Optimizer(self.parameters)
+
+    async def score(self, traces: Sequence[Trace], temperature: float = 1.0) -> list[list[float]]:
+        scores = [np.empty(len(trace.sampled)) for trace in traces]
+        for batch in await compute(self._micro_batches, traces):
+            found = (await compute(self._scored, self._packs(batch), temperature)).cpu()
+            for branch, values in zip(batch, found.split([len(it.terms) for it in batch]), strict=True):
+                scores[branch.trace][branch.terms] = values.numpy()
+        return [values.tolist() for values in scores]
+
+    async def accumulate(
+        self, examples: Sequence[Example], loss: Loss, temperature: float = 1.0
+    ) -> Accumulated:
+        sums: Counter[str] = Counter()
+        total, computed = 0.0, 0
+        # A job for each micro-batch, so that sampling can go on between them.
+        for batch in await compute(self._micro_batches, [example.trace for example in examples]):
+            done = await compute(self._backward, batch, examples, loss, temperature)
+            sums.update(done.metrics)
+            total, computed = total + done.loss, computed + done.tokens_computed
+        count = sum(len(example.trace.sampled) for example in examples)
+        return Accumulated(total, {name: value / count for name, value in sums.items()}, computed)
+
+    async def step(self, adam: AdamStep) -> float:
+        return await compute(self._step, adam)
+
+    async def publish(self, version: int) -> None:
+        await compute(self._publish, version)
+
+    async def save(self, folder: Path) -> None:
+        await compute(self._save, folder)
+
+    async def load(self, folder: Path) -> None:
+        await compute(self.load_weights, folder)
+        await compute(self._optimizer.load, folder)
+
+    def load_weights(self, folder: Path) -> None:
+        if self.adapter:
+            load_adapter(self.adapter, folder)
+        else:
+            # transformers renames and splits some weights when it saves, so let it read them too.
+            model = self._backbone.model
+            model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
+
+    def _micro_batches(self, traces: Sequence[Trace]) -> list[list[Branch]]:
+        """Whole episodes in each, in an order that does not depend on when they finished."""
+        vocabulary = self._backbone.vocabulary
+        if any(
+            trace.tokens and not 0 <= min(trace.tokens) <= max(trace.tokens) < vocabulary for trace in traces
+        ):
+            raise ValueError(f"A trace has a token outside the model's vocabulary of {vocabulary}.")
+        episodes = [branches_of(trace, number) for number, trace in enumerate(traces)]
+        if self._backbone.is_tree:
+            return list(cut(episodes, self._budget))
+        return [episode for episode in episodes if episode]
+
+    def _packs(self, batch: Sequence[Branch]) -> list[Pack]:
+        """The forward passes of a micro-batch: one, unless an episode's branches are too large together."""
+        alone = [[branch] for branch in batch]
+        return [pack(part) for part in (cut(alone, self._budget) if self._backbone.is_tree else alone)]
+
+    def _logprobs(self, part: Pack, temperature: float) -> Tensor:
+        backbone = self._backbone
+        if backbone.is_tree:
+            tree_pass = TreePass(Layout(part.chains, backbone.device))
+            hidden = backbone.tree_hidden(part.tokens, tree_pass, whole(self.adapter))
+        else:
+            hidden = backbone.plain_output(part.tokens, self.adapter, use_cache=False).last_hidden_state[0]
+        rows, targets = (torch.from_numpy(it).to(backbone.device) for it in (part.rows, part.targets))
+        return backbone.head.logprobs(hidden, rows, targets, temperature)
+
+    @torch.no_grad()
+    def _scored(self, parts: Sequence[Pack], temperature: float) -> Tensor:
+        return torch.cat([self._logprobs(part, temperature) for part in parts])
+
+    def _backward(
+        self, batch: Sequence[Branch], examples: Sequence[Example], loss: Loss, temperature: float
+    ) -> Accumulated:
+        """Its metrics are sums over tokens."""
+        parts = self._packs(batch)
+        is_split = len(parts) > 1
+        # A loss may need all of an episode at once. If that does not fit, take the loss's slope from a
+        # pass without gradients, and carry it back through one part at a time.
+        logprobs = (
+            self._scored(parts, temperature).requires_grad_()
+            if is_split
+            else self._logprobs(parts[0], temperature)
+        )
+        inputs, weights = _loss_input(batch, examples, logprobs)
+        output = loss(inputs)
+        total = (output.losses * weights).sum()
+        total.backward()
+        if is_split:
+            assert logprobs.grad is not None
+            for part, slope in zip(parts, logprobs.grad.split([len(it.rows) for it in parts]), strict=True):
+                self._logprobs(part, temperature).backward(slope)
+        sums = {name: float(values.detach().sum()) for name, values in output.metrics.items()}
+        return Accumulated(float(total.detach()), sums, sum(len(part.tokens) for part in parts))
+
+    def _step(self, adam: AdamStep) -> float:
+        norm = self._optimizer.step(adam)
+        if not self.adapter and math.isfinite(norm) and (before := self._backbone.published.get(self._name)):
+            self._publish(
+                before.version + 1
+            )  # the sampler has these very weights, so its cache is already old
+        return norm
+
+    def _publish(self, version: int) -> None:
+        snapshot = self.adapter.snapshot(self._backbone.model.dtype) if self.adapter else None
+        self._backbone.published[self._name] = Published(version, snapshot)
+
+    def _save(self, folder: Path) -> None:
+        backbone = self._backbone
+        if self.adapter and backbone.layers:
+            save_adapter(self.adapter, folder, backbone.files.settings.name, backbone.layers.transposed)
+        else:
+            backbone.model.save_pretrained(folder)
+            backbone.files.tokenizer.save_pretrained(folder)
+        self._optimizer.save(folder)
+
+
+def _loss_input(
+    batch: Sequence[Branch], examples: Sequence[Example], logprobs: Tensor
+) -> tuple[LossInput, Tensor]:
+    """Puts log-probs that are in the order of the branches into that of the episodes, with their weights."""
+    numbers = np.concatenate([np.full(len(branch.terms), branch.trace) for branch in batch])
+    order = np.lexsort((np.concatenate([branch.terms for branch in batch]), numbers))
+    distinct, episodes = np.unique(numbers[order], return_inverse=True)
+    present = [examples[number] for number in distinct]
+    index = torch.from_numpy(episodes).to(logprobs.device)
+    inputs = LossInput(
+        logprobs=logprobs[torch.from_numpy(order).to(logprobs.device)],
+        sampler_logprobs=logprobs.new_tensor([it for example in present for it in example.trace.logprobs]),
+        advantages=logprobs.new_tensor([example.advantage for example in present])[index],
+        episodes=index,
+    )
+    return inputs, logprobs.new_tensor([example.weight for example in present])[index]

@@ -1,0 +1,45 @@
+"""Multiplying by a weight that never changes."""
+
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+_TYPICAL_ROWS = 32
+
+
+def can_pack(weight: Tensor) -> bool:
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return is_x86 and weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+class FrozenLinear:
+    """With `pack`, keeps a second copy in oneDNN's own layout, which is about twice as fast at decoding sizes."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, pack: bool) -> None:
+        """weight [out, in], bias [out]."""
+        self.weight, self.bias = weight, bias
+        self._packed = None
+        if pack and can_pack(weight):
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """[T, in] to [T, out]."""
+        if self._packed is None:
+            return linear(rows, self.weight, self.bias)
+        if rows.requires_grad and torch.is_grad_enabled():
+            return _PackedForward.apply(rows, self)  # type: ignore[no-any-return]
+        return torch.ops.mkldnn._linear_pointwise(rows, self._packed, self.bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+class _PackedForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, layer: FrozenLinear) -> Tensor:
+        ctx.weight = layer.weight
+        return layer(rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ ctx.weight, None

@@ -1,0 +1,97 @@
+"""Merging episodes' trees into micro-batches, in which each distinct token appears once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sapwood.contracts.episodes import Trace
+from sapwood.engine.layout import Chain, Ints, common_prefix
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A path from the root to a sampled token, with the sampled tokens that no other branch has claimed."""
+
+    trace: int
+    inputs: Ints
+    """All but the path's last token, from which nothing is predicted."""
+    places: Ints
+    """For each claimed token, the position in `inputs` that predicts it."""
+    targets: Ints
+    terms: Ints
+    """For each claimed token, its index in the trace's `sampled`."""
+
+    @property
+    def order(self) -> bytes:
+        """Sorting by this is depth first."""
+        return self.inputs.astype(">u4").tobytes()
+
+
+@dataclass(frozen=True)
+class Pack:
+    tokens: list[int]
+    chains: list[Chain]
+    rows: Ints
+    """For each claimed token of each branch in turn, the index in `tokens` that predicts it."""
+    targets: Ints
+
+
+def branches_of(trace: Trace, number: int) -> list[Branch]:
+    """Tokens that no sampled token comes after are on no branch, and are never computed."""
+    tokens = np.array(trace.tokens, dtype=np.int64)
+    unclaimed = {node: term for term, node in enumerate(trace.sampled)}
+    branches = []
+    for leaf in sorted(unclaimed, reverse=True):
+        if leaf not in unclaimed:
+            continue
+        path = [leaf]
+        while trace.parents[path[-1]] >= 0:
+            path.append(trace.parents[path[-1]])
+        path.reverse()
+        if path[0] in unclaimed:
+            raise ValueError("A trace's first token cannot be a sampled one: nothing predicts it.")
+        claimed = [(depth, unclaimed.pop(node)) for depth, node in enumerate(path) if node in unclaimed]
+        depths, terms = np.array(claimed, dtype=np.int64).T
+        branches.append(Branch(number, tokens[path[:-1]], depths - 1, tokens[path][depths], terms))
+    return sorted(branches, key=lambda branch: branch.order)
+
+
+def cut(units: Sequence[Sequence[Branch]], budget: int) -> Iterator[list[Branch]]:
+    """Joins neighbouring units up to `budget` distinct tokens. A unit is never split, however large."""
+    batch: list[Branch] = []
+    size = 0
+    for unit in sorted(filter(None, units), key=lambda unit: unit[0].order):
+        # Counting against the branch before can only overestimate.
+        added = _distinct([*batch[-1:], *unit]) - _distinct(batch[-1:])
+        if batch and added and size + added > budget:
+            yield sorted(batch, key=lambda branch: branch.order)
+            batch, size, added = [], 0, _distinct(unit)
+        batch += unit
+        size += added
+    if batch:
+        yield sorted(batch, key=lambda branch: branch.order)
+
+
+def pack(branches: Sequence[Branch]) -> Pack:
+    """One tree, depth first, from branches that are in order."""
+    tokens: list[int] = []
+    chains, rows = [], []
+    before = path = np.empty(0, dtype=np.int64)
+    for branch in branches:
+        shared = common_prefix(before, branch.inputs)
+        new = len(branch.inputs) - shared
+        path = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + new)])
+        if new:
+            tokens += branch.inputs[shared:].tolist()
+            chains.append(Chain(path, new))
+        rows.append(path[branch.places])
+        before = branch.inputs
+    return Pack(tokens, chains, np.concatenate(rows), np.concatenate([branch.targets for branch in branches]))
+
+
+def _distinct(branches: Sequence[Branch]) -> int:
+    shared = sum(
+        common_prefix(left.inputs, right.inputs) for left, right in zip(branches, branches[1:], strict=False)
+    )
+    return sum(len(branch.inputs) for branch in branches) - shared

@@ -1,0 +1,144 @@
+"""The built-in sampler: requests join and leave a running batch between forward passes."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
+
+import torch
+
+from sapwood.contracts.errors import InputError, Refused, RunError
+from sapwood.contracts.sampling import Finish, SampleRequest, Token
+from sapwood.engine.backbone import Backbone, compute
+from sapwood.engine.choosing import choose_tokens
+from sapwood.engine.decoding import Caught, Decoder, Generation, PlainDecoder, TreeDecoder
+from sapwood.engine.loading import free_memory
+from sapwood.manifest.schema import SamplerSettings
+
+log = logging.getLogger(__name__)
+# A pass costs much the same for one row as for ten. So an idle sampler waits while requests keep coming:
+# each time for this share of its quickest pass, and at most this many times.
+_QUIET_SHARE, _MOST_WAITS = 0.25, 16
+
+
+class BuiltinSampler:
+    def __init__(self, backbone: Backbone, settings: SamplerSettings) -> None:
+        self.context = backbone.files.context
+        self._backbone = backbone
+        self._settings = settings
+        self._capacity = self._fit_cache() if backbone.is_tree else 0
+        self.decoder = self._new_decoder()
+        self._running: dict[Generation, asyncio.Queue[Token | Exception]] = {}
+        self._driver: asyncio.Task[None] | None = None
+        self._quickest_pass = 0.1
+
+    async def stream(self, request: SampleRequest) -> AsyncGenerator[Token, None]:
+        self._check(request)
+        room = self.context - len(request.prompt)
+        generation = Generation(replace(request, max_tokens=min(request.max_tokens, room)))
+        queue = self._running[generation] = asyncio.Queue()
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            while True:
+                token = await queue.get()
+                if isinstance(token, Exception):
+                    raise token
+                yield token
+                if token.finish:
+                    return
+        finally:
+            self._running.pop(generation, None)
+
+    def _fit_cache(self) -> int:
+        gigabytes, each = self._settings.cache_gb, self._backbone.cache_bytes_per_token
+        capacity = int(gigabytes * 2**30 if gigabytes else free_memory(self._backbone.device) / 4) // each
+        if capacity < 2:
+            raise InputError(f"too small: each token takes {each:,} bytes.", "sampler.cache_gb")
+        if capacity < self.context:
+            log.warning(
+                "The KV cache holds %d tokens, which limits the context (sampler.cache_gb).", capacity
+            )
+            self.context = capacity
+        return capacity
+
+    def _new_decoder(self) -> Decoder:
+        if self._backbone.is_tree:
+            return TreeDecoder(self._backbone, self._capacity, self._settings.batch_tokens)
+        return PlainDecoder(self._backbone)
+
+    def _check(self, request: SampleRequest) -> None:
+        """A bad request must fail here, alone: in the batch it would take the others with it."""
+        vocabulary = self._backbone.vocabulary
+        if not 0 < len(request.prompt) < self.context:
+            raise Refused(f"A prompt needs 1 to {self.context - 1} tokens, not {len(request.prompt)}.")
+        if min(request.prompt) < 0 or max(request.prompt) >= vocabulary:
+            raise Refused(f"The prompt has a token outside the model's vocabulary of {vocabulary}.")
+        if request.max_tokens < 1 or not 0 <= request.temperature < math.inf:
+            raise Refused("max_tokens must be at least 1, and temperature at least 0.")
+        if request.adapter not in self._backbone.published:
+            raise Refused(f"No weights were published as {request.adapter!r}.")
+
+    async def _drive(self) -> None:
+        for _ in range(_MOST_WAITS):
+            before = len(self._running)
+            await asyncio.sleep(self._quickest_pass * _QUIET_SHARE)
+            if len(self._running) == before:
+                break
+        while running := list(self._running):
+            try:
+                sampled = await compute(self._pass, running)
+            except Exception as error:
+                self.decoder = self._new_decoder()  # its tree lists tokens that were never computed
+                for generation in self._running.keys() & running:
+                    self._running.pop(generation).put_nowait(error)
+                continue
+            for generation, token in sampled:
+                if queue := self._running.get(generation):
+                    generation.tokens.append(token.id)
+                    finish = self._finish(generation)
+                    queue.put_nowait(replace(token, finish=finish))
+                    if finish:
+                        del self._running[generation]
+
+    @torch.inference_mode()
+    def _pass(self, running: Sequence[Generation]) -> list[tuple[Generation, Token]]:
+        started, computed = time.perf_counter(), self.decoder.tokens_computed
+        caught, hidden = self.decoder.advance(running)
+        head = self._backbone.head
+        by_temperature: dict[float, list[Caught]] = defaultdict(list)
+        for entry in sorted(caught, key=lambda entry: entry.row):
+            by_temperature[entry.generation.request.temperature].append(entry)
+        sampled = []
+        for temperature, entries in by_temperature.items():
+            for start in range(0, len(entries), head.chunk_rows):
+                chunk = entries[start : start + head.chunk_rows]
+                distinct: dict[int, int] = {}
+                rows = [distinct.setdefault(entry.row, len(distinct)) for entry in chunk]
+                noise = [entry.generation.noise for entry in chunk]
+                ids, logprobs = choose_tokens(head.logits(hidden[list(distinct)]), rows, noise, temperature)
+                if not all(map(math.isfinite, logprobs)):
+                    raise RunError(
+                        "The model's outputs are not finite. Try a lower algorithm.lr, or float32."
+                    )
+                for entry, id, logprob in zip(chunk, ids, logprobs, strict=True):
+                    sampled.append((entry.generation, Token(id, logprob, entry.version)))
+        if self.decoder.tokens_computed > computed:
+            self._quickest_pass = min(self._quickest_pass, time.perf_counter() - started)
+        return sampled
+
+    def _finish(self, generation: Generation) -> Finish | None:
+        request, tokens = generation.request, generation.tokens
+        count = len(tokens) - len(request.prompt)
+        if tokens[-1] in request.stop_ids:
+            return "stop_id"
+        if request.stop_strings:
+            # A token has at least one byte, so a stop string that ends in the last token lies in this many.
+            reach = max(len(stop.encode()) for stop in request.stop_strings) + 1
+            tail = self._backbone.files.template.decode(tokens[-min(reach, count) :])
+            if any(stop in tail for stop in request.stop_strings):
+                return "stop_string"
+        return "length" if count == request.max_tokens else None

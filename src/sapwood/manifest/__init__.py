@@ -1,0 +1,1 @@
+"""The manifest: its schema, and reading it from files and overrides."""

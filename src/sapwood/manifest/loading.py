@@ -1,0 +1,145 @@
+"""From a file, a run folder or a dictionary, with overrides, to a checked manifest with absolute paths."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from sapwood.contracts.errors import InputError, Problem, suggest
+from sapwood.contracts.text_files import read_text
+from sapwood.manifest.schema import Manifest, Section
+from sapwood.manifest.strict_yaml import parse_yaml
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | None
+PROJECT_MANIFEST = "sapwood.yaml"
+RUN_MANIFEST = "manifest.yaml"
+
+
+def manifest_file(source: str | os.PathLike[str]) -> Path:
+    """The file itself, or the manifest in a project's or a run's folder."""
+    path = Path(source).expanduser()
+    if not path.is_dir():
+        return path
+    for name in (PROJECT_MANIFEST, RUN_MANIFEST):
+        if (path / name).exists():
+            return path / name
+    raise InputError(f"{path} holds neither {PROJECT_MANIFEST} nor a run. Name a manifest file.")
+
+
+def load_manifest(source: Source, *overrides: Mapping[str, Any]) -> Manifest:
+    """Paths in a file are relative to that file; paths from anywhere else, to the working folder."""
+    if source is None or isinstance(source, Mapping):
+        settings = _anchor(source or {}, Path.cwd())
+        folder = Path.cwd()
+    else:
+        path = manifest_file(source)
+        settings = parse_yaml(read_text(path, max_megabytes=1), str(path))
+        if not isinstance(settings, dict):
+            found = "is empty" if settings is None else "is not a set of `key: value` lines"
+            raise InputError(f"{path} {found}. `sapwood init` writes a manifest to start from.")
+        folder = path.absolute().parent
+        settings = _anchor(settings, folder)
+    for override in overrides:
+        settings = _merge(settings, _anchor(override, Path.cwd(), folder), Manifest)
+    try:
+        return Manifest.model_validate(settings)
+    except ValidationError as error:
+        raise InputError.of(map(_explain, error.errors())) from None
+
+
+def parse_overrides(assignments: Sequence[str]) -> list[dict[str, Any]]:
+    """Turns each `key.path=value` into a partial manifest."""
+    overrides = []
+    for assignment in assignments:
+        path, equals, text = assignment.partition("=")
+        if not equals or not all(path.split(".")):
+            raise InputError(f'"{assignment}" is not an override. Write key.path=value, as in train.steps=5.')
+        value = parse_yaml(text, f'the value in "{assignment}"')
+        for key in reversed(path.strip().split(".")):
+            value = {key: value}
+        overrides.append(value)
+    return overrides
+
+
+def subsection(section: type[Section] | None, key: object) -> type[Section] | None:
+    """The schema of a section's key, if that is a section too."""
+    field = section.model_fields.get(str(key)) if section else None
+    kinds = (field.annotation, *get_args(field.annotation)) if field else ()
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
+    if section and "name" in section.model_fields:
+        base, over = ({"name": value} if isinstance(value, str) else value for value in (base, over))
+    if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
+        return over
+    return {**base, **{key: _merge(base.get(key), over[key], subsection(section, key)) for key in over}}
+
+
+def _anchor(settings: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
+    """Makes paths absolute, under the first folder where they exist, or else the first."""
+
+    def locate(value: Any) -> Any:
+        if not isinstance(value, str | os.PathLike):
+            return value
+        paths = [os.path.normpath(folder / os.path.expanduser(value)) for folder in folders]  # noqa: PTH111
+        return next(filter(os.path.exists, paths), paths[0])
+
+    def locate_model(name: Any) -> Any:
+        is_path = isinstance(name, os.PathLike) or (
+            isinstance(name, str) and name and (name[0] in "./~" or os.path.isdir(locate(name)))  # noqa: PTH112
+        )
+        return locate(name) if is_path else name
+
+    def locate_function(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        module, colon, name = value.rpartition(":")
+        if module.endswith(".py"):
+            return f"{locate(module)}:{name}"
+        # A module that lies beside the manifest must still be found from the run folder.
+        beside = locate(module.replace(".", os.sep) + ".py")
+        return f"{beside}:{name}" if colon and os.path.isfile(beside) else value  # noqa: PTH113
+
+    anchored = dict(settings)
+    for key in {"agent", "reward"} & anchored.keys():
+        anchored[key] = locate_function(anchored[key])
+    if isinstance(tasks := anchored.get("tasks"), Mapping):
+        anchored["tasks"] = {split: locate(source) for split, source in tasks.items()}
+    if isinstance(model := anchored.get("model"), Mapping):
+        rules = {"name": locate_model, "adapter": locate, "chat_template": locate}
+        anchored["model"] = {key: rules[key](it) if key in rules else it for key, it in model.items()}
+    elif model is not None:
+        anchored["model"] = locate_model(model)
+    return anchored
+
+
+def _explain(error: ErrorDetails) -> Problem:
+    *parents, last = error["loc"] or ("",)
+    section: type[Section] | None = Manifest
+    for key in parents:
+        section = subsection(section, key)
+    path, inner = ".".join(map(str, error["loc"])), subsection(section, last)
+    if error["type"] == "extra_forbidden" and section:
+        homes = [home for home in _homes(Manifest, str(last)) if home != path]
+        hint = f"Did you mean {' or '.join(homes)}?" if homes else suggest(str(last), section.model_fields)
+        return Problem(path, f"unknown key. {hint}")
+    if error["type"] == "missing" and section:
+        return Problem(path, f"required. {section.model_fields[str(last)].description}")
+    if error["type"] == "model_type" and inner:
+        return Problem(path, f"expected a section with keys such as {', '.join([*inner.model_fields][:3])}.")
+    if error["type"] == "value_error":
+        return Problem(path, str(error["ctx"]["error"]))
+    return Problem(path, f"{error['msg'].replace('Input should', 'should')}, not {error['input']!r:.80}.")
+
+
+def _homes(section: type[Section], wanted: str) -> list[str]:
+    """Everywhere that a key of this name belongs."""
+    homes = [wanted] if wanted in section.model_fields else []
+    for key in section.model_fields:
+        if inner := subsection(section, key):
+            homes += [f"{key}.{home}" for home in _homes(inner, wanted)]
+    return homes

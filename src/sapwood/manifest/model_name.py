@@ -1,0 +1,45 @@
+"""Checking that a model can be found, without the seconds that it takes to import transformers."""
+
+from pathlib import Path
+
+from sapwood.contracts.errors import InputError
+from sapwood.manifest.schema import Model
+
+
+def check_model(model: Model) -> None:
+    if Path(model.name).is_absolute():
+        _require(Path(model.name), "config.json", "a transformers model", "model.name")
+    else:
+        _check_hub(model.name)
+    if model.adapter:
+        for file in ("adapter_config.json", "adapter_model.safetensors"):
+            _require(Path(model.adapter), file, "a PEFT adapter", "model.adapter")
+    if model.chat_template and not Path(model.chat_template).is_file():
+        raise InputError(f"{model.chat_template} does not exist.", "model.chat_template")
+
+
+def _require(folder: Path, file: str, what: str, key: str) -> None:
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}.", key)
+    if not (folder / file).is_file():
+        raise InputError(f"{folder} is not {what}: it has no {file}.", key)
+
+
+def _check_hub(name: str) -> None:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        if not isinstance(try_to_load_from_cache(name, "config.json"), str):
+            hf_hub_download(name, "config.json")
+    except errors.GatedRepoError:
+        problem = "is gated. Accept its licence on Hugging Face, and run `hf auth login`."
+    except (errors.HFValidationError, errors.HfHubHTTPError):
+        problem = (
+            "is neither a folder nor a model that Hugging Face gives access to. "
+            "Check the spelling (owner/name); a private model needs `hf auth login`."
+        )
+    except OSError:
+        problem = "is neither a folder nor downloaded yet, and Hugging Face is out of reach or refuses it."
+    else:
+        return
+    raise InputError(f'"{name}" {problem}', "model.name")

@@ -1,0 +1,237 @@
+"""Every setting of a run, with its default and its meaning."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from sapwood.contracts.episodes import Task
+
+# Python callers may pass the thing itself where a file gives its name. The JSON Schema is the file's.
+_NAME_IN_A_FILE = GetPydanticSchema(
+    get_pydantic_core_schema=lambda _, handler: handler(Any),
+    get_pydantic_json_schema=lambda *_: {"type": "string"},
+)
+Function = Annotated[str | Callable[..., Any], _NAME_IN_A_FILE]
+TaskSource = Annotated[str | list[Task], _NAME_IN_A_FILE]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_shorthand(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) and "name" in cls.model_fields else value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_yes_as_one(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError(f"{str(value).lower()} is not a value for this setting (null turns one off)")
+        return value
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        reference = handler(core_schema)
+        schema = handler.resolve_ref_schema(reference)
+        if "name" in cls.model_fields:
+            schema["type"] = ["object", "string"]
+        return reference
+
+
+class Lora(Section):
+    rank: int = Field(16, ge=1, le=4096)
+    """The rank of each layer's update."""
+    alpha: float = Field(32, gt=0)
+    """Updates are scaled by alpha over rank."""
+    targets: list[str] | None = Field(None, min_length=1)
+    """Linear layers to adapt, by the end of their names; null takes all but the output head."""
+
+
+class Model(Section):
+    name: str = Field(min_length=1)
+    """A Hugging Face model name, or a folder."""
+    lora: Lora | None = Lora()
+    """The adapter to train; null trains every weight."""
+    adapter: str | None = None
+    """A folder with a PEFT LoRA adapter to start from. It must have the rank and alpha of `lora`."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")
+    """auto, cpu, mps, cuda or cuda:N."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The base weights' precision; auto is bfloat16 for LoRA on CUDA, and float32 otherwise."""
+    context: int | None = Field(None, ge=2)
+    """The most tokens in a prompt and its reply; null is the model's own limit."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    attention: Literal["auto", "tree", "plain"] = "auto"
+    """tree computes shared tokens once; plain takes one sequence at a time; auto is tree where it fits."""
+
+    @model_validator(mode="after")
+    def _check_full_tuning(self) -> Self:
+        if self.lora is None and self.dtype == "bfloat16":
+            raise ValueError("bfloat16 weights would round small updates away. Use float32, or LoRA.")
+        if self.lora is None and self.adapter:
+            raise ValueError("an adapter to start from needs model.lora, which is null.")
+        return self
+
+
+class Grpo(Section):
+    name: Literal["grpo"] = "grpo"
+    """The algorithm."""
+    lr: float | None = Field(None, ge=0)
+    """The peak learning rate; null is 1e-4 for LoRA and 1e-5 for full fine-tuning."""
+    group_size: int = Field(8, ge=2, le=4096)
+    """Episodes played on each task and compared with each other."""
+    scale_by_std: bool = False
+    """Divide advantages by their group's standard deviation."""
+    normalize: Literal["tokens", "episodes"] = "tokens"
+    """Give each sampled token of a step the same weight, or each episode."""
+    skip_flat_groups: bool = True
+    """Do not compute groups whose rewards are all equal: their gradient is zero."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls toward zero after the warm-up."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps over which the learning rate rises to its peak."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates for its two moments."""
+    eps: float = Field(1e-8, gt=0)
+    """AdamW's epsilon."""
+    weight_decay: float = Field(0, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: float | None = Field(1.0, gt=0)
+    """The gradient is clipped to this norm; null does not clip."""
+
+
+class Tasks(Section):
+    train: TaskSource | None = None
+    """The training tasks: a JSONL file, or a JSON file with a list."""
+    eval: TaskSource | None = None
+    """Held-out tasks, played before and after training."""
+
+    @field_validator("train", "eval")
+    @classmethod
+    def _check_source(cls, value: Any) -> Any:
+        if not isinstance(value, str | list | None):
+            raise ValueError(f"expected a file name or a list of tasks, got {type(value).__name__}")
+        return value
+
+
+class Sampling(Section):
+    max_tokens: int = Field(256, ge=1)
+    """The most tokens in one reply. An agent may ask for fewer."""
+    temperature: float = Field(1.0, ge=0, le=100)
+    """Overrides the agent's. 0 is greedy, and only for evaluation."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """Strings that end every reply, besides the agent's own."""
+
+
+class SamplerSettings(Section):
+    name: Literal["builtin"] = "builtin"
+    """The engine that samples."""
+    cache_gb: float | None = Field(None, gt=0)
+    """The bound on the KV cache; null is a quarter of the device's free memory."""
+    batch_tokens: int = Field(1024, ge=1)
+    """The most new tokens in one forward pass."""
+
+
+class RolloutSettings(Section):
+    mode: Literal["process", "inline"] = "process"
+    """Run the agent and reward in worker processes, or inline, where a debugger can reach them."""
+    workers: int | None = Field(None, ge=1, le=256)
+    """Worker processes; null is one for every four cores, from 2 to 8."""
+    concurrency: int = Field(64, ge=1, le=10_000)
+    """The most episodes running at once."""
+    timeout: float | None = Field(300, gt=0)
+    """Seconds that the agent has for one episode, and the reward after it; null is no limit."""
+    reward_timeout: float | None = Field(None, gt=0)
+    """Seconds that the reward has, if not `timeout`."""
+    max_turns: int = Field(100, ge=1)
+    """The most model calls in one episode."""
+    retries: int = Field(2, ge=0, le=100)
+    """Fresh attempts at an episode whose plumbing failed."""
+    failure_reward: float | None = None
+    """The reward when the agent fails; null is the group's lowest in training, and 0 in reports."""
+    max_failure_rate: float = Field(0.95, ge=0, le=1)
+    """Stop when more than this share of the last 100 episodes failed; 1 never stops."""
+
+
+class Train(Section):
+    steps: int = Field(100, ge=1)
+    """Optimizer steps."""
+    tasks_per_step: int = Field(8, ge=1, le=100_000)
+    """Tasks, and so groups, in one step."""
+    max_staleness: int = Field(0, ge=0, le=64)
+    """How many steps ahead of the learner rollouts may run; 0 is synchronous."""
+    micro_batch_tokens: int = Field(1024, ge=1)
+    """The most distinct tokens in one backward pass. It changes memory and speed, not the gradient."""
+    checkpoint_every: int = Field(10, ge=1)
+    """Steps between checkpoints. One is also saved at the end and when interrupted."""
+    keep_checkpoints: int | None = Field(3, ge=1)
+    """How many of the latest checkpoints to keep; null keeps all."""
+
+
+class Eval(Section):
+    every: int | None = Field(None, ge=1)
+    """Also evaluate every this many steps."""
+    samples: int = Field(1, ge=1, le=4096)
+    """Episodes for each held-out task."""
+    temperature: float | None = Field(None, ge=0, le=100)
+    """The temperature in evaluation; null is `sampling.temperature`."""
+
+
+class Manifest(Section):
+    """A Sapwood run."""
+
+    version: Literal[1] = 1
+    """The version of this format."""
+    seed: int = 0
+    """Fixes the order of tasks, the adapter's first weights and every sample."""
+    model: Model
+    """The model to train."""
+    algorithm: Grpo = Grpo()
+    """The objective and its optimizer."""
+    tasks: Tasks
+    """What the agent works on."""
+    agent: Function | None = None
+    """`file.py:name` of a function (task, llm) -> result; null sends each task's `prompt` once."""
+    reward: Function
+    """`file.py:name` of a function (task, result) -> number, with an optional third argument, episode."""
+    sampling: Sampling = Sampling()
+    """How replies are sampled."""
+    sampler: SamplerSettings = SamplerSettings()
+    """The sampling engine."""
+    rollout: RolloutSettings = RolloutSettings()
+    """How episodes are run."""
+    train: Train = Train()
+    """The length and size of training."""
+    eval: Eval = Eval()
+    """How held-out tasks are played."""
+
+    @field_validator("agent", "reward")
+    @classmethod
+    def _check_function(cls, value: Any, info: ValidationInfo) -> Any:
+        if not (isinstance(value, str) or callable(value) or (value is None and info.field_name == "agent")):
+            raise ValueError(f'expected "file.py:name" or a function, got {type(value).__name__}')
+        return value
+
+    @model_validator(mode="after")
+    def _fill_learning_rate(self) -> Self:
+        if self.algorithm.lr is None:
+            lr = 1e-4 if self.model.lora else 1e-5
+            object.__setattr__(self, "algorithm", self.algorithm.model_copy(update={"lr": lr}))
+        return self

@@ -1,0 +1,1 @@
+"""Running an agent and its reward, with deadlines and retries."""

@@ -1,0 +1,157 @@
+"""The two places where user code can run, as the trainer sees them: another process, or a thread of this one."""
+
+import asyncio
+import codecs
+import copy
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+import cloudpickle
+
+from sapwood.contracts.errors import InputError
+from sapwood.rollout.host import Host
+from sapwood.rollout.orders import Order, Report
+from sapwood.rollout.user_code import Function, load_user_code
+from sapwood.rollout.worker_main import HEADER, frame
+
+Functions = tuple[str | Function | None, str | Function]
+
+
+class Link(Protocol):
+    async def run(self, hear: Callable[[Report], None]) -> str:
+        """Passes on reports until the worker ends, and says how it did. Cancelling kills the worker."""
+
+    def send(self, order: Order) -> None: ...
+
+
+class ProcessLink:
+    def __init__(self, functions: Functions, warm: bool) -> None:
+        try:
+            self._setup = ([*sys.path, ""], cloudpickle.dumps(functions), warm)
+        except Exception as error:
+            raise InputError(
+                f"the agent or reward uses something that cannot be sent to a worker process ({error}). "
+                "Make that inside the function, name the function as file.py:name, or set rollout.mode=inline."
+            ) from None
+
+    def send(self, order: Order) -> None:
+        self._writer.write(frame(cloudpickle.dumps(order)))
+
+    async def run(self, hear: Callable[[Report], None]) -> str:
+        ours, theirs = socket.socketpair()
+        lifeline, held = socket.socketpair()
+        with ours, held:
+            with theirs, lifeline:
+                descriptors = (theirs.fileno(), lifeline.fileno())
+                process = await asyncio.create_subprocess_exec(
+                    *(
+                        sys.executable,
+                        "-P",
+                        "-u",
+                        "-m",
+                        "sapwood.rollout.worker_main",
+                        *map(str, descriptors),
+                    ),
+                    stdin=asyncio.subprocess.DEVNULL,
+                    stdout=asyncio.subprocess.PIPE,
+                    stderr=asyncio.subprocess.STDOUT,
+                    pass_fds=descriptors,
+                    env=_environment(),
+                    start_new_session=True,  # Ctrl-C is the trainer's, and one signal ends the whole group
+                )
+            assert process.stdout
+            printing = asyncio.create_task(_relay(process.stdout))
+            try:
+                await self._converse(ours, hear)
+                await asyncio.wait([printing], timeout=0.5)  # let it exit with its own code and last words
+            finally:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                # A program that left the group can hold the output open for ever.
+                await asyncio.wait([asyncio.create_task(process.wait()), printing], timeout=2)
+                printing.cancel()
+        code = process.returncode or 0
+        return f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
+
+    async def _converse(self, channel: socket.socket, hear: Callable[[Report], None]) -> None:
+        reader, self._writer = await asyncio.open_connection(sock=channel)
+        try:
+            self._writer.write(frame(pickle.dumps(self._setup)))
+            while True:
+                size = int.from_bytes(await reader.readexactly(HEADER), "big")
+                hear(pickle.loads(await reader.readexactly(size)))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return
+        finally:
+            self._writer.transport.abort()
+
+
+class InlineLink:
+    """A thread cannot be killed, only made to raise: this stops Python code, but not a call into C."""
+
+    def __init__(self, functions: Functions) -> None:
+        self._functions = functions
+
+    def send(self, order: Order) -> None:
+        self._host.obey(copy.deepcopy(order))
+
+    async def run(self, hear: Callable[[Report], None]) -> str:
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def call_back(function: Callable[..., None], *arguments: Report) -> None:
+            with suppress(RuntimeError):  # the run is over
+                loop.call_soon_threadsafe(function, *arguments)
+
+        def serve() -> None:
+            try:
+                host.serve(lambda: load_user_code(*self._functions))
+            except SystemExit:
+                pass
+            finally:
+                call_back(ended.set)
+                _wind_down(host.loop)
+
+        host = self._host = Host(lambda report: call_back(hear, report))
+        thread = threading.Thread(target=serve, name="sapwood-inline", daemon=True)
+        thread.start()
+        try:
+            await ended.wait()
+            return "stopped"
+        finally:
+            with suppress(RuntimeError):
+                host.loop.call_soon_threadsafe(host.loop.stop)
+            for stuck in [*host.threads, *([thread] if asyncio.current_task(host.loop) else [])]:
+                ident = ctypes.c_ulong(stuck.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
+
+
+def _wind_down(loop: asyncio.AbstractEventLoop) -> None:
+    if tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        with suppress(RuntimeError, SystemExit):
+            loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+    loop.close()
+
+
+def _environment() -> dict[str, str]:
+    """An agent's own client must reach the gateway directly, also behind a proxy."""
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    exempt = exempt if exempt == "*" else ",".join(filter(None, [exempt, "127.0.0.1"]))
+    return {**os.environ, "no_proxy": exempt, "NO_PROXY": exempt}
+
+
+async def _relay(output: asyncio.StreamReader) -> None:
+    """What user code prints goes to stderr, above the progress display and away from JSON output."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    while chunk := await output.read(1 << 16):
+        with suppress(OSError):
+            sys.stderr.write(decoder.decode(chunk))

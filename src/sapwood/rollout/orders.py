@@ -1,0 +1,68 @@
+"""What the trainer and a worker say to each other. `id` is an attempt at an episode."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from sapwood.contracts.episodes import Episode, Failure, Phase, Task
+from sapwood.contracts.errors import Problem
+from sapwood.rollout.llm import LLM
+
+
+@dataclass(frozen=True)
+class Play:
+    id: int
+    task: Task
+    llm: LLM
+    phase: ClassVar[Phase] = "agent"
+
+
+@dataclass(frozen=True)
+class Score:
+    """Scores the result that `Play` left in the worker, which so never has to be pickled."""
+
+    id: int
+    task: Task
+    episode: Episode
+    phase: ClassVar[Phase] = "reward"
+
+
+@dataclass(frozen=True)
+class Stop:
+    id: int
+
+
+@dataclass(frozen=True)
+class WhoBlocks:
+    """Asks which episode is holding the worker's event loop."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Done:
+    id: int
+    result: Any = None
+    """The agent's result, as JSON for the transcript."""
+    reward: float | None = None
+    parts: Mapping[str, float] = field(default_factory=dict)
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """The event loop has heard `Stop`: no other episode is keeping this one from finishing."""
+
+    id: int
+
+
+@dataclass(frozen=True)
+class Blocker:
+    id: int | None
+
+
+Order = Play | Score | Stop | WhoBlocks
+Report = Ready | Done | Stopping | Blocker

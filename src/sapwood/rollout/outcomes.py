@@ -1,0 +1,71 @@
+"""Reading what user code returned or raised: a reward, a result for the transcript, or whose fault it was."""
+
+import json
+import math
+from typing import Any
+
+from sapwood.contracts.episodes import OWNERS, Failure, Fault, Phase, Reward
+from sapwood.contracts.errors import Retry
+from sapwood.rollout.user_code import user_traceback
+
+MAX_RESULT_CHARACTERS = 100_000
+# By name, so that it holds for openai, anthropic, httpx, requests and aiohttp without importing them.
+_CONNECTION_ERRORS = {
+    *("ConnectionError", "APIConnectionError", "NetworkError"),
+    *("ConnectTimeout", "RemoteProtocolError", "ClientConnectionError"),
+}
+
+
+class NotAReward(Exception):
+    pass
+
+
+def blame(error: BaseException, phase: Phase) -> Failure:
+    if isinstance(error, NotAReward):
+        return Failure("grader", phase, str(error))
+    fault: Fault = "plumbing" if _is_plumbing(error) else OWNERS[phase]
+    try:
+        message = f"{type(error).__name__}: {error}"
+    except Exception:
+        message = type(error).__name__
+    return Failure(fault, phase, message[:2000], user_traceback(error)[-20_000:])
+
+
+def read_reward(value: Any) -> tuple[float, dict[str, float]]:
+    if not isinstance(value, Reward):
+        return _number(value, "the reward"), {}
+    parts = {str(name): _number(part, f'the reward\'s part "{name}"') for name, part in value.parts.items()}
+    total = sum(parts.values()) if value.value is None and parts else value.value
+    return _number(total, "the reward"), parts
+
+
+def for_transcript(result: Any) -> Any:
+    try:
+        text = json.dumps(result, default=repr, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        return repr(result)[:MAX_RESULT_CHARACTERS]
+    return json.loads(text) if len(text) <= MAX_RESULT_CHARACTERS else text[:MAX_RESULT_CHARACTERS]
+
+
+def _number(value: Any, what: str) -> float:
+    try:
+        number = math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    # Advantages are float32, and their squares must be too.
+    if not abs(number) < 1e15:
+        raise NotAReward(f"{what} is {value!r:.80}, not a number between -1e15 and 1e15")
+    return number
+
+
+def _is_plumbing(error: BaseException) -> bool:
+    """Looks through the wrappers that frameworks and task groups put around an error."""
+    waiting, seen = [error], set()
+    while waiting:
+        error = waiting.pop()
+        if isinstance(error, Retry) or _CONNECTION_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
+            return True
+        seen.add(id(error))
+        inner = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        waiting += [cause for cause in (error.__cause__, *inner) if cause and id(cause) not in seen]
+    return False

@@ -1,0 +1,74 @@
+"""A few workers shared by all episodes, and single ones for episodes that keep losing theirs."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from sapwood.manifest.schema import Manifest
+from sapwood.rollout.links import InlineLink, Link, ProcessLink
+from sapwood.rollout.worker import Worker
+
+SINGLE_WORKERS = 4
+
+
+class Pool:
+    def __init__(self, make_link: Callable[[], Link], size: int) -> None:
+        self._make_link = make_link
+        self._all: set[Worker] = set()
+        self._shared = [self._start() for _ in range(size)]
+        self._idle_singles: list[Worker] = []
+        self._single_places = asyncio.Semaphore(SINGLE_WORKERS)
+
+    async def ready(self) -> None:
+        """Raises InputError if the agent or reward cannot be loaded."""
+        for worker in self._shared:
+            await worker.ready()
+
+    @asynccontextmanager
+    async def lease(self, alone: bool) -> AsyncIterator[Worker]:
+        if not alone:
+            self._shared = [worker if worker.alive else self._start() for worker in self._shared]
+            async with _counted(min(self._shared, key=lambda worker: worker.episodes)) as worker:
+                yield worker
+            return
+        async with self._single_places:
+            self._idle_singles = [worker for worker in self._idle_singles if worker.alive]
+            async with _counted(self._idle_singles.pop() if self._idle_singles else self._start()) as worker:
+                yield worker
+            self._idle_singles.append(worker)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(worker.kill() for worker in self._all))
+
+    def _start(self) -> Worker:
+        worker = Worker(self._make_link())
+        self._all = {worker, *(other for other in self._all if not other.ended)}
+        return worker
+
+
+@asynccontextmanager
+async def _counted(worker: Worker) -> AsyncIterator[Worker]:
+    worker.episodes += 1
+    try:
+        await worker.ready()
+        yield worker
+    finally:
+        worker.episodes -= 1
+
+
+@asynccontextmanager
+async def open_pool(manifest: Manifest, *, only_to_check: bool = False) -> AsyncIterator[Pool]:
+    """Starts the workers, without waiting for them."""
+    functions, settings = (manifest.agent, manifest.reward), manifest.rollout
+    if only_to_check:
+        pool = Pool(lambda: ProcessLink(functions, warm=False), 1)
+    elif settings.mode == "inline":
+        pool = Pool(lambda: InlineLink(functions), 1)
+    else:
+        size = settings.workers or min(max((os.cpu_count() or 1) // 4, 2), 8)
+        pool = Pool(lambda: ProcessLink(functions, warm=True), min(size, settings.concurrency))
+    try:
+        yield pool
+    finally:
+        await pool.close()

@@ -1,0 +1,96 @@
+"""Playing one episode to its end: the agent, then the reward, again if the plumbing fails."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from sapwood.contracts.episodes import Episode, Failure, Rollout, Split, Task
+from sapwood.contracts.seeds import derive_seed
+from sapwood.gateway.chat import Chat, ChatSettings
+from sapwood.gateway.server import Gateway
+from sapwood.manifest.schema import RolloutSettings
+from sapwood.rollout.llm import LLM
+from sapwood.rollout.orders import Play, Score
+from sapwood.rollout.pool import Pool
+from sapwood.rollout.worker import Displaced, Worker
+
+# An episode that has lost its worker this often gets one to itself, where the blame is plain.
+_RESTARTS_BEFORE_ALONE = 2
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
+
+
+@dataclass(frozen=True)
+class Assignment:
+    task: Task
+    task_index: int
+    member: int
+    split: Split
+    step: int
+    chat: ChatSettings
+
+
+class Runner:
+    def __init__(
+        self,
+        pool: Pool,
+        gateway: Gateway,
+        open_chat: Callable[[ChatSettings], Chat],
+        settings: RolloutSettings,
+    ) -> None:
+        self._pool = pool
+        self._gateway = gateway
+        self._open_chat = open_chat
+        self._settings = settings
+        self._places = asyncio.Semaphore(settings.concurrency)
+        self._ids = itertools.count()
+
+    async def play(self, assignment: Assignment) -> Rollout:
+        retried: list[Failure] = []
+        async with self._places:
+            started = time.perf_counter()
+            while True:
+                rollout = await self._attempt(assignment, len(retried))
+                failure = rollout.failure
+                if not failure or failure.fault != "plumbing" or len(retried) == self._settings.retries:
+                    return replace(rollout, retried=tuple(retried), seconds=time.perf_counter() - started)
+                await asyncio.sleep(min(_FIRST_BACKOFF * 2 ** len(retried), _LONGEST_BACKOFF))
+                retried.append(failure)
+
+    async def _attempt(self, assignment: Assignment, attempt: int) -> Rollout:
+        """Starting again for another episode's fault is free, and keeps the seed."""
+        settings = replace(assignment.chat, seed=derive_seed(assignment.chat.seed, attempt))
+        restarts, alone = 0, False
+        while True:
+            try:
+                async with self._pool.lease(alone) as worker:
+                    rollout = await self._on(worker, assignment, self._open_chat(settings))
+                return replace(rollout, restarts=restarts)
+            except Displaced as displacement:
+                if alone:
+                    return Rollout(assignment.task_index, assignment.member, failure=displacement.failure)
+                restarts += 1
+                alone = displacement.suspect or restarts >= _RESTARTS_BEFORE_ALONE
+
+    async def _on(self, worker: Worker, assignment: Assignment, chat: Chat) -> Rollout:
+        id, settings = next(self._ids), self._settings
+        with self._gateway.admit(chat) as key:
+            llm = LLM(self._gateway.base_url, key, self._gateway.model)
+            played = await worker.carry_out(Play(id, assignment.task, llm), settings.timeout)
+        self._gateway.check()
+        calls = tuple(chat.capture.calls)
+        scored = played
+        if not played.failure:
+            order = Score(id, assignment.task, Episode(calls, assignment.split, assignment.step))
+            scored = await worker.carry_out(order, settings.reward_timeout or settings.timeout)
+        return Rollout(
+            task_index=assignment.task_index,
+            member=assignment.member,
+            trace=chat.capture.tree.trace(),
+            calls=calls,
+            result=played.result,
+            reward=scored.reward,
+            parts=scored.parts,
+            failure=scored.failure,
+        )

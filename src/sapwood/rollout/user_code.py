@@ -1,0 +1,117 @@
+"""Finding the user's agent and reward, and checking that they can be called."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from sapwood.contracts.errors import InputError, suggest
+from sapwood.contracts.seeds import derive_seed
+from sapwood.rollout.prompt_agent import send_prompt
+
+Function = Callable[..., Any]
+_OUR_FRAMES = (str(Path(__file__).parent), "<frozen importlib", str(Path(importlib.__file__).parent))
+
+
+@dataclass(frozen=True)
+class UserCode:
+    agent: Function
+    reward: Function
+    reward_takes_episode: bool
+
+
+def load_user_code(agent: str | Function | None, reward: str | Function) -> UserCode:
+    agent, reward = _find(agent or send_prompt, "agent"), _find(reward, "reward")
+    if not _accepts(agent, 2):
+        raise InputError(f"it must take (task, llm), but takes {inspect.signature(agent)}.", "agent")
+    if not (_accepts(reward, 2) or _accepts(reward, 3)):
+        wanted = "(task, result) or (task, result, episode)"
+        raise InputError(f"it must take {wanted}, but takes {inspect.signature(reward)}.", "reward")
+    # A third parameter with a default is the user's own setting, unless its name asks for the episode.
+    return UserCode(agent, reward, not _accepts(reward, 2) or _parameter_names(reward)[2:3] == ["episode"])
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback from where the user's code begins."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_OUR_FRAMES):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _find(source: str | Function, key: str) -> Function:
+    if not isinstance(source, str):
+        return source
+    place, _, name = source.rpartition(":")
+    if not (place and name):
+        raise InputError(f'"{source}" does not name a function. Write file.py:name or module:name.', key)
+    if place.endswith(".py") and not Path(place).is_file():
+        beside = suggest(Path(place).name, sorted(file.name for file in Path(place).parent.glob("*.py")))
+        raise InputError(f"{place} does not exist. {beside}", key)
+    try:
+        found: Any = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
+            raise InputError(f'there is no module "{place}". For a file, write file.py:name.', key) from None
+        raise InputError(f"importing {place} failed:\n{user_traceback(error).rstrip()}", key) from None
+    for part in name.split("."):
+        if not hasattr(found, part):
+            known = [it for it in dir(found) if not it.startswith("_") and callable(getattr(found, it, None))]
+            raise InputError(f'{place} has no "{name}". {suggest(part, known)}', key)
+        found = getattr(found, part)
+    if not callable(found):
+        raise InputError(f"{source} is a {type(found).__name__}, not a function.", key)
+    return found  # type: ignore[no-any-return]
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Imports a file once, with its neighbours importable, and as part of its package if it is in one."""
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").exists() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    for folder in {str(root), str(path.parent)} - set(sys.path):
+        # Last, so that a neighbour called `types.py` or `openai.py` does not replace the real one.
+        sys.path.append(folder)
+    importlib.invalidate_caches()
+    name = ".".join(parts)
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ModuleNotFoundError, ValueError):
+        spec = None
+    if spec and spec.origin and Path(spec.origin).resolve() == path.resolve():
+        return importlib.import_module(name)
+    name = f"{path.stem}_{derive_seed(str(path)):x}"  # its own name is taken
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _accepts(function: Function, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # built-in functions may have no signature to check
+        pass
+    return True
+
+
+def _parameter_names(function: Function) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return []
+    return [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]

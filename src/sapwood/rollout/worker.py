@@ -1,0 +1,111 @@
+"""One worker as the trainer holds it: orders with deadlines, and who is to blame when one is missed."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from sapwood.contracts.episodes import OWNERS, Failure
+from sapwood.contracts.errors import InputError
+from sapwood.rollout.links import Link
+from sapwood.rollout.orders import Blocker, Done, Play, Ready, Report, Score, Stop, Stopping, WhoBlocks
+
+GRACE = 1.0
+"""Seconds that an overdue episode has to end before its worker is killed."""
+START_TIMEOUT = 600.0
+
+
+class Displaced(Exception):
+    """The worker ended under an episode that may have had no part in it."""
+
+    def __init__(self, failure: Failure, suspect: bool) -> None:
+        self.failure, self.suspect = failure, suspect
+
+
+class Worker:
+    def __init__(self, link: Link) -> None:
+        self.episodes = 0
+        self._link = link
+        loop = asyncio.get_running_loop()
+        self._ready: asyncio.Future[Ready] = loop.create_future()
+        self._blocker: asyncio.Future[int | None] = loop.create_future()
+        self._orders: dict[int, asyncio.Future[Done]] = {}
+        self._stopping: set[int] = set()
+        self._condemned = False
+        self._life = asyncio.create_task(link.run(self._hear))
+
+    @property
+    def alive(self) -> bool:
+        return not (self._condemned or self._life.done())
+
+    @property
+    def ended(self) -> bool:
+        return self._life.done()
+
+    async def ready(self) -> None:
+        """Waits until the user's code is loaded."""
+        await self._wait(self._ready, START_TIMEOUT)
+        if self._ready.done():
+            if problem := self._ready.result().problem:
+                raise InputError.of([problem])
+        elif self._life.done():
+            raise InputError(f"the worker {self._life.result()} while it imported the agent and reward.")
+        else:
+            raise InputError(f"importing the agent and reward did not end within {START_TIMEOUT:g} s.")
+
+    async def carry_out(self, order: Play | Score, timeout: float | None) -> Done:
+        if not self.alive:
+            raise self._displaced(order)
+        done = self._orders[order.id] = asyncio.get_running_loop().create_future()
+        try:
+            self._link.send(order)
+            await self._wait(done, timeout)
+            if done.done():
+                return done.result()
+            if not self._life.done() and await self._stop(order.id):
+                late = f"the {order.phase} did not finish within {timeout:g} s"
+                return Done(order.id, failure=Failure(OWNERS[order.phase], order.phase, late))
+            raise self._displaced(order)
+        finally:
+            del self._orders[order.id]  # from here on, a late answer is dropped
+            self._stopping.discard(order.id)
+
+    async def kill(self) -> None:
+        if self.alive:
+            self._condemned = True
+            self._life.cancel()
+        await asyncio.wait([self._life])
+
+    async def _stop(self, id: int) -> bool:
+        """Ends an overdue episode's work, and says whether being late was its own doing."""
+        done = self._orders[id]
+        self._link.send(Stop(id))
+        await self._wait(done, GRACE)
+        if not (done.done() or id in self._stopping or not self.alive):
+            self._link.send(WhoBlocks())
+            await self._wait(self._blocker, GRACE)
+        alone = self.alive and self.episodes == 1
+        if not done.done() or self._blocker.done():
+            await self.kill()
+        return done.done() or id in self._stopping or self._blocks(id) or alone
+
+    def _displaced(self, order: Play | Score) -> Displaced:
+        end = "was stopped" if self._condemned else self._life.result()
+        return Displaced(Failure("plumbing", order.phase, f"the worker {end}"), self._blocks(order.id))
+
+    def _blocks(self, id: int) -> bool:
+        return self._blocker.done() and self._blocker.result() == id
+
+    async def _wait(self, future: asyncio.Future[Any], timeout: float | None) -> None:
+        await asyncio.wait([future, self._life], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+
+    def _hear(self, report: Report) -> None:
+        with suppress(KeyError, asyncio.InvalidStateError):
+            match report:
+                case Ready():
+                    self._ready.set_result(report)
+                case Done():
+                    self._orders[report.id].set_result(report)
+                case Stopping():
+                    self._stopping.add(report.id)
+                case Blocker():
+                    self._blocker.set_result(report.id)

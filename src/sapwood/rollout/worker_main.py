@@ -1,0 +1,84 @@
+"""A worker process: `python -m sapwood.rollout.worker_main CHANNEL LIFELINE`, with two inherited descriptors."""
+
+import gc
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from typing import Any, BinaryIO
+
+from sapwood.contracts.errors import InputError
+from sapwood.rollout.host import Host
+from sapwood.rollout.orders import Report
+from sapwood.rollout.user_code import UserCode, load_user_code, user_traceback
+
+HEADER = 8
+
+
+def frame(payload: bytes) -> bytes:
+    return len(payload).to_bytes(HEADER, "big") + payload
+
+
+def _receive(stream: BinaryIO) -> Any:
+    header = stream.read(HEADER)
+    if len(header) < HEADER:
+        os.killpg(0, signal.SIGKILL)
+    return pickle.loads(stream.read(int.from_bytes(header, "big")))
+
+
+def _die_with_parent(channel: int, lifeline: int) -> None:
+    """Ends this process group, and so whatever agents started, when the trainer is gone.
+
+    The watching is done by a process, since user code that holds the interpreter's lock would stall a thread.
+    """
+    if os.fork() == 0:
+        for descriptor in (channel, 1, 2):
+            os.close(descriptor)
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+    os.close(lifeline)
+
+
+def main(channel: int, lifeline: int) -> None:
+    _die_with_parent(channel, lifeline)
+    connection = socket.socket(fileno=channel)
+    connection.set_inheritable(False)
+    incoming = connection.makefile("rb")
+    sending = threading.Lock()
+
+    def report(message: Report) -> None:
+        with sending:
+            connection.sendall(frame(pickle.dumps(message)))
+
+    def listen() -> None:
+        try:
+            while True:
+                host.obey(_receive(incoming))
+        except Exception as error:
+            print(f"A worker could not read its task:\n{user_traceback(error)}", file=sys.stderr)
+            os._exit(1)
+
+    def load() -> UserCode:
+        sys.path[:], functions, warm = _receive(incoming)
+        if warm:
+            from sapwood.rollout.clients import warm_up
+
+            warm_up()
+        try:
+            agent, reward = pickle.loads(functions)
+        except Exception as error:
+            raise InputError(f"a worker could not load the agent and reward: {error!r}.") from None
+        code = load_user_code(agent, reward)
+        gc.freeze()  # what was imported never becomes garbage, and scanning it stalls every episode
+        threading.Thread(target=listen, daemon=True).start()
+        return code
+
+    host = Host(report)
+    host.watch_for_signals()
+    host.serve(load)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

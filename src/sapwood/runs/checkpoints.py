@@ -1,0 +1,80 @@
+"""Checkpoint folders. One counts only once its marker file, which is written last, is there."""
+
+import json
+import logging
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from sapwood.contracts.errors import InputError
+from sapwood.runs.files import FORMAT, flush, read_record, write_atomically
+
+MARKER = "checkpoint.json"
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+
+    def verify(self) -> None:
+        """Catches a checkpoint that was cut short after it was written, as by an interrupted copy."""
+        for name, size in read_record(self.path / MARKER)["files"].items():
+            file = self.path / name
+            if not file.is_file() or file.stat().st_size != size:
+                raise InputError(
+                    f"{file} is missing or damaged. Restore it, or remove {self.path} "
+                    "to go back to the checkpoint before."
+                )
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self._root = run / "checkpoints"
+
+    def latest(self) -> Checkpoint | None:
+        whole = self._list(whole=True)
+        if not whole:
+            return None
+        whole[-1].verify()
+        return whole[-1]
+
+    def begin(self, step: int) -> Checkpoint:
+        """An empty folder to write into."""
+        checkpoint = Checkpoint(self._root / f"step-{step:06d}", step)
+        _remove(checkpoint)
+        checkpoint.path.mkdir(parents=True)
+        return checkpoint
+
+    def commit(self, checkpoint: Checkpoint, keep: int | None) -> None:
+        files = sorted(checkpoint.path.iterdir())
+        for path in (*files, checkpoint.path):
+            flush(path)
+        sizes = {file.name: file.stat().st_size for file in files}
+        marker = {"format": FORMAT, "step": checkpoint.step, "files": sizes}
+        write_atomically(checkpoint.path / MARKER, json.dumps(marker, indent=2))
+        flush(checkpoint.path)
+        flush(self._root)
+        for old in self._list(whole=True)[:-keep] if keep else []:
+            _remove(old)
+
+    def discard_unfinished(self) -> None:
+        for checkpoint in self._list(whole=False):
+            log.warning("Discarding %s, which was only half written.", checkpoint.path)
+            _remove(checkpoint)
+
+    def _list(self, whole: bool) -> list[Checkpoint]:
+        found = [
+            Checkpoint(path, int(name[1]))
+            for path in self._root.glob("step-*")
+            if (name := re.fullmatch(r"step-([0-9]+)", path.name)) and (path / MARKER).exists() == whole
+        ]
+        return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def _remove(checkpoint: Checkpoint) -> None:
+    if checkpoint.path.exists():
+        (checkpoint.path / MARKER).unlink(missing_ok=True)
+        shutil.rmtree(checkpoint.path)

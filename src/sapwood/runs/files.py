@@ -1,0 +1,62 @@
+"""Writing files so that a crash leaves either the old content or the new."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.errors import InputError
+
+FORMAT = 1
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text, encoding="utf-8")
+    flush(draft)
+    draft.replace(path)
+
+
+def flush(path: Path) -> None:
+    """Waits until a file, or a folder's listing, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def json_lines(rows: Iterable[Any]) -> str:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows)
+
+
+def append_row(path: Path, row: Any) -> None:
+    with path.open("a", encoding="utf-8") as log:
+        log.write(json_lines([row]))
+    flush(path)
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """A log's rows, without a last one that is still being written or was cut short."""
+    if not path.exists():
+        return []
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            raise InputError(f"{path} line {number} is damaged. Remove that line to go on.") from None
+    return rows
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A JSON object that carries a format number, which must be one that this version knows."""
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        newer = record["format"] > FORMAT
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}).") from None
+    if newer:
+        raise InputError(f"{path} has format {record['format']}, from a newer Sapwood. Upgrade to open it.")
+    return record

@@ -1,0 +1,115 @@
+"""Showing a run as it goes, on stderr: a live display in a terminal, and plain lines anywhere else."""
+
+import logging
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from statistics import fmean
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.text import Text
+
+from sapwood.runs.results import Metrics
+
+# A traceback can quote what a model wrote, which must not be able to drive the terminal.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+class Display(logging.Handler):
+    """Shows the package's log and the progress of training, and copies the lines to a file once it has one."""
+
+    def __init__(self, quiet: bool) -> None:
+        super().__init__(logging.INFO)
+        self._quiet = quiet
+        self._console = Console(stderr=True, force_jupyter=False, highlight=False)
+        self.bars = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            TextColumn("{task.fields[note]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=quiet or not sys.stderr.isatty(),
+        )
+        self._steps = self.bars.add_task("training", visible=False, note="")
+        self._activity = self.bars.add_task("starting", total=None, note="")
+        self._total = self._played = 0
+        self._seconds: deque[float] = deque(maxlen=10)
+        self._file: Path | None = None
+        self._unwritten: list[str] = []
+
+    def copy_to(self, file: Path) -> None:
+        self._file = file
+
+    def activity(self, name: str, episodes: int = 0) -> None:
+        self._total, self._played = episodes, 0
+        self.bars.remove_task(self._activity)
+        self._activity = self.bars.add_task(name, total=episodes or None, note="")
+
+    def episode_finished(self) -> None:
+        if self._played < self._total:
+            self._played += 1
+            note = f"{self._played}/{self._total} episodes"
+            self.bars.update(self._activity, completed=self._played, note=note)
+
+    def step_finished(self, step: int, steps: int, metrics: Metrics) -> None:
+        seconds, tokens = float(metrics["seconds"] or 0), float(metrics["tokens_sampled"] or 0)
+        self._seconds.append(seconds)
+        left = round(fmean(self._seconds) * (steps - step))
+        reward = "none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
+        note = f"reward {reward}  {seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s  {left // 60}:{left % 60:02d} left"
+        self.bars.update(
+            self._steps,
+            description=f"step {step}/{steps}",
+            completed=step,
+            total=steps,
+            note=note,
+            visible=True,
+        )
+        remarks = [f"{metrics['failed_episodes']} episodes failed"] if metrics["failed_episodes"] else []
+        remarks += [f"no update: {metrics['skipped']}"] if metrics.get("skipped") else []
+        self._show(
+            "  ".join([f"step {step:>{len(str(steps))}}/{steps}", note, *(f"({it})" for it in remarks)])
+        )
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        self._show(f"{'warning: ' if warning else ''}{record.getMessage()}", warning)
+
+    def _show(self, line: str, warning: bool = False) -> None:
+        line = printable(line)
+        if not self.bars.disable:
+            self._console.print(Text(line, "yellow" if warning else ""), soft_wrap=True)
+        elif warning or not self._quiet:
+            with suppress(OSError):  # a closed pipe is no reason to lose a run
+                print(line, file=sys.stderr, flush=True)
+        self._unwritten.append(line + "\n")
+        if self._file:
+            with suppress(OSError), self._file.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(self._unwritten)
+            self._unwritten.clear()
+
+
+@contextmanager
+def open_display(quiet: bool) -> Iterator[Display]:
+    display, logger = Display(quiet), logging.getLogger("sapwood")
+    with ExitStack() as undo:
+        undo.callback(logger.setLevel, logger.level)
+        undo.callback(setattr, logger, "propagate", logger.propagate)
+        undo.callback(logger.removeHandler, display)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        logger.addHandler(display)
+        if not display.bars.disable:
+            undo.enter_context(display.bars)
+        yield display

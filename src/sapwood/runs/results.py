@@ -1,0 +1,84 @@
+"""What a run reports, and reading it back."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from sapwood.contracts.errors import InputError
+from sapwood.runs.checkpoints import Checkpoints
+from sapwood.runs.files import FORMAT, read_record, read_rows
+
+RESULT, METRICS, EVALS = "result.json", "metrics.jsonl", "evals.jsonl"
+Metrics = dict[str, float | int | str | None]
+Status = Literal["running", "completed", "interrupted", "failed"]
+
+
+class _Record(BaseModel):
+    """Reads as `record.reward`, or like the JSON that it is stored as: `record["reward"]`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    def __getitem__(self, key: str) -> object:
+        return self.model_dump(mode="json")[key]
+
+
+class Evaluation(_Record):
+    reward: float | None
+    """The mean over tasks, or None if no episode could be scored."""
+    interval: tuple[float, float] | None
+    """A 95% confidence interval for the mean."""
+    episodes: int
+    failed_episodes: int
+    parts: dict[str, float] = {}
+
+    def summary(self) -> str:
+        reward = "none" if self.reward is None else f"{self.reward:.3f}"
+        interval = " (95% interval {:.3f} to {:.3f})".format(*self.interval) if self.interval else ""
+        failed = f", {self.failed_episodes} failed" if self.failed_episodes else ""
+        return f"reward {reward}{interval} over {self.episodes} episodes{failed}"
+
+
+class Result(_Record):
+    format: int = FORMAT
+    status: Status = "running"
+    steps: int = 0
+    baseline: Evaluation | None = None
+    final: Evaluation | None = None
+    error: str | None = None
+    tasks_fingerprint: str = ""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. Its properties read the files as they are now."""
+
+    path: Path
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", Path(self.path).expanduser())
+        if not is_run(self.path):
+            raise InputError(f"{self.path} is not a run folder: it has no {RESULT}.")
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def result(self) -> Result:
+        return Result.model_validate(read_record(self.path / RESULT))
+
+    @property
+    def metrics(self) -> list[Metrics]:
+        return read_rows(self.path / METRICS)
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The latest whole checkpoint: a PEFT adapter, or a transformers model after full fine-tuning."""
+        latest = Checkpoints(self.path).latest()
+        return latest.path if latest else None
+
+
+def is_run(path: str | os.PathLike[str]) -> bool:
+    return (Path(path).expanduser() / RESULT).is_file()

@@ -1,0 +1,68 @@
+"""The manifest as a run folder keeps it, and what may change in it when the run resumes."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.errors import InputError
+from sapwood.manifest.loading import RUN_MANIFEST, load_manifest
+from sapwood.manifest.schema import Manifest
+from sapwood.manifest.strict_yaml import dump_yaml
+from sapwood.runs.files import json_lines, write_atomically
+
+log = logging.getLogger(__name__)
+FROM_PYTHON = "<given in Python>"
+# With another value for one of these, the checkpoint would not be that of the run which is asked for.
+_FIXED = ("seed", "model.name", "model.lora", "algorithm.name", "train.tasks_per_step")
+
+
+def save_manifest(manifest: Manifest, run: Path) -> None:
+    settings = _settings(manifest)
+    for split in ("train", "eval"):
+        if isinstance(rows := getattr(manifest.tasks, split), list):
+            try:
+                text = json_lines(rows)
+            except (TypeError, ValueError):
+                continue
+            (run / "tasks").mkdir(exist_ok=True)
+            write_atomically(run / "tasks" / f"{split}.jsonl", text)
+            settings["tasks"][split] = f"tasks/{split}.jsonl"
+    write_atomically(run / RUN_MANIFEST, dump_yaml(settings))
+
+
+def check_resumable(manifest: Manifest, run: Path) -> None:
+    """Refuses a change that would make it another run, and mentions every other."""
+    for key, old, new in _changes(_settings(load_manifest(run / RUN_MANIFEST)), _settings(manifest)):
+        if key.startswith(_FIXED):
+            raise InputError(f"{run} was trained with {old!r}, and cannot resume with {new!r}.", key)
+        if FROM_PYTHON not in (old, new):
+            log.info("%s changes from %r to %r.", key, old, new)
+
+
+def _settings(manifest: Manifest) -> dict[str, Any]:
+    given = {"agent": _name(manifest.agent), "reward": _name(manifest.reward)}
+    tasks = {split: FROM_PYTHON if isinstance(rows, list) else rows for split, rows in manifest.tasks}
+    named = manifest.model_copy(update={**given, "tasks": manifest.tasks.model_copy(update=tasks)})
+    return named.model_dump(mode="json")
+
+
+def _name(function: Any) -> str | None:
+    """How a later command can find a function again. A script's own would run the script."""
+    if function is None or isinstance(function, str):
+        return function
+    module = sys.modules.get(function.__module__) if inspect.isfunction(function) else None
+    file = getattr(module, "__file__", None)
+    if file and function.__module__ != "__main__" and getattr(module, function.__name__, None) is function:
+        return f"{file}:{function.__name__}"
+    return FROM_PYTHON
+
+
+def _changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in new:
+            yield from _changes(old[name], new[name], f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield key, old, new

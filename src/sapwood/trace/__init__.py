@@ -1,0 +1,1 @@
+"""Capturing an episode's exact tokens as a tree."""

@@ -1,0 +1,51 @@
+"""The token tree of one episode, as it grows."""
+
+from collections.abc import Iterable
+
+from sapwood.contracts.episodes import Trace
+from sapwood.contracts.sampling import Token
+
+ROOT = -1
+
+
+class TokenTree:
+    """A prefix tree of token ids. A node is a number, and stands for the path that ends in it."""
+
+    def __init__(self) -> None:
+        self._tokens: list[int] = []
+        self._parents: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+        self._sampled: dict[int, Token] = {}
+
+    def extend(self, node: int, tokens: Iterable[int]) -> int:
+        """Follows or adds the tokens below a node, and returns the last one's node."""
+        for token in tokens:
+            child = self._children.setdefault((node, token), len(self._tokens))
+            if child == len(self._tokens):
+                self._tokens.append(token)
+                self._parents.append(node)
+            node = child
+        return node
+
+    def add_sampled(self, node: int, token: Token) -> int:
+        """Like `extend`, for a token to train on. However often it is sampled there, it counts once."""
+        child = self.extend(node, [token.id])
+        self._sampled.setdefault(child, token)
+        return child
+
+    def path(self, node: int) -> list[int]:
+        tokens = []
+        while node != ROOT:
+            tokens.append(self._tokens[node])
+            node = self._parents[node]
+        return tokens[::-1]
+
+    def trace(self) -> Trace:
+        sampled = sorted(self._sampled)
+        return Trace(
+            tokens=tuple(self._tokens),
+            parents=tuple(self._parents),
+            sampled=tuple(sampled),
+            logprobs=tuple(self._sampled[node].logprob for node in sampled),
+            versions=tuple(self._sampled[node].version for node in sampled),
+        )

@@ -1,0 +1,1 @@
+"""The reinforcement-learning loop, and what assembles it."""

@@ -1,0 +1,73 @@
+"""Playing groups of episodes on tasks. Training and evaluation differ only in what they do with them."""
+
+import asyncio
+from collections.abc import Sequence
+
+from sapwood.contracts.episodes import Rollout, Split
+from sapwood.contracts.seeds import derive_seed
+from sapwood.gateway.chat import ChatSettings
+from sapwood.rollout.health import Health
+from sapwood.rollout.runner import Assignment, Runner
+from sapwood.runs.progress import Display
+from sapwood.training.inputs import Inputs
+
+Group = Sequence[Rollout]
+
+
+class Games:
+    def __init__(self, inputs: Inputs, runner: Runner, display: Display) -> None:
+        self.health = Health(inputs.manifest.rollout.max_failure_rate)
+        self.can_evaluate = "eval" in inputs.tasks
+        self._manifest, self._tasks = inputs.manifest, inputs.tasks
+        self._runner = runner
+        self._display = display
+
+    async def for_training(self, step: int) -> list[Group]:
+        manifest = self._manifest
+        count = manifest.train.tasks_per_step
+        drawn = self._tasks["train"].draw(manifest.seed, (step - 1) * count, count)
+        return await self._play(
+            "train", step, drawn, manifest.algorithm.group_size, manifest.sampling.temperature
+        )
+
+    async def for_evaluation(self, step: int) -> list[Group]:
+        settings, count = self._manifest.eval, len(self._tasks["eval"].rows)
+        temperature = (
+            self._manifest.sampling.temperature if settings.temperature is None else settings.temperature
+        )
+        self._display.activity("evaluating", count * settings.samples)
+        return await self._play("eval", step, range(count), settings.samples, temperature)
+
+    async def _play(
+        self, split: Split, step: int, indices: Sequence[int], size: int, temperature: float
+    ) -> list[Group]:
+        manifest, tasks = self._manifest, self._tasks[split]
+
+        async def play(place: int, member: int) -> Rollout:
+            index = indices[place]
+            chat = ChatSettings(
+                # Every evaluation has the same seeds, so that a change in its result is the policy's.
+                seed=derive_seed(manifest.seed, split, step if split == "train" else 0, place, index, member),
+                max_tokens=manifest.sampling.max_tokens,
+                temperature=temperature,
+                stop=tuple(manifest.sampling.stop),
+                max_turns=manifest.rollout.max_turns,
+            )
+            rollout = await self._runner.play(Assignment(tasks.rows[index], index, member, split, step, chat))
+            self._display.episode_finished()
+            return rollout
+
+        try:
+            async with asyncio.TaskGroup() as running:
+                started = [
+                    [running.create_task(play(place, member)) for member in range(size)]
+                    for place in range(len(indices))
+                ]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        groups: list[Group] = [[episode.result() for episode in group] for group in started]
+        # In task order: failures finish first, and would otherwise look more common than they are.
+        for group in groups:
+            for rollout in group:
+                self.health.observe(rollout, tasks.where(rollout.task_index))
+        return groups

@@ -1,0 +1,86 @@
+"""Everything about a run's input that can be checked before the model's weights are loaded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sapwood.contracts.episodes import Message, Split
+from sapwood.contracts.errors import InputError, Problem, Refused
+from sapwood.data.tasks import TaskSet, read_tasks
+from sapwood.gateway.chat import checked_prompt
+from sapwood.gateway.openai_chat import parse_request, plain_messages
+from sapwood.manifest.model_name import check_model
+from sapwood.manifest.schema import Manifest
+from sapwood.rollout.prompt_agent import prompt_messages
+from sapwood.runs.saved_manifest import FROM_PYTHON
+from sapwood.trace.capture import Capture
+from sapwood.trace.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class Inputs:
+    manifest: Manifest
+    tasks: dict[Split, TaskSet]
+
+    def fingerprint(self) -> str:
+        return "-".join(tasks.fingerprint()[:16] for tasks in self.tasks.values())
+
+    def check_prompt_lengths(self, template: ChatTemplate, context: int) -> None:
+        """What a user's own agent will send cannot be known beforehand."""
+        for tasks in self.tasks.values() if self.manifest.agent is None else ():
+            for index, messages in enumerate(_prompts(tasks)):
+                try:
+                    checked_prompt(Capture(template), messages, context)
+                except Refused as refusal:
+                    raise InputError(f"{tasks.where(index)}: {refusal}", tasks.key) from None
+
+
+def read_inputs(manifest: Manifest, purpose: Split) -> Inputs:
+    """Reports every problem at once."""
+    sources = {"train": manifest.tasks.train, "eval": manifest.tasks.eval}
+    problems = list(_setting_problems(manifest, purpose))
+    tasks: dict[Split, TaskSet] = {}
+    splits: list[Split] = ["train", "eval"] if purpose == "train" else ["eval"]
+    for split in splits:
+        source = sources[split]
+        try:
+            if source is None and split == purpose:
+                raise InputError(f"required. Name a JSONL file of tasks to {split} on.", f"tasks.{split}")
+            if isinstance(source, str) and source.endswith(FROM_PYTHON):
+                raise InputError("this run's tasks were given in Python. Give them again.", f"tasks.{split}")
+            if source is not None:
+                tasks[split] = read_tasks(source, f"tasks.{split}")
+                for _ in _prompts(tasks[split]) if manifest.agent is None else ():
+                    pass
+        except InputError as error:
+            problems += error.problems
+    try:
+        check_model(manifest.model)
+    except InputError as error:
+        problems += error.problems
+    if problems:
+        raise InputError.of(problems)
+    return Inputs(manifest, tasks)
+
+
+def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
+    if purpose == "train" and manifest.sampling.temperature == 0:
+        fix = "For greedy evaluation, set eval.temperature."
+        yield Problem(
+            "sampling.temperature", f"at 0 a group's episodes are all alike, and teach nothing. {fix}"
+        )
+    for key in ("agent", "reward"):
+        if getattr(manifest, key) == FROM_PYTHON:
+            yield Problem(key, f"this run's {key} was given in Python. Give it again, as {key}=file.py:name.")
+
+
+def _prompts(tasks: TaskSet) -> Iterator[list[Message]]:
+    for index, task in enumerate(tasks.rows):
+        if "prompt" not in task:
+            found = ", ".join(map(str, task)) or "nothing"
+            problem = f'no "prompt" field (found: {found}). Add one, or name an agent in the manifest.'
+            raise InputError(f"{tasks.where(index)}: {problem}", tasks.key)
+        try:
+            yield plain_messages(parse_request({"messages": prompt_messages(task)}))
+        except Refused as refusal:
+            problem = f'"prompt" should be text or a list of chat messages. {refusal}'
+            raise InputError(f"{tasks.where(index)}: {problem}", tasks.key) from None

@@ -1,0 +1,72 @@
+"""Running the loop from ordinary code or a notebook, so that Ctrl-C and SIGTERM stop it in good order."""
+
+import asyncio
+import signal
+import threading
+import time
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+# Launchers pass on a signal that the terminal has already sent to everyone. That is not a second Ctrl-C.
+_ECHO_SECONDS = 0.5
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int, *, forced: bool = False) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.exit_code, self.forced = 128 + number, forced
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """Holds a cancellation back until the work is done."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """A first signal cancels the work and waits for it to tidy up; a second stops waiting.
+
+    The work gets a thread of its own, because a notebook's thread already has a running event loop.
+    """
+    outcome: Future[T] = Future()
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+    signals: list[tuple[int, float]] = []
+
+    async def wait() -> T:
+        return await task
+
+    def run() -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                result = runner.run(wait())
+            outcome.set_result(result)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    def on_signal(number: int, _frame: object) -> None:
+        signals.append((number, time.monotonic()))
+        if len(signals) == 1:
+            with suppress(RuntimeError):  # it has just ended
+                loop.call_soon_threadsafe(task.cancel)
+        elif signals[-1][1] - signals[0][1] > _ECHO_SECONDS:
+            raise Interrupted(number, forced=True)
+
+    thread = threading.Thread(target=run, name="sapwood-loop", daemon=True)
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                undo.callback(signal.signal, number, signal.signal(number, on_signal) or signal.SIG_DFL)
+        thread.start()
+        while thread.is_alive():
+            thread.join(0.1)  # a signal that went to another thread is handled only when this one wakes
+    if signals and (task.cancelled() or outcome.exception() is None):
+        raise Interrupted(signals[0][0])
+    return outcome.result()

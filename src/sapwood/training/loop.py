@@ -1,0 +1,93 @@
+"""The loop: tasks become scored groups, groups get advantages, the learner steps, the sampler gets the weights."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from functools import partial
+
+from sapwood.contracts.errors import RunError
+from sapwood.contracts.learning import Accumulated, AdamStep, Learner
+from sapwood.manifest.schema import Manifest
+from sapwood.objectives.grpo import grpo_loss
+from sapwood.objectives.schedules import rate_share
+from sapwood.runs.progress import Display
+from sapwood.training.batches import Batch, make_batch
+from sapwood.training.games import Games, Group
+from sapwood.training.interrupts import uninterrupted
+from sapwood.training.journal import Journal, Update
+
+
+class Loop:
+    def __init__(
+        self, manifest: Manifest, games: Games, learner: Learner, journal: Journal, display: Display
+    ) -> None:
+        self._manifest = manifest
+        self._games = games
+        self._learner = learner
+        self._journal = journal
+        self._display = display
+
+    async def run(self) -> None:
+        """Goes on from the journal's step to the last."""
+        manifest, journal = self._manifest, self._journal
+        train = manifest.train
+        playing: deque[asyncio.Task[list[Group]]] = deque()
+        await self._learner.publish(journal.step)
+        try:
+            await self._evaluate_if_due()
+            for step in range(journal.step + 1, train.steps + 1):
+                started = time.perf_counter()
+                # Staleness is bounded by when a step's rollouts may start, so slow ones are never dropped.
+                while step + len(playing) <= min(step + train.max_staleness, train.steps):
+                    playing.append(asyncio.create_task(self._games.for_training(step + len(playing))))
+                self._display.activity("playing", train.tasks_per_step * manifest.algorithm.group_size)
+                batch = make_batch(
+                    await playing.popleft(), manifest.algorithm, manifest.rollout.failure_reward
+                )
+                journal.log_batch(step, batch)
+                self._games.health.check(at_end=step == train.steps)
+                self._display.activity("learning")
+                played = time.perf_counter()
+                gradient = await self._accumulate(batch)
+                await uninterrupted(self._apply(step, batch, gradient, started, played))
+                if step % train.checkpoint_every == 0 or step == train.steps:
+                    await uninterrupted(journal.save_checkpoint())
+                await self._evaluate_if_due()
+        finally:
+            for rollouts in playing:
+                rollouts.cancel()
+            await asyncio.gather(*playing, return_exceptions=True)
+
+    async def _accumulate(self, batch: Batch) -> Accumulated:
+        if batch.skipped:
+            return Accumulated(0.0, {}, 0)
+        loss = partial(grpo_loss, off_policy=self._manifest.train.max_staleness > 0)
+        return await self._learner.accumulate(batch.examples, loss, self._manifest.sampling.temperature)
+
+    async def _apply(
+        self, step: int, batch: Batch, gradient: Accumulated, started: float, played: float
+    ) -> None:
+        """The weights and the log move together, so that a checkpoint always matches the log."""
+        it = self._manifest.algorithm
+        lr = (it.lr or 0.0) * rate_share(it.schedule, step, self._manifest.train.steps, it.warmup_steps)
+        adam = AdamStep(lr, it.betas, it.eps, it.weight_decay, it.max_grad_norm)
+        norm = 0.0 if batch.skipped else await self._learner.step(adam)
+        if not math.isfinite(norm):
+            raise RunError(
+                f"The gradient of step {step} is not finite. Try a lower algorithm.lr, or float32."
+            )
+        await self._learner.publish(step)
+        update = Update(gradient, norm, lr, played - started, time.perf_counter() - played)
+        self._display.step_finished(
+            step, self._manifest.train.steps, self._journal.log_step(step, batch, update)
+        )
+
+    async def _evaluate_if_due(self) -> None:
+        step, every = self._journal.step, self._manifest.eval.every
+        is_due = step in (0, self._manifest.train.steps) or (every and step % every == 0)
+        if is_due and self._games.can_evaluate and not self._journal.recall_evaluation():
+            groups = await self._games.for_evaluation(step)
+            self._journal.log_evaluation_episodes(groups)
+            self._games.health.check()
+            self._journal.log_evaluation(groups)
