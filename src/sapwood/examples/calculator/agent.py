@@ -39,5 +39,8 @@ async def solve(task: dict[str, Any], llm: sapwood.LLM) -> str:
     return reply
 
 
-def score(task: dict[str, Any], result: str) -> float:
-    return float(result.strip() == task["answer"])
+def score(task: dict[str, Any], result: str, episode: sapwood.Episode) -> float:
+    """1 for exactly the answer. In training only, a well-formed call earns a little, to get started."""
+    if result.strip() == task["answer"]:
+        return 1.0
+    return 0.1 if episode.split == "train" and calculate(episode.calls[0].reply) else 0.0

@@ -2,16 +2,17 @@
 
 import itertools
 import json
+import operator
 import random
 from pathlib import Path
 
 PHRASINGS = [
-    ("What is {a} plus {b}?", lambda a, b: a + b),
-    ("A shop has {a} pens and sells {b}. How many are left?", lambda a, b: a - b),
-    ("What is {a} times {b}?", lambda a, b: a * b),
-    ("A library has {a} books and buys {b} more. How many does it have now?", lambda a, b: a + b),
-    ("I need {a} tiles and have {b}. How many more do I need?", lambda a, b: a - b),
-    ("There are {a} boxes with {b} eggs in each. How many eggs are there?", lambda a, b: a * b),
+    ("A library has {a} books and adds {b} more. What is the total?", operator.add),
+    ("A shop has {a} pens and sells {b}. How many are left?", operator.sub),
+    ("I pay {a} dollars {b} times. How much do I pay?", operator.mul),
+    ("A farm has {a} sheep and {b} goats. What is the sum?", operator.add),
+    ("I need {a} tiles and have {b}. How many more do I need?", operator.sub),
+    ("A machine makes {a} bolts an hour. How many does it make in {b} hours?", operator.mul),
 ]
 
 if __name__ == "__main__":

@@ -1,0 +1,48 @@
+"""Running a command for its JSON result, with its wall time and peak memory."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Measured:
+    result: Any
+    seconds: float
+    gigabytes: float
+    """The highest sum of resident memory over the command and its children, sampled four times a second."""
+
+
+def measure(*arguments: object) -> Measured:
+    """Runs Python with these arguments."""
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as output:
+        process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=output)
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            time.sleep(0.25)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, process.args)
+        output.seek(0)
+        return Measured(json.load(output), time.perf_counter() - started, peak / 1e9)
+
+
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    name = next(
+        (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
+    )
+    return f"{os.cpu_count()} cores, {name}"

@@ -1,0 +1,65 @@
+"""Runs Sapwood and TRL one after the other on the same workloads, and prints a table of their step times."""
+
+import argparse
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+
+from measuring import machine, measure
+from workloads import WORKLOADS
+
+HERE = Path(__file__).parent
+SAPWOOD = {
+    "Sapwood": ["sapwood_steps.py"],
+    "Sapwood, flat groups kept": ["sapwood_steps.py", "--keep-flat-groups"],
+}
+CONTENDERS = {
+    "single": {"TRL": ["trl_steps.py"], **SAPWOOD},
+    "agent": {"TRL": ["trl_steps.py"], **SAPWOOD, "TRL, head patched": ["trl_steps.py", "--patch-head"]},
+}
+
+
+def half_trained_adapter(folder: Path) -> Path:
+    """Trains the calculator agent a step at a time until it is right 30 to 70% of the time."""
+    from sapwood.examples.calculator import agent
+
+    project = Path(agent.__file__).parent
+    for steps in range(1, 21):
+        settings = [f"train.steps={steps}", "algorithm.lr=3e-4", "algorithm.schedule=constant"]
+        done = measure("-m", "sapwood", "train", project, *settings, "--out", folder, "--resume", "--json")
+        if 0.3 <= done.result["final"]["reward"] <= 0.7:
+            return folder / "checkpoints" / f"step-{steps:06d}"
+    raise SystemExit("No step left the agent between 30 and 70%. Give one with --adapter.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", choices=WORKLOADS, action="append")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that is left out")
+    parser.add_argument("--adapter", type=Path, help="where `agent` starts; trained on the spot if not given")
+    arguments = parser.parse_args()
+    versions = ", ".join(f"{name} {version(name)}" for name in ("sapwood", "trl", "torch", "transformers"))
+    print(f"{machine()}; {versions}\n")
+    print("| Workload | Trainer | Seconds a step | Speed over TRL | Peak memory | Reward | Tokens sampled |")
+    print("|---" * 7 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.workload or WORKLOADS:
+            options = [name, "--steps", arguments.steps + 1]
+            if name == "agent":
+                options += ["--adapter", arguments.adapter or half_trained_adapter(Path(scratch))]
+            means = {}
+            for trainer, (script, *flags) in CONTENDERS[name].items():
+                done = measure(HERE / script, *options, *flags)
+                seconds, rewards, tokens = (
+                    done.result[key][1:] for key in ("seconds", "rewards", "completion_tokens")
+                )
+                means[trainer] = fmean(seconds)
+                each = ", ".join(f"{value:.1f}" for value in seconds)
+                cells = [f"`{name}`", trainer, each, f"{means['TRL'] / means[trainer]:.1f}x"]
+                cells += [f"{done.gigabytes:.1f} GB", f"{fmean(rewards):.2f}", f"{fmean(tokens):.0f}"]
+                print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

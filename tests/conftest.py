@@ -1,0 +1,29 @@
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+import tiny
+import torch
+
+# Tiny models gain nothing from a second thread, and workers need the core.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """models("llama") is the folder of a tiny random model, built on first use."""
+    root = tmp_path_factory.mktemp("models")
+    return lambda name: root / name if (root / name).exists() else tiny.save_model(name, root / name)
+
+
+@pytest.fixture(scope="session")
+def model(models):
+    return models("llama")
+
+
+@pytest.fixture
+def project(tmp_path, model, monkeypatch):
+    """A folder, which is also the working one, with a project that trains the tiny model."""
+    monkeypatch.chdir(tmp_path)
+    return tiny.write_project(tmp_path, model)

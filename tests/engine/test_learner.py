@@ -1,0 +1,219 @@
+"""The learner against transformers and PEFT themselves, taking one sampled token's context at a time."""
+
+import asyncio
+import random
+import weakref
+
+import peft
+import pytest
+import torch
+import transformers
+from tiny import VOCABULARY, make_engine
+
+from sapwood.contracts.episodes import Trace
+from sapwood.contracts.learning import AdamStep, Example, LossOutput
+from sapwood.contracts.sampling import Token
+from sapwood.engine import layout
+from sapwood.objectives.grpo import grpo_loss
+from sapwood.trace.tree import ROOT, TokenTree
+
+
+def random_examples(seed):
+    """Episodes that share prompts, fork anywhere, and often sample the same tokens as each other."""
+    rng = random.Random(seed)
+    system = [rng.randrange(VOCABULARY) for _ in range(rng.randint(1, 12))]
+    examples = []
+    for _ in range(rng.randint(2, 5)):
+        tree = TokenTree()
+        nodes = [tree.extend(ROOT, system if rng.random() < 0.8 else [rng.randrange(VOCABULARY)])]
+        for _ in range(rng.randint(1, 4)):
+            node = tree.extend(rng.choice(nodes), rng.choices(range(3, 6), k=rng.randint(0, 6)))
+            for id in rng.choices(range(2, 4), k=rng.randint(1, 4)):
+                nodes.append(node := tree.add_sampled(node, Token(id, -rng.random(), 0)))
+        examples.append(Example(tree.trace(), rng.gauss(0, 1), rng.random()))
+    return examples
+
+
+def episode_level_loss(batch):
+    """Needs each episode whole, as GSPO and DPO do."""
+    totals = torch.zeros(int(batch.episodes.max()) + 1).index_add(0, batch.episodes, batch.logprobs)
+    return LossOutput(-batch.advantages * batch.logprobs * torch.cos(totals / 10)[batch.episodes])
+
+
+def naive_logprobs(reference, trace, temperature):
+    found = []
+    for node in trace.sampled:
+        context, at = [], trace.parents[node]
+        while at != ROOT:
+            context, at = [trace.tokens[at], *context], trace.parents[at]
+        logits = reference(torch.tensor([context])).logits[0, -1]
+        found.append((logits / temperature).log_softmax(-1)[trace.tokens[node]])
+    return torch.stack(found)
+
+
+def reference_of(engine, model, folder):
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager")
+    if engine.learner.adapter is None:
+        return base.eval()
+    asyncio.run(engine.learner.save(folder))
+    return peft.PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
+
+
+def take_gradient(parameters):
+    named = {name.replace(".default", ""): it for name, it in parameters if it.requires_grad}
+    gradient = torch.cat([named[name].grad.flatten() for name in sorted(named)])
+    for parameter in named.values():
+        parameter.grad = None
+    return gradient
+
+
+def assert_matches_reference(engine, reference, seeds):
+    for seed in seeds:
+        examples, temperature = random_examples(seed), (1.0, 0.6)[seed % 2]
+        logprobs = [naive_logprobs(reference, example.trace, temperature) for example in examples]
+        expected_loss = sum(
+            (-example.weight * example.advantage * values * torch.cos(values.sum() / 10)).sum()
+            for example, values in zip(examples, logprobs, strict=True)
+        )
+        expected_loss.backward()
+        done = asyncio.run(engine.learner.accumulate(examples, episode_level_loss, temperature))
+        found = take_gradient(engine.learner.parameters.items())
+        expected = take_gradient(reference.named_parameters())
+        assert (found - expected).norm() < 1e-4 * expected.norm(), seed
+        assert done.loss == pytest.approx(expected_loss.item(), rel=1e-4, abs=1e-4)
+        scores = asyncio.run(engine.learner.score([example.trace for example in examples], temperature))
+        for values, wanted in zip(scores, logprobs, strict=True):
+            assert values == pytest.approx(wanted.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("lora", [{"rank": 4, "alpha": 8}, None], ids=["lora", "full"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "sliding", "softcap", "sinks"])
+def test_tree_gradients_equal_plain_gradients(name, lora, models, tmp_path):
+    engine = make_engine(models(name), lora=lora, attention="tree")
+    assert_matches_reference(engine, reference_of(engine, models(name), tmp_path), range(6))
+
+
+@pytest.mark.parametrize("budget", [1, 20, 1024])
+def test_gradients_do_not_depend_on_how_the_work_is_cut(budget, models, tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "BLOCK_QUERIES", 3)
+    monkeypatch.setattr(layout, "_MOST_KEPT_MASK_CELLS", 0)
+    monkeypatch.setattr("sapwood.engine.head.CHUNK_CELLS", 2 * VOCABULARY)
+    engine = make_engine(models("sliding"), micro_batch_tokens=budget)
+    assert_matches_reference(engine, reference_of(engine, models("sliding"), tmp_path), range(10, 14))
+
+
+@pytest.mark.parametrize("name", ["llama", "hybrid", "alibi"])
+def test_the_plain_path_gives_the_same_gradients(name, models, tmp_path):
+    engine = make_engine(models(name), attention="plain" if name == "llama" else "auto")
+    assert_matches_reference(engine, reference_of(engine, models(name), tmp_path), range(2))
+
+
+def test_a_token_that_many_episodes_sampled_is_computed_once_and_trained_for_each(model):
+    learner = make_engine(model).learner
+    example = Example(Trace((5, 6, 7, 8), (-1, 0, 1, 2), (2, 3), (0.0, 0.0), (0, 0)))
+    asyncio.run(learner.accumulate([example], grpo_loss))
+    once = take_gradient(learner.parameters.items())
+    assert asyncio.run(learner.accumulate([example] * 5, grpo_loss)).tokens_computed == 3
+    torch.testing.assert_close(take_gradient(learner.parameters.items()), 5 * once)
+
+
+def test_a_token_outside_the_vocabulary_leaves_the_gradient_untouched(model):
+    learner = make_engine(model, micro_batch_tokens=1).learner
+    bad = Example(Trace((VOCABULARY, 3), (-1, 0), (1,), (0.0,), (0,)))
+    with pytest.raises(ValueError, match="vocabulary"):
+        asyncio.run(learner.accumulate([*random_examples(0), bad], grpo_loss))
+    assert all(parameter.grad is None for parameter in learner.parameters.values())
+
+
+def test_a_step_is_torchs_adamw_on_the_clipped_gradient(model):
+    learner = make_engine(model).learner
+    copies = [parameter.detach().clone().requires_grad_() for parameter in learner.parameters.values()]
+    adam = torch.optim.AdamW(copies, lr=0.01, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1)
+    for seed in range(3):
+        asyncio.run(learner.accumulate(random_examples(seed), grpo_loss))
+        for copy, parameter in zip(copies, learner.parameters.values(), strict=True):
+            copy.grad = parameter.grad.clone()
+        norm = torch.nn.utils.clip_grad_norm_(copies, 0.5)
+        adam.step()
+        assert norm > 0.5
+        assert asyncio.run(learner.step(AdamStep(0.01, (0.8, 0.9), 1e-3, 0.1, 0.5))) == pytest.approx(
+            float(norm)
+        )
+    torch.testing.assert_close(list(learner.parameters.values()), copies)
+
+
+def test_a_gradient_that_is_not_finite_is_not_applied(model):
+    learner = make_engine(model).learner
+    before = [parameter.detach().clone() for parameter in learner.parameters.values()]
+    asyncio.run(learner.accumulate(random_examples(0), lambda batch: LossOutput(batch.logprobs * torch.nan)))
+    assert torch.tensor(asyncio.run(learner.step(AdamStep(0.1)))).isnan()
+    torch.testing.assert_close(list(learner.parameters.values()), before)
+
+
+@pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "full"])
+def test_four_steps_equal_two_a_restart_and_two(lora, model, tmp_path):
+    async def take(learner, seeds):
+        for seed in seeds:
+            await learner.accumulate(random_examples(seed), grpo_loss)
+            await learner.step(AdamStep(0.01))
+
+    unbroken, second = (make_engine(model, lora=lora).learner for _ in range(2))
+    asyncio.run(take(unbroken, [0, 1]))
+    asyncio.run(unbroken.save(tmp_path))
+    asyncio.run(take(unbroken, [2, 3]))
+    asyncio.run(second.load(tmp_path))
+    asyncio.run(take(second, [2, 3]))
+    torch.testing.assert_close(second.parameters, unbroken.parameters, rtol=0, atol=0)
+
+
+def chain(length):
+    count = length - 1
+    tokens = tuple(random.Random(0).choices(range(VOCABULARY), k=length))
+    return Trace(tokens, tuple(range(-1, count)), tuple(range(1, length)), (0.0,) * count, (0,) * count)
+
+
+def test_what_backward_keeps_grows_linearly(model):
+    learner = make_engine(model).learner
+
+    def kept(length):
+        saved = {}
+
+        def note(tensor):
+            saved[tensor.untyped_storage().data_ptr()] = tensor
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            [[part]] = map(learner._packs, learner._micro_batches([chain(length)]))
+            learner._logprobs(part, 1.0)
+        return saved.values()
+
+    small, large = (sum(it.untyped_storage().nbytes() for it in kept(length)) for length in (1024, 8192))
+    assert 6 * small < large <= 8 * small
+
+
+@pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "full"])
+def test_logits_exist_only_a_chunk_at_a_time(lora, model, monkeypatch):
+    monkeypatch.setattr("sapwood.engine.head.CHUNK_CELLS", 10 * VOCABULARY)
+    head = make_engine(model, lora=lora).learner._backbone.head
+    alive, most = weakref.WeakSet(), []
+    logits = head.logits
+
+    def watched(hidden):
+        alive.add((found := logits(hidden)).untyped_storage())
+        most.append(sum(storage.nbytes() for storage in alive))
+        return found
+
+    monkeypatch.setattr(head, "logits", watched)
+    hidden, rows = torch.randn(200, 32, requires_grad=True), torch.arange(200)
+    head.logprobs(hidden, rows, rows % VOCABULARY, 1.0).sum().backward()
+    assert max(most) == 10 * VOCABULARY * 4
+
+
+def test_bfloat16_weights_give_float32_logprobs_near_the_exact_ones(model):
+    traces = [example.trace for example in random_examples(0)]
+    exact, rough = (make_engine(model, dtype=dtype).learner for dtype in ("float32", "bfloat16"))
+    found = asyncio.run(rough.score(traces))[0]
+    assert found == pytest.approx(asyncio.run(exact.score(traces))[0], abs=0.1)
+    assert found != torch.tensor(found).bfloat16().tolist()
+    asyncio.run(rough.accumulate(random_examples(0), grpo_loss))
+    assert take_gradient(rough.parameters.items()).dtype == torch.float32

@@ -1,0 +1,137 @@
+"""Real worker processes and the real gateway, with a scripted sampler."""
+
+import asyncio
+import math
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+from scripted import TEMPLATE, Echo, serving, until
+
+from sapwood.gateway.chat import Chat, ChatSettings
+from sapwood.manifest.loading import load_manifest
+from sapwood.rollout.pool import open_pool
+from sapwood.rollout.runner import Assignment, Runner
+
+AGENTS = Path(__file__).with_name("agents.py")
+both_kinds = pytest.mark.parametrize("kind", ["sync", "async"])
+
+
+@asynccontextmanager
+async def playing(kind, sampler=None, **settings):
+    functions = {"agent": f"{AGENTS}:{kind}_agent", "reward": f"{AGENTS}:{kind}_reward"}
+    manifest = load_manifest(
+        {"model": "none", "tasks": {}, **functions, "rollout": {"workers": 1, **settings}}
+    )
+    before = set(psutil.Process().children(recursive=True))
+    async with open_pool(manifest) as pool, serving() as gateway:
+        runner = Runner(pool, gateway, partial(Chat, sampler or Echo(), TEMPLATE), manifest.rollout)
+
+        async def play(*tasks):
+            assignments = (
+                Assignment(task, at, 0, "train", 1, ChatSettings(at, 20)) for at, task in enumerate(tasks)
+            )
+            return await asyncio.gather(*map(runner.play, assignments))
+
+        yield play
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def fault(rollout):
+    return rollout.failure and (rollout.failure.fault, rollout.failure.phase)
+
+
+@both_kinds
+async def test_each_failure_is_put_down_to_whose_it_is(kind, tmp_path):
+    async with playing(kind, retries=1) as play:
+        good, raised, exited, retried, disconnected, *graders = await play(
+            {"say": "ok", "reward": "describe"},
+            {"agent": "raise"},
+            {"agent": "exit"},
+            {"agent": "retry once", "marker": str(tmp_path / "marker")},
+            {"agent": "disconnect"},
+            {"reward": "raise"},
+            *({"value": value} for value in (None, math.nan, math.inf, "1", [1])),
+        )
+        [overflowed, signalled] = await play({"say": "a" * 300}, {"reward": "use signals"})
+    assert (good.result, good.reward, good.parts) == ("ok", 2, {"calls": 1, "said": 1, "torch": 0})
+    assert fault(raised) == fault(exited) == fault(overflowed) == ("policy", "agent")
+    assert raised.trace.sampled and not raised.retried
+    assert 'int("not a number")' in raised.failure.traceback and "host.py" not in raised.failure.traceback
+    assert (retried.reward, [it.message for it in retried.retried]) == (1, ["Retry: the sandbox is down"])
+    assert (fault(disconnected), len(disconnected.retried)) == (("plumbing", "agent"), 1)
+    assert {(fault(it), it.reward) for it in graders} == {(("grader", "reward"), None)}
+    assert signalled.reward == 1
+
+
+@both_kinds
+@pytest.mark.parametrize("phase", ["agent", "reward"])
+async def test_an_endless_loop_is_stopped_and_its_neighbours_pay_nothing(phase, kind):
+    sampler = Echo()
+    async with playing(kind, sampler, timeout=2, retries=0) as play:
+        stuck, *others = await play({phase: "spin"}, *[{"seconds": 0.3}] * 2)
+        [after] = await play({})
+    assert fault(stuck) == ("policy" if phase == "agent" else "grader", phase)
+    assert f"the {phase} did not finish within 2 s" in stuck.failure.message
+    assert [(it.reward, it.retried) for it in (*others, after)] == [(1, ())] * 3
+    assert len({request.seed for request in sampler.requests}) == 3  # starting again keeps the seed
+
+
+async def test_code_that_holds_the_interpreters_lock_is_found_among_its_neighbours():
+    async with playing("sync", timeout=1, retries=0) as play:
+        stuck, other = await play({"agent": "hold the lock"}, {"seconds": 0.3})
+    assert (fault(stuck), other.reward) == (("policy", "agent"), 1)
+
+
+async def test_a_slow_async_agent_is_cancelled_without_losing_the_worker():
+    sampler = Echo()
+    async with playing("async", sampler, timeout=1.5) as play:
+        await play({})
+        workers = psutil.Process().children()
+        [slow] = await play({"say": "wait"})
+        await until(lambda: not sampler.running)
+        await play({})
+        assert psutil.Process().children() == workers
+    assert fault(slow) == ("policy", "agent")
+
+
+async def test_a_deadline_also_ends_the_programs_that_the_agent_started(tmp_path):
+    async with playing("sync", timeout=1.5) as play:
+        await play({"agent": "leave a child", "marker": str(tmp_path / "pid")})
+        pid = int((tmp_path / "pid").read_text())
+        await until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
+
+
+async def test_a_dead_worker_is_the_plumbings_fault_and_only_its_killer_pays(tmp_path):
+    async with playing("async", retries=0) as play:
+        [once] = await play({"agent": "crash once", "marker": str(tmp_path / "marker")})
+        killer, other = await play({"agent": "crash"}, {"seconds": 0.3})
+    assert (once.reward, once.restarts, other.reward) == (1, 1, 1)
+    assert (fault(killer), killer.failure.message) == (("plumbing", "agent"), "the worker exited with code 7")
+
+
+async def test_a_fresh_attempt_has_a_fresh_seed_and_a_fresh_tree(tmp_path):
+    sampler = Echo()
+    async with playing("async", sampler, mode="inline") as play:
+        [rollout] = await play({"agent": "retry once", "marker": str(tmp_path / "marker")})
+    assert (len({request.seed for request in sampler.requests}), len(rollout.calls)) == (2, 1)
+
+
+async def test_no_more_episodes_run_at_once_than_allowed():
+    sampler = Echo()
+    async with playing("async", sampler, concurrency=3, mode="inline") as play:
+        waiting = asyncio.create_task(play(*[{"say": "wait"}] * 9))
+        await until(lambda: sampler.running == 3)
+        await asyncio.sleep(0.3)
+        assert len(sampler.requests) == 3
+        waiting.cancel()
+
+
+@both_kinds
+async def test_inline_code_that_never_ends_does_not_hang_the_run(kind):
+    async with playing(kind, mode="inline", timeout=1.5) as play:
+        [stuck] = await play({"agent": "spin"})
+        [after] = await play({})
+    assert (fault(stuck), after.reward) == (("policy", "agent"), 1)

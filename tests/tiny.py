@@ -1,0 +1,155 @@
+"""Tiny random models, a tokenizer for them, and a project that trains one."""
+
+import asyncio
+import json
+import string
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from sapwood.contracts.sampling import SampleRequest
+from sapwood.engine.assembly import start_engine
+from sapwood.engine.loading import open_model
+from sapwood.manifest.loading import load_manifest
+from sapwood.trace.tree import ROOT, TokenTree
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+PIECES = [*CONTROLS, *string.ascii_lowercase, *string.digits, *"ĠĊ<>|_/.?", "hi", "ok"]
+VOCABULARY = len(PIECES)
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 1024,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "factor": 64.0,
+    "original_max_position_embeddings": 16,
+    "short_factor": [1.0] * 4,
+    "long_factor": [4.0] * 4,
+}
+ARCHITECTURES = {
+    "llama": ("llama", SIZES),
+    "qwen3": ("qwen3", {**SIZES, "tie_word_embeddings": True}),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 1024}),
+    "sliding": ("mistral", {**SIZES, "sliding_window": 5}),
+    "softcap": (
+        "gemma2",
+        {**SIZES, "sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    ),
+    "sinks": ("gpt_oss", {**SIZES, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2}),
+    "longrope": ("llama", {**SIZES, "rope_parameters": LONGROPE}),
+    "hybrid": ("lfm2", {**SIZES, "layer_types": ["conv", "full_attention"]}),
+    "alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+}
+
+
+def make_tokenizer(template=CHATML):
+    vocabulary = {piece: id for id, piece in enumerate(PIECES)}
+    core = Tokenizer(models.BPE(vocabulary, [("h", "i"), ("o", "k")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(CONTROLS)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=template
+    )
+
+
+def save_model(name, folder):
+    kind, sizes = ARCHITECTURES[name]
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=VOCABULARY, initializer_range=0.15, **ids, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def make_engine(model, *, sampler=None, micro_batch_tokens=1024, **settings):
+    """An engine whose adapter, if it has one, already changes the model."""
+    manifest = load_manifest(
+        {
+            "model": {"name": model, "device": "cpu", "lora": {"rank": 4, "alpha": 8}, **settings},
+            "tasks": {},
+            "reward": "unused:unused",
+            "sampler": sampler or {},
+            "train": {"micro_batch_tokens": micro_batch_tokens},
+        }
+    )
+    engine = asyncio.run(start_engine(manifest, open_model(manifest.model)))
+    if engine.learner.adapter:
+        shake(engine.learner.adapter, 0, 0.002 if model == SMOL else 0.1)
+        asyncio.run(engine.learner.publish(0))
+    return engine
+
+
+def shake(adapter, seed, scale=0.1):
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for _, b in adapter.layers.values():
+            b.copy_(torch.randn(b.shape, generator=generator) * scale)
+
+
+async def sample(sampler, prompt, max_tokens=8, **options):
+    return [token async for token in sampler.stream(SampleRequest(tuple(prompt), max_tokens, **options))]
+
+
+def trace_of(prompt, tokens):
+    tree = TokenTree()
+    node = tree.extend(ROOT, prompt)
+    for token in tokens:
+        node = tree.add_sampled(node, token)
+    return tree.trace()
+
+
+AGENT = '''
+async def solve(task, llm):
+    client = llm.async_openai()
+    messages = [{"role": "user", "content": task["prompt"]}]
+    for _ in range(2):
+        reply = await client.chat.completions.create(model=llm.model, messages=messages)
+        messages += [{"role": "assistant", "content": reply.choices[0].message.content}]
+        messages += [{"role": "user", "content": "again"}]
+    return messages[1]["content"] + messages[3]["content"]
+
+
+def score(task, result):
+    """The share of digits."""
+    return sum(letter.isdigit() for letter in result) / max(len(result), 8)
+'''
+
+
+def write_project(folder, model):
+    (folder / "agent.py").write_text(AGENT)
+    for split, count in (("train", 7), ("eval", 8)):
+        rows = [json.dumps({"prompt": f"{split} {number}"}) + "\n" for number in range(count)]
+        (folder / f"{split}.jsonl").write_text("".join(rows))
+    (folder / "sapwood.yaml").write_text(
+        f"model: {{name: {model}, device: cpu, lora: {{rank: 4, alpha: 8}}}}\n"
+        "algorithm: {name: grpo, lr: 2e-2, group_size: 4}\n"
+        "tasks: {train: train.jsonl, eval: eval.jsonl}\n"
+        "agent: agent.py:solve\n"
+        "reward: agent.py:score\n"
+        "sampling: {max_tokens: 4}\n"
+        "rollout: {workers: 1}\n"
+        "train: {steps: 3, tasks_per_step: 2, checkpoint_every: 2}\n"
+    )
+    return folder
+
+
+def episodes(run, split="train"):
+    files = sorted((run / "episodes").glob(f"{split}-*.jsonl"))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
