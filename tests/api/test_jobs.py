@@ -1,6 +1,7 @@
 import json
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -179,3 +180,25 @@ def test_bad_input_is_refused_before_the_weights_load_and_spares_the_old_run(
     with pytest.raises(sapwood.InputError, match=message):
         sapwood.train(project, out="run", overwrite=True, **settings)
     assert (project / "run/result.json").read_text() == old
+
+
+def test_no_flag_deletes_what_a_run_needs_or_was_not_asked_to(project):
+    run = sapwood.train(project, tasks=[{"prompt": "a"}], train={"steps": 1}, **INLINE)
+    sapwood.train(run, overwrite=True, **INLINE)
+    assert (run.path / "tasks/train.jsonl").read_text() == '{"prompt": "a"}\n'
+    with pytest.raises(sapwood.InputError, match="would delete"):
+        sapwood.train(run, overwrite=True, model={"adapter": run.checkpoint}, **INLINE)
+    (run.path / "manifest.yaml").unlink()
+    with pytest.raises(sapwood.InputError, match=r"manifest\.yaml does not exist"):
+        sapwood.train(project, out=run.path, resume=True, **INLINE)
+    assert run.checkpoint.name == "step-000001"
+
+
+def test_an_earlier_checkpoint_can_be_evaluated_and_a_policy_serves_threads(project):
+    run = sapwood.train(project, eval={"every": 2}, **INLINE)
+    at_step_2 = json.loads((run.path / "evals.jsonl").read_text().splitlines()[1])["reward"]
+    earlier = sapwood.evaluate(run, model={"adapter": run.path / "checkpoints/step-000002"}, **INLINE)
+    assert earlier.reward == at_step_2 != run.result.final.reward
+    policy = sapwood.load(run)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(policy.chat, "abcd")) == list(map(policy.chat, "abcd"))

@@ -27,18 +27,25 @@ def misbehave(task, key):
         case "leave a child":
             Path(task["marker"]).write_text(str(subprocess.Popen(["sleep", "600"]).pid))
             time.sleep(600)
+        case "block":
+            time.sleep(0.6)
+        case "fork and crash":
+            if os.fork() == 0:
+                time.sleep(600)
+            os._exit(7)
         case "raise":
             int("not a number")
         case "exit":
             sys.exit(3)
-        case "crash":
-            os._exit(7)
         case "crash once" if first_time(task):
             os._exit(7)
         case "retry once" if first_time(task):
             raise sapwood.Retry("the sandbox is down")
         case "disconnect":
-            raise RuntimeError("wrapped") from ConnectionResetError()
+            try:
+                raise ConnectionResetError
+            except OSError:
+                raise RuntimeError("wrapped")  # noqa: B904
 
 
 def messages(task):
@@ -60,6 +67,8 @@ async def async_agent(task, llm):
     async def part():
         misbehave(task, "agent")
 
+    if task.get("agent") == "leave a child":
+        await asyncio.to_thread(misbehave, task, "agent")
     await (asyncio.create_task(part()) if task.get("agent") == "spin" else part())
     await asyncio.sleep(task.get("seconds", 0))
     return reply.choices[0].message.content

@@ -85,20 +85,34 @@ async def test_code_that_holds_the_interpreters_lock_is_found_among_its_neighbou
     assert (fault(stuck), other.reward) == (("policy", "agent"), 1)
 
 
-async def test_a_slow_async_agent_is_cancelled_without_losing_the_worker():
+@both_kinds
+async def test_an_agent_that_is_late_in_a_model_call_ends_without_disturbing_its_neighbour(kind):
     sampler = Echo()
-    async with playing("async", sampler, timeout=1.5) as play:
+    async with playing(kind, sampler, timeout=3) as play:
         await play({})
-        workers = psutil.Process().children()
-        [slow] = await play({"say": "wait"})
-        await until(lambda: not sampler.running)
-        await play({})
-        assert psutil.Process().children() == workers
-    assert fault(slow) == ("policy", "agent")
+        late = asyncio.create_task(play({"say": "wait"}))
+        await asyncio.sleep(2.2)
+        [neighbour] = await play({"seconds": 2.2})
+        assert (fault((await late)[0]), sampler.running) == (("policy", "agent"), 0)
+    assert (neighbour.reward, neighbour.restarts) == (1, 0)
 
 
-async def test_a_deadline_also_ends_the_programs_that_the_agent_started(tmp_path):
-    async with playing("sync", timeout=1.5) as play:
+async def test_waiting_behind_other_episodes_blocking_calls_is_not_the_policys_fault():
+    async with playing("async", timeout=2, retries=0) as play:
+        rollouts = await play(*[{"agent": "block"}] * 4)
+    assert [rollout.reward for rollout in rollouts] == [1] * 4
+
+
+@both_kinds
+async def test_inline_a_grader_that_needs_signals_fails_instead_of_scoring_0(kind):
+    async with playing(kind, mode="inline") as play:
+        [rollout] = await play({"reward": "use signals"})
+    assert fault(rollout) == ("grader", "reward") and "rollout.mode=process" in rollout.failure.message
+
+
+@both_kinds
+async def test_a_deadline_also_ends_the_programs_that_the_agent_started(kind, tmp_path):
+    async with playing(kind, timeout=1.5) as play:
         await play({"agent": "leave a child", "marker": str(tmp_path / "pid")})
         pid = int((tmp_path / "pid").read_text())
         await until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
@@ -107,7 +121,7 @@ async def test_a_deadline_also_ends_the_programs_that_the_agent_started(tmp_path
 async def test_a_dead_worker_is_the_plumbings_fault_and_only_its_killer_pays(tmp_path):
     async with playing("async", retries=0) as play:
         [once] = await play({"agent": "crash once", "marker": str(tmp_path / "marker")})
-        killer, other = await play({"agent": "crash"}, {"seconds": 0.3})
+        killer, other = await play({"agent": "fork and crash"}, {"seconds": 0.3})
     assert (once.reward, once.restarts, other.reward) == (1, 1, 1)
     assert (fault(killer), killer.failure.message) == (("plumbing", "agent"), "the worker exited with code 7")
 

@@ -66,10 +66,22 @@ def test_intervals_are_wilsons_for_pass_or_fail_and_students_otherwise():
 def test_a_run_stops_only_when_nearly_everything_fails(caplog):
     health = Health(0.95)
     for outcome in [1.0] * 10 + ["policy"] * 90:
-        health.observe(rollout(outcome), "line 3")
+        health.observe([rollout(outcome)], "line 3")
     health.check()
     for _ in range(6):
-        health.observe(rollout("policy"), "line 3")
+        health.observe([rollout("policy")], "line 3")
     with pytest.raises(RunError, match=r"(?s)96 of the last 100.*agent failed on line 3.*the traceback"):
         health.check()
     assert caplog.text.count("the traceback") == 1
+
+
+def test_an_agent_that_never_calls_the_model_stops_the_run():
+    health = Health(0.95)
+    health.observe([rollout(1.0, tokens=0)] * 16, "line 1")
+    with pytest.raises(RunError, match="never called the model"):
+        health.check()
+
+
+def test_a_failure_that_ties_with_success_is_noticed():
+    group = [rollout(1.0), rollout("policy")]
+    assert [make_batch([group], Grpo(), it).spares_failures for it in (None, 0.0)] == [True, False]

@@ -7,6 +7,7 @@ from typing import Any
 
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.manifest.loading import PROJECT_MANIFEST, RUN_MANIFEST, Source, load_manifest, manifest_file
+from sapwood.manifest.schema import Model
 from sapwood.runs.folder import claim, numbered_folder
 from sapwood.runs.progress import open_display
 from sapwood.runs.results import Evaluation, Run, is_run
@@ -51,17 +52,29 @@ def train_with(
     overwrite: bool,
     quiet: bool,
 ) -> Run:
-    inputs = read_inputs(load_manifest(source, *overrides), "train")
+    manifest = load_manifest(source, *overrides)
     path = Path(out).expanduser() if out else _default_folder(source, again=resume or overwrite)
-    with claim(path, resume=resume, overwrite=overwrite) as folder, open_display(quiet) as display:
-        run_to_end(jobs.train(inputs, folder, resume, display))
+    inputs = read_inputs(
+        manifest, "train", has_checkpoint=resume and is_run(path) and bool(Run(path).checkpoint)
+    )
+
+    async def job() -> None:
+        # Held by the job itself, which may still be saving after a second Ctrl-C has ended the wait for it.
+        with claim(path, resume=resume, overwrite=overwrite) as folder:
+            await jobs.train(inputs, folder, resume, display)
+
+    with open_display(quiet) as display:
+        run_to_end(job())
     return Run(path.absolute())
 
 
 def evaluate_with(source: Source, overrides: Overrides, *, quiet: bool) -> Evaluation:
-    inputs = read_inputs(load_manifest(source, *overrides), "eval")
-    run = run_of(source)
-    checkpoint = trained_weights(run) if run else None
+    manifest, run = load_manifest(source, *overrides), run_of(source)
+    # A run stands for its latest checkpoint, unless other weights are asked for.
+    checkpoint = None
+    if run and _weights(manifest.model) == _weights(load_manifest(source).model):
+        checkpoint = trained_weights(run)
+    inputs = read_inputs(manifest, "eval", has_checkpoint=bool(checkpoint))
     with open_display(quiet) as display:
         return run_to_end(jobs.evaluate(inputs, checkpoint, display))
 
@@ -95,6 +108,10 @@ def trained_weights(run: Run) -> Path:
     if (checkpoint := run.checkpoint) is None:
         raise InputError(f"{run.path} has no checkpoint yet.")
     return checkpoint
+
+
+def _weights(model: Model) -> str | None:
+    return model.adapter if model.lora else model.name
 
 
 def _default_folder(source: Source, again: bool) -> Path:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,7 @@ class Policy:
     def __init__(self, sampler: Sampler, template: ChatTemplate, settings: ChatSettings) -> None:
         self._sampler, self._template, self._settings = sampler, template, settings
         self._calls = itertools.count()
+        self._turn = threading.Lock()  # each call runs an event loop of its own, and the sampler serves one
 
     def chat(
         self, messages: str | Sequence[Message], *, temperature: float = 0.0, max_tokens: int | None = None
@@ -39,7 +41,8 @@ class Policy:
         )
         try:
             checked = plain_messages(parse_request({"messages": prompt_messages({"prompt": messages})}))
-            [choice] = run_to_end(Chat(self._sampler, self._template, settings).complete(checked))
+            with self._turn:
+                [choice] = run_to_end(Chat(self._sampler, self._template, settings).complete(checked))
         except Refused as refusal:
             raise InputError(str(refusal)) from None
         return choice.call.reply

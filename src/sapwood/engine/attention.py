@@ -22,7 +22,7 @@ class LayerSeen:
 
 @dataclass
 class TreePass:
-    """One forward pass. With a store, keys are written to it and fetched from it; without, they are the batch's."""
+    """One forward pass. Keys go to and come from the store, or without one, are the batch's own."""
 
     layout: Layout
     store: SlotStore | None = None
@@ -68,7 +68,7 @@ class _Layer:
 
 
 class _Recomputed(torch.autograd.Function):
-    """Left to autograd, every block's keys and mask would be kept, which grows with the square of the length."""
+    """Autograd would keep every block's keys and mask, which grow with the square of the length."""
 
     @staticmethod
     def forward(

@@ -110,7 +110,7 @@ class TreeDecoder:
         return cursor
 
     def _grow(self, generation: Generation, wanted: int, younger: Iterable[Generation]) -> int:
-        """Takes slots for new tokens, from the youngest requests if need be, which compute theirs again later."""
+        """Takes slots for new tokens: if need be from the youngest requests, which start over later."""
         cursor, version = self._cursors[generation], self._weights(generation).version
         yielding = (other for other in younger if other in self._cursors)
         for count in range(wanted):

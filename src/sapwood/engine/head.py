@@ -57,7 +57,7 @@ class Head:
 
 
 class _SlopeKept(torch.autograd.Function):
-    """For a function from each row to one number: keeps its slope [R, H], so backward needs no logits at all."""
+    """For a function from each row to a number: keeps its slope [R, H], so backward needs no logits."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, function: Any) -> Tensor:

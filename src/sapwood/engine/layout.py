@@ -62,7 +62,7 @@ class Layout:
         self._masks: dict[Any, Tensor] | None = {} if cells <= _MOST_KEPT_MASK_CELLS else None
 
     def mask(self, index: int, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
-        """[Q * repeats, K], to add to a block's scores, with a row for each query and each head of a group."""
+        """[Q * repeats, K], to add to a block's scores: a row for each query and each head of a group."""
         masks, key = {} if self._masks is None else self._masks, (index, window, repeats, dtype)
         if key not in masks:
             visible = self.blocks[index].visible(window)

@@ -16,7 +16,7 @@ def can_pack(weight: Tensor) -> bool:
 
 
 class FrozenLinear:
-    """With `pack`, keeps a second copy in oneDNN's own layout, which is about twice as fast at decoding sizes."""
+    """With `pack`, keeps a second copy in oneDNN's layout, which is much faster for small batches."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, pack: bool) -> None:
         """weight [out, in], bias [out]."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -91,7 +92,5 @@ def pack(branches: Sequence[Branch]) -> Pack:
 
 
 def _distinct(branches: Sequence[Branch]) -> int:
-    shared = sum(
-        common_prefix(left.inputs, right.inputs) for left, right in zip(branches, branches[1:], strict=False)
-    )
+    shared = sum(common_prefix(left.inputs, right.inputs) for left, right in pairwise(branches))
     return sum(len(branch.inputs) for branch in branches) - shared

@@ -1,4 +1,4 @@
-"""Whether the tree path computes a model exactly: decided from its config, and confirmed by a short comparison."""
+"""Whether the tree path fits a model: decided from its config, and confirmed by a short comparison."""
 
 from typing import Any
 

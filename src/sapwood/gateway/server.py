@@ -74,7 +74,11 @@ class Gateway:
         try:
             yield key
         finally:
-            for call in self._episodes.pop(key).calls:
+            self.dismiss(key)
+
+    def dismiss(self, key: str) -> None:
+        if episode := self._episodes.pop(key, None):
+            for call in episode.calls:
                 call.cancel()
 
     def check(self) -> None:

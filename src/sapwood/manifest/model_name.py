@@ -6,12 +6,13 @@ from sapwood.contracts.errors import InputError
 from sapwood.manifest.schema import Model
 
 
-def check_model(model: Model) -> None:
+def check_model(model: Model, has_checkpoint: bool) -> None:
+    """A checkpoint takes the place of the adapter that its run started from, which may be gone by now."""
     if Path(model.name).is_absolute():
         _require(Path(model.name), "config.json", "a transformers model", "model.name")
     else:
         _check_hub(model.name)
-    if model.adapter:
+    if model.adapter and not has_checkpoint:
         for file in ("adapter_config.json", "adapter_model.safetensors"):
             _require(Path(model.adapter), file, "a PEFT adapter", "model.adapter")
     if model.chat_template and not Path(model.chat_template).is_file():

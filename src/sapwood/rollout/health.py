@@ -2,14 +2,16 @@
 
 import logging
 from collections import Counter, deque
+from collections.abc import Hashable, Sequence
 
 from sapwood.contracts.episodes import Failure, Rollout
 from sapwood.contracts.errors import RunError
 
 log = logging.getLogger(__name__)
 WINDOW, FEWEST_TO_JUDGE = 100, 16
+_MOST_MENTIONS = 20
 _TREATMENT = {
-    "policy": "It counts against the policy",
+    "policy": "It is the policy's failure (see rollout.failure_reward)",
     "plumbing": "It has run out of attempts and is left out",
     "grader": "It is left out",
 }
@@ -19,16 +21,29 @@ class Health:
     def __init__(self, max_failure_rate: float) -> None:
         self._limit = max_failure_rate
         self._recent: deque[tuple[Failure, str] | None] = deque(maxlen=WINDOW)
-        self._mentioned: set[tuple[str, ...]] = set()
+        self._mentioned: set[Hashable] = set()
+        self._model_was_called = False
 
-    def observe(self, rollout: Rollout, where: str) -> None:
-        """Logs the first failure of each kind. `where` names the episode's task."""
-        failure = rollout.failure
-        self._recent.append((failure, where) if failure else None)
-        if failure and len(self._mentioned) < 20 and _kind(failure) not in self._mentioned:
-            self._mentioned.add(_kind(failure))
-            treatment = f"{_TREATMENT[failure.fault]}; more like it are counted, but not shown."
-            log.warning("%s\n%s", _describe(failure, where), treatment)
+    def observe(self, group: Sequence[Rollout], where: str) -> None:
+        """Logs the first trouble of each kind. `where` names the group's task."""
+        for rollout in group:
+            failure = rollout.failure
+            self._recent.append((failure, where) if failure else None)
+            self._model_was_called |= bool(rollout.trace.sampled)
+            if failure:
+                treatment = f"{_TREATMENT[failure.fault]}; more like it are counted, but not shown."
+                self.mention(_kind(failure), f"{_describe(failure, where)}\n{treatment}")
+            if rollout.restarts:
+                self.mention(
+                    "restarts",
+                    f"An episode on {where} started again, because its worker died or was held up. "
+                    "A blocking call in an `async def` holds up all of a worker's episodes: use a plain `def`.",
+                )
+
+    def mention(self, kind: Hashable, text: str) -> None:
+        if kind not in self._mentioned and len(self._mentioned) < _MOST_MENTIONS:
+            self._mentioned.add(kind)
+            log.warning("%s", text)
 
     def check(self, *, at_end: bool = False) -> None:
         failed = [entry for entry in self._recent if entry]
@@ -39,6 +54,11 @@ class Health:
             raise RunError(
                 f"{len(failed)} of the last {len(self._recent)} episodes failed, "
                 f"which is above rollout.max_failure_rate.\n{_describe(*example)}"
+            )
+        if enough and self._recent and not failed and not self._model_was_called:
+            raise RunError(
+                "The agent never called the model. Make its client with llm.openai() or llm.async_openai(), "
+                "or give it llm.base_url and llm.api_key."
             )
 
 

@@ -1,4 +1,4 @@
-"""The two places where user code can run, as the trainer sees them: another process, or a thread of this one."""
+"""The two places where user code can run: another process, or a thread of this one."""
 
 import asyncio
 import codecs
@@ -35,11 +35,11 @@ class Link(Protocol):
 class ProcessLink:
     def __init__(self, functions: Functions, warm: bool) -> None:
         try:
-            self._setup = ([*sys.path, ""], cloudpickle.dumps(functions), warm)
+            self._setup = (list(sys.path), cloudpickle.dumps(functions), warm)
         except Exception as error:
             raise InputError(
                 f"the agent or reward uses something that cannot be sent to a worker process ({error}). "
-                "Make that inside the function, name the function as file.py:name, or set rollout.mode=inline."
+                "Make that inside the function, name it as file.py:name, or set rollout.mode=inline."
             ) from None
 
     def send(self, order: Order) -> None:

@@ -50,13 +50,16 @@ class Done:
     reward: float | None = None
     parts: Mapping[str, float] = field(default_factory=dict)
     failure: Failure | None = None
+    waited: float = 0.0
+    """Seconds for which other episodes held the event loop."""
 
 
 @dataclass(frozen=True)
 class Stopping:
-    """The event loop has heard `Stop`: no other episode is keeping this one from finishing."""
+    """The event loop has heard `Stop`, so no other episode is blocking it now."""
 
     id: int
+    waited: float
 
 
 @dataclass(frozen=True)

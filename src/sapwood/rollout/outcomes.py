@@ -63,9 +63,12 @@ def _is_plumbing(error: BaseException) -> bool:
     waiting, seen = [error], set()
     while waiting:
         error = waiting.pop()
-        if isinstance(error, Retry) or _CONNECTION_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        # A broken pipe is mostly a program that ended early, which the policy may well have written.
+        if isinstance(error, Retry) or (kinds & _CONNECTION_ERRORS and "BrokenPipeError" not in kinds):
             return True
         seen.add(id(error))
         inner = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        waiting += [cause for cause in (error.__cause__, *inner) if cause and id(cause) not in seen]
+        before = error.__cause__ if error.__suppress_context__ else error.__context__
+        waiting += [cause for cause in (before, *inner) if cause and id(cause) not in seen]
     return False

@@ -28,12 +28,12 @@ class Pool:
     @asynccontextmanager
     async def lease(self, alone: bool) -> AsyncIterator[Worker]:
         if not alone:
-            self._shared = [worker if worker.alive else self._start() for worker in self._shared]
+            self._shared = [worker if worker.takes_episodes else self._start() for worker in self._shared]
             async with _counted(min(self._shared, key=lambda worker: worker.episodes)) as worker:
                 yield worker
             return
         async with self._single_places:
-            self._idle_singles = [worker for worker in self._idle_singles if worker.alive]
+            self._idle_singles = [worker for worker in self._idle_singles if worker.takes_episodes]
             async with _counted(self._idle_singles.pop() if self._idle_singles else self._start()) as worker:
                 yield worker
             self._idle_singles.append(worker)
@@ -55,6 +55,8 @@ async def _counted(worker: Worker) -> AsyncIterator[Worker]:
         yield worker
     finally:
         worker.episodes -= 1
+        if worker.tainted and not worker.episodes:
+            await worker.kill()
 
 
 @asynccontextmanager

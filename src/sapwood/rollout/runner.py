@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from sapwood.contracts.episodes import Episode, Failure, Rollout, Split, Task
 from sapwood.contracts.seeds import derive_seed
@@ -71,13 +72,15 @@ class Runner:
                 if alone:
                     return Rollout(assignment.task_index, assignment.member, failure=displacement.failure)
                 restarts += 1
-                alone = displacement.suspect or restarts >= _RESTARTS_BEFORE_ALONE
+                alone = displacement.needs_own_worker or restarts >= _RESTARTS_BEFORE_ALONE
 
     async def _on(self, worker: Worker, assignment: Assignment, chat: Chat) -> Rollout:
         id, settings = next(self._ids), self._settings
         with self._gateway.admit(chat) as key:
             llm = LLM(self._gateway.base_url, key, self._gateway.model)
-            played = await worker.carry_out(Play(id, assignment.task, llm), settings.timeout)
+            # Ending the key wakes a thread that is waiting on the model, which nothing else can cancel.
+            end_key = partial(self._gateway.dismiss, key)
+            played = await worker.carry_out(Play(id, assignment.task, llm), settings.timeout, end_key)
         self._gateway.check()
         calls = tuple(chat.capture.calls)
         scored = played

@@ -54,6 +54,8 @@ def _find(source: str | Function, key: str) -> Function:
     if place.endswith(".py") and not Path(place).is_file():
         beside = suggest(Path(place).name, sorted(file.name for file in Path(place).parent.glob("*.py")))
         raise InputError(f"{place} does not exist. {beside}", key)
+    if not place.endswith(".py") and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         found: Any = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
@@ -75,9 +77,9 @@ def _import_file(path: Path) -> ModuleType:
     root, parts = path.parent, [path.stem]
     while (root / "__init__.py").exists() and root.name.isidentifier():
         root, parts = root.parent, [root.name, *parts]
-    for folder in {str(root), str(path.parent)} - set(sys.path):
-        # Last, so that a neighbour called `types.py` or `openai.py` does not replace the real one.
-        sys.path.append(folder)
+    for folder in map(str, (path.parent, root)):
+        if folder not in sys.path:
+            sys.path.insert(0, folder)  # first, as when Python runs a script
     importlib.invalidate_caches()
     name = ".".join(parts)
     try:

@@ -1,6 +1,7 @@
 """One worker as the trainer holds it: orders with deadlines, and who is to blame when one is missed."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,30 +13,38 @@ from sapwood.rollout.orders import Blocker, Done, Play, Ready, Report, Score, St
 GRACE = 1.0
 """Seconds that an overdue episode has to end before its worker is killed."""
 START_TIMEOUT = 600.0
+# An overdue episode that spent more than this share of its time behind others is not to blame.
+_MOST_WAITING = 0.25
 
 
 class Displaced(Exception):
-    """The worker ended under an episode that may have had no part in it."""
+    """The worker ended or stalled under an episode that may have had no part in it."""
 
-    def __init__(self, failure: Failure, suspect: bool) -> None:
-        self.failure, self.suspect = failure, suspect
+    def __init__(self, failure: Failure, needs_own_worker: bool) -> None:
+        self.failure, self.needs_own_worker = failure, needs_own_worker
 
 
 class Worker:
     def __init__(self, link: Link) -> None:
         self.episodes = 0
+        self.tainted = False
+        """An episode was given up here, and threads, tasks or programs that it started may still run."""
         self._link = link
         loop = asyncio.get_running_loop()
         self._ready: asyncio.Future[Ready] = loop.create_future()
         self._blocker: asyncio.Future[int | None] = loop.create_future()
         self._orders: dict[int, asyncio.Future[Done]] = {}
-        self._stopping: set[int] = set()
+        self._stopping: dict[int, Stopping] = {}
         self._condemned = False
         self._life = asyncio.create_task(link.run(self._hear))
 
     @property
     def alive(self) -> bool:
         return not (self._condemned or self._life.done())
+
+    @property
+    def takes_episodes(self) -> bool:
+        return self.alive and not self.tainted
 
     @property
     def ended(self) -> bool:
@@ -52,7 +61,9 @@ class Worker:
         else:
             raise InputError(f"importing the agent and reward did not end within {START_TIMEOUT:g} s.")
 
-    async def carry_out(self, order: Play | Score, timeout: float | None) -> Done:
+    async def carry_out(
+        self, order: Play | Score, timeout: float | None, when_overdue: Callable[[], None] = lambda: None
+    ) -> Done:
         if not self.alive:
             raise self._displaced(order)
         done = self._orders[order.id] = asyncio.get_running_loop().create_future()
@@ -61,13 +72,15 @@ class Worker:
             await self._wait(done, timeout)
             if done.done():
                 return done.result()
-            if not self._life.done() and await self._stop(order.id):
-                late = f"the {order.phase} did not finish within {timeout:g} s"
-                return Done(order.id, failure=Failure(OWNERS[order.phase], order.phase, late))
-            raise self._displaced(order)
+            if self._life.done() or timeout is None:
+                raise self._displaced(order)
+            when_overdue()
+            await self._stop(order, timeout)
+            late = f"the {order.phase} did not finish within {timeout:g} s"
+            return Done(order.id, failure=Failure(OWNERS[order.phase], order.phase, late))
         finally:
             del self._orders[order.id]  # from here on, a late answer is dropped
-            self._stopping.discard(order.id)
+            self._stopping.pop(order.id, None)
 
     async def kill(self) -> None:
         if self.alive:
@@ -75,9 +88,10 @@ class Worker:
             self._life.cancel()
         await asyncio.wait([self._life])
 
-    async def _stop(self, id: int) -> bool:
-        """Ends an overdue episode's work, and says whether being late was its own doing."""
-        done = self._orders[id]
+    async def _stop(self, order: Play | Score, timeout: float) -> None:
+        """Ends an overdue episode's work. Raises Displaced unless being late was its own doing."""
+        id, done = order.id, self._orders[order.id]
+        self.tainted = True
         self._link.send(Stop(id))
         await self._wait(done, GRACE)
         if not (done.done() or id in self._stopping or not self.alive):
@@ -86,11 +100,16 @@ class Worker:
         alone = self.alive and self.episodes == 1
         if not done.done() or self._blocker.done():
             await self.kill()
-        return done.done() or id in self._stopping or self._blocks(id) or alone
+        answer = self._stopping.get(id) or (done.result() if done.done() else None)
+        if answer and answer.waited > _MOST_WAITING * timeout:
+            raise self._displaced(order, crowded=True)
+        if not (answer or self._blocks(id) or alone):
+            raise self._displaced(order)
 
-    def _displaced(self, order: Play | Score) -> Displaced:
-        end = "was stopped" if self._condemned else self._life.result()
-        return Displaced(Failure("plumbing", order.phase, f"the worker {end}"), self._blocks(order.id))
+    def _displaced(self, order: Play | Score, crowded: bool = False) -> Displaced:
+        end = "was held up by other episodes" if self._condemned or crowded else self._life.result()
+        failure = Failure("plumbing", order.phase, f"the worker {end}")
+        return Displaced(failure, needs_own_worker=crowded or self._blocks(order.id))
 
     def _blocks(self, id: int) -> bool:
         return self._blocker.done() and self._blocker.result() == id
@@ -106,6 +125,6 @@ class Worker:
                 case Done():
                     self._orders[report.id].set_result(report)
                 case Stopping():
-                    self._stopping.add(report.id)
+                    self._stopping[report.id] = report
                 case Blocker():
                     self._blocker.set_result(report.id)

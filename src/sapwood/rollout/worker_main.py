@@ -1,4 +1,4 @@
-"""A worker process: `python -m sapwood.rollout.worker_main CHANNEL LIFELINE`, with two inherited descriptors."""
+"""A worker process: its arguments are two inherited descriptors, the channel and the lifeline."""
 
 import gc
 import os
@@ -45,6 +45,9 @@ def main(channel: int, lifeline: int) -> None:
     _die_with_parent(channel, lifeline)
     connection = socket.socket(fileno=channel)
     connection.set_inheritable(False)
+    # A forked child that kept the channel open would hide this process's death from the trainer.
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.register_at_fork(after_in_child=lambda: os.dup2(nothing, channel))
     incoming = connection.makefile("rb")
     sending = threading.Lock()
 
@@ -76,7 +79,6 @@ def main(channel: int, lifeline: int) -> None:
         return code
 
     host = Host(report)
-    host.watch_for_signals()
     host.serve(load)
 
 

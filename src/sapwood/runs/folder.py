@@ -26,7 +26,7 @@ class RunFolder:
     def start(self, fingerprint: str) -> None:
         """Begins a new run, in place of any that is here. Files that are not a run's stay."""
         # Checkpoints go first: a crash in between must not leave them to be resumed as the new run's.
-        for folder in ("checkpoints", "episodes", "tasks"):
+        for folder in ("checkpoints", "episodes"):
             if (self.path / folder).exists():
                 shutil.rmtree(self.path / folder)
         for name in (RUN_MANIFEST, METRICS, EVALS, LOG):

@@ -24,7 +24,7 @@ def printable(text: str) -> str:
 
 
 class Display(logging.Handler):
-    """Shows the package's log and the progress of training, and copies the lines to a file once it has one."""
+    """Shows the package's log and a run's progress, and copies the lines to a file once it has one."""
 
     def __init__(self, quiet: bool) -> None:
         super().__init__(logging.INFO)
@@ -67,7 +67,8 @@ class Display(logging.Handler):
         self._seconds.append(seconds)
         left = round(fmean(self._seconds) * (steps - step))
         reward = "none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
-        note = f"reward {reward}  {seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s  {left // 60}:{left % 60:02d} left"
+        speed = f"{seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s"
+        note = f"reward {reward}  {speed}  {left // 60}:{left % 60:02d} left"
         self.bars.update(
             self._steps,
             description=f"step {step}/{steps}",

@@ -21,6 +21,16 @@ class Batch:
     skipped: str | None
     """Why there is nothing to learn, if that is so."""
 
+    @property
+    def spares_failures(self) -> bool:
+        """Whether an episode that failed ties with one that earned something."""
+        return any(
+            not any(values)
+            and any((rollout.reward or 0) > 0 for rollout in group)
+            and any(rollout.failure and rollout.failure.fault == "policy" for rollout in group)
+            for group, values in zip(self.groups, self.advantages, strict=True)
+        )
+
 
 def make_batch(groups: Sequence[Group], algorithm: Grpo, failure_reward: float | None) -> Batch:
     advantages = [_advantages(group, algorithm, failure_reward) for group in groups]

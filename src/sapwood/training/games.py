@@ -68,6 +68,5 @@ class Games:
         groups: list[Group] = [[episode.result() for episode in group] for group in started]
         # In task order: failures finish first, and would otherwise look more common than they are.
         for group in groups:
-            for rollout in group:
-                self.health.observe(rollout, tasks.where(rollout.task_index))
+            self.health.observe(group, tasks.where(group[0].task_index))
         return groups

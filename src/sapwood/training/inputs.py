@@ -34,7 +34,7 @@ class Inputs:
                     raise InputError(f"{tasks.where(index)}: {refusal}", tasks.key) from None
 
 
-def read_inputs(manifest: Manifest, purpose: Split) -> Inputs:
+def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False) -> Inputs:
     """Reports every problem at once."""
     sources = {"train": manifest.tasks.train, "eval": manifest.tasks.eval}
     problems = list(_setting_problems(manifest, purpose))
@@ -54,7 +54,7 @@ def read_inputs(manifest: Manifest, purpose: Split) -> Inputs:
         except InputError as error:
             problems += error.problems
     try:
-        check_model(manifest.model)
+        check_model(manifest.model, has_checkpoint)
     except InputError as error:
         problems += error.problems
     if problems:

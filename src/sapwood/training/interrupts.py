@@ -1,6 +1,7 @@
 """Running the loop from ordinary code or a notebook, so that Ctrl-C and SIGTERM stop it in good order."""
 
 import asyncio
+import logging
 import signal
 import threading
 import time
@@ -10,6 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 # Launchers pass on a signal that the terminal has already sent to everyone. That is not a second Ctrl-C.
 _ECHO_SECONDS = 0.5
 
@@ -51,11 +53,15 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
+    def stop() -> None:
+        log.warning("Stopping. Press Ctrl-C again to leave at once.")
+        task.cancel()
+
     def on_signal(number: int, _frame: object) -> None:
         signals.append((number, time.monotonic()))
         if len(signals) == 1:
             with suppress(RuntimeError):  # it has just ended
-                loop.call_soon_threadsafe(task.cancel)
+                loop.call_soon_threadsafe(stop)
         elif signals[-1][1] - signals[0][1] > _ECHO_SECONDS:
             raise Interrupted(number, forced=True)
 

@@ -19,7 +19,7 @@ from sapwood.rollout.runner import Runner
 from sapwood.runs.checkpoints import Checkpoint
 from sapwood.runs.folder import LOG, RunFolder
 from sapwood.runs.progress import Display
-from sapwood.runs.results import Evaluation, Run
+from sapwood.runs.results import METRICS, Evaluation, Run
 from sapwood.runs.saved_manifest import check_resumable, save_manifest
 from sapwood.training.evaluation import summarise
 from sapwood.training.games import Games
@@ -33,7 +33,9 @@ log = logging.getLogger(__name__)
 
 async def train(inputs: Inputs, folder: RunFolder, resume: bool, display: Display) -> None:
     manifest = inputs.manifest
-    if resume and not (folder.path / RUN_MANIFEST).exists():
+    if not resume:
+        _check_replaceable(manifest, folder)
+    elif not any((folder.path / name).exists() for name in (RUN_MANIFEST, METRICS, "checkpoints")):
         log.info("There is no run in %s to resume, so it starts from the beginning.", folder.path)
         resume = False
     checkpoint = _resume_point(inputs, folder) if resume else None
@@ -100,10 +102,19 @@ async def _started(
         files = await asyncio.to_thread(open_model, manifest.model)
         await asyncio.to_thread(inputs.check_prompt_lengths, files.template, files.context)
         engine = await start_engine(manifest, files, checkpoint)
+        if engine.sampler.context < files.context:
+            await asyncio.to_thread(inputs.check_prompt_lengths, files.template, engine.sampler.context)
         gateway = Gateway(manifest.model.name)
         async with gateway.serving():
             runner = Runner(pool, gateway, partial(Chat, engine.sampler, files.template), manifest.rollout)
             yield Games(inputs, runner, display), engine.learner
+
+
+def _check_replaceable(manifest: Manifest, folder: RunFolder) -> None:
+    checkpoints = (folder.path / "checkpoints").resolve()
+    for key, path in (("model.name", manifest.model.name), ("model.adapter", manifest.model.adapter)):
+        if path and Path(path).is_absolute() and Path(path).resolve().is_relative_to(checkpoints):
+            raise InputError(f"overwriting {folder.path} would delete {path}. Choose another --out.", key)
 
 
 def _resume_point(inputs: Inputs, folder: RunFolder) -> Checkpoint | None:

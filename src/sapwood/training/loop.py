@@ -1,4 +1,4 @@
-"""The loop: tasks become scored groups, groups get advantages, the learner steps, the sampler gets the weights."""
+"""The loop: play and score groups, take a step on their advantages, give the sampler the weights."""
 
 import asyncio
 import math
@@ -16,6 +16,11 @@ from sapwood.training.batches import Batch, make_batch
 from sapwood.training.games import Games, Group
 from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal, Update
+
+_FAILURES_SPARED = (
+    "A failed episode got its group's lowest reward, which was also its highest, so it went unpunished. "
+    "Set rollout.failure_reward to punish failures."
+)
 
 
 class Loop:
@@ -47,6 +52,8 @@ class Loop:
                 )
                 journal.log_batch(step, batch)
                 self._games.health.check(at_end=step == train.steps)
+                if batch.spares_failures:
+                    self._games.health.mention("spared", _FAILURES_SPARED)
                 self._display.activity("learning")
                 played = time.perf_counter()
                 gradient = await self._accumulate(batch)

@@ -7,4 +7,4 @@ tasks: {train: train.jsonl, eval: eval.jsonl}
 agent: agent.py:solve
 reward: agent.py:score
 sampling: {max_tokens: 12, temperature: 1.0}
-train: {steps: 20, tasks_per_step: 6, checkpoint_every: 10}
+train: {steps: 16, tasks_per_step: 6, checkpoint_every: 8}
