@@ -39,6 +39,19 @@ def measure(*arguments: object) -> Measured:
         return Measured(json.load(output), time.perf_counter() - started, peak / 1e9)
 
 
+def matmul_rate() -> float:
+    """GFLOP/s in float32, now. On a shared machine it can halve from one minute to the next."""
+    import torch
+
+    left, right = torch.randn(512, 576), torch.randn(576, 1536)
+    for seconds in (1, 2):  # the first round wakes the cores
+        started, count = time.perf_counter(), 0
+        while (passed := time.perf_counter() - started) < seconds:
+            torch.mm(left, right)
+            count += 1
+    return count * 2 * left.numel() * right.shape[1] / passed / 1e9
+
+
 def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []

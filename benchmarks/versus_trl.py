@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 
-from measuring import machine, measure
+from measuring import machine, matmul_rate, measure
 from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
@@ -41,14 +41,15 @@ def main() -> None:
     arguments = parser.parse_args()
     versions = ", ".join(f"{name} {version(name)}" for name in ("sapwood", "trl", "torch", "transformers"))
     print(f"{machine()}; {versions}\n")
-    print("| Workload | Trainer | Seconds a step | Speed over TRL | Peak memory | Reward | Tokens sampled |")
-    print("|---" * 7 + "|")
+    columns = ["Workload", "Trainer", "Seconds a step", "Speed over TRL", "Peak memory", "Reward"]
+    columns += ["Tokens sampled", "GFLOP/s before and after"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.workload or WORKLOADS:
             options = [name, "--steps", arguments.steps + 1]
             if name == "agent":
                 options += ["--adapter", arguments.adapter or half_trained_adapter(Path(scratch))]
-            means = {}
+            means, rates = {}, [matmul_rate()]
             for trainer, (script, *flags) in CONTENDERS[name].items():
                 done = measure(HERE / script, *options, *flags)
                 seconds, rewards, tokens = (
@@ -58,6 +59,8 @@ def main() -> None:
                 each = ", ".join(f"{value:.1f}" for value in seconds)
                 cells = [f"`{name}`", trainer, each, f"{means['TRL'] / means[trainer]:.1f}x"]
                 cells += [f"{done.gigabytes:.1f} GB", f"{fmean(rewards):.2f}", f"{fmean(tokens):.0f}"]
+                rates.append(matmul_rate())
+                cells += [f"{rates[-2]:.0f}, {rates[-1]:.0f}"]
                 print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -195,7 +195,7 @@ def test_no_flag_deletes_what_a_run_needs_or_was_not_asked_to(project):
 
 
 def test_an_earlier_checkpoint_can_be_evaluated_and_a_policy_serves_threads(project):
-    run = sapwood.train(project, eval={"every": 2}, **INLINE)
+    run = sapwood.train(project, train={"steps": 6}, eval={"every": 2}, **INLINE)
     at_step_2 = json.loads((run.path / "evals.jsonl").read_text().splitlines()[1])["reward"]
     earlier = sapwood.evaluate(run, model={"adapter": run.path / "checkpoints/step-000002"}, **INLINE)
     assert earlier.reward == at_step_2 != run.result.final.reward

@@ -1,5 +1,6 @@
 """Attention over a token tree, plugged into transformers' own models."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,10 +9,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from sapwood.engine.layout import Layout
+from sapwood.engine.layout import Block, Layout
 from sapwood.engine.slots import SlotStore
 
 TREE_ATTENTION = "sapwood_tree"
+_Operands = tuple[Block, Tensor, Tensor, Tensor, Tensor]
+"""A block with its queries [kv heads, rows, D], keys and values [kv heads, K, D] and mask [rows, K]."""
 
 
 @dataclass(frozen=True)
@@ -36,35 +39,49 @@ class _Layer:
     window: int | None
     softcap: float | None
 
-    def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
-        """query [kv heads, Q, heads in a group, D], key and value [K, kv heads, D]. Returns query's shape."""
-        heads, queries, group, _ = query.shape
-        mask = self.layout.mask(index, self.window, group, query.dtype)
-        # Heads that share their keys go in as more queries, so that the keys are read once.
-        query, key, value = query.flatten(1, 2), key.transpose(0, 1), value.transpose(0, 1)
-        if self.softcap is None and sinks is None:
-            output = scaled_dot_product_attention(query[None], key[None], value[None], mask, scale=self.scale)
-        else:
-            scores = (query @ key.mT).float() * self.scale
-            scores = (torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores) + mask
-            total = scores.logsumexp(-1, keepdim=True)
-            if sinks is not None:
-                total = total.logaddexp(sinks.float().view(heads, group, 1).repeat(1, queries, 1))
-            output = (scores - total).exp().to(value.dtype) @ value
-        return output.reshape(heads, queries, group, -1)
+    def blocks(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[_Operands]:
+        """query [T, kv heads, heads in a group, D], key and value [slots, kv heads, D]."""
+        for index, block in enumerate(self.layout.blocks):
+            mask = self.layout.mask(index, self.window, query.shape[2], query.dtype)
+            keys, values = (it.index_select(0, block.keys).transpose(0, 1) for it in (key, value))
+            yield block, _fold(query[block.queries]), keys, values, mask
 
-    def attend_all(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
-        outputs = [
-            self.attend(
-                index,
-                query[:, block.queries],
-                key.index_select(0, block.keys),
-                value.index_select(0, block.keys),
-                sinks,
-            ).transpose(0, 1)
-            for index, block in enumerate(self.layout.blocks)
-        ]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        """Returns [T, kv heads, heads in a group, D]."""
+        outputs = []
+        for _, queries, keys, values, mask in self.blocks(query, key, value):
+            if self.softcap is None and sinks is None:
+                [output] = scaled_dot_product_attention(
+                    queries[None], keys[None], values[None], mask, scale=self.scale
+                )
+            else:
+                output = self.weights(queries, keys, mask, sinks)[0].to(values.dtype) @ values
+            outputs.append(_unfold(output, query.shape[2]))
         return torch.cat(outputs)
+
+    def weights(
+        self, queries: Tensor, keys: Tensor, mask: Tensor, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """A block's attention weights [kv heads, rows, K] in float32, and the soft cap's slope at each."""
+        scores, slope = ((queries * self.scale) @ keys.mT).float(), None
+        if self.softcap:
+            squashed = torch.tanh(scores / self.softcap)
+            scores, slope = squashed * self.softcap, 1 - squashed**2
+        scores += mask
+        if sinks is None:
+            return scores.softmax(-1), slope
+        sinks = sinks.float().view(len(keys), -1, 1)
+        sinks = sinks.repeat(1, scores.shape[1] // sinks.shape[1], 1)
+        return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1], slope
+
+
+def _fold(heads: Tensor) -> Tensor:
+    """[Q, kv heads, group, D] to [kv heads, Q * group, D]: heads that share their keys read them once."""
+    return heads.transpose(0, 1).flatten(1, 2)
+
+
+def _unfold(rows: Tensor, group: int) -> Tensor:
+    return rows.unflatten(1, (-1, group)).transpose(0, 1)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -76,30 +93,30 @@ class _Recomputed(torch.autograd.Function):
     ) -> Tensor:
         ctx.layer = layer
         ctx.save_for_backward(query, key, value, sinks)
-        return layer.attend_all(query, key, value, sinks)
+        return layer.attend(query, key, value, sinks)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, sinks = ctx.saved_tensors
-        to_query = torch.empty_like(query)
+        layer, (query, key, value, sinks) = ctx.layer, ctx.saved_tensors
+        group, to_query = query.shape[2], torch.empty_like(query)
         to_key, to_value = (torch.zeros_like(it, dtype=torch.float32) for it in (key, value))
         to_sinks = None if sinks is None else torch.zeros_like(sinks)
-        for index, block in enumerate(ctx.layer.layout.blocks):
-            parts = [
-                query[:, block.queries],
-                key.index_select(0, block.keys),
-                value.index_select(0, block.keys),
-            ]
-            inputs = [part.detach().requires_grad_() for part in (*parts, sinks) if part is not None]
-            with torch.enable_grad():
-                output = ctx.layer.attend(index, *inputs[:3], None if sinks is None else inputs[3])
-            found = torch.autograd.grad(output, inputs, gradient[block.queries].transpose(0, 1))
-            to_query[:, block.queries] = found[0]
-            to_key.index_add_(0, block.keys, found[1].float())
-            to_value.index_add_(0, block.keys, found[2].float())
+        for block, queries, keys, values, mask in layer.blocks(query, key, value):
+            weights, slope = layer.weights(queries, keys, mask, sinks)
+            to_output = _fold(gradient[block.queries])
+            to_scores = (to_output @ values.mT).float().mul_(weights)
+            mean = to_scores.sum(-1, keepdim=True)
+            to_scores.addcmul_(weights, mean, value=-1)
+            to_scores = (to_scores if slope is None else to_scores * slope).to(query.dtype)
+            to_query[block.queries] = _unfold(to_scores @ keys, group)
+            to_key.index_add_(0, block.keys, (to_scores.mT @ queries).transpose(0, 1).float())
+            to_value.index_add_(
+                0, block.keys, (weights.to(value.dtype).mT @ to_output).transpose(0, 1).float()
+            )
             if to_sinks is not None:
-                to_sinks += found[3]
-        return None, to_query, to_key.to(key.dtype), to_value.to(value.dtype), to_sinks
+                to_sinks -= _unfold((1 - weights.sum(-1, keepdim=True)) * mean, group).sum(0).flatten()
+        to_key = to_key.mul_(layer.scale).to(key.dtype)
+        return None, to_query.mul_(layer.scale), to_key, to_value.to(value.dtype), to_sinks
 
 
 def tree_attention(
@@ -120,7 +137,7 @@ def tree_attention(
     if attention_mask is not None:
         raise NotImplementedError("the model makes an attention mask of its own")
     _batch, heads, tokens, width = query.shape
-    query = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2)
+    query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
     key, value = key[0].transpose(0, 1), value[0].transpose(0, 1)
     number = len(tree_pass.layers)
     tree_pass.layers.append(LayerSeen(sliding_window, (key.nbytes + value.nbytes) // tokens))
@@ -128,7 +145,7 @@ def tree_attention(
     if store := tree_pass.store:
         key = store.write(("key", number), tree_pass.layout.slots, key)
         value = store.write(("value", number), tree_pass.layout.slots, value)
-        output = layer.attend_all(query, key, value, s_aux)
+        output = layer.attend(query, key, value, s_aux)
     else:
         output = _Recomputed.apply(layer, query, key.contiguous(), value.contiguous(), s_aux)
     return output.reshape(1, tokens, heads, -1), None

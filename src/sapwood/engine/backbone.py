@@ -42,7 +42,7 @@ class Backbone:
     def __init__(self, files: ModelFiles) -> None:
         self.files, self.device = files, files.device
         self.model = load_weights(files)
-        self.vocabulary: int = self.model.get_input_embeddings().num_embeddings
+        self.vocabulary: int = self.model.get_input_embeddings().weight.size(0)  # type: ignore[operator]
         self.published: dict[str | None, Published] = {}
         size = sum(parameter.nbytes for parameter in self.model.parameters())
         pack = free_memory(self.device) > 4 * size

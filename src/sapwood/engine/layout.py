@@ -41,7 +41,7 @@ class Block:
     def visible(self, window: int | None) -> Tensor:
         """[Q, K]."""
         (chain, position), (first, last, key_position) = self.query_places, self.key_places
-        visible = (first <= chain) & (chain <= last) & (key_position <= position)
+        visible: Tensor = (first <= chain) & (chain <= last) & (key_position <= position)
         return visible & (key_position > position - window) if window else visible
 
 

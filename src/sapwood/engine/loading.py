@@ -62,7 +62,7 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
         and torch.cuda.is_bf16_supported()
     )
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             settings.name,
             config=files.config,
             dtype=torch.bfloat16 if halved else torch.float32,
@@ -71,6 +71,7 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
         )
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise _cannot_load(settings, error) from None
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{settings.name} lacks {len(missing)} weights, such as {missing[0]}.", "model.name")
     # Evaluation mode also while training: with dropout, sampler and learner would be different policies.

@@ -82,7 +82,7 @@ def _check_windows(config: Any, layers: list[LayerSeen], context: int) -> None:
 
 
 def _tokens(model: PreTrainedModel) -> Tensor:
-    size = model.config.get_text_config().vocab_size
+    size: int = model.config.get_text_config().vocab_size
     return (torch.arange(9, device=model.device) * 7 + size // 3) % size
 
 

@@ -55,11 +55,11 @@ class Section(BaseModel):
 
 
 class Lora(Section):
-    rank: int = Field(16, ge=1, le=4096)
+    rank: int = Field(default=16, ge=1, le=4096)
     """The rank of each layer's update."""
-    alpha: float = Field(32, gt=0)
+    alpha: float = Field(default=32, gt=0)
     """Updates are scaled by alpha over rank."""
-    targets: list[str] | None = Field(None, min_length=1)
+    targets: list[str] | None = Field(default=None, min_length=1)
     """Linear layers to adapt, by the end of their names; null takes all but the output head."""
 
 
@@ -70,11 +70,11 @@ class Model(Section):
     """The adapter to train; null trains every weight."""
     adapter: str | None = None
     """A folder with a PEFT LoRA adapter to start from. It must have the rank and alpha of `lora`."""
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")
     """auto, cpu, mps, cuda or cuda:N."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The base weights' precision; auto is bfloat16 for LoRA on CUDA, and float32 otherwise."""
-    context: int | None = Field(None, ge=2)
+    context: int | None = Field(default=None, ge=2)
     """The most tokens in a prompt and its reply; null is the model's own limit."""
     chat_template: str | None = None
     """A Jinja file to use in place of the model's chat template."""
@@ -93,9 +93,9 @@ class Model(Section):
 class Grpo(Section):
     name: Literal["grpo"] = "grpo"
     """The algorithm."""
-    lr: float | None = Field(None, ge=0)
+    lr: float | None = Field(default=None, ge=0)
     """The peak learning rate; null is 1e-4 for LoRA and 1e-5 for full fine-tuning."""
-    group_size: int = Field(8, ge=2, le=4096)
+    group_size: int = Field(default=8, ge=2, le=4096)
     """Episodes played on each task and compared with each other."""
     scale_by_std: bool = False
     """Divide advantages by their group's standard deviation."""
@@ -105,15 +105,15 @@ class Grpo(Section):
     """Do not compute groups whose rewards are all equal: their gradient is zero."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls toward zero after the warm-up."""
-    warmup_steps: int = Field(0, ge=0)
+    warmup_steps: int = Field(default=0, ge=0)
     """Steps over which the learning rate rises to its peak."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates for its two moments."""
-    eps: float = Field(1e-8, gt=0)
+    eps: float = Field(default=1e-8, gt=0)
     """AdamW's epsilon."""
-    weight_decay: float = Field(0, ge=0)
+    weight_decay: float = Field(default=0, ge=0)
     """AdamW's weight decay."""
-    max_grad_norm: float | None = Field(1.0, gt=0)
+    max_grad_norm: float | None = Field(default=1.0, gt=0)
     """The gradient is clipped to this norm; null does not clip."""
 
 
@@ -132,9 +132,9 @@ class Tasks(Section):
 
 
 class Sampling(Section):
-    max_tokens: int = Field(256, ge=1)
+    max_tokens: int = Field(default=256, ge=1)
     """The most tokens in one reply. An agent may ask for fewer."""
-    temperature: float = Field(1.0, ge=0, le=100)
+    temperature: float = Field(default=1.0, ge=0, le=100)
     """Overrides the agent's. 0 is greedy, and only for evaluation."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """Strings that end every reply, besides the agent's own."""
@@ -143,54 +143,54 @@ class Sampling(Section):
 class SamplerSettings(Section):
     name: Literal["builtin"] = "builtin"
     """The engine that samples."""
-    cache_gb: float | None = Field(None, gt=0)
+    cache_gb: float | None = Field(default=None, gt=0)
     """The bound on the KV cache; null is a quarter of the device's free memory."""
-    batch_tokens: int = Field(1024, ge=1)
+    batch_tokens: int = Field(default=1024, ge=1)
     """The most new tokens in one forward pass."""
 
 
 class RolloutSettings(Section):
     mode: Literal["process", "inline"] = "process"
     """Run the agent and reward in worker processes, or inline, where a debugger can reach them."""
-    workers: int | None = Field(None, ge=1, le=256)
+    workers: int | None = Field(default=None, ge=1, le=256)
     """Worker processes; null is one for every four cores, from 2 to 8."""
-    concurrency: int = Field(64, ge=1, le=10_000)
+    concurrency: int = Field(default=64, ge=1, le=10_000)
     """The most episodes running at once."""
-    timeout: float | None = Field(300, gt=0)
+    timeout: float | None = Field(default=300, gt=0)
     """Seconds that the agent has for one episode, and the reward after it; null is no limit."""
-    reward_timeout: float | None = Field(None, gt=0)
+    reward_timeout: float | None = Field(default=None, gt=0)
     """Seconds that the reward has, if not `timeout`."""
-    max_turns: int = Field(100, ge=1)
+    max_turns: int = Field(default=100, ge=1)
     """The most model calls in one episode."""
-    retries: int = Field(2, ge=0, le=100)
+    retries: int = Field(default=2, ge=0, le=100)
     """Fresh attempts at an episode whose plumbing failed."""
     failure_reward: float | None = None
     """The reward when the agent fails; null is the group's lowest in training, and 0 in reports."""
-    max_failure_rate: float = Field(0.95, ge=0, le=1)
+    max_failure_rate: float = Field(default=0.95, ge=0, le=1)
     """Stop when more than this share of the last 100 episodes failed; 1 never stops."""
 
 
 class Train(Section):
-    steps: int = Field(100, ge=1)
+    steps: int = Field(default=100, ge=1)
     """Optimizer steps."""
-    tasks_per_step: int = Field(8, ge=1, le=100_000)
+    tasks_per_step: int = Field(default=8, ge=1, le=100_000)
     """Tasks, and so groups, in one step."""
-    max_staleness: int = Field(0, ge=0, le=64)
+    max_staleness: int = Field(default=0, ge=0, le=64)
     """How many steps ahead of the learner rollouts may run; 0 is synchronous."""
-    micro_batch_tokens: int = Field(1024, ge=1)
+    micro_batch_tokens: int = Field(default=1024, ge=1)
     """The most distinct tokens in one backward pass. It changes memory and speed, not the gradient."""
-    checkpoint_every: int = Field(10, ge=1)
+    checkpoint_every: int = Field(default=10, ge=1)
     """Steps between checkpoints. One is also saved at the end and when interrupted."""
-    keep_checkpoints: int | None = Field(3, ge=1)
+    keep_checkpoints: int | None = Field(default=3, ge=1)
     """How many of the latest checkpoints to keep; null keeps all."""
 
 
 class Eval(Section):
-    every: int | None = Field(None, ge=1)
+    every: int | None = Field(default=None, ge=1)
     """Also evaluate every this many steps."""
-    samples: int = Field(1, ge=1, le=4096)
+    samples: int = Field(default=1, ge=1, le=4096)
     """Episodes for each held-out task."""
-    temperature: float | None = Field(None, ge=0, le=100)
+    temperature: float | None = Field(default=None, ge=0, le=100)
     """The temperature in evaluation; null is `sampling.temperature`."""
 
 

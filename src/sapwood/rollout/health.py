@@ -37,7 +37,7 @@ class Health:
                 self.mention(
                     "restarts",
                     f"An episode on {where} started again, because its worker died or was held up. "
-                    "A blocking call in an `async def` holds up all of a worker's episodes: use a plain `def`.",
+                    "A blocking call in an `async def` holds up a whole worker: use a plain `def`.",
                 )
 
     def mention(self, kind: Hashable, text: str) -> None:

@@ -75,7 +75,7 @@ class Host:
         self._report(replace(done, waited=self._watch.end(order.id)))
 
     async def _grade(self, *arguments: Any) -> Any:
-        """A reward that turns out to need signals is called again on the loop's thread, a worker's main one."""
+        """A reward that turns out to need signals is called again on the loop, a worker's main thread."""
         if not self._reward_uses_signals:
             with watching_signals() as tried:
                 value = await self._call(self._code.reward, *arguments)

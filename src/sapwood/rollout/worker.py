@@ -66,7 +66,8 @@ class Worker:
     ) -> Done:
         if not self.alive:
             raise self._displaced(order)
-        done = self._orders[order.id] = asyncio.get_running_loop().create_future()
+        done: asyncio.Future[Done] = asyncio.get_running_loop().create_future()
+        self._orders[order.id] = done
         try:
             self._link.send(order)
             await self._wait(done, timeout)

@@ -53,10 +53,12 @@ def _name(function: Any) -> str | None:
     """How a later command can find a function again. A script's own would run the script."""
     if function is None or isinstance(function, str):
         return function
-    module = sys.modules.get(function.__module__) if inspect.isfunction(function) else None
-    file = getattr(module, "__file__", None)
-    if file and function.__module__ != "__main__" and getattr(module, function.__name__, None) is function:
-        return f"{file}:{function.__name__}"
+    if inspect.isfunction(function) and function.__module__ != "__main__":
+        module = sys.modules.get(function.__module__)
+        if getattr(module, function.__name__, None) is function and (
+            file := getattr(module, "__file__", None)
+        ):
+            return f"{file}:{function.__name__}"
     return FROM_PYTHON
 
 

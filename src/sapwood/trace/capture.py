@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from sapwood.contracts.episodes import Call, Message
 from sapwood.contracts.sampling import Token
@@ -81,6 +82,6 @@ class Capture:
                 spelt = self._template.decode(ids)
         text = prompt.new_text + self._template.escape(spelt)
         prompt.after.following.append(_Turn(text, nodes[len(ids)], len(prompt.messages), spelt))
-        reason = "length" if finish == "length" else "stop"
-        self.calls.append(Call(prompt.messages, reply, reason, len(prompt.ids), len(tokens)))  # type: ignore[arg-type]
+        reason: Literal["stop", "length"] = "length" if finish == "length" else "stop"
+        self.calls.append(Call(prompt.messages, reply, reason, len(prompt.ids), len(tokens)))
         return self.calls[-1]

@@ -73,7 +73,7 @@ class ChatTemplate:
     def _ids(self, text: str, continues: bool, spell_out: bool = False) -> tuple[int, ...]:
         def encode(text: str) -> tuple[int, ...]:
             options = {"add_special_tokens": False, "split_special_tokens": spell_out, "verbose": False}
-            return tuple(self._tokenizer.encode(text, **options))  # type: ignore[arg-type]
+            return tuple(self._tokenizer.encode(text, **options))
 
         # SentencePiece puts a space before the start of a text, so give it another start and cut that off.
         if continues and (spell_out or not self._control_text.match(text)):
