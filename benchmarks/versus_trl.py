@@ -10,14 +10,12 @@ from measuring import machine, matmul_rate, measure
 from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
-SAPWOOD = {
+CONTENDERS = {
+    "TRL": ["trl_steps.py"],
     "Sapwood": ["sapwood_steps.py"],
     "Sapwood, flat groups kept": ["sapwood_steps.py", "--keep-flat-groups"],
 }
-CONTENDERS = {
-    "single": {"TRL": ["trl_steps.py"], **SAPWOOD},
-    "agent": {"TRL": ["trl_steps.py"], **SAPWOOD, "TRL, head patched": ["trl_steps.py", "--patch-head"]},
-}
+PATCHED = {"TRL, head patched": ["trl_steps.py", "--patch-head"]}
 
 
 def half_trained_adapter(folder: Path) -> Path:
@@ -38,7 +36,9 @@ def main() -> None:
     parser.add_argument("--workload", choices=WORKLOADS, action="append")
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that is left out")
     parser.add_argument("--adapter", type=Path, help="where `agent` starts; trained on the spot if not given")
+    parser.add_argument("--patched", action="store_true", help="also time TRL with its output head patched")
     arguments = parser.parse_args()
+    contenders = CONTENDERS | (PATCHED if arguments.patched else {})
     versions = ", ".join(f"{name} {version(name)}" for name in ("sapwood", "trl", "torch", "transformers"))
     print(f"{machine()}; {versions}\n")
     columns = ["Workload", "Trainer", "Seconds a step", "Speed over TRL", "Peak memory", "Reward"]
@@ -50,7 +50,7 @@ def main() -> None:
             if name == "agent":
                 options += ["--adapter", arguments.adapter or half_trained_adapter(Path(scratch))]
             means, rates = {}, [matmul_rate()]
-            for trainer, (script, *flags) in CONTENDERS[name].items():
+            for trainer, (script, *flags) in contenders.items():
                 done = measure(HERE / script, *options, *flags)
                 seconds, rewards, tokens = (
                     done.result[key][1:] for key in ("seconds", "rewards", "completion_tokens")

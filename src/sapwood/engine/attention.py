@@ -81,7 +81,7 @@ def _fold(heads: Tensor) -> Tensor:
 
 
 def _unfold(rows: Tensor, group: int) -> Tensor:
-    return rows.unflatten(1, (-1, group)).transpose(0, 1)
+    return torch.unflatten(rows, 1, (-1, group)).transpose(0, 1)
 
 
 class _Recomputed(torch.autograd.Function):

@@ -43,7 +43,14 @@ class ProcessLink:
             ) from None
 
     def send(self, order: Order) -> None:
-        self._writer.write(frame(cloudpickle.dumps(order)))
+        try:
+            payload = cloudpickle.dumps(order)
+        except Exception as error:
+            problem = f"a task holds something that cannot be sent to a worker process ({error})."
+            raise InputError(
+                f"{problem} Set rollout.mode=inline, or keep it out of the task.", "tasks"
+            ) from None
+        self._writer.write(frame(payload))
 
     async def run(self, hear: Callable[[Report], None]) -> str:
         ours, theirs = socket.socketpair()

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -53,12 +52,10 @@ def _name(function: Any) -> str | None:
     """How a later command can find a function again. A script's own would run the script."""
     if function is None or isinstance(function, str):
         return function
-    if inspect.isfunction(function) and function.__module__ != "__main__":
-        module = sys.modules.get(function.__module__)
-        if getattr(module, function.__name__, None) is function and (
-            file := getattr(module, "__file__", None)
-        ):
-            return f"{file}:{function.__name__}"
+    module = inspect.getmodule(function)
+    name, file = getattr(function, "__name__", ""), getattr(module, "__file__", None)
+    if module and file and module.__name__ != "__main__" and vars(module).get(name) is function:
+        return f"{file}:{name}"
     return FROM_PYTHON
 
 
