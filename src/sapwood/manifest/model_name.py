@@ -40,7 +40,10 @@ def _check_hub(name: str) -> None:
             "Check the spelling (owner/name); a private model needs `hf auth login`."
         )
     except OSError:
-        problem = "is neither a folder nor downloaded yet, and Hugging Face is out of reach or refuses it."
+        problem = (
+            "is neither a folder nor downloaded yet, and Hugging Face did not provide it. "
+            "Check the spelling (owner/name) and the connection."
+        )
     else:
         return
     raise InputError(f'"{name}" {problem}', "model.name")
