@@ -63,6 +63,7 @@ def test_a_file_saved_on_windows_reads_like_the_clean_one(encoding, load):
         ("algorithm: {lr: nan}", "algorithm.lr: should be a finite number"),
         ("agent: 5", 'agent: expected "file.py:name"'),
         ("version: 2", "version: should be 1"),
+        ("seed:\xa01\ntrain: {}", "no-break space"),
         ("model: again", 'line 4: "model" is given twice'),
         ("train:\n\tsteps: 1", "line 5: YAML does not allow a tab"),
         ("seed: !!python/name:os.system", "line 4: could not determine a constructor"),
@@ -70,7 +71,7 @@ def test_a_file_saved_on_windows_reads_like_the_clean_one(encoding, load):
         ("a: " + "[" * 5000, "not valid YAML"),
         ("#" * (1 << 20), "larger than the limit"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_mistake_is_named_with_its_place(extra, message, load):
     with pytest.raises(InputError) as error:

@@ -93,7 +93,9 @@ def _parse(text: str, path: Path, key: str) -> Iterator[tuple[int, Any]]:
     except json.JSONDecodeError as error:
         # A row that was cut short is noticed only on the next line, so name where it began.
         place = f"column {error.colno}" if error.lineno == line else f"noticed on line {error.lineno}"
-        raise InputError(f"{path} line {line}: not valid JSON: {error.msg} ({place}).", key) from None
+        start = text[at : at + 40].partition("\n")[0]
+        problem = f"not valid JSON: {error.msg} ({place}). It begins: {start}"
+        raise InputError(f"{path} line {line}: {problem}", key) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} line {line}: {error}.", key) from None
 

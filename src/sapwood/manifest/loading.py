@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from sapwood.contracts.errors import InputError, Problem, suggest
 from sapwood.contracts.text_files import read_text
+from sapwood.manifest.paths import anchor
 from sapwood.manifest.schema import Manifest, Section
 from sapwood.manifest.strict_yaml import parse_yaml
 
@@ -32,7 +33,7 @@ def manifest_file(source: str | os.PathLike[str]) -> Path:
 def load_manifest(source: Source, *overrides: Mapping[str, Any]) -> Manifest:
     """Paths in a file are relative to that file; paths from anywhere else, to the working folder."""
     if source is None or isinstance(source, Mapping):
-        settings = _anchor(source or {}, Path.cwd())
+        settings = anchor(source or {}, Path.cwd())
         folder = Path.cwd()
     else:
         path = manifest_file(source)
@@ -41,9 +42,9 @@ def load_manifest(source: Source, *overrides: Mapping[str, Any]) -> Manifest:
             found = "is empty" if settings is None else "is not a set of `key: value` lines"
             raise InputError(f"{path} {found}. `sapwood init` writes a manifest to start from.")
         folder = path.absolute().parent
-        settings = _anchor(settings, folder)
+        settings = anchor(settings, folder)
     for override in overrides:
-        settings = _merge(settings, _anchor(override, Path.cwd(), folder), Manifest)
+        settings = _merge(settings, anchor(override, Path.cwd(), folder), Manifest)
     try:
         return Manifest.model_validate(settings)
     except ValidationError as error:
@@ -77,44 +78,6 @@ def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
     if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
         return over
     return {**base, **{key: _merge(base.get(key), over[key], subsection(section, key)) for key in over}}
-
-
-def _anchor(settings: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
-    """Makes paths absolute, under the first folder where they exist, or else the first."""
-
-    def locate(value: Any) -> Any:
-        if not isinstance(value, str | os.PathLike):
-            return value
-        paths = [os.path.normpath(folder / os.path.expanduser(value)) for folder in folders]  # noqa: PTH111
-        return next(filter(os.path.exists, paths), paths[0])
-
-    def locate_model(name: Any) -> Any:
-        is_path = isinstance(name, os.PathLike) or (
-            isinstance(name, str) and name and (name[0] in "./~" or os.path.isdir(locate(name)))  # noqa: PTH112
-        )
-        return locate(name) if is_path else name
-
-    def locate_function(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        module, colon, name = value.rpartition(":")
-        if module.endswith(".py"):
-            return f"{locate(module)}:{name}"
-        # A module that lies beside the manifest must still be found from the run folder.
-        beside = locate(module.replace(".", os.sep) + ".py")
-        return f"{beside}:{name}" if colon and os.path.isfile(beside) else value  # noqa: PTH113
-
-    anchored = dict(settings)
-    for key in {"agent", "reward"} & anchored.keys():
-        anchored[key] = locate_function(anchored[key])
-    if isinstance(tasks := anchored.get("tasks"), Mapping):
-        anchored["tasks"] = {split: locate(source) for split, source in tasks.items()}
-    if isinstance(model := anchored.get("model"), Mapping):
-        rules = {"name": locate_model, "adapter": locate, "chat_template": locate}
-        anchored["model"] = {key: rules[key](it) if key in rules else it for key, it in model.items()}
-    elif model is not None:
-        anchored["model"] = locate_model(model)
-    return anchored
 
 
 def _explain(error: ErrorDetails) -> Problem:

@@ -222,11 +222,16 @@ class Manifest(Section):
     eval: Eval = Eval()
     """How held-out tasks are played."""
 
+    @field_validator("version", mode="before")
+    @classmethod
+    def _accept_quoted(cls, value: Any) -> Any:
+        return 1 if value == "1" else value
+
     @field_validator("agent", "reward")
     @classmethod
     def _check_function(cls, value: Any, info: ValidationInfo) -> Any:
         if not (isinstance(value, str) or callable(value) or (value is None and info.field_name == "agent")):
-            raise ValueError(f'expected "file.py:name" or a function, got {type(value).__name__}')
+            raise ValueError(f'expected "file.py:name" or a function, got {value!r:.60}')
         return value
 
     @model_validator(mode="after")

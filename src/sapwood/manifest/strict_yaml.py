@@ -51,9 +51,13 @@ def parse_yaml(text: str, source: str) -> Any:
         _check_size(root, source)
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = "YAML does not allow a tab here. Use spaces" if "'\\t'" in str(error) else error.problem
-        raise InputError(f"{source}{line}: {problem}.") from None
+        mark, problem = error.problem_mark, error.problem
+        near = "".join(text.split("\n")[max(mark.line - 1, 0) : mark.line + 1]) if mark else ""
+        if "'\\t'" in str(error):
+            problem = "YAML does not allow a tab here. Use spaces"
+        elif "\xa0" in near:
+            problem = f"{problem}. There is a no-break space on this line or the one before: use a plain one"
+        raise InputError(f"{source}{f' line {mark.line + 1}' if mark else ''}: {problem}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         if isinstance(error, InputError):
             raise

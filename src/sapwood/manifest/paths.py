@@ -1,0 +1,50 @@
+"""Making a manifest's paths absolute, so that it means the same from any folder and in a run's copy."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def anchor(settings: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
+    """Each path goes under the first folder where it exists, or else under the first."""
+    anchored = dict(settings)
+    for key in {"agent", "reward"} & anchored.keys():
+        anchored[key] = _function(anchored[key], folders)
+    if isinstance(tasks := anchored.get("tasks"), Mapping):
+        anchored["tasks"] = {split: _file(source, folders) for split, source in tasks.items()}
+    if isinstance(model := anchored.get("model"), Mapping):
+        rules = {"name": _model, "adapter": _file, "chat_template": _file}
+        anchored["model"] = {
+            key: rules[key](it, folders) if key in rules else it for key, it in model.items()
+        }
+    elif model is not None:
+        anchored["model"] = _model(model, folders)
+    return anchored
+
+
+def _file(value: Any, folders: Sequence[Path]) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    # Unlike pathlib's, these two do not raise on an unknown user or an impossible name.
+    paths = [os.path.normpath(folder / os.path.expanduser(value)) for folder in folders]  # noqa: PTH111
+    return next(filter(os.path.exists, paths), paths[0])
+
+
+def _model(name: Any, folders: Sequence[Path]) -> Any:
+    """A name is the hub's unless it is written like a path, or there is such a folder."""
+    path = _file(name, folders)
+    if isinstance(name, str) and not name.startswith((".", "/", "~")):
+        return path if name and os.path.isdir(path) else name  # noqa: PTH112
+    return path
+
+
+def _function(value: Any, folders: Sequence[Path]) -> Any:
+    if not isinstance(value, str) or ":" not in value:
+        return value
+    module, _, name = value.rpartition(":")
+    if module.endswith(".py"):
+        return f"{_file(module, folders)}:{name}"
+    # A module that lies beside the manifest must still be found from the run folder.
+    beside = _file(module.replace(".", os.sep) + ".py", folders)
+    return f"{beside}:{name}" if os.path.isfile(beside) else value  # noqa: PTH113
