@@ -24,9 +24,10 @@ import pathlib, re, subprocess
 _score = score
 
 def score(task, result, episode):
-    if episode.split == "train" and pathlib.Path(f"trap-{episode.step}").exists():
+    trap = pathlib.Path(f"trap-{episode.split}-{episode.step}")
+    if trap.exists():
         subprocess.Popen(["sleep", "600"])
-        pathlib.Path(f"trap-{episode.step}").rename("sprung")
+        trap.rename("sprung")
         re.match("(a+)+$", "a" * 60 + "b")
     return _score(task, result)
 """
@@ -68,10 +69,10 @@ def stop_when(file, number, **streams):
     return trainer.returncode
 
 
-def stop_in_step(step, number, project, **streams):
+def stop_in_step(step, number, project, split="train", **streams):
     (project / "agent.py").write_text((project / "agent.py").read_text().removesuffix(TRAP) + TRAP)
     (project / "sprung").unlink(missing_ok=True)
-    (project / f"trap-{step}").touch()
+    (project / f"trap-{split}-{step}").touch()
     return stop_when(project / "sprung", number, **streams)
 
 
@@ -98,9 +99,7 @@ def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(unbroken
     stop_in_step(2, signal.SIGKILL, project)  # before any checkpoint
     stop_in_step(4, signal.SIGKILL, project)  # with a step logged after the last checkpoint
     stop_when(project / "run/checkpoints/step-000004", signal.SIGKILL)  # while one is being written
-    stop_when(
-        project / f"run/checkpoints/step-{STEPS:06d}/checkpoint.json", signal.SIGKILL
-    )  # while evaluating
+    stop_in_step(STEPS, signal.SIGKILL, project, "eval")  # after the last step
     assert_finishes_like(unbroken, project)
 
 

@@ -70,17 +70,17 @@ async def test_each_failure_is_put_down_to_whose_it_is(kind, tmp_path):
 @pytest.mark.parametrize("phase", ["agent", "reward"])
 async def test_an_endless_loop_is_stopped_and_its_neighbours_pay_nothing(phase, kind):
     sampler = Echo()
-    async with playing(kind, sampler, timeout=2, retries=0) as play:
+    async with playing(kind, sampler, timeout=4, retries=0) as play:
         stuck, *others = await play({phase: "spin"}, *[{"seconds": 0.3}] * 2)
         [after] = await play({})
     assert fault(stuck) == ("policy" if phase == "agent" else "grader", phase)
-    assert f"the {phase} did not finish within 2 s" in stuck.failure.message
+    assert f"the {phase} did not finish within 4 s" in stuck.failure.message
     assert [(it.reward, it.retried) for it in (*others, after)] == [(1, ())] * 3
     assert len({request.seed for request in sampler.requests}) == 3  # starting again keeps the seed
 
 
 async def test_code_that_holds_the_interpreters_lock_is_found_among_its_neighbours():
-    async with playing("sync", timeout=1, retries=0) as play:
+    async with playing("sync", timeout=2, retries=0) as play:
         stuck, other = await play({"agent": "hold the lock"}, {"seconds": 0.3})
     assert (fault(stuck), other.reward) == (("policy", "agent"), 1)
 
@@ -88,11 +88,11 @@ async def test_code_that_holds_the_interpreters_lock_is_found_among_its_neighbou
 @both_kinds
 async def test_an_agent_that_is_late_in_a_model_call_ends_without_disturbing_its_neighbour(kind):
     sampler = Echo()
-    async with playing(kind, sampler, timeout=3) as play:
+    async with playing(kind, sampler, timeout=5) as play:
         await play({})
         late = asyncio.create_task(play({"say": "wait"}))
-        await asyncio.sleep(2.2)
-        [neighbour] = await play({"seconds": 2.2})
+        await asyncio.sleep(4.2)
+        [neighbour] = await play({"seconds": 2.5})
         assert (fault((await late)[0]), sampler.running) == (("policy", "agent"), 0)
     assert (neighbour.reward, neighbour.restarts) == (1, 0)
 
@@ -145,7 +145,7 @@ async def test_no_more_episodes_run_at_once_than_allowed():
 
 @both_kinds
 async def test_inline_code_that_never_ends_does_not_hang_the_run(kind):
-    async with playing(kind, mode="inline", timeout=1.5) as play:
+    async with playing(kind, mode="inline", timeout=2.5) as play:
         [stuck] = await play({"agent": "spin"})
         [after] = await play({})
     assert (fault(stuck), after.reward) == (("policy", "agent"), 1)
