@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -202,3 +203,10 @@ def test_an_earlier_checkpoint_can_be_evaluated_and_a_policy_serves_threads(proj
     policy = sapwood.load(run)
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(policy.chat, "abcd")) == list(map(policy.chat, "abcd"))
+
+
+def test_a_run_resumes_after_the_adapter_it_started_from_is_gone(project):
+    start = sapwood.train(project, train={"steps": 1}, **INLINE).checkpoint
+    run = sapwood.train(project, model={"adapter": start}, train={"steps": 1}, **INLINE)
+    shutil.rmtree(start)
+    assert sapwood.train(run, resume=True, train={"steps": 2}, **INLINE).result.steps == 2

@@ -18,8 +18,13 @@ class Engine:
     learner: BuiltinLearner
 
 
-async def start_engine(manifest: Manifest, files: ModelFiles, checkpoint: Path | None = None) -> Engine:
-    """Loads the model, and publishes its first weights, or a checkpoint's, as version 0."""
+async def start_engine(
+    manifest: Manifest, files: ModelFiles, checkpoint: Path | None = None, *, resume: bool = False
+) -> Engine:
+    """Loads the model, and publishes its first weights, or a checkpoint's, as version 0.
+
+    `resume` also restores the checkpoint's optimizer.
+    """
 
     def build() -> Engine:
         backbone, adapter = Backbone(files), None
@@ -28,10 +33,12 @@ async def start_engine(manifest: Manifest, files: ModelFiles, checkpoint: Path |
             if manifest.model.adapter and not checkpoint:
                 load_adapter(adapter, Path(manifest.model.adapter))
         learner = BuiltinLearner(backbone, adapter, manifest.train.micro_batch_tokens)
-        if checkpoint:
-            learner.load_weights(checkpoint)
         return Engine(BuiltinSampler(backbone, manifest.sampler), learner)
 
     engine = await compute(build)
+    if checkpoint:
+        await (
+            engine.learner.load(checkpoint) if resume else compute(engine.learner.load_weights, checkpoint)
+        )
     await engine.learner.publish(0)
     return engine

@@ -40,9 +40,8 @@ async def train(inputs: Inputs, folder: RunFolder, resume: bool, display: Displa
         resume = False
     checkpoint = _resume_point(inputs, folder) if resume else None
     step = checkpoint.step if checkpoint else 0
-    async with _started(inputs, display) as (games, learner):
-        if checkpoint:
-            await learner.load(checkpoint.path)
+    weights = checkpoint.path if checkpoint else None
+    async with _started(inputs, display, weights, resume=resume) as (games, learner):
         # The folder is touched only now that nothing in the input can still turn out to be wrong.
         if resume:
             folder.rewind(step)
@@ -85,7 +84,7 @@ async def check_user_code(manifest: Manifest) -> None:
 
 @asynccontextmanager
 async def _started(
-    inputs: Inputs, display: Display, checkpoint: Path | None = None
+    inputs: Inputs, display: Display, checkpoint: Path | None, *, resume: bool = False
 ) -> AsyncIterator[tuple[Games, Learner]]:
     """Starts the workers, the model and the gateway, so that the quickest to find a mistake goes first."""
     manifest = inputs.manifest
@@ -101,7 +100,7 @@ async def _started(
 
         files = await asyncio.to_thread(open_model, manifest.model)
         await asyncio.to_thread(inputs.check_prompt_lengths, files.template, files.context)
-        engine = await start_engine(manifest, files, checkpoint)
+        engine = await start_engine(manifest, files, checkpoint, resume=resume)
         if engine.sampler.context < files.context:
             await asyncio.to_thread(inputs.check_prompt_lengths, files.template, engine.sampler.context)
         gateway = Gateway(manifest.model.name)
