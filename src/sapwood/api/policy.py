@@ -13,7 +13,7 @@ from sapwood.contracts.errors import InputError, Refused
 from sapwood.contracts.sampling import Sampler
 from sapwood.contracts.seeds import derive_seed
 from sapwood.gateway.chat import Chat, ChatSettings
-from sapwood.gateway.openai_chat import parse_request, plain_messages
+from sapwood.gateway.openai_chat import checked_messages
 from sapwood.manifest.loading import RUN_MANIFEST, load_manifest
 from sapwood.rollout.prompt_agent import prompt_messages
 from sapwood.runs.results import Run
@@ -40,7 +40,7 @@ class Policy:
             max_tokens=max_tokens or self._settings.max_tokens,
         )
         try:
-            checked = plain_messages(parse_request({"messages": prompt_messages({"prompt": messages})}))
+            checked = checked_messages(prompt_messages(messages))
             with self._turn:
                 [choice] = run_to_end(Chat(self._sampler, self._template, settings).complete(checked))
         except Refused as refusal:

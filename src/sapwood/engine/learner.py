@@ -139,9 +139,8 @@ class BuiltinLearner:
     def _step(self, adam: AdamStep) -> float:
         norm = self._optimizer.step(adam)
         if not self.adapter and math.isfinite(norm) and (before := self._backbone.published.get(self._name)):
-            self._publish(
-                before.version + 1
-            )  # the sampler has these very weights, so its cache is already old
+            # The sampler has these very weights, so its cache is already old.
+            self._publish(before.version + 1)
         return norm
 
     def _publish(self, version: int) -> None:

@@ -100,13 +100,14 @@ def parse_request(body: bytes | dict[str, Any]) -> ChatRequest:
     return request
 
 
-def plain_messages(request: ChatRequest) -> list[Message]:
-    return [message.plain() for message in request.messages]
+def checked_messages(messages: Any) -> list[Message]:
+    """Messages that did not come over HTTP, held to the same rules."""
+    return [message.plain() for message in parse_request({"messages": messages}).messages]
 
 
 async def respond(request: ChatRequest, chat: Chat, model: str) -> dict[str, Any]:
     choices = await chat.complete(
-        plain_messages(request),
+        [message.plain() for message in request.messages],
         max_tokens=request.max_completion_tokens or request.max_tokens,
         stop=[stop for stop in request.stop or () if stop],
         n=request.n or 1,

@@ -6,11 +6,12 @@ from sapwood.contracts.episodes import Task
 from sapwood.rollout.llm import LLM
 
 
-def prompt_messages(task: Task) -> Any:
-    prompt = task["prompt"]
+def prompt_messages(prompt: Any) -> Any:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 async def send_prompt(task: Task, llm: LLM) -> str | None:
-    reply = await llm.async_openai().chat.completions.create(model=llm.model, messages=prompt_messages(task))
+    reply = await llm.async_openai().chat.completions.create(
+        model=llm.model, messages=prompt_messages(task["prompt"])
+    )
     return reply.choices[0].message.content

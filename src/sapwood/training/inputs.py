@@ -7,7 +7,7 @@ from sapwood.contracts.episodes import Message, Split
 from sapwood.contracts.errors import InputError, Problem, Refused
 from sapwood.data.tasks import TaskSet, read_tasks
 from sapwood.gateway.chat import checked_prompt
-from sapwood.gateway.openai_chat import parse_request, plain_messages
+from sapwood.gateway.openai_chat import checked_messages
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.schema import Manifest
 from sapwood.rollout.prompt_agent import prompt_messages
@@ -26,7 +26,9 @@ class Inputs:
 
     def check_prompt_lengths(self, template: ChatTemplate, context: int) -> None:
         """What a user's own agent will send cannot be known beforehand."""
-        for tasks in self.tasks.values() if self.manifest.agent is None else ():
+        if self.manifest.agent is not None:
+            return
+        for tasks in self.tasks.values():
             for index, messages in enumerate(_prompts(tasks)):
                 try:
                     checked_prompt(Capture(template), messages, context)
@@ -49,8 +51,8 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
                 raise InputError("this run's tasks were given in Python. Give them again.", f"tasks.{split}")
             if source is not None:
                 tasks[split] = read_tasks(source, f"tasks.{split}")
-                for _ in _prompts(tasks[split]) if manifest.agent is None else ():
-                    pass
+                if manifest.agent is None:
+                    _prompts(tasks[split])
         except InputError as error:
             problems += error.problems
     try:
@@ -73,14 +75,17 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
             yield Problem(key, f"this run's {key} was given in Python. Give it again, as {key}=file.py:name.")
 
 
-def _prompts(tasks: TaskSet) -> Iterator[list[Message]]:
+def _prompts(tasks: TaskSet) -> list[list[Message]]:
+    """Raises InputError at the first task without a usable prompt."""
+    prompts = []
     for index, task in enumerate(tasks.rows):
         if "prompt" not in task:
             found = ", ".join(map(str, task)) or "nothing"
             problem = f'no "prompt" field (found: {found}). Add one, or name an agent in the manifest.'
             raise InputError(f"{tasks.where(index)}: {problem}", tasks.key)
         try:
-            yield plain_messages(parse_request({"messages": prompt_messages(task)}))
+            prompts.append(checked_messages(prompt_messages(task["prompt"])))
         except Refused as refusal:
             problem = f'"prompt" should be text or a list of chat messages. {refusal}'
             raise InputError(f"{tasks.where(index)}: {problem}", tasks.key) from None
+    return prompts
