@@ -4,18 +4,31 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from sapwood.contracts.messages import Message, ToolCall, assistant_message
+
 Task = dict[str, Any]
-Message = dict[str, str]
 Split = Literal["train", "eval"]
 Fault = Literal["policy", "plumbing", "grader"]
 Phase = Literal["agent", "reward"]
 OWNERS: Mapping[Phase, Fault] = {"agent": "policy", "reward": "grader"}
 """Whose fault a failure in each phase is, unless it is the plumbing's."""
+DEFAULT_ROLE = "agent"
+ROLE_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A reply that was sampled under a grammar. Replaying it gives the tokens that each draw was among."""
+
+    grammar: str
+    tokens: tuple[int, ...]
+    nodes: tuple[int, ...]
+    """Each token's node, or -1 where an earlier reply had sampled that node, and so gave its log-prob."""
 
 
 @dataclass(frozen=True)
 class Trace:
-    """An episode's token tree. Nodes are numbered so that a parent comes before its children."""
+    """One role's token tree. Nodes are numbered so that a parent comes before its children."""
 
     tokens: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()
@@ -24,10 +37,13 @@ class Trace:
     """The nodes that the policy sampled. The next two fields run beside this one."""
     logprobs: tuple[float, ...] = ()
     versions: tuple[int, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
 
     @property
     def branches(self) -> int:
-        return len(self.tokens) - len(set(self.parents) - {-1})
+        """The sequences that the model read. A reply's last token is not read, and so makes none."""
+        read = set(self.parents) - {-1}
+        return len(read - {self.parents[node] for node in read})
 
 
 @dataclass(frozen=True)
@@ -36,9 +52,17 @@ class Call:
 
     messages: tuple[Message, ...]
     reply: str
-    finish_reason: Literal["stop", "length"]
+    """Its text, without reasoning and tool calls."""
+    finish_reason: Literal["stop", "length", "tool_calls"]
     prompt_tokens: int
     reply_tokens: int
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    role: str = DEFAULT_ROLE
+
+    @property
+    def message(self) -> Message:
+        return assistant_message(self.reply, self.reasoning, self.tool_calls)
 
 
 @dataclass(frozen=True)
@@ -54,7 +78,7 @@ class Episode:
         """The conversation as the last call left it."""
         if not self.calls:
             return []
-        return [*self.calls[-1].messages, {"role": "assistant", "content": self.calls[-1].reply}]
+        return [*self.calls[-1].messages, self.calls[-1].message]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,12 @@ class SampleRequest:
     stop_strings: tuple[str, ...] = ()
     adapter: str | None = DEFAULT_ADAPTER
     """The name that weights were published under, or None for the base model."""
+    grammar: str | None = None
+    """In llguidance's Lark. Tokens are drawn among those that it allows, and log-probs are over those."""
+    top_p: float = 1.0
+    top_k: int | None = None
+    """These two narrow the draw and leave log-probs as they are, so they are not for training."""
+    top_logprobs: int = 0
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Token:
     logprob: float
     version: int
     finish: Finish | None = None
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest ids and their log-probs, as many as were asked for and allowed."""
 
 
 class Sampler(Protocol):

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from sapwood.contracts.episodes import Task
+from sapwood.contracts.episodes import ROLE_NAME, Task
 
 # Python callers may pass the thing itself where a file gives its name. The JSON Schema is the file's.
 _NAME_IN_A_FILE = GetPydanticSchema(
@@ -78,6 +78,12 @@ class Model(Section):
     """The most tokens in a prompt and its reply; null is the model's own limit."""
     chat_template: str | None = None
     """A Jinja file to use in place of the model's chat template."""
+    chat_template_kwargs: dict[str, bool | int | float | str] = {}
+    """Variables for the chat template, such as `enable_thinking`."""
+    base_url: str | None = Field(default=None, pattern=r"^https?://")
+    """For evaluation only: an OpenAI-compatible endpoint that serves `name`, in place of local weights."""
+    api_key_env: str = "OPENAI_API_KEY"
+    """The environment variable that holds the endpoint's key."""
     attention: Literal["auto", "tree", "plain"] = "auto"
     """tree computes shared tokens once; plain takes one sequence at a time; auto is tree where it fits."""
 
@@ -131,6 +137,20 @@ class Tasks(Section):
         return value
 
 
+class Command(Section):
+    command: list[str] = Field(min_length=1)
+    """A program and its arguments. It gets the task as JSON on stdin, and prints the result."""
+    folder: str | None = None
+    """Where it runs; null is the manifest's folder."""
+
+
+class Role(Section):
+    adapter: Literal["shared", "own"] = "shared"
+    """Train the run's one adapter together with other roles, or one of this role's own."""
+    frozen: bool = False
+    """Answer with the weights that the run began with, and never train."""
+
+
 class Sampling(Section):
     max_tokens: int = Field(default=256, ge=1)
     """The most tokens in one reply. An agent may ask for fewer."""
@@ -162,6 +182,8 @@ class RolloutSettings(Section):
     """Seconds that the reward has, if not `timeout`."""
     max_turns: int = Field(default=100, ge=1)
     """The most model calls in one episode."""
+    history: Literal["template", "linear"] = "template"
+    """Where the chat template rewrites earlier turns, follow it and branch, or keep them as sampled."""
     retries: int = Field(default=2, ge=0, le=100)
     """Fresh attempts at an episode whose plumbing failed."""
     failure_reward: float | None = None
@@ -192,6 +214,8 @@ class Eval(Section):
     """Episodes for each held-out task."""
     temperature: float | None = Field(default=None, ge=0, le=100)
     """The temperature in evaluation; null is `sampling.temperature`."""
+    pass_reward: float = 1.0
+    """The least reward that counts as a pass in pass@k."""
 
 
 class Manifest(Section):
@@ -211,6 +235,8 @@ class Manifest(Section):
     """`file.py:name` of a function (task, llm) -> result; null sends each task's `prompt` once."""
     reward: Function
     """`file.py:name` of a function (task, result) -> number, with an optional third argument, episode."""
+    roles: dict[Annotated[str, Field(pattern=f"^{ROLE_NAME}$")], Role] = {}
+    """The roles that `llm.role(name)` may name. With none listed, any name will do, on the shared adapter."""
     sampling: Sampling = Sampling()
     """How replies are sampled."""
     sampler: SamplerSettings = SamplerSettings()
