@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-install lint bench constraints
+.PHONY: demo test test-outside test-install lint bench constraints
 
 demo: $(VENV)/.installed
 	$(BIN)/sapwood train src/sapwood/examples/calculator
 
 test: $(VENV)/.installed
 	$(BIN)/pytest
+
+test-outside: $(VENV)/.outside
+	$(BIN)/pytest -m outside
 
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -m install
@@ -31,4 +34,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Sapwood needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+$(VENV)/.outside: $(VENV)/.installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,outside]'
 	@touch $@
