@@ -3,7 +3,9 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import transformers
 from tiny import make_tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from sapwood.contracts.sampling import Token
 from sapwood.gateway.server import Gateway
@@ -12,6 +14,40 @@ from sapwood.trace.template import ChatTemplate
 TOKENIZER = make_tokenizer()
 TEMPLATE = ChatTemplate(TOKENIZER)
 END = TOKENIZER.eos_token_id
+FULL_SOURCE = """\
+{%- if tools %}{{ '<|im_start|>tools\\n' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
+{%- for m in messages %}
+    {{- '<|im_start|>' + m.role + '\\n' }}
+    {%- if m.reasoning_content %}{{ '<think>' + m.reasoning_content + '</think>' }}{% endif %}
+    {{- m.content }}
+    {%- for call in m.tool_calls or [] %}
+        {{- '\\n' if m.content or not loop.first }}
+        {{- '<tool_call>\\n' + call.function | tojson + '\\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\\n' }}
+    {{- '<think></think>' if enable_thinking is false or reasoning_effort == 'none' }}
+{%- endif %}"""
+
+
+def byte_tokenizer(template, controls=("<|endoftext|>", "<|im_start|>", "<|im_end|>"), ordinary=(), **names):
+    """A token for each byte and for a few pairs, then the special `controls` and other added tokens."""
+    merges = [("h", "i"), ("o", "k"), ("Ċ", "Ċ"), ("Ġ", "a"), ("e", "r"), ('"', ":")]
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, merges))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(list(controls))
+    core.add_tokens(list(ordinary))
+    names = {"eos_token": controls[-1], **names}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names)
+
+
+FULL = ChatTemplate(
+    byte_tokenizer(FULL_SOURCE, ordinary=["<think>", "</think>", "<tool_call>", "</tool_call>"])
+)
 
 
 def ids(text):
@@ -47,6 +83,38 @@ class Echo:
                 whole[: request.max_tokens], "stop_id" if len(whole) <= request.max_tokens else "length"
             ):
                 yield token
+        finally:
+            self.running -= 1
+
+
+class Script:
+    """Says each text in turn, and then the last for ever. A list of ids is said as it is, with no stop id."""
+
+    context = 8192
+
+    def __init__(self, *texts, template=FULL):
+        self.texts = list(texts)
+        self.requests = []
+        self.running = 0
+        self._vocabulary = template.vocabulary
+
+    async def stream(self, request):
+        self.requests.append(request)
+        said = self.texts.pop(0) if len(self.texts) > 1 else self.texts[0]
+        if isinstance(said, str):
+            said = [*self._vocabulary.encode(said), self._vocabulary.tokenizer.eos_token_id]
+        self.running += 1
+        try:
+            for count, id in enumerate(said, 1):
+                await asyncio.sleep(0)
+                finish = "length" if count in (request.max_tokens, len(said)) else None
+                if any(stop in self._vocabulary.decode(said[:count]) for stop in request.stop_strings):
+                    finish = "stop_string"
+                finish = "stop_id" if id in request.stop_ids else finish
+                top = tuple((id + rank, -0.5 - rank) for rank in range(request.top_logprobs))
+                yield Token(id, -0.5, 0, finish, top)
+                if finish:
+                    return
         finally:
             self.running -= 1
 

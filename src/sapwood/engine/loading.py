@@ -44,7 +44,7 @@ def open_model(settings: Model) -> ModelFiles:
         fix = "Choose an instruction-tuned model, or set model.chat_template to a Jinja file."
         raise InputError(f"{settings.name} has no chat template. {fix}", "model.name")
     try:
-        template = ChatTemplate(tokenizer, _stop_ids(settings.name, config))
+        template = ChatTemplate(tokenizer, _stop_ids(settings.name, config), settings.chat_template_kwargs)
     except Refused as refusal:
         raise InputError(str(refusal), "model.chat_template") from None
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_CONTEXT

@@ -1,20 +1,27 @@
-"""The one internal chat call, which every wire format is translated to."""
+"""The internal call, answered by a sampler. In training it keeps every token that reached the agent."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Sequence
+import re
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from sapwood.contracts.episodes import Call, Message
-from sapwood.contracts.errors import Refused
+from sapwood.contracts.episodes import Call, Trace
+from sapwood.contracts.errors import Refused, suggest
+from sapwood.contracts.messages import Message, Tool
 from sapwood.contracts.sampling import DEFAULT_ADAPTER, Sampler, SampleRequest, Token
 from sapwood.contracts.seeds import derive_seed
-from sapwood.trace.capture import Capture, Prompt
-from sapwood.trace.template import ChatTemplate
+from sapwood.gateway.calls import Ask, Delta, Event, Finished, Logprob, Started
+from sapwood.trace.bridge import Bridge, History, Prompt, overflow
+from sapwood.trace.capture import Capture
+from sapwood.trace.dialects import TOOL_NAME
+from sapwood.trace.grammar import Demand, write_grammar
+from sapwood.trace.template import ChatTemplate, Setting
+from sapwood.trace.transcribing import Transcriber
 
-# No token is this long on average, so text past it is refused without the cost of encoding it.
-_MOST_CHARACTERS_A_TOKEN = 64
+SERVER_MEMORY_TOKENS = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -26,70 +33,187 @@ class ChatSettings:
     temperature: float = 1.0
     stop: tuple[str, ...] = ()
     max_turns: int | None = None
-    adapter: str | None = DEFAULT_ADAPTER
+    adapters: Mapping[str, str | None] | None = None
+    """The roles that there are, and the name of each one's weights. None puts any role on the default."""
+    history: History = "template"
+    serving: bool = False
+    """These settings are then only defaults, and nothing is kept for training."""
 
 
-@dataclass(frozen=True)
-class Choice:
-    call: Call
-    tokens: Sequence[Token]
-
-
-class Chat:
-    """Answers one episode's calls, and keeps their tokens."""
-
+class SampledChat:
     def __init__(self, sampler: Sampler, template: ChatTemplate, settings: ChatSettings) -> None:
-        self.template = template
         self.settings = settings
-        self.capture = Capture(template)
-        self._sampler = sampler
+        self.calls: list[Call] = []
+        self._sampler, self._template = sampler, template
+        memory = SERVER_MEMORY_TOKENS if settings.serving else None
+        self._bridge = Bridge(template, sampler.context, settings.history, memory)
+        self._captures: dict[str, Capture] = defaultdict(Capture)
         self._asked: Counter[int] = Counter()
 
-    async def complete(
-        self, messages: Sequence[Message], max_tokens: int | None = None, stop: Sequence[str] = (), n: int = 1
-    ) -> list[Choice]:
-        """Samples `n` replies. A call that is cancelled leaves nothing to train on."""
-        settings, context = self.settings, self._sampler.context
-        if settings.max_turns and self._asked.total() >= settings.max_turns:
-            message = f"This episode has used its {settings.max_turns} calls (rollout.max_turns)."
-            raise Refused(message, "max_turns_exceeded")
-        prompt = checked_prompt(self.capture, messages, context)
-        # A call is known by its prompt and how often that was asked, not by when it arrived, so that
-        # parallel calls get the same seeds in every run.
-        call = derive_seed(*prompt.ids)
-        self._asked[call] += 1
-        stop = (*settings.stop, *stop)
-        requests = [
-            SampleRequest(
-                prompt=prompt.ids,
-                max_tokens=min(settings.max_tokens, max_tokens or context, context - len(prompt.ids)),
-                temperature=settings.temperature,
-                seed=derive_seed(settings.seed, call, self._asked[call], sample),
-                stop_ids=self.template.stop_ids,
-                stop_strings=stop,
-                adapter=settings.adapter,
+    def traces(self) -> dict[str, Trace]:
+        return {role: capture.trace() for role, capture in self._captures.items()}
+
+    def count(self, ask: Ask) -> int:
+        return len(self._prompt(ask).ids)
+
+    def overruled(self, ask: Ask) -> Iterator[str]:
+        return iter(()) if self.settings.serving else overruled(ask, self.settings)
+
+    async def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
+        prompt, tools = self._prompt(ask), _callable_tools(ask)
+        _check_length(prompt, self._sampler.context)
+        requests = self._requests(ask, prompt, self._grammar(ask, prompt, tools))
+        choices = [Transcriber(self._template, prompt, tools, request.stop_strings) for request in requests]
+        yield Started(len(prompt.ids))
+        async with aclosing(_merged([self._sampler.stream(request) for request in requests])) as tokens:
+            async for index, token in tokens:
+                words = choices[index].add(token)
+                logprobs = (
+                    () if ask.logprobs is None or token.finish == "stop_id" else (self._logprob(token),)
+                )
+                if words.reasoning or words.content or logprobs:
+                    yield Delta(index, words.reasoning, words.content, logprobs)
+        calls = tuple(self._keep(ask.role, prompt, choice, requests[0].grammar) for choice in choices)
+        yield Finished(calls, tuple(choice.stop_string for choice in choices))
+
+    def _prompt(self, ask: Ask) -> Prompt:
+        if ask.prompt is not None:
+            return self._bridge.completion(ask.prompt)
+        setting = Setting(ask.tools, self._template.options(ask.template_options, ask.thinking))
+        return self._bridge.chat(ask.messages, setting, ask.prefill)
+
+    def _grammar(self, ask: Ask, prompt: Prompt, tools: Sequence[Tool]) -> str | None:
+        limits_calls = ask.tool_choice != "auto" or not ask.parallel_tool_calls or len(tools) < len(ask.tools)
+        if ask.schema is None and not (ask.tools and (limits_calls or any(tool.strict for tool in tools))):
+            return None
+        demand = Demand(tools, ask.tool_choice == "required", ask.parallel_tool_calls, ask.schema)
+        if prompt.prefill and (demand.must_call or demand.schema is not None):
+            raise Refused(
+                "A prefilled reply cannot also be held to a schema or made to call a tool.", param="messages"
             )
-            for sample in range(n)
-        ]
-        replies = await asyncio.gather(*map(self._sample, requests))
-        return [Choice(self.capture.record(prompt, tokens, stop), tokens) for tokens in replies]
+        return write_grammar(self._template, prompt.stage, demand)
 
-    async def _sample(self, request: SampleRequest) -> list[Token]:
-        async with aclosing(self._sampler.stream(request)) as stream:
-            return [token async for token in stream]
+    def _requests(self, ask: Ask, prompt: Prompt, grammar: str | None) -> list[SampleRequest]:
+        settings, room = self.settings, self._sampler.context - len(prompt.ids)
+        if settings.adapters is not None and ask.role not in settings.adapters:
+            raise Refused(
+                f'There is no role "{ask.role}". {suggest(ask.role, settings.adapters)}', "unknown_role"
+            )
+        request = SampleRequest(
+            prompt=prompt.ids,
+            max_tokens=min(settings.max_tokens, ask.max_tokens or room, room),
+            temperature=settings.temperature,
+            stop_ids=self._template.stop_ids,
+            stop_strings=tuple(filter(None, (*settings.stop, *ask.stop))),
+            adapter=DEFAULT_ADAPTER if settings.adapters is None else settings.adapters[ask.role],
+            grammar=grammar,
+            top_logprobs=ask.logprobs or 0,
+        )
+        if settings.serving:
+            seed = secrets.randbits(63) if ask.seed is None else ask.seed
+            request = replace(
+                request,
+                max_tokens=min(ask.max_tokens or settings.max_tokens, room),
+                temperature=settings.temperature if ask.temperature is None else ask.temperature,
+                top_p=1.0 if ask.top_p is None else ask.top_p,
+                top_k=ask.top_k if ask.top_k and ask.top_k > 0 else None,
+            )
+        else:
+            check_turns(self._asked.total(), settings)
+            # A call is known by its prompt and how often that was asked, not by when it arrived, so that
+            # parallel calls get the same seeds in every run.
+            call = derive_seed(ask.role, hash(prompt.ids))
+            self._asked[call] += 1
+            seed = derive_seed(settings.seed, call, self._asked[call])
+        return [replace(request, seed=derive_seed(seed, sample)) for sample in range(ask.n)]
+
+    def _keep(self, role: str, prompt: Prompt, choice: Transcriber, grammar: str | None) -> Call:
+        self._bridge.remember(prompt, choice.said())
+        is_cut = choice.tokens[-1].finish == "length" and choice.stop_string is None
+        call = Call(
+            messages=prompt.messages,
+            reply=choice.reader.content,
+            finish_reason="length" if is_cut else "tool_calls" if choice.tool_calls else "stop",
+            prompt_tokens=len(prompt.ids),
+            reply_tokens=len(choice.tokens),
+            reasoning=choice.reader.reasoning,
+            tool_calls=choice.tool_calls,
+            role=role,
+        )
+        if not self.settings.serving:
+            self._captures[role].record(prompt, choice.tokens, grammar)
+            self.calls.append(call)
+        return call
+
+    def _logprob(self, token: Token) -> Logprob:
+        spelling = self._template.matchers.spelling
+        top = tuple(Logprob(spelling(id), logprob) for id, logprob in token.top)
+        return Logprob(spelling(token.id), token.logprob, top)
 
 
-def checked_prompt(capture: Capture, messages: Sequence[Message], context: int) -> Prompt:
-    """The messages' prompt, if it leaves room for a reply."""
-    characters = sum(len(message["content"]) for message in messages)
-    if characters > context * _MOST_CHARACTERS_A_TOKEN:
-        raise _overflow(f"{characters} characters", context)
-    prompt = capture.prompt(messages)
+def overruled(ask: Ask, settings: ChatSettings) -> Iterator[str]:
+    if ask.temperature not in (None, settings.temperature):
+        yield f"The agent's temperature is overridden by the run's, {settings.temperature:g}."
+    if ask.top_p not in (None, 1) or ask.top_k not in (None, 0, -1):
+        yield "The agent's top_p and top_k are turned off: the policy samples from the whole vocabulary."
+    if ask.seed is not None:
+        yield "The agent's seed is overridden by the run's, so that a group's episodes differ."
+
+
+def check_turns(used: int, settings: ChatSettings) -> None:
+    if settings.max_turns and used >= settings.max_turns:
+        message = f"This episode has used its {settings.max_turns} calls (rollout.max_turns)."
+        raise Refused(message, "max_turns_exceeded")
+
+
+def check_fits(template: ChatTemplate, messages: Sequence[Message], context: int) -> None:
+    _check_length(Bridge(template, context, "template").chat(messages, Setting()), context)
+
+
+def _check_length(prompt: Prompt, context: int) -> None:
+    if not prompt.ids:
+        raise Refused("The prompt is empty.", param="prompt")
     if len(prompt.ids) >= context:
-        raise _overflow(f"{len(prompt.ids)} tokens", context)
-    return prompt
+        raise overflow(f"{len(prompt.ids)} tokens", context)
 
 
-def _overflow(size: str, context: int) -> Refused:
-    message = f"This model's maximum context length is {context} tokens, but the messages have {size}."
-    return Refused(message, "context_length_exceeded", "messages")
+def _callable_tools(ask: Ask) -> list[Tool]:
+    names = [tool.name for tool in ask.tools]
+    for name, count in Counter(names).items():
+        if count > 1 or not re.fullmatch(TOOL_NAME, name):
+            problem = f"The tool name {name!r:.80} is repeated, or is not 1 to 128 letters, digits and _.:/-."
+            raise Refused(problem, param="tools")
+    for name in set(ask.tool_names or ()) - set(names):
+        raise Refused(
+            f'tool_choice names "{name:.80}", which is not a tool. {suggest(name, names)}',
+            param="tool_choice",
+        )
+    tools = [tool for tool in ask.tools if ask.tool_names is None or tool.name in ask.tool_names]
+    if ask.tool_choice == "required" and not tools:
+        raise Refused("tool_choice requires a call, but there is no tool to call.", param="tool_choice")
+    return [] if ask.tool_choice == "none" else tools
+
+
+async def _merged(streams: Sequence[AsyncGenerator[Token, None]]) -> AsyncGenerator[tuple[int, Token], None]:
+    """Each stream's tokens as they come, with its index. All are closed at the end."""
+    arrived: asyncio.Queue[tuple[int, Token] | Exception] = asyncio.Queue()
+
+    async def relay(index: int) -> None:
+        try:
+            async with aclosing(streams[index]) as stream:
+                async for token in stream:
+                    arrived.put_nowait((index, token))
+        except Exception as error:
+            arrived.put_nowait(error)
+
+    relays = [asyncio.create_task(relay(index)) for index in range(len(streams))]
+    try:
+        running = len(streams)
+        while running:
+            if isinstance(item := await arrived.get(), Exception):
+                raise item
+            running -= item[1].finish is not None
+            yield item
+    finally:
+        for task in relays:
+            task.cancel()

@@ -1,89 +1,129 @@
-"""A model's chat template and tokenizer, used so that what a message says can never be a control token."""
+"""A model's own chat template, with what probing it has shown. Nothing here is written for one model."""
 
 from __future__ import annotations
 
+import inspect
 import re
-import secrets
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from itertools import accumulate
-from typing import TYPE_CHECKING, cast
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
-from jinja2 import TemplateError
-
-from sapwood.contracts.episodes import Message
 from sapwood.contracts.errors import Refused
+from sapwood.contracts.messages import Message, Tool
+from sapwood.trace import probing
+from sapwood.trace.dialects import THINKING
+from sapwood.trace.matching import Matcher, Matchers
+from sapwood.trace.shaping import Schemas
+from sapwood.trace.vocabulary import Escaper, Vocabulary, any_of
+from sapwood.trace.windows import is_local
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Put inside a control token's text to say that a message wrote it. No template alters plain letters
-# and digits, and no message can guess these.
-_MARK = "q" + secrets.token_hex(12)
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_PROBE_TOOL = Tool(**probing.TOOLS[0]["function"])  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that a template takes besides the messages."""
+
+    tools: tuple[Tool, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_ids: Iterable[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        added = tokenizer.added_tokens_decoder
-        self._controls = {id: token.content for id, token in added.items() if token.special}
-        longest_first = sorted(self._controls.values(), key=len, reverse=True)
-        self._control_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        # The members of a group send the same text at the same time.
-        self._encode = lru_cache(maxsize=256)(self._encode_marked)
-        known = [*stop_ids, tokenizer.eos_token_id, self._end_of_turn()]
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        stop_ids: Iterable[int] = (),
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Raises Refused for a template that cannot be used, or an option that it does not read."""
+        sources: Any = tokenizer.chat_template
+        self._source: str = "".join(sources.values()) if isinstance(sources, dict) else sources
+        self.vocabulary = vocabulary = Vocabulary(tokenizer, self._source)
+        self.decode = vocabulary.decode
+        self.thinking = thinking = next((it for sign, it in THINKING.items() if sign in self._source), None)
+        self._escape = Escaper(vocabulary.controls)
+        self._options: Mapping[str, Any] = {}
+        self._options = self.options(options or {})
+        draw = partial(self._draw, options={})
+        self.shape = probing.find_shape(draw)
+        self.dialect = self.shape.dialect
+        known = [
+            *stop_ids,
+            tokenizer.eos_token_id,
+            *probing.turn_ends(draw, self.shape, thinking, vocabulary),
+        ]
         self.stop_ids = frozenset(id for id in known if isinstance(id, int))
+        self.stop = any_of(text for text, id in vocabulary.controls.items() if id in self.stop_ids)
+        # The developer and the model may write the ordinary tokens that mark reasoning and calls.
+        markers = self.dialect.write([{"name": "a", "arguments": {"a": "a"}}])
+        markers += thinking.open + thinking.close if thinking else ""
+        added = tokenizer.added_tokens_decoder
+        self._escape_own = Escaper(
+            text for text, id in vocabulary.controls.items() if added[id].special or text not in markers
+        )
+        self.matchers = Matchers(tokenizer, self.stop_ids)
+        self.is_local = cache(self._is_local)
 
-    def escape(self, text: str) -> str:
-        """A message's text as `render` writes it."""
-        return self._control_text.sub(lambda found: found[0][0] + _MARK + found[0][1:], text)
+    def matcher(self, grammar: str) -> Matcher:
+        return self.matchers.start(grammar)
 
-    def render(self, messages: Sequence[Message], *, prompt: bool = True) -> str:
-        """The conversation as text for `encode`, ending where the model's reply begins."""
-        escaped = [{key: self.escape(value) for key, value in message.items()} for message in messages]
+    def options(self, given: Mapping[str, Any], thinking: bool | None = None) -> dict[str, Any]:
+        """Checks variables for the template, and adds its switch for reasoning."""
+        for name, value in given.items():
+            if not self._reads(name) or not isinstance(value, bool | int | float | str):
+                problem = f"The chat template does not read {name!r:.80}, or not as a single value."
+                raise Refused(problem, "unsupported_parameter", name[:80])
+        switched = {}
+        if thinking is not None:
+            switched = {name: thinking for name in _THINKING_SWITCHES if self._reads(name)}
+            if thinking != bool(self.thinking) and not (self.thinking and switched):
+                problem = (
+                    "This model does not reason." if thinking else "This model's reasoning has no switch."
+                )
+                raise Refused(problem, "unsupported_parameter", "thinking")
+        return {**switched, **self._escape(dict(given))}
+
+    def escape_reply(self, text: str) -> str:
+        return str(self._escape_own(text))
+
+    def render(
+        self, messages: Sequence[Message], setting: Setting = Setting(), *, prompt: bool = True
+    ) -> str:  # noqa: B008
+        """The conversation as text for the vocabulary to encode, ending where the model's reply begins."""
+        escaped = [
+            (self._escape if it["role"] in ("user", "tool") else self._escape_own)(it) for it in messages
+        ]
+        tools = [self._escape(tool_schema(tool)) for tool in setting.tools]
+        return self._draw(*self.shape.apply(escaped, tools), prompt, options=setting.options)
+
+    def _draw(
+        self, messages: Sequence[Message], tools: Schemas, prompt: bool, options: Mapping[str, Any]
+    ) -> str:
+        given: Any = {**self._options, **options, "conversation": messages, "tools": tools or None}
         try:
-            text = self._tokenizer.apply_chat_template(escaped, tokenize=False, add_generation_prompt=prompt)
-        except TemplateError as error:
+            text = self.vocabulary.tokenizer.apply_chat_template(
+                **given, tokenize=False, add_generation_prompt=prompt
+            )
+        except Exception as error:  # a template is a program, and fails in any way on what it did not expect
             raise Refused(f"The chat template refuses these messages: {error}", param="messages") from None
-        return cast(str, text)
+        return str(text)
 
-    def encode(self, text: str, *, continues: bool = False) -> tuple[int, ...]:
-        """Rendered text as ids. `continues` says that it follows other tokens."""
-        return self._encode(text, continues)
+    def _reads(self, name: str) -> bool:
+        """Whether it is a variable of the template's that the caller is free to set."""
+        taken = inspect.signature(self.vocabulary.tokenizer.apply_chat_template).parameters
+        if not name.isidentifier() or name in (*taken, "messages") or name.endswith("_token"):
+            return False
+        return bool(re.search(rf"\{{[{{%](?:(?![%}}]\}}).)*?(?<![\w.'\"]){name}\b", self._source, re.DOTALL))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return cast(str, self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+    def _is_local(self, with_tools: bool) -> bool:
+        return is_local(partial(self.render, setting=Setting((_PROBE_TOOL,) * with_tools)), with_tools)
 
-    def _encode_marked(self, text: str, continues: bool) -> tuple[int, ...]:
-        pieces = text.split(_MARK)
-        if len(pieces) == 1:
-            return self._ids(text, continues)
-        # Cut at the template's own control tokens. The stretches between them are ordinary text.
-        marks = set(accumulate(map(len, pieces[:-1])))
-        text = "".join(pieces)
-        ids: list[int] = []
-        start = 0
-        for found in self._control_text.finditer(text):
-            if found.start() + 1 not in marks:
-                ids += self._ids(text[start : found.start()], continues or start > 0, spell_out=True)
-                ids += self._ids(found[0], continues=False)
-                start = found.end()
-        return (*ids, *self._ids(text[start:], continues or start > 0, spell_out=True))
 
-    def _ids(self, text: str, continues: bool, spell_out: bool = False) -> tuple[int, ...]:
-        def encode(text: str) -> tuple[int, ...]:
-            options = {"add_special_tokens": False, "split_special_tokens": spell_out, "verbose": False}
-            return tuple(self._tokenizer.encode(text, **options))
-
-        # SentencePiece puts a space before the start of a text, so give it another start and cut that off.
-        if continues and (spell_out or not self._control_text.match(text)):
-            lead, ids = encode("\x01"), encode("\x01" + text)
-            if ids[: len(lead)] == lead:
-                return ids[len(lead) :]
-        return encode(text)
-
-    def _end_of_turn(self) -> int | None:
-        """The control token with which the template closes a reply. Not every model lists it as its EOS."""
-        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello there"}]
-        after = self.render(turns, prompt=False).rpartition("Hello there")[2].lstrip()
-        return next((id for id in self.encode(after)[:1] if id in self._controls), None)
+def tool_schema(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": dict(tool.parameters)}
+    return {"type": "function", "function": function}

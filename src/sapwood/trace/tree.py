@@ -33,6 +33,9 @@ class TokenTree:
         self._sampled.setdefault(child, token)
         return child
 
+    def sampled_as(self, node: int) -> Token | None:
+        return self._sampled.get(node)
+
     def path(self, node: int) -> list[int]:
         tokens = []
         while node != ROOT:

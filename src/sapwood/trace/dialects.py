@@ -1,0 +1,235 @@
+"""How model families spell reasoning and tool calls. A template is matched to these by what it renders."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+TOOL_NAME = r"[\w.:/-]{1,128}"
+
+
+@dataclass(frozen=True)
+class Thinking:
+    open: str
+    close: str
+    answer_open: str = ""
+    answer_close: str = ""
+    other_noise: tuple[str, ...] = ()
+
+    @property
+    def noise(self) -> tuple[str, ...]:
+        """What frames the answer, and is no part of it."""
+        return tuple(filter(None, (self.answer_open, self.answer_close, *self.other_noise)))
+
+
+_NEXT_MESSAGE = "<|end|><|start|>assistant"
+THINKING = {
+    "<|channel|>analysis": Thinking(
+        "<|channel|>analysis<|message|>",
+        _NEXT_MESSAGE,
+        "<|channel|>final<|message|>",
+        other_noise=("<|channel|>commentary<|message|>", _NEXT_MESSAGE),
+    ),
+    "to=self": Thinking(" to=self<|message|>", "<|eom|><|start|>assistant", " to=user<|message|>"),
+    "<|content_thinking|>": Thinking(
+        "<|content_thinking|>", "<|end_message|><|message_model|>", "<|content_text|>", "<|end_message|>"
+    ),
+    "<|channel>": Thinking("<|channel>thought\n", "<channel|>"),
+    "[THINK]": Thinking("[THINK]", "[/THINK]"),
+    "think>": Thinking("<think>", "</think>"),
+}
+"""By a text that is in the source of the templates that use each."""
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Arguments written one by one. Each frame is what comes before and after a value, with KEY in it."""
+
+    frame: tuple[str, str]
+    text_frame: tuple[str, str] | None
+    """For a string, which is then written raw. Every other value is JSON."""
+    separator: str = ""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    openers: tuple[str, ...]
+    """What ends a reply's text and begins its calls. The first is how `write` begins."""
+    frame: tuple[str, str]
+    """What comes before and after a call's arguments, with NAME in it."""
+    parsing: Mapping[str, Any]
+    """A field of a transformers response template, which reads one call, or a list of them."""
+    pairs: Pairs | None = None
+    """None for a JSON object."""
+    between: str | None = ""
+    """What comes between two calls. None if a reply has at most one."""
+    around: tuple[str, str] = ("", "")
+
+    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        """Each call has a `name` and `arguments`."""
+        before, after = self.frame
+        written = [
+            before.replace("NAME", it["name"]) + self._arguments(it["arguments"]) + after for it in calls
+        ]
+        return (self.between or "").join(written).join(self.around)
+
+    def _arguments(self, arguments: Mapping[str, Any]) -> str:
+        if not self.pairs:
+            return json.dumps(arguments, ensure_ascii=False)
+        written = []
+        for key, value in arguments.items():
+            raw = self.pairs.text_frame if isinstance(value, str) else None
+            before, after = raw or self.pairs.frame
+            spelt = value if raw else json.dumps(value, ensure_ascii=False)
+            written.append(before.replace("KEY", key) + spelt + after)
+        return self.pairs.separator.join(written)
+
+
+def _field(
+    open: str,
+    close: str,
+    content: str = "json",
+    name: str = "name",
+    arguments: str = "content",
+    **options: Any,
+) -> dict[str, Any]:
+    # transformers takes the end of the text for a missing close. Asking for the close's text forbids that.
+    function = {"name": f"{{{name}}}", "arguments": f"{{{arguments}}}"}
+    return {
+        "open_pattern": open.replace("NAME", f"(?P<name>{TOOL_NAME})"),
+        "close_pattern": f"(?P<close>{close})",
+        "content": content,
+        "content_args": options,
+        "repeats": True,
+        "transform": {"function": function, "close": "{close}"},
+    }
+
+
+def _tags(open: str, close: str, tag: str, **options: Any) -> dict[str, Any]:
+    """Anything but space between the tags matches without a key, which is an error."""
+    return _field(open, close, "xml-inline", tag_pattern=rf"{tag}|\S", **options)
+
+
+def _same_for_text(before: str, after: str) -> Pairs:
+    return Pairs((before, after), (before, after))
+
+
+QWEN_JSON = Dialect(
+    "Qwen JSON",
+    ("<tool_call>",),
+    ('<tool_call>\n{"name": "NAME", "arguments": ', "}\n</tool_call>"),
+    _field("<tool_call>", "</tool_call>", name="content.name", arguments="content.arguments"),
+    between="\n",
+)
+_QWEN_XML = Dialect(
+    "Qwen XML",
+    ("<tool_call>",),
+    ("<tool_call>\n<function=NAME>\n", "</function>\n</tool_call>"),
+    _tags(
+        r"<tool_call>\s*<function=NAME>",
+        r"</function>\s*</tool_call>",
+        r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+    ),
+    _same_for_text("<parameter=KEY>\n", "\n</parameter>\n"),
+    between="\n",
+)
+_GLM = Dialect(
+    "GLM",
+    ("<tool_call>",),
+    ("<tool_call>NAME", "</tool_call>"),
+    _tags(
+        r"<tool_call>\s*NAME",
+        "</tool_call>",
+        r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+    ),
+    _same_for_text("<arg_key>KEY</arg_key><arg_value>", "</arg_value>"),
+)
+_GLM_IN_LINES = replace(
+    _GLM,
+    frame=("<tool_call>NAME\n", "</tool_call>"),
+    pairs=_same_for_text("<arg_key>KEY</arg_key>\n<arg_value>", "</arg_value>\n"),
+    between="\n",
+)
+_LLAMA = Dialect(
+    "Llama",
+    ('{"name"', '{"type": "function"', "<|python_tag|>"),
+    ('{"name": "NAME", "parameters": ', "}"),
+    _field(r"\A(?:<\|python_tag\|>\s*)?", r"\Z", name="content.name", arguments="content.parameters"),
+    between=None,
+)
+_ALL_BEGIN, _BEGIN, _SEP = "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"
+_END, _ALL_END = "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"
+_DEEPSEEK_3 = Dialect(
+    "DeepSeek V3",
+    (_ALL_BEGIN,),
+    (f"{_BEGIN}function{_SEP}NAME\n```json\n", f"\n```{_END}"),
+    _field(rf"(?:{_ALL_BEGIN}\s*)?{_BEGIN}function{_SEP}NAME\s*```json", rf"```\s*{_END}(?:\s*{_ALL_END})?"),
+    between="\n",
+    around=(_ALL_BEGIN, _ALL_END),
+)
+_DEEPSEEK_3_1 = Dialect(
+    "DeepSeek V3.1",
+    (_ALL_BEGIN,),
+    (f"{_BEGIN}NAME{_SEP}", _END),
+    _field(rf"(?:{_ALL_BEGIN}\s*)?{_BEGIN}NAME{_SEP}", rf"{_END}(?:\s*{_ALL_END})?"),
+    around=(_ALL_BEGIN, _ALL_END),
+)
+_ML = "｜DSML｜"
+_DEEPSEEK_4 = Dialect(
+    "DeepSeek V4",
+    (f"<{_ML} calls>",),
+    (f'<{_ML} invoke name="NAME">\n', f"</{_ML} invoke>"),
+    _tags(
+        rf'(?:<{_ML} calls>\s*)?<{_ML} invoke name="NAME">',
+        rf"</{_ML} invoke>(?:\s*</{_ML} calls>)?",
+        rf'<{_ML} parameter name="(?P<key>[^"]+)" string="(?P<raw>true|false)">(?P<value>.*?)</{_ML} parameter>',
+        value_parser_by={"group": "raw", "parsers": {"false": {"name": "json"}}},
+    ),
+    Pairs(
+        (f'<{_ML} parameter name="KEY" string="false">', f"</{_ML} parameter>\n"),
+        (f'<{_ML} parameter name="KEY" string="true">', f"</{_ML} parameter>\n"),
+    ),
+    between="\n",
+    around=(f"<{_ML} calls>\n", f"\n</{_ML} calls>"),
+)
+_GEMMA = Dialect(
+    "Gemma",
+    ("<|tool_call>",),
+    ("<|tool_call>call:NAME{", "}<tool_call|>"),
+    _field(r"<\|tool_call>call:NAME", r"<tool_call\|>", unquoted_keys=True, string_delims=[['<|"|>'] * 2]),
+    Pairs(("KEY:", ""), ('KEY:<|"|>', '<|"|>'), ","),
+)
+_GPT_OSS = Dialect(
+    "gpt-oss",
+    (" to=functions.", "<|channel|>commentary to=", "<|channel|>analysis to="),
+    (" to=functions.NAME<|channel|>commentary json<|message|>", ""),
+    # The recipient comes before the channel in the template, and after it in what the model writes.
+    _field(
+        r"\A(?:<\|channel\|>\w+)? to=functions\.NAME(?:<\|(?:channel|constrain)\|>|[\w ])*<\|message\|>",
+        r"\Z",
+    ),
+    between=None,
+)
+_MISTRAL = Dialect(
+    "Mistral",
+    ("[TOOL_CALLS]",),
+    ("[TOOL_CALLS]NAME[ARGS]", ""),
+    _field(r"\[TOOL_CALLS\]NAME\[ARGS\]", r"(?=\[TOOL_CALLS\])|\Z"),
+)
+_LFM = Dialect(
+    "LFM",
+    ("<|tool_call_start|>",),
+    ("NAME(", ")"),
+    {
+        **_field(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", "python-call-list", arguments="arguments"),
+        "transform_each": True,
+    },
+    Pairs(("KEY=", ""), None, ", "),
+    between=", ",
+    around=("<|tool_call_start|>[", "]<|tool_call_end|>"),
+)
+DIALECTS = (
+    *(QWEN_JSON, _QWEN_XML, _GLM, _GLM_IN_LINES, _LLAMA, _DEEPSEEK_3, _DEEPSEEK_3_1, _DEEPSEEK_4),
+    *(_GEMMA, _GPT_OSS, _MISTRAL, _LFM),
+)

@@ -1,0 +1,74 @@
+"""Following a grammar token by token, with llguidance. The sampler and the learner walk it alike."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+from sapwood.contracts.errors import Refused
+
+if TYPE_CHECKING:
+    import numpy as np
+    from llguidance import LLMatcher, LLTokenizer
+    from numpy.typing import NDArray
+
+
+class Matcher:
+    def __init__(self, state: LLMatcher) -> None:
+        self._state = state
+
+    def allowed(self, size: int) -> NDArray[np.bool_]:
+        """Which of `size` ids may come next. The stop ids may where the grammar can end."""
+        import numpy as np
+
+        bits = np.frombuffer(self._state.compute_bitmask(), dtype=np.uint8)
+        _check(self._state)
+        return np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
+
+    def advance(self, token: int) -> None:
+        self._state.consume_token(token)
+        _check(self._state)
+
+
+class Matchers:
+    """Takes a second to read a large vocabulary, and does that on first use."""
+
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
+        self._tokenizer, self._stop_ids = tokenizer, stop_ids
+        self._compiled = lru_cache(maxsize=64)(self._compile)
+
+    def start(self, grammar: str) -> Matcher:
+        return Matcher(self._compiled(grammar).deep_copy())
+
+    def spelling(self, id: int) -> bytes:
+        return self._tokens.decode_bytes([id]) if id < self._tokens.vocab_size else b""
+
+    @cached_property
+    def specials(self) -> dict[str, int]:
+        """The tokens that no text in a grammar matches, and that it must name by id."""
+        added = self._tokenizer.added_tokens_decoder
+        return {token.content: id for id, token in added.items() if self._tokens.is_special_token(id)}
+
+    @cached_property
+    def _tokens(self) -> LLTokenizer:
+        from llguidance import LLTokenizer
+
+        try:
+            return LLTokenizer(self._tokenizer.backend_tokenizer.to_str(), eos_token=sorted(self._stop_ids))
+        except (AttributeError, ValueError) as error:
+            problem = f"llguidance cannot read this model's tokenizer ({error}), so it has no grammars."
+            raise Refused(problem, "unsupported_parameter") from None
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        from llguidance import LLMatcher, LLParserLimits
+
+        state = LLMatcher(self._tokens, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        _check(state)
+        return state
+
+
+def _check(state: LLMatcher) -> None:
+    if state.is_error():
+        cause = state.get_error().strip().partition("\n")[0][:500]
+        raise Refused(f"The schema or tool choice cannot be enforced: {cause}", "invalid_json_schema")

@@ -1,0 +1,170 @@
+"""Reading a reply as it is sampled: its reasoning, its text and its tool calls."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sapwood.contracts.messages import Tool, ToolCall
+from sapwood.trace.dialects import TOOL_NAME
+from sapwood.trace.template import ChatTemplate
+
+Stage = Literal["raw", "undecided", "reasoning", "content", "calls"]
+_ANY_TYPE = {"type": ["null", "integer", "number", "boolean", "object", "array"]}
+
+
+@dataclass(frozen=True)
+class Words:
+    reasoning: str = ""
+    content: str = ""
+
+
+class Scanner:
+    """Passes text on up to the first of some markers, and holds back what may yet become one."""
+
+    def __init__(self) -> None:
+        self.held = ""
+
+    def take(self, markers: Sequence[str], *, is_last: bool, trim: bool = False) -> tuple[str, str | None]:
+        """The text before a marker, and the marker. `trim` drops the white space between them."""
+        text = self.held
+        if found := [(place, it) for it in markers if (place := text.find(it)) >= 0]:
+            place, marker = min(found)
+            self.held = text[place + len(marker) :]
+            return text[:place].rstrip() if trim else text[:place], marker
+        end = len(text)
+        if not is_last:
+            starts = range(max(end - max(map(len, markers), default=0) + 1, 0), end)
+            end = next((at for at in starts if any(it.startswith(text[at:]) for it in markers)), end)
+            end = len(text[:end].rstrip()) if trim else end
+        self.held = text[end:]
+        return text[:end], None
+
+
+class ReplyReader:
+    """What it passes on is final, however the reply goes on, and does not depend on how it was cut up."""
+
+    def __init__(self, template: ChatTemplate, stage: Stage, tools: Sequence[Tool]) -> None:
+        self._thinking = None if stage == "raw" else template.thinking
+        self._gap = ""
+        self.reasoning = self.content = ""
+        self.call_text = ""
+        """The end of the reply, from where its calls begin."""
+        self._template, self._stage, self._tools = template, stage, tools
+        self._scanner = Scanner()
+        self._skips_space = stage == "reasoning"
+
+    def feed(self, text: str, *, is_last: bool = False) -> Words:
+        before = len(self.reasoning), len(self.content)
+        self._scanner.held += text
+        while self._advance(is_last):
+            pass
+        return Words(self.reasoning[before[0] :], self.content[before[1] :])
+
+    def read_calls(self, id: str) -> tuple[tuple[ToolCall, ...], str]:
+        """At the end: the calls, and the text that is left over. A malformed call makes it all text."""
+        if not self.call_text:
+            return (), ""
+        calls, rest = _parse(self._template, self.call_text, self._tools)
+        if calls:
+            rest = f"\n{rest}" if rest and self.content else rest
+        else:
+            rest, self.call_text = self._gap + self.call_text, ""
+        self.content += rest
+        return tuple(ToolCall(f"call_{id}{index}", *call) for index, call in enumerate(calls)), rest
+
+    def _advance(self, is_last: bool) -> bool:
+        """Takes what it can in the present stage, and says whether there may be more."""
+        scanner, thinking = self._scanner, self._thinking
+        if self._stage == "calls":
+            self.call_text, scanner.held = self.call_text + scanner.held, ""
+            return False
+        if self._stage == "undecided" and thinking:
+            start, opener = scanner.held.lstrip(), thinking.open.strip()
+            if start.startswith(opener):
+                scanner.held, self._stage, self._skips_space = start[len(opener) :], "reasoning", True
+            elif is_last or not opener.startswith(start):
+                self._stage = "content"
+            return self._stage != "undecided"
+        if self._stage == "reasoning" and thinking:
+            text, marker = scanner.take([thinking.close], is_last=is_last, trim=True)
+            text = text.rstrip() if is_last else text
+            self.reasoning += text if self.reasoning else text.lstrip()
+            self._stage = "content" if marker else "reasoning"
+            return bool(marker)
+        return self._advance_content(is_last)
+
+    def _advance_content(self, is_last: bool) -> bool:
+        scanner, thinking = self._scanner, self._thinking
+        openers = self._template.dialect.openers if self._tools else ()
+        whole = scanner.held
+        text, marker = scanner.take(
+            [*openers, *(thinking.noise if thinking else ())], is_last=is_last, trim=bool(openers)
+        )
+        self._gap = whole[len(text) : len(whole) - len(scanner.held) - len(marker or "")]
+        if marker in openers:
+            scanner.held, self._stage = f"{marker}{scanner.held}", "calls"
+        self.content += text.lstrip() if self._skips_space and not self.content else text
+        return bool(marker)
+
+
+def first_stage(template: ChatTemplate, prompt: str) -> Stage:
+    """A template may open the reasoning itself, or close it to turn it off."""
+    thinking, end = template.thinking, prompt[-200:].rstrip()
+    if not thinking or (end.endswith(thinking.close) and not thinking.answer_open):
+        return "content"
+    return "reasoning" if end.endswith(thinking.open.strip()) else "undecided"
+
+
+def _parse(template: ChatTemplate, text: str, tools: Sequence[Tool]) -> tuple[list[tuple[str, Any]], str]:
+    fields = {"rest": {"repeats": True, "join": "\n"}, "calls": template.dialect.parsing}
+    typed: Any = [{"name": tool.name, "parameters": {"properties": _types(tool)}} for tool in tools]
+    try:
+        parsed: Any = template.vocabulary.tokenizer.parse_response(
+            text, {"start_anchor": "\0", "fields": fields}, prefix="", tools=typed
+        )
+        found = [
+            it for field in parsed.get("calls", ()) for it in (field if isinstance(field, list) else [field])
+        ]
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in found]
+        json.dumps(
+            calls, ensure_ascii=False, allow_nan=False
+        ).encode()  # no API can send NaN or half a character
+    except (ValueError, KeyError, RecursionError, OverflowError):
+        return [], ""
+    if all(
+        isinstance(name, str) and re.fullmatch(TOOL_NAME, name) and isinstance(it, dict) for name, it in calls
+    ):
+        return calls, parsed.get("rest", "").strip()
+    return [], ""
+
+
+def parameters_of(tool: Tool) -> dict[str, Mapping[str, Any]]:
+    """Each parameter's schema, with a reference to one of the tool's own definitions followed."""
+    properties, definitions = (_mapping(tool.parameters.get(key)) for key in ("properties", "$defs"))
+    found = {key: _mapping(schema) for key, schema in properties.items()}
+    return {
+        key: _mapping(definitions.get(str(schema.get("$ref")).removeprefix("#/$defs/"), schema))
+        for key, schema in found.items()
+    }
+
+
+def takes_text(schema: Mapping[str, Any]) -> bool:
+    kind, choices = schema.get("type"), schema.get("anyOf") or schema.get("oneOf")
+    if isinstance(choices, list):
+        return any(takes_text(_mapping(choice)) for choice in choices)
+    if kind is None and isinstance(values := schema.get("enum"), list):
+        return all(isinstance(value, str) for value in values)
+    return kind == "string" or (isinstance(kind, list) and "string" in kind)
+
+
+def _types(tool: Tool) -> dict[str, Mapping[str, Any]]:
+    """Where values are written raw, only the schema says whether `7` is a number or text."""
+    return {
+        key: it if takes_text(it) or "type" in it else _ANY_TYPE for key, it in parameters_of(tool).items()
+    }
+
+
+def _mapping(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}

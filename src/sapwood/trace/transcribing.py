@@ -1,0 +1,67 @@
+"""One choice as it is sampled: tokens in; words out, up to a stop string; and at the end, what was said."""
+
+from collections.abc import Sequence
+
+from sapwood.contracts.messages import Tool, ToolCall, assistant_message
+from sapwood.contracts.sampling import Token
+from sapwood.contracts.seeds import derive_seed
+from sapwood.trace.alignment import Said
+from sapwood.trace.bridge import Prompt
+from sapwood.trace.replies import ReplyReader, Scanner, Words
+from sapwood.trace.template import ChatTemplate
+from sapwood.trace.vocabulary import Speller
+
+
+class Transcriber:
+    def __init__(
+        self, template: ChatTemplate, prompt: Prompt, tools: Sequence[Tool], stop: Sequence[str]
+    ) -> None:
+        self.tokens: list[Token] = []
+        self.tool_calls: tuple[ToolCall, ...] = ()
+        self.stop_string: str | None = None
+        self.reader = ReplyReader(template, prompt.stage, tools)
+        self._prompt, self._stop = prompt, stop
+        self._speller = Speller(
+            template.vocabulary, prompt.ids if prompt.stage == "raw" or prompt.prefill else ()
+        )
+        self._scanner = Scanner()
+        self._text = ""
+        self._lengths = {0: 0}
+        """By a count of tokens that ends between characters, the length of their text."""
+
+    def add(self, token: Token) -> Words:
+        self.tokens.append(token)
+        is_last = token.finish is not None
+        spelt = "" if token.finish == "stop_id" else self._speller.add(token.id)
+        if is_last and self._speller.is_holding:
+            spelt += self._speller.flush()
+        self._scanner.held += spelt
+        if not self._speller.is_holding:
+            self._lengths[len(self.tokens) - (token.finish == "stop_id")] = len(self._text) + len(
+                self._scanner.held
+            )
+        text = ""
+        if self.stop_string is None:
+            text, self.stop_string = self._scanner.take(self._stop, is_last=is_last)
+        self._text += text
+        words = self.reader.feed(text, is_last=is_last)
+        if not is_last:
+            return words
+        # An id follows from the conversation: agents put it into prompts, and runs must be repeatable.
+        id = derive_seed(hash(self._prompt.ids), self._text)
+        self.tool_calls, rest = self.reader.read_calls(f"{id:016x}")
+        return Words(words.reasoning, words.content + rest)
+
+    def said(self) -> Said:
+        reader = self.reader
+        count = max(count for count, length in self._lengths.items() if length <= len(self._text))
+        is_whole = self._lengths[count] == len(self._text)
+        return Said(
+            ids=tuple(token.id for token in self.tokens[:count]),
+            text=self._text[: self._lengths[count]],
+            call_text=reader.call_text if is_whole else "",
+            message=assistant_message(
+                self._prompt.prefill + reader.content, reader.reasoning, self.tool_calls
+            ),
+            has_stop_id=self.tokens[-1].finish == "stop_id" and self.stop_string is None,
+        )

@@ -1,0 +1,118 @@
+"""A tokenizer, used so that what a message says can never be a control token."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MARK = str(secrets.randbits(96) | 1 << 96)
+"""Put inside a control token's text to say that a message wrote it. No template alters digits, and no
+message can guess these."""
+
+
+class Vocabulary:
+    """Control tokens are the special ones, and the other added tokens that the chat template writes."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template_source: str) -> None:
+        self.tokenizer = tokenizer
+        self.size = len(tokenizer)
+        bos = tokenizer.bos_token_id
+        self.start = (bos,) if bos is not None and tokenizer.encode("a")[:1] == [bos] else ()
+        """What the tokenizer puts before a text that has no chat template."""
+        added = {
+            id: token
+            for id, token in tokenizer.added_tokens_decoder.items()
+            if token.special or (token.content in template_source and not token.content.isspace())
+        }
+        self.controls = {token.content: id for id, token in added.items()}
+        self.control = any_of(self.controls)
+        # A text's tokens are those of its stretches, unless a control token swallows the space before it.
+        self._cuts = any_of(token.content for token in added.values() if not token.lstrip)
+        # The members of a group send the same text at the same time.
+        self._encode = lru_cache(maxsize=512)(self._encode_marked)
+        core = getattr(tokenizer, "backend_tokenizer", None)  # ten times as quick for a token or two
+        slow = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._decode: Any = partial(core.decode, skip_special_tokens=False) if core else slow
+
+    def begins_stretch(self, text: str, place: int) -> bool:
+        return bool(self._cuts.match(text, place))
+
+    def stretches(self, text: str) -> list[str]:
+        """Rendered text, cut before its control tokens into parts that can be encoded one by one."""
+        places = sorted({0, *(found.start() for found in self._cuts.finditer(text)), len(text)})
+        return [text[start:end] for start, end in pairwise(places)]
+
+    def encode(self, text: str, *, continues: bool = False) -> tuple[int, ...]:
+        """Rendered text as ids. `continues` says that it follows other tokens."""
+        return self._encode(text, continues)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._decode(list(ids)))
+
+    def _encode_marked(self, text: str, continues: bool) -> tuple[int, ...]:
+        parts = enumerate(text.split(MARK))
+        return tuple(id for index, part in parts for id in self._ids(part, continues or index > 0))
+
+    def _ids(self, text: str, continues: bool) -> list[int]:
+        encode = partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
+        # SentencePiece puts a space before the start of a text, so give it another start and cut that off.
+        if continues and not self.control.match(text):
+            lead, ids = encode("\x01"), encode("\x01" + text)
+            if ids[: len(lead)] == lead:
+                return ids[len(lead) :]
+        return encode(text)
+
+
+class Escaper:
+    """Marks some control tokens wherever they are spelt in a value, so that they are encoded as text."""
+
+    def __init__(self, controls: Iterable[str]) -> None:
+        rests = defaultdict(list)
+        for control in controls:
+            if len(control) > 1:
+                rests[control[0]].append(control[1:])
+        starts = [f"{re.escape(first)}(?={any_of(rest).pattern})" for first, rest in rests.items()]
+        self._starts = re.compile("|".join(starts) or "(?!)")
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._starts.sub(rf"\g<0>{MARK}", value)
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        return [self(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+class Speller:
+    """Decodes ids as they come, and holds back a character until its last byte is there."""
+
+    def __init__(self, vocabulary: Vocabulary, before: Sequence[int] = ()) -> None:
+        self._decode = vocabulary.decode
+        self._ids = list(before[-4:])  # a token's spelling can depend on the one before it
+        self._spelt = len(self._ids)
+
+    @property
+    def is_holding(self) -> bool:
+        return self._spelt < len(self._ids)
+
+    def add(self, id: int) -> str:
+        self._ids.append(id)
+        return "" if self._decode(self._ids).endswith("\ufffd") else self.flush()
+
+    def flush(self) -> str:
+        text = self._decode(self._ids)[len(self._decode(self._ids[: self._spelt])) :]
+        self._ids = self._ids[self._spelt :]
+        self._spelt = len(self._ids)
+        return text
+
+
+def any_of(literals: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest that fits."""
+    return re.compile("|".join(map(re.escape, sorted(literals, key=len, reverse=True))) or "(?!)")
