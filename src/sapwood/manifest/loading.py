@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from sapwood.contracts.errors import InputError, Problem, suggest
 from sapwood.contracts.text_files import read_text
-from sapwood.manifest.paths import anchor
+from sapwood.manifest.paths import anchor, place_command
 from sapwood.manifest.schema import Manifest, Section
 from sapwood.manifest.strict_yaml import parse_yaml
 
@@ -42,11 +42,11 @@ def load_manifest(source: Source, *overrides: Mapping[str, Any]) -> Manifest:
             found = "is empty" if settings is None else "is not a set of `key: value` lines"
             raise InputError(f"{path} {found}. `sapwood init` writes a manifest to start from.")
         folder = path.absolute().parent
-        settings = anchor(settings, folder)
+        settings = place_command(anchor(settings, folder), folder)
     for override in overrides:
         settings = _merge(settings, anchor(override, Path.cwd(), folder), Manifest)
     try:
-        return Manifest.model_validate(settings)
+        return Manifest.model_validate(place_command(settings, Path.cwd()))
     except ValidationError as error:
         raise InputError.of(map(_explain, error.errors())) from None
 

@@ -11,6 +11,8 @@ def anchor(settings: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
     anchored = dict(settings)
     for key in {"agent", "reward"} & anchored.keys():
         anchored[key] = _function(anchored[key], folders)
+    if isinstance(agent := anchored.get("agent"), Mapping) and "folder" in agent:
+        anchored["agent"] = {**agent, "folder": _file(agent["folder"], folders)}
     if isinstance(tasks := anchored.get("tasks"), Mapping):
         anchored["tasks"] = {split: _file(source, folders) for split, source in tasks.items()}
     if isinstance(model := anchored.get("model"), Mapping):
@@ -21,6 +23,13 @@ def anchor(settings: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
     elif model is not None:
         anchored["model"] = _model(model, folders)
     return anchored
+
+
+def place_command(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Gives a command agent that has no folder yet this one."""
+    if isinstance(agent := settings.get("agent"), Mapping) and agent.get("folder") is None:
+        return {**settings, "agent": {**agent, "folder": os.path.normpath(folder)}}
+    return settings
 
 
 def _file(value: Any, folders: Sequence[Path]) -> Any:

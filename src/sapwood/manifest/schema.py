@@ -1,6 +1,6 @@
 """Every setting of a run, with its default and its meaning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -143,6 +143,15 @@ class Command(Section):
     folder: str | None = None
     """Where it runs; null is the manifest's folder."""
 
+    @field_validator("command", mode="before")
+    @classmethod
+    def _check_words(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            raise ValueError("no shell reads it, so write a list of words, as in [python, agent.py].")
+        if isinstance(value, list) and any(isinstance(word, str) and "\0" in word for word in value):
+            raise ValueError("an argument cannot hold a null character.")
+        return value
+
 
 class Role(Section):
     adapter: Literal["shared", "own"] = "shared"
@@ -231,8 +240,8 @@ class Manifest(Section):
     """The objective and its optimizer."""
     tasks: Tasks
     """What the agent works on."""
-    agent: Function | None = None
-    """`file.py:name` of a function (task, llm) -> result; null sends each task's `prompt` once."""
+    agent: Command | Function | None = None
+    """`file.py:name` of a function (task, llm) -> result, or a program; null sends each `prompt` once."""
     reward: Function
     """`file.py:name` of a function (task, result) -> number, with an optional third argument, episode."""
     roles: dict[Annotated[str, Field(pattern=f"^{ROLE_NAME}$")], Role] = {}
@@ -253,11 +262,15 @@ class Manifest(Section):
     def _accept_quoted(cls, value: Any) -> Any:
         return 1 if value == "1" else value
 
-    @field_validator("agent", "reward")
+    @field_validator("agent", "reward", mode="before")
     @classmethod
     def _check_function(cls, value: Any, info: ValidationInfo) -> Any:
-        if not (isinstance(value, str) or callable(value) or (value is None and info.field_name == "agent")):
-            raise ValueError(f'expected "file.py:name" or a function, got {value!r:.60}')
+        is_agent = info.field_name == "agent"
+        if is_agent and isinstance(value, Mapping | Command | None):
+            return None if value is None else Command.model_validate(value)
+        if not (isinstance(value, str) or callable(value)):
+            program = ", {command: [...]}" if is_agent else ""
+            raise ValueError(f'expected "file.py:name"{program} or a function, got {value!r:.60}')
         return value
 
     @model_validator(mode="after")

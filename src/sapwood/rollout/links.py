@@ -17,12 +17,14 @@ from typing import Protocol
 import cloudpickle
 
 from sapwood.contracts.errors import InputError
+from sapwood.manifest.schema import Command
+from sapwood.rollout.environment import for_worker
 from sapwood.rollout.host import Host
 from sapwood.rollout.orders import Order, Report
 from sapwood.rollout.user_code import Function, load_user_code
 from sapwood.rollout.worker_main import HEADER, frame
 
-Functions = tuple[str | Function | None, str | Function]
+Functions = tuple[str | Function | Command | None, str | Function]
 
 
 class Link(Protocol):
@@ -71,7 +73,7 @@ class ProcessLink:
                     stdout=asyncio.subprocess.PIPE,
                     stderr=asyncio.subprocess.STDOUT,
                     pass_fds=descriptors,
-                    env=_environment(),
+                    env=for_worker(),
                     start_new_session=True,  # Ctrl-C is the trainer's, and one signal ends the whole group
                 )
             assert process.stdout
@@ -147,13 +149,6 @@ def _wind_down(loop: asyncio.AbstractEventLoop) -> None:
         with suppress(RuntimeError, SystemExit):
             loop.run_until_complete(asyncio.wait(tasks, timeout=1))
     loop.close()
-
-
-def _environment() -> dict[str, str]:
-    """An agent's own client must reach the gateway directly, also behind a proxy."""
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    exempt = exempt if exempt == "*" else ",".join(filter(None, [exempt, "127.0.0.1"]))
-    return {**os.environ, "no_proxy": exempt, "NO_PROXY": exempt}
 
 
 async def _relay(output: asyncio.StreamReader) -> None:

@@ -3,19 +3,24 @@
 import importlib
 import importlib.util
 import inspect
+import shlex
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from sapwood.contracts.errors import InputError, suggest
 from sapwood.contracts.seeds import derive_seed
+from sapwood.manifest.schema import Command
+from sapwood.rollout.command_agent import check_command, run_command
 from sapwood.rollout.prompt_agent import send_prompt
 
 Function = Callable[..., Any]
+REQUIREMENTS = "requirements.txt"
 _OUR_FRAMES = (str(Path(__file__).parent), "<frozen importlib", str(Path(importlib.__file__).parent))
 
 
@@ -26,7 +31,10 @@ class UserCode:
     reward_takes_episode: bool
 
 
-def load_user_code(agent: str | Function | None, reward: str | Function) -> UserCode:
+def load_user_code(agent: str | Function | Command | None, reward: str | Function) -> UserCode:
+    if isinstance(agent, Command):
+        check_command(agent)
+        agent = partial(run_command, agent)
     agent, reward = _find(agent or send_prompt, "agent"), _find(reward, "reward")
     if not _accepts(agent, 2):
         raise InputError(f"it must take (task, llm), but takes {inspect.signature(agent)}.", "agent")
@@ -61,7 +69,10 @@ def _find(source: str | Function, key: str) -> Function:
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
             raise InputError(f'there is no module "{place}". For a file, write file.py:name.', key) from None
-        raise InputError(f"importing {place} failed:\n{user_traceback(error).rstrip()}", key) from None
+        problem = f"importing {place} failed:\n{user_traceback(error).rstrip()}"
+        if isinstance(error, ImportError) and (needs := Path(place).with_name(REQUIREMENTS)).is_file():
+            problem += f"\nInstall what it needs with: pip install -r {shlex.quote(str(needs))}"
+        raise InputError(problem, key) from None
     for part in name.split("."):
         if not hasattr(found, part):
             known = [it for it in dir(found) if not it.startswith("_") and callable(getattr(found, it, None))]

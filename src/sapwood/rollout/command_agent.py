@@ -1,0 +1,89 @@
+"""The agent for a program that knows nothing of Sapwood: the task goes to stdin, and stdout is the result."""
+
+import asyncio
+import json
+import os
+import shutil
+import sys
+import tempfile
+from asyncio.subprocess import PIPE
+from collections.abc import Callable
+from pathlib import Path
+
+from sapwood.contracts.episodes import Task
+from sapwood.contracts.errors import InputError, Retry
+from sapwood.manifest.schema import Command
+from sapwood.rollout.environment import for_program
+from sapwood.rollout.llm import LLM
+
+MAX_RESULT_BYTES = 8 << 20
+_STDERR_BYTES = 1500
+_KEEPER = Path(__file__).with_name("keeper.py")
+
+
+class ProgramFailed(Exception):
+    pass
+
+
+def check_command(agent: Command) -> None:
+    folder, program = Path(agent.folder or "."), agent.command[0]
+    if not os.path.isdir(folder):  # noqa: PTH112
+        raise InputError(f"there is no folder {folder}.", "agent.folder")
+    if shutil.which(folder / program if os.sep in program else program):
+        return
+    if os.path.isfile(folder / program):  # noqa: PTH113
+        fix = "Put its interpreter first, or make it executable and write it as a path, such as ./agent."
+    elif " " in program:
+        fix = "No shell reads the command: make each argument an item of the list."
+    else:
+        fix = f"It is not in {folder}." if os.sep in program else "It is not on the PATH."
+    raise InputError(f'cannot run "{program}". {fix}', "agent.command")
+
+
+async def run_command(agent: Command, task: Task, llm: LLM) -> str:
+    result, complaints = bytearray(), bytearray()
+    lifeline, held = (os.fdopen(end, mode) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True))
+
+    def keep_result(chunk: bytes) -> None:
+        if len(result) <= MAX_RESULT_BYTES:
+            result.extend(chunk)
+        else:
+            held.close()
+
+    def keep_complaints(chunk: bytes) -> None:
+        complaints[:] = (complaints + chunk)[-_STDERR_BYTES:]
+
+    with held:
+        # Unlike a pipe, a file does not mind whether or when the program reads it.
+        with lifeline, tempfile.TemporaryFile() as stdin:
+            stdin.write(json.dumps(task).encode() + b"\n")
+            stdin.seek(0)
+            keeper = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", _KEEPER, str(lifeline.fileno()), *agent.command),
+                stdin=stdin,
+                stdout=PIPE,
+                stderr=PIPE,
+                cwd=agent.folder,
+                env=for_program(llm),
+                pass_fds=[lifeline.fileno()],
+                start_new_session=True,  # it must outlive a worker that is killed, to tidy up
+            )
+        ended = asyncio.gather(
+            _read(keeper.stdout, keep_result), _read(keeper.stderr, keep_complaints), keeper.wait()
+        )
+        try:
+            *_, code = await asyncio.shield(ended)
+        finally:
+            held.close()
+            await asyncio.wait([ended], timeout=0.5)
+    if len(result) > MAX_RESULT_BYTES:
+        raise ProgramFailed(f"{agent.command[0]} printed more than {MAX_RESULT_BYTES >> 20} MB")
+    if code:
+        report = f"{agent.command[0]} exited with code {code}\n{complaints.decode(errors='replace')}".rstrip()
+        raise Retry(report) if code == os.EX_TEMPFAIL else ProgramFailed(report)
+    return result.decode(errors="replace").rstrip("\r\n")
+
+
+async def _read(stream: asyncio.StreamReader | None, keep: Callable[[bytes], None]) -> None:
+    while stream and (chunk := await stream.read(1 << 16)):
+        keep(chunk)
