@@ -5,9 +5,12 @@ from typing import Annotated
 
 import typer
 
+from sapwood.cli.chat import chat
 from sapwood.cli.eval import evaluate
+from sapwood.cli.export import export
 from sapwood.cli.init import init
 from sapwood.cli.schema import schema
+from sapwood.cli.serve import serve
 from sapwood.cli.train import train
 from sapwood.cli.validate import validate
 
@@ -15,6 +18,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(init)
 app.command()(train)
 app.command("eval")(evaluate)
+app.command()(serve)
+app.command()(chat)
+app.command()(export)
 app.command()(validate)
 app.command()(schema)
 

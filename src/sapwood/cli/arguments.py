@@ -8,6 +8,9 @@ import typer
 Manifest = Annotated[
     str, typer.Argument(metavar="MANIFEST", help="A manifest file, or the folder of a project or a run.")
 ]
+ModelOrRun = Annotated[
+    str, typer.Argument(metavar="MODEL|RUN", help="A run folder, an exported folder, or a model's name.")
+]
 Assignments = Annotated[
     list[str] | None,
     typer.Argument(

@@ -15,8 +15,8 @@ from sapwood.contracts.errors import InputError, Problem, RunError
 RUN_FAILED, WRONG_INPUT = 1, 2
 
 
-def report(as_json: bool, data: Any, text: str) -> None:
-    print(json.dumps(data, indent=2) if as_json else text)
+def report(as_json: bool, data: Any, text: str, indent: int | None = 2) -> None:
+    print(json.dumps(data, indent=indent) if as_json else text, flush=True)
 
 
 @contextmanager

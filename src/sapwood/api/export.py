@@ -1,0 +1,50 @@
+"""Exporting a run's weights to a folder that appears whole or not at all."""
+
+import asyncio
+import logging
+import tempfile
+from pathlib import Path
+
+from sapwood.api.weights import find_weights
+from sapwood.contracts.episodes import DEFAULT_ROLE
+from sapwood.contracts.errors import InputError
+from sapwood.runs.files import flush
+from sapwood.runs.results import Run
+from sapwood.training.interrupts import uninterrupted
+
+log = logging.getLogger(__name__)
+
+
+async def export(run: Run, folder: Path, *, merge: bool, role: str | None) -> None:
+    folder = folder.resolve()
+    if folder == Path.cwd() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+        raise InputError(f"{folder} is already in use, and nothing is overwritten. Name a new folder.")
+    weights = find_weights(run, [{"model": {"device": "cpu"}}])
+    manifest = weights.manifest
+    if not role and any(it.adapter == "own" and not it.frozen for it in manifest.roles.values()):
+        known = ", ".join(manifest.roles)
+        raise InputError(f"the roles of {run.path} have different weights. Choose one with --role: {known}.")
+    role = role or next((name for name, it in manifest.roles.items() if not it.frozen), DEFAULT_ROLE)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".sapwood-export-", dir=folder.parent)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder.parent}: {error.strerror}.") from None
+    with scratch:
+        from sapwood.engine.assembly import weights_of
+        from sapwood.engine.export import write_export
+
+        assert weights.checkpoint
+        source = weights_of(manifest, weights.checkpoint, role)
+        if source is None:
+            raise InputError(f'"{role}" is frozen: its weights are {manifest.model.name}.')
+        draft = Path(scratch.name, "draft")
+        draft.mkdir()
+        await uninterrupted(asyncio.to_thread(write_export, manifest.model, source, draft, merge))
+        for path in (*draft.rglob("*"), draft):
+            flush(path)
+        draft.rename(folder)  # which fails if anything has been put there since
+    if options := manifest.model.chat_template_kwargs:
+        log.warning(
+            "It was trained with the template variables %s. Pass them wherever it is served.", options
+        )

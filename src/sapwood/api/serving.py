@@ -1,0 +1,42 @@
+"""Serving a model over HTTP until the process is told to stop."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Callable
+
+from sapwood.api.weights import Weights
+from sapwood.contracts.errors import InputError
+from sapwood.gateway.server import Gateway
+
+
+def check_address(host: str, key: str | None) -> None:
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise InputError("the API key must be printable ASCII, without spaces, and not empty.")
+    if key is None and not _is_loopback(host):
+        fix = "Give one with --api-key or SAPWOOD_API_KEY."
+        raise InputError(f'"{host}" is not a loopback address, so the server needs a key. {fix}')
+
+
+async def serve(
+    weights: Weights, host: str, port: int, key: str | None, announce: Callable[[Gateway], None]
+) -> None:
+    name = weights.manifest.model.name
+    # A trial finds a taken port before the model loads. Holding on would make /health answer too early.
+    async with Gateway(name).serving(host, port):
+        pass
+    gateway = Gateway(name)
+    gateway.open_to(await weights.open_chat(), key)
+    async with gateway.serving(host, port):
+        announce(gateway)
+        await asyncio.Event().wait()
+
+
+def _is_loopback(host: str) -> bool:
+    """No name but localhost counts: any other might come to mean another address before it is bound."""
+    if host == "localhost":
+        return all(_is_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

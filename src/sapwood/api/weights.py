@@ -1,0 +1,89 @@
+"""From a run, an adapter or a model's name to the settings and weights that answer as it."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sapwood.api.jobs import Overrides, _checkpoint, run_of
+from sapwood.contracts.errors import InputError, Problem
+from sapwood.contracts.text_files import read_text
+from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.manifest.loading import PROJECT_MANIFEST, RUN_MANIFEST, load_manifest
+from sapwood.manifest.model_name import check_model
+from sapwood.manifest.schema import Manifest
+from sapwood.runs.results import Run, is_run
+
+# The keys that still mean something when no episode is played and nothing is trained.
+_SETTINGS = ("model.", "sampler.", "sampling.", "roles.", "rollout.history.")
+_NO_CAP = 1 << 30
+
+
+@dataclass(frozen=True)
+class Weights:
+    manifest: Manifest
+    checkpoint: Path | None
+
+    async def open_chat(self) -> SampledChat:
+        """Loads the model. The chat records nothing, and takes the manifest's sampling as its defaults."""
+        from sapwood.engine.assembly import start_engine
+        from sapwood.engine.backbone import compute
+        from sapwood.engine.loading import open_model
+
+        manifest, sampling = self.manifest, self.manifest.sampling
+        files = await compute(open_model, manifest.model)
+        engine = await start_engine(manifest, files, self.checkpoint)
+        settings = ChatSettings(
+            manifest.seed,
+            sampling.max_tokens,
+            sampling.temperature,
+            tuple(sampling.stop),
+            adapters=engine.adapters,
+            history=manifest.rollout.history,
+            serving=True,
+        )
+        return SampledChat(engine.sampler, files.template, settings)
+
+
+def find_weights(source: str | os.PathLike[str], overrides: Overrides = ()) -> Weights:
+    """Loads no torch, and needs none of a run's code or tasks."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    if unused := [key for over in overrides for key in _keys(over) if not f"{key}.".startswith(_SETTINGS)]:
+        raise InputError.of(
+            Problem(key, "this has no effect on a model that only answers.") for key in unused
+        )
+    checkpoint = None
+    if is_run(path) or (path.name == RUN_MANIFEST and run_of(path)):
+        run = Run(path if path.is_dir() else path.parent)
+        manifest = load_manifest(run.path / RUN_MANIFEST, *overrides)
+        checkpoint = _checkpoint(run, load_manifest(run.path / RUN_MANIFEST), manifest)
+    else:
+        bare = {"tasks": {}, "reward": "", "sampling": {"max_tokens": _NO_CAP}}
+        manifest = load_manifest({**bare, "model": _model(source, path)}, *overrides)
+    if manifest.model.base_url:
+        raise InputError("this is for evaluation only. Answering takes local weights.", "model.base_url")
+    check_model(manifest.model, has_checkpoint=bool(checkpoint))
+    return Weights(manifest, checkpoint)
+
+
+def _model(name: str | os.PathLike[str], path: Path) -> dict[str, Any]:
+    if (config := path / "adapter_config.json").is_file():
+        try:
+            saved = json.loads(read_text(config, max_megabytes=1))
+            base, lora = saved["base_model_name_or_path"], {"rank": saved["r"], "alpha": saved["lora_alpha"]}
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{config} does not describe a LoRA adapter ({error!r}).") from None
+        template = path / "chat_template.jinja"
+        own_template = template if template.is_file() else None
+        return {"name": base, "lora": lora, "adapter": path, "chat_template": own_template}
+    if path.is_file() or ((path / PROJECT_MANIFEST).exists() and not (path / "config.json").exists()):
+        raise InputError(f"{path} is neither a run nor a model. Name a folder that `sapwood train` wrote.")
+    # The engine freezes and packs a model's weights only under an adapter. An untrained one changes nothing.
+    return {"name": name, "lora": {"rank": 1}}
+
+
+def _keys(settings: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in settings.items():
+        yield from [f"{key}.{inner}" for inner in value] if isinstance(value, Mapping) else [key]

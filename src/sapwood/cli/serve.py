@@ -1,0 +1,50 @@
+"""`sapwood serve`."""
+
+import sys
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sapwood.cli.arguments import AsJson, Assignments, ModelOrRun, Quiet
+from sapwood.cli.reporting import handling_errors, report
+
+if TYPE_CHECKING:
+    from sapwood.gateway.server import Gateway
+
+
+def serve(
+    source: ModelOrRun,
+    assignments: Assignments = None,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="SAPWOOD_API_KEY", help="The key that clients must send.")
+    ] = None,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Serve a model, or a run's latest checkpoint, over the OpenAI and Anthropic APIs."""
+    from sapwood.api import serving
+    from sapwood.api.weights import find_weights
+    from sapwood.manifest.loading import parse_overrides
+    from sapwood.runs.progress import open_display
+    from sapwood.training.interrupts import Interrupted, run_to_end
+
+    stdout = sys.stdout
+
+    def announce(gateway: "Gateway") -> None:
+        display.bars.stop()
+        text = f"Serving {weights.checkpoint or source} at {gateway.base_url}"
+        with redirect_stdout(stdout):
+            report(as_json, {"base_url": gateway.base_url, "model": gateway.model}, text, indent=None)
+
+    with handling_errors(as_json), open_display(quiet) as display:
+        serving.check_address(host, api_key)
+        weights = find_weights(source, parse_overrides(assignments or ()))
+        display.activity("loading the model")
+        try:
+            run_to_end(serving.serve(weights, host, port, api_key, announce))
+        except Interrupted as interruption:
+            if interruption.forced:  # otherwise this is how a server ends
+                raise

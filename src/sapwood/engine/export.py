@@ -1,0 +1,46 @@
+"""Writing trained weights as PEFT and transformers load them."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from sapwood.contracts.errors import InputError
+from sapwood.engine import adapter_files
+from sapwood.engine.loading import load_weights, open_model
+from sapwood.engine.lora import AdaptedLayers, Adapter
+from sapwood.manifest.schema import Model
+
+_MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json")
+
+
+def write_export(settings: Model, weights: Path, folder: Path, merge: bool) -> None:
+    """`weights` holds an adapter, or after full fine-tuning a whole model."""
+    files = open_model(settings)
+    if merge and settings.lora:
+        # Also saved as float32: most of an adapter's updates are smaller than bfloat16 can tell apart.
+        model = load_weights(files).float()
+        adapter = AdaptedLayers(model, pack=False).new_adapter(settings.lora, seed=0)
+        adapter_files.load_adapter(adapter, weights)
+        _merge(adapter, model)
+        model.save_pretrained(folder)
+    else:
+        for pattern in (adapter_files.CONFIG, adapter_files.WEIGHTS) if settings.lora else _MODEL_FILES:
+            for file in weights.glob(pattern):
+                shutil.copyfile(file, folder / file.name)
+    files.tokenizer.save_pretrained(folder)
+
+
+@torch.no_grad()
+def _merge(adapter: Adapter, model: PreTrainedModel) -> None:
+    # The output head is never adapted, so its tie to the embeddings survives.
+    uses = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    for name, (a, b) in adapter.layers.items():
+        weight = model.get_parameter(f"{name}.weight")
+        if uses[id(weight)] > 1:
+            raise InputError(f"{name} shares its weight with another layer. Export it without --merge.")
+        rows_out = weight.T if isinstance(model.get_submodule(name), Conv1D) else weight
+        rows_out.add_(b @ a, alpha=adapter.alpha / adapter.rank)

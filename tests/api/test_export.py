@@ -1,0 +1,134 @@
+"""Exports are read back by plain transformers and peft, and held against the policy that was trained."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from tiny import CHATML, SMOL, sample
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
+
+import sapwood
+from sapwood.api.weights import find_weights
+from sapwood.cli.app import app
+from sapwood.engine.assembly import start_engine
+from sapwood.engine.loading import open_model
+
+PROMPT = [1, 10, 11, 12, 2, 1, 20]
+
+
+def letters(task, result):
+    return sum(map(ord, result)) / 1000
+
+
+def train(model, out, *, lr=2e-2, **keys):
+    settings = {"sampling": {"max_tokens": 6}, "train": {"steps": 2, "tasks_per_step": 1}, "reward": letters}
+    settings |= {"algorithm": {"lr": lr, "group_size": 4}, "rollout": {"mode": "inline"}}
+    return sapwood.train(model=model, tasks=[{"prompt": "hi"}], out=out, quiet=True, **settings | keys)
+
+
+def export(*words):
+    return CliRunner().invoke(app, ["export", *map(str, words)], catch_exceptions=False)
+
+
+def gaps(run, *models, role="agent"):
+    """How far each model's log-probs, over the whole vocabulary, are from those of the run's sampler."""
+    weights, size = find_weights(run), models[0].config.vocab_size
+
+    async def sampled():
+        engine = await start_engine(weights.manifest, open_model(weights.manifest.model), weights.checkpoint)
+        options = {"adapter": engine.adapters[role]} if engine.adapters else {}
+        return await sample(engine.sampler, PROMPT, top_logprobs=size, **options)
+
+    tokens = asyncio.run(sampled())
+    expected = torch.tensor([[logprob for _, logprob in sorted(token.top)] for token in tokens])
+    ids = torch.tensor([[*PROMPT, *(token.id for token in tokens[:-1])]])
+    with torch.no_grad():
+        found = [model(ids).logits[0, len(PROMPT) - 1 :].log_softmax(-1) for model in models]
+    return [(logprobs - expected).abs().max().item() for logprobs in found]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", pytest.param(SMOL, marks=pytest.mark.outside)])
+def test_a_merged_model_and_an_adapter_are_the_trained_policy(name, models, tmp_path):
+    model = SMOL if name == SMOL else models(name)
+    run = train(model, tmp_path / "run", lr=3e-4 if name == SMOL else 2e-2)
+    assert export(run.path, tmp_path / "merged", "--merge").exit_code == 0
+    assert export(run.path, tmp_path / "adapter").exit_code == 0
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    *exported, untrained = gaps(run, merged, adapted, base)
+    print(f"{name}: merged and adapter {exported}, untrained {untrained}")
+    assert max(exported) < 5e-4 and untrained > 0.1
+    tied = merged.get_output_embeddings().weight is merged.get_input_embeddings().weight
+    assert tied == base.config.tie_word_embeddings
+    assert not list(tmp_path.glob("[ma]*/optimizer*"))
+
+
+@pytest.mark.parametrize(("lora", "flags"), [({}, []), ({}, ["--merge"]), (None, [])])
+def test_an_export_answers_like_its_run_once_that_is_gone(lora, flags, model, tmp_path):
+    (tmp_path / "own.jinja").write_text(template := f"ok{CHATML}")
+    run = train({"name": model, "lora": lora, "chat_template": tmp_path / "own.jinja"}, tmp_path / "run")
+    (tmp_path / "out").mkdir()
+    assert export(run.path, tmp_path / "out", *flags).exit_code == 0
+    expected = sapwood.load(run).chat("hi")
+    if lora is None:
+        assert gaps(run, AutoModelForCausalLM.from_pretrained(tmp_path / "out"))[0] < 5e-4
+    shutil.rmtree(run.path)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == template
+    assert sapwood.load(tmp_path / "out").chat("hi", max_tokens=6) == expected
+    assert expected != sapwood.load(model).chat("hi", max_tokens=6)
+    assert not list(tmp_path.glob("out/optimizer*"))
+
+
+def test_a_model_in_bfloat16_is_merged_and_saved_in_float32(model, tmp_path):
+    AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).save_pretrained(tmp_path / "half")
+    AutoTokenizer.from_pretrained(model).save_pretrained(tmp_path / "half")
+    run = train(tmp_path / "half", tmp_path / "run", lr=1e-5)
+    export(run.path, tmp_path / "out", "--merge")
+    merged, rounded = (AutoModelForCausalLM.from_pretrained(tmp_path / "out") for _ in range(2))
+    exact, lossy = gaps(run, merged, rounded.bfloat16().float())
+    assert exact < 5e-5 < lossy / 10
+
+
+def test_each_role_exports_its_own_weights(model, tmp_path):
+    def agent(task, llm):
+        ask = {"model": llm.model, "messages": [{"role": "user", "content": task["prompt"]}]}
+        replies = [llm.role(role).openai().chat.completions.create(**ask) for role in roles]
+        return "".join(reply.choices[0].message.content for reply in replies)
+
+    roles = {"solver": {}, "judge": {"adapter": "own"}, "user": {"frozen": True}}
+    run = train(model, tmp_path / "run", agent=agent, roles=roles)
+    for role in ("solver", "judge"):
+        export(run.path, tmp_path / role, "--merge", "--role", role)
+    solver, judge = (AutoModelForCausalLM.from_pretrained(tmp_path / role) for role in ("solver", "judge"))
+    for role, own, other in (("solver", solver, judge), ("judge", judge, solver)):
+        near, far = gaps(run, own, other, role=role)
+        assert near < 5e-4 and far > 0.1
+    assert sapwood.load(run).chat("hi", role="judge") == sapwood.load(tmp_path / "judge").chat(
+        "hi", max_tokens=6
+    )
+    for flags, message in (([], "--role"), (["--role", "user"], "frozen"), (["--role", "jugde"], '"judge"')):
+        failed = export(run.path, tmp_path / "refused", *flags)
+        assert failed.exit_code == 2 and message in failed.stderr
+
+
+def test_nothing_is_overwritten_and_a_failure_leaves_nothing(model, tmp_path, monkeypatch):
+    run = train(model, tmp_path / "run")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/notes").write_text("keep")
+    before = set(tmp_path.rglob("*"))
+    for taken in ("mine", "mine/notes", "mine/notes/below", "run"):
+        assert export(run.path, tmp_path / taken).exit_code == 2
+
+    def fill_the_disk(source, target):
+        Path(target).write_text("half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfile", fill_the_disk)
+    failed = export(run.path, tmp_path / "new")
+    assert failed.exit_code == 1 and "No space" in failed.stderr
+    assert set(tmp_path.rglob("*")) == before and (tmp_path / "mine/notes").read_text() == "keep"
