@@ -103,6 +103,25 @@ def shake(adapter, seed, scale=0.1):
             b.copy_(torch.randn(b.shape, generator=generator) * scale)
 
 
+def reference_of(engine, model, folder):
+    """The engine's weights in transformers and PEFT themselves."""
+    import peft
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager")
+    if engine.learner.adapter is None:
+        return base.eval()
+    asyncio.run(engine.learner.save(folder))
+    return peft.PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
+
+
+def take_gradient(parameters):
+    named = {name.replace(".default", ""): it for name, it in parameters if it.requires_grad}
+    gradient = torch.cat([named[name].grad.flatten() for name in sorted(named)])
+    for parameter in named.values():
+        parameter.grad = None
+    return gradient
+
+
 async def sample(sampler, prompt, max_tokens=8, **options):
     return [token async for token in sampler.stream(SampleRequest(tuple(prompt), max_tokens, **options))]
 

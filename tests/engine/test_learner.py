@@ -4,11 +4,9 @@ import asyncio
 import random
 import weakref
 
-import peft
 import pytest
 import torch
-import transformers
-from tiny import VOCABULARY, make_engine
+from tiny import VOCABULARY, make_engine, reference_of, take_gradient
 
 from sapwood.contracts.episodes import Trace
 from sapwood.contracts.learning import AdamStep, Example, LossOutput
@@ -49,22 +47,6 @@ def naive_logprobs(reference, trace, temperature):
         logits = reference(torch.tensor([context])).logits[0, -1]
         found.append((logits / temperature).log_softmax(-1)[trace.tokens[node]])
     return torch.stack(found)
-
-
-def reference_of(engine, model, folder):
-    base = transformers.AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager")
-    if engine.learner.adapter is None:
-        return base.eval()
-    asyncio.run(engine.learner.save(folder))
-    return peft.PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
-
-
-def take_gradient(parameters):
-    named = {name.replace(".default", ""): it for name, it in parameters if it.requires_grad}
-    gradient = torch.cat([named[name].grad.flatten() for name in sorted(named)])
-    for parameter in named.values():
-        parameter.grad = None
-    return gradient
 
 
 def assert_matches_reference(engine, reference, seeds):
@@ -184,7 +166,7 @@ def test_what_backward_keeps_grows_linearly(model):
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             [[part]] = map(learner._packs, learner._micro_batches([chain(length)]))
-            learner._logprobs(part, 1.0)
+            learner._logprobs(part, learner._masks({0: chain(length)}), 1.0)
         return saved.values()
 
     small, large = (sum(it.untyped_storage().nbytes() for it in kept(length)) for length in (1024, 8192))

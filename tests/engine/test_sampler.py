@@ -10,7 +10,7 @@ from tiny import SMOL, VOCABULARY, make_engine, sample, shake, trace_of
 from sapwood.contracts.errors import Refused, RunError
 from sapwood.contracts.learning import AdamStep, Example
 from sapwood.contracts.sampling import SampleRequest
-from sapwood.engine.choosing import choose_tokens
+from sapwood.engine.choosing import Draw, choose_tokens
 from sapwood.engine.learner import BuiltinLearner
 from sapwood.manifest.schema import Lora
 from sapwood.objectives.grpo import grpo_loss
@@ -62,9 +62,11 @@ def test_models_off_the_tree_path_agree_with_their_learner(name, models):
 
 def test_sampler_and_learner_agree_on_a_real_model():
     engine = make_engine(SMOL, attention="tree")
-    template = engine.learner._backbone.files.template
+    tokenizer = engine.learner._backbone.files.tokenizer
     questions = ["Name a colour.", "Name a river.", "What is 17 times 3?"] * 2
-    given = [template.encode(template.render([{"role": "user", "content": it}])) for it in questions]
+    given = [
+        tokenizer.encode(f"<|im_start|>user\n{it}<|im_end|>\n<|im_start|>assistant\n") for it in questions
+    ]
     replies = sample_all(engine.sampler, given, max_tokens=12, temperature=0.7)
     assert largest_gap(engine.learner, given, replies, 0.7) < 1e-3
 
@@ -201,7 +203,13 @@ def test_the_event_loop_runs_during_a_forward_pass(model):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"prompt": []}, {"prompt": [VOCABULARY]}, {"prompt": [5] * 1024}, {"prompt": [5], "adapter": "nobody"}],
+    [
+        *({"prompt": prompt} for prompt in ([], [VOCABULARY], [5] * 1024)),
+        *(
+            {"prompt": [5], **it}
+            for it in ({"adapter": "nobody"}, {"top_k": 0}, {"top_p": 2}, {"grammar": "(("})
+        ),
+    ],
 )
 def test_a_bad_request_fails_alone(bad, model):
     sampler = make_engine(model).sampler
@@ -228,7 +236,35 @@ def test_draws_follow_the_distribution_across_buckets():
     chances = {3: 0.1, 200: 0.2, 300: 0.3, 599: 0.4}
     logits = torch.full((1, 600), -50.0)
     logits[0, list(chances)] = 0.5 * torch.tensor(list(chances.values())).log()
-    tokens, logprobs = choose_tokens(logits, [0] * 20_000, [np.random.default_rng(0)] * 20_000, 0.5)
-    assert {id: tokens.count(id) / 20_000 for id in set(tokens)} == pytest.approx(chances, abs=0.012)
-    assert np.exp(logprobs[0]) == pytest.approx(chances[tokens[0]])
-    assert choose_tokens(logits, [0], [None], 0)[0] == [599]
+    draw = Draw(SampleRequest((5,), 1), 0, np.random.default_rng(0))
+    tokens = choose_tokens(logits, [draw] * 20_000, 0.5)
+    [found] = ids_of([tokens])
+    assert {id: found.count(id) / 20_000 for id in set(found)} == pytest.approx(chances, abs=0.012)
+    assert np.exp(tokens[0].logprob) == pytest.approx(chances[found[0]])
+    assert [choose_tokens(logits, [draw], temperature)[0].id for temperature in (0, 1e-300)] == [599, 599]
+
+
+@pytest.mark.parametrize(
+    ("cut", "kept"),
+    [
+        ({"top_k": 2}, [300, 599]),
+        ({"top_k": 10**9}, [3, 200, 300, 599]),
+        ({"top_p": 0.75}, [200, 300, 599]),
+        ({"top_p": 0}, [599]),
+        ({"top_k": 3, "top_p": 0.75}, [300, 599]),
+    ],
+)
+def test_top_k_and_top_p_narrow_the_draw_and_leave_logprobs_and_neighbours_alone(cut, kept):
+    chances = {3: 0.1, 200: 0.2, 300: 0.3, 599: 0.4}
+    logits = torch.full((1, 600), -50.0)
+    logits[0, list(chances)] = torch.tensor(list(chances.values())).log()
+
+    def draws(count, **options):
+        return [Draw(SampleRequest((5,), 1, **options), 0, np.random.default_rng(0))] * count
+
+    tokens = choose_tokens(logits, draws(50) + draws(3000, **cut), 1.0)
+    assert tokens[:50] == choose_tokens(logits, draws(50), 1.0)
+    [found] = ids_of([tokens[50:]])
+    expected = {id: chances[id] / sum(map(chances.get, kept)) for id in kept}
+    assert {id: found.count(id) / 3000 for id in set(found)} == pytest.approx(expected, abs=0.03)
+    assert np.exp([token.logprob for token in tokens[50:]]) == pytest.approx(list(map(chances.get, found)))

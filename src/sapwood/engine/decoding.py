@@ -14,6 +14,7 @@ from sapwood.engine.attention import TreePass
 from sapwood.engine.backbone import Backbone, Published, whole
 from sapwood.engine.layout import Chain, Ints, Layout
 from sapwood.engine.lora import Route
+from sapwood.engine.masks import Follower
 from sapwood.engine.prefix_cache import Node, PrefixCache
 from sapwood.engine.slots import SlotStore
 
@@ -26,6 +27,8 @@ class Generation:
     tokens: list[int] = field(init=False)
     """The prompt, and what has been sampled."""
     noise: np.random.Generator = field(init=False)
+    follower: Follower | None = None
+    """Its place in its grammar. Like the noise, this is kept when it has to give up its cache."""
 
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt)

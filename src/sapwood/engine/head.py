@@ -8,6 +8,7 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from sapwood.engine.masks import FREE, Masks
 from sapwood.engine.matmul import FrozenLinear
 
 CHUNK_CELLS = 1 << 23
@@ -24,18 +25,34 @@ class Head:
             model.base_model, "lm_head_multiplier", 1.0
         )
         self._scale: float = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
-        self.chunk_rows = max(CHUNK_CELLS // len(self.weight), 1)
+        self.size = len(self.weight)
+        self.chunk_rows = max(CHUNK_CELLS // self.size, 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[R, H] to [R, V]. The caller keeps R small."""
         hidden = hidden.float()
         return self._finish(self._frozen(hidden) if self._frozen else linear(hidden, self.weight, self._bias))
 
-    def logprobs(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """For each i, the log-prob of targets[i] after hidden[rows[i]]. hidden is [T, H], the others [N]."""
-        distinct, inverse = rows.unique(return_inverse=True)
-        hidden = hidden[distinct].float()
-        totals = torch.cat([self._log_total(chunk, temperature) for chunk in hidden.split(self.chunk_rows)])
+    def logprobs(
+        self,
+        hidden: Tensor,
+        rows: Tensor,
+        targets: Tensor,
+        temperature: float,
+        masks: Masks | None = None,
+        numbers: Tensor | int = FREE,
+    ) -> Tensor:
+        """For each i, the log-prob of targets[i] after hidden[rows[i]], among the tokens of mask numbers[i].
+
+        hidden is [T, H], the others [N].
+        """
+        count = len(masks.bits) if masks else 1
+        distinct, inverse = (rows * count + numbers).unique(return_inverse=True)
+        hidden = hidden[distinct // count].float()
+        chunks = zip(hidden.split(self.chunk_rows), (distinct % count).split(self.chunk_rows), strict=True)
+        totals = torch.cat(
+            [self._log_total(chunk, temperature, masks, its.tolist()) for chunk, its in chunks]
+        )
         chosen = (hidden[inverse] * self.weight[targets]).sum(-1)
         chosen = chosen if self._bias is None else chosen + self._bias[targets]
         return self._finish(chosen) / temperature - totals[inverse]
@@ -44,10 +61,16 @@ class Head:
         logits = logits if self._scale == 1 else logits * self._scale
         return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
 
-    def _log_total(self, hidden: Tensor, temperature: float) -> Tensor:
+    def _log_total(
+        self, hidden: Tensor, temperature: float, masks: Masks | None, numbers: list[int]
+    ) -> Tensor:
         def log_total(hidden: Tensor) -> Tensor:
             logits = self.logits(hidden)
-            return (logits if temperature == 1 else logits / temperature).logsumexp(-1)
+            logits = logits if temperature == 1 else logits / temperature
+            # Unpacked in here, so that nothing keeps it for the backward pass.
+            if masks and set(numbers) != {FREE}:
+                logits = logits.masked_fill(masks.forbidden(numbers).to(logits.device), -torch.inf)
+            return logits.logsumexp(-1)
 
         if not (hidden.requires_grad and torch.is_grad_enabled()):
             return log_total(hidden)

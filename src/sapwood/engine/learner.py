@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from sapwood.engine.attention import TreePass
 from sapwood.engine.backbone import Backbone, Published, compute, whole
 from sapwood.engine.layout import Layout
 from sapwood.engine.lora import Adapter
+from sapwood.engine.masks import Masks, replay
 from sapwood.engine.optimizer import Optimizer
 from sapwood.engine.packing import Branch, Pack, branches_of, cut, pack
 
@@ -42,7 +43,8 @@ class BuiltinLearner:
     async def score(self, traces: Sequence[Trace], temperature: float = 1.0) -> list[list[float]]:
         scores = [np.empty(len(trace.sampled)) for trace in traces]
         for batch in await compute(self._micro_batches, traces):
-            found = (await compute(self._scored, self._packs(batch), temperature)).cpu()
+            masks = await compute(self._masks, {branch.trace: traces[branch.trace] for branch in batch})
+            found = (await compute(self._scored, self._packs(batch), masks, temperature)).cpu()
             for branch, values in zip(batch, found.split([len(it.terms) for it in batch]), strict=True):
                 scores[branch.trace][branch.terms] = values.numpy()
         return [values.tolist() for values in scores]
@@ -98,32 +100,39 @@ class BuiltinLearner:
         alone = [[branch] for branch in batch]
         return [pack(part) for part in (cut(alone, self._budget) if self._backbone.is_tree else alone)]
 
-    def _logprobs(self, part: Pack, temperature: float) -> Tensor:
+    def _masks(self, traces: Mapping[int, Trace]) -> Masks:
+        return replay(self._backbone.files.template, traces, self._backbone.head.size)
+
+    def _logprobs(self, part: Pack, masks: Masks, temperature: float) -> Tensor:
         backbone = self._backbone
         if backbone.is_tree:
             tree_pass = TreePass(Layout(part.chains, backbone.device))
             hidden = backbone.tree_hidden(part.tokens, tree_pass, whole(self.adapter))
         else:
             hidden = backbone.plain_output(part.tokens, self.adapter, use_cache=False).last_hidden_state[0]
-        rows, targets = (torch.from_numpy(it).to(backbone.device) for it in (part.rows, part.targets))
-        return backbone.head.logprobs(hidden, rows, targets, temperature)
+        under = np.concatenate([masks.numbers[branch.trace][branch.terms] for branch in part.branches])
+        rows, targets, numbers = (
+            torch.from_numpy(it).to(backbone.device) for it in (part.rows, part.targets, under)
+        )
+        return backbone.head.logprobs(hidden, rows, targets, temperature, masks, numbers)
 
     @torch.no_grad()
-    def _scored(self, parts: Sequence[Pack], temperature: float) -> Tensor:
-        return torch.cat([self._logprobs(part, temperature) for part in parts])
+    def _scored(self, parts: Sequence[Pack], masks: Masks, temperature: float) -> Tensor:
+        return torch.cat([self._logprobs(part, masks, temperature) for part in parts])
 
     def _backward(
         self, batch: Sequence[Branch], examples: Sequence[Example], loss: Loss, temperature: float
     ) -> Accumulated:
         """Its metrics are sums over tokens."""
         parts = self._packs(batch)
+        masks = self._masks({branch.trace: examples[branch.trace].trace for branch in batch})
         is_split = len(parts) > 1
         # A loss may need all of an episode at once. If that does not fit, take the loss's slope from a
         # pass without gradients, and carry it back through one part at a time.
         logprobs = (
-            self._scored(parts, temperature).requires_grad_()
+            self._scored(parts, masks, temperature).requires_grad_()
             if is_split
-            else self._logprobs(parts[0], temperature)
+            else self._logprobs(parts[0], masks, temperature)
         )
         inputs, weights = _loss_input(batch, examples, logprobs)
         output = loss(inputs)
@@ -132,7 +141,7 @@ class BuiltinLearner:
         if is_split:
             assert logprobs.grad is not None
             for part, slope in zip(parts, logprobs.grad.split([len(it.rows) for it in parts]), strict=True):
-                self._logprobs(part, temperature).backward(slope)
+                self._logprobs(part, masks, temperature).backward(slope)
         sums = {name: float(values.detach().sum()) for name, values in output.metrics.items()}
         return Accumulated(float(total.detach()), sums, sum(len(part.tokens) for part in parts))
 

@@ -36,6 +36,7 @@ class Pack:
     rows: Ints
     """For each claimed token of each branch in turn, the index in `tokens` that predicts it."""
     targets: Ints
+    branches: Sequence[Branch]
 
 
 def branches_of(trace: Trace, number: int) -> list[Branch]:
@@ -88,7 +89,8 @@ def pack(branches: Sequence[Branch]) -> Pack:
             chains.append(Chain(path, new))
         rows.append(path[branch.places])
         before = branch.inputs
-    return Pack(tokens, chains, np.concatenate(rows), np.concatenate([branch.targets for branch in branches]))
+    targets = np.concatenate([branch.targets for branch in branches])
+    return Pack(tokens, chains, np.concatenate(rows), targets, branches)
 
 
 def _distinct(branches: Sequence[Branch]) -> int:

@@ -5,17 +5,21 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from sapwood.contracts.errors import InputError, Refused, RunError
 from sapwood.contracts.sampling import Finish, SampleRequest, Token
 from sapwood.engine.backbone import Backbone, compute
-from sapwood.engine.choosing import choose_tokens
+from sapwood.engine.choosing import Draw, choose_tokens
 from sapwood.engine.decoding import Caught, Decoder, Generation, PlainDecoder, TreeDecoder
 from sapwood.engine.loading import free_memory
+from sapwood.engine.masks import Follower
 from sapwood.manifest.schema import SamplerSettings
 
 log = logging.getLogger(__name__)
@@ -79,6 +83,12 @@ class BuiltinSampler:
             raise Refused(f"The prompt has a token outside the model's vocabulary of {vocabulary}.")
         if request.max_tokens < 1 or not 0 <= request.temperature < math.inf:
             raise Refused("max_tokens must be at least 1, and temperature at least 0.")
+        if (
+            not 0 <= request.top_p <= 1
+            or request.top_logprobs < 0
+            or (request.top_k is not None and request.top_k < 1)
+        ):
+            raise Refused("top_p must be from 0 to 1, top_k at least 1, and top_logprobs at least 0.")
         if request.adapter not in self._backbone.published:
             raise Refused(f"No weights were published as {request.adapter!r}.")
 
@@ -97,7 +107,11 @@ class BuiltinSampler:
                     self._running.pop(generation).put_nowait(error)
                 continue
             for generation, token in sampled:
-                if queue := self._running.get(generation):
+                if (queue := self._running.get(generation)) is None:
+                    continue
+                if isinstance(token, Refused):
+                    self._running.pop(generation).put_nowait(token)
+                else:
                     generation.tokens.append(token.id)
                     finish = self._finish(generation)
                     queue.put_nowait(replace(token, finish=finish))
@@ -105,30 +119,52 @@ class BuiltinSampler:
                         del self._running[generation]
 
     @torch.inference_mode()
-    def _pass(self, running: Sequence[Generation]) -> list[tuple[Generation, Token]]:
+    def _pass(self, running: Sequence[Generation]) -> list[tuple[Generation, Token | Refused]]:
         started, computed = time.perf_counter(), self.decoder.tokens_computed
         caught, hidden = self.decoder.advance(running)
-        head = self._backbone.head
+        most = self._backbone.head.chunk_rows
         by_temperature: dict[float, list[Caught]] = defaultdict(list)
         for entry in sorted(caught, key=lambda entry: entry.row):
             by_temperature[entry.generation.request.temperature].append(entry)
-        sampled = []
+        sampled: list[tuple[Generation, Token | Refused]] = []
         for temperature, entries in by_temperature.items():
-            for start in range(0, len(entries), head.chunk_rows):
-                chunk = entries[start : start + head.chunk_rows]
-                distinct: dict[int, int] = {}
-                rows = [distinct.setdefault(entry.row, len(distinct)) for entry in chunk]
-                noise = [entry.generation.noise for entry in chunk]
-                ids, logprobs = choose_tokens(head.logits(hidden[list(distinct)]), rows, noise, temperature)
-                if not all(map(math.isfinite, logprobs)):
-                    raise RunError(
-                        "The model's outputs are not finite. Try a lower algorithm.lr, or float32."
-                    )
-                for entry, id, logprob in zip(chunk, ids, logprobs, strict=True):
-                    sampled.append((entry.generation, Token(id, logprob, entry.version)))
+            for start in range(0, len(entries), most):
+                sampled += self._choose(entries[start : start + most], hidden, temperature)
         if self.decoder.tokens_computed > computed:
             self._quickest_pass = min(self._quickest_pass, time.perf_counter() - started)
         return sampled
+
+    def _choose(
+        self, entries: Sequence[Caught], hidden: Tensor, temperature: float
+    ) -> Iterator[tuple[Generation, Token | Refused]]:
+        distinct: dict[int, int] = {}
+        draws = {}
+        for entry in entries:
+            generation = entry.generation
+            try:
+                allowed = self._allowed(generation)
+            except Refused as refusal:
+                yield generation, refusal
+            else:
+                row = distinct.setdefault(entry.row, len(distinct))
+                draws[generation] = Draw(generation.request, row, generation.noise, entry.version, allowed)
+        if draws:
+            logits = self._backbone.head.logits(hidden[list(distinct)])
+            tokens = choose_tokens(logits, list(draws.values()), temperature)
+            if not all(math.isfinite(token.logprob) for token in tokens):
+                raise RunError("The model's outputs are not finite. Try a lower algorithm.lr, or float32.")
+            yield from zip(draws, tokens, strict=True)
+
+    def _allowed(self, generation: Generation) -> NDArray[np.bool_] | None:
+        request, backbone = generation.request, self._backbone
+        if request.grammar is None:
+            return None
+        if generation.follower is None:
+            generation.follower = Follower(backbone.files.template, request.grammar, backbone.head.size)
+        allowed = generation.follower.allowed(generation.tokens, len(request.prompt), len(generation.tokens))
+        if not allowed.any():
+            raise Refused("The grammar allows none of the model's tokens here.")
+        return allowed
 
     def _finish(self, generation: Generation) -> Finish | None:
         request, tokens = generation.request, generation.tokens

@@ -1,0 +1,69 @@
+"""The tokens that a grammar allows: as a reply grows, and again when the learner replays it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sapwood.contracts.episodes import Trace
+from sapwood.trace.template import ChatTemplate
+
+FREE = 0
+"""The number of the mask that allows every token."""
+
+
+class Follower:
+    """Follows one reply through a grammar."""
+
+    def __init__(self, template: ChatTemplate, grammar: str, size: int) -> None:
+        self._matcher = template.matcher(grammar)
+        self._size = size
+        self._taken = 0
+
+    def allowed(self, tokens: Sequence[int], start: int, end: int) -> NDArray[np.bool_]:
+        """[V]: what may follow the reply tokens[start:end], which only ever grows."""
+        for token in tokens[start + self._taken : end]:
+            self._matcher.advance(token)
+            self._taken += 1
+        return self._matcher.allowed(self._size)
+
+
+@dataclass(frozen=True)
+class Masks:
+    """A micro-batch's distinct masks, at a bit for each token of the vocabulary."""
+
+    bits: Sequence[bytes]
+    size: int
+    numbers: Mapping[int, NDArray[np.int64]]
+    """For each trace, the mask of each of its sampled tokens."""
+
+    def forbidden(self, numbers: Iterable[int]) -> Tensor:
+        """[R, V]. The caller keeps R small."""
+        packed = np.stack([np.frombuffer(self.bits[number], np.uint8) for number in numbers])
+        return torch.from_numpy(np.unpackbits(~packed, axis=1, count=self.size).view(np.bool_))
+
+
+def replay(template: ChatTemplate, traces: Mapping[int, Trace], size: int) -> Masks:
+    """The masks that the traces' sampled tokens were drawn under."""
+    distinct = {np.packbits(np.ones(size, np.bool_)).tobytes(): FREE}
+    # A group's replies mostly begin alike, so the grammars' states are kept as a tree.
+    states: dict[str | tuple[int, int], int] = {}
+    known: dict[int, int] = {}
+    numbers = {}
+    for key, trace in traces.items():
+        by_node = {}
+        for it in trace.constraints:
+            follower, state = None, states.setdefault(it.grammar, len(states))
+            for place, (token, node) in enumerate(zip(it.tokens, it.nodes, strict=True)):
+                if node >= 0:
+                    if state not in known:
+                        follower = follower or Follower(template, it.grammar, size)
+                        bits = np.packbits(follower.allowed(it.tokens, 0, place)).tobytes()
+                        known[state] = distinct.setdefault(bits, len(distinct))
+                    by_node[node] = known[state]
+                state = states.setdefault((state, token), len(states))
+        numbers[key] = np.array([by_node.get(node, FREE) for node in trace.sampled], dtype=np.int64)
+    return Masks(list(distinct), size, numbers)
