@@ -95,9 +95,9 @@ def test_a_transcript_holds_each_message_and_token_once(project):
             [{"role": "user", "content": "again"}],
         )
         assert row["result"] == first["reply"] + second["reply"]
-        assert len(row["tree"]["sampled"]) == first["reply_tokens"] + second["reply_tokens"]
+        assert len(row["trees"]["agent"]["sampled"]) == first["reply_tokens"] + second["reply_tokens"]
         assert (
-            len(row["tree"]["tokens"]) - len(row["tree"]["forks"])
+            len(row["trees"]["agent"]["tokens"]) - len(row["trees"]["agent"]["forks"])
             == second["prompt_tokens"] + second["reply_tokens"]
         )
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from scripted import TEMPLATE, Echo, serving, until
 
-from sapwood.gateway.chat import Chat, ChatSettings
+from sapwood.gateway.chat import ChatSettings, SampledChat
 from sapwood.manifest.loading import load_manifest
 from sapwood.rollout.pool import open_pool
 from sapwood.rollout.runner import Assignment, Runner
@@ -27,7 +27,7 @@ async def playing(kind, sampler=None, **settings):
     )
     before = set(psutil.Process().children(recursive=True))
     async with open_pool(manifest) as pool, serving() as gateway:
-        runner = Runner(pool, gateway, partial(Chat, sampler or Echo(), TEMPLATE), manifest.rollout)
+        runner = Runner(pool, gateway, partial(SampledChat, sampler or Echo(), TEMPLATE), manifest.rollout)
 
         async def play(*tasks):
             assignments = (
@@ -58,7 +58,7 @@ async def test_each_failure_is_put_down_to_whose_it_is(kind, tmp_path):
         [overflowed, signalled] = await play({"say": "a" * 300}, {"reward": "use signals"})
     assert (good.result, good.reward, good.parts) == ("ok", 2, {"calls": 1, "said": 1, "torch": 0})
     assert fault(raised) == fault(exited) == fault(overflowed) == ("policy", "agent")
-    assert raised.trace.sampled and not raised.retried
+    assert raised.traces["agent"].sampled and not raised.retried
     assert 'int("not a number")' in raised.failure.traceback and "host.py" not in raised.failure.traceback
     assert (retried.reward, [it.message for it in retried.retried]) == (1, ["Retry: the sandbox is down"])
     assert (fault(disconnected), len(disconnected.retried)) == (("plumbing", "agent"), 1)

@@ -1,3 +1,6 @@
+from itertools import combinations
+from statistics import fmean
+
 import pytest
 from scripted import END, reply
 from tiny import trace_of
@@ -6,22 +9,60 @@ from sapwood import RunError
 from sapwood.contracts.episodes import Failure, Rollout
 from sapwood.manifest.schema import Grpo
 from sapwood.rollout.health import Health
-from sapwood.training.batches import make_batch
+from sapwood.training import batches
 from sapwood.training.evaluation import summarise
 
 
-def rollout(outcome, tokens=2):
+def rollout(outcome, tokens=2, roles=("agent",), **role_rewards):
     trace = trace_of([5], reply([6] * (tokens - 1) + [END] if tokens else []))
+    traces = dict.fromkeys(roles, trace) if tokens else {}
     if isinstance(outcome, str):
-        return Rollout(0, 0, trace, failure=Failure(outcome, "agent", "Oops: it broke", "the traceback"))
-    return Rollout(0, 0, trace, reward=outcome)
+        return Rollout(0, 0, traces, failure=Failure(outcome, "agent", "Oops: it broke", "the traceback"))
+    return Rollout(0, 0, traces, reward=outcome, role_rewards=role_rewards)
+
+
+def make_batch(groups, algorithm, failure_reward, trained_as=lambda role: "policy"):
+    return batches.make_batch(groups, algorithm, failure_reward, trained_as)
 
 
 def test_the_policys_failure_gets_the_groups_lowest_reward_and_others_are_left_out():
     group = [rollout(it) for it in (4.0, 1.0, "policy", "grader", "plumbing")]
-    assert make_batch([group], Grpo(), None).advantages == [[2, -1, -1, None, None]]
+    assert make_batch([group], Grpo(), None).advantages == [{"agent": {0: 2, 1: -1, 2: -1}}]
     batch = make_batch([group], Grpo(), -2.0)
-    assert (batch.advantages, [it.weight for it in batch.examples]) == ([[3, 0, -3, None, None]], [1 / 6] * 3)
+    assert batch.advantages == [{"agent": {0: 3, 1: 0, 2: -3}}]
+    assert [it.weight for it in batch.examples["policy"]] == [1 / 6] * 3
+
+
+def test_without_roles_an_episode_that_made_no_call_is_in_the_baseline():
+    batch = make_batch([[rollout(1.0), rollout(0.0, tokens=0)]], Grpo(), None)
+    assert [(it.advantage, it.weight) for it in batch.examples["policy"]] == [(0.5, 1 / 2)]
+
+
+def test_a_role_is_compared_across_the_episodes_in_which_it_acted():
+    both = ("solver", "judge")
+    group = [
+        rollout(1.0, roles=both, judge=10.0),
+        rollout(4.0, roles=both),
+        rollout(7.0, roles=["solver"], judge=100.0),
+        rollout(2.0, roles=both, judge=None),
+        rollout("policy", roles=both),
+        rollout(50.0, tokens=0),
+    ]
+    solver, judge = {0: -2, 1: 1, 2: 4, 3: -1, 4: -2}, {0: 4, 1: -2, 4: -2}
+    assert make_batch([group], Grpo(), None).advantages == [{"solver": solver, "judge": judge}]
+    assert summarise([group], None).roles == pytest.approx({"solver": 14 / 5, "judge": 14 / 3})
+
+
+def test_each_adapter_is_normalised_over_its_own_tokens_and_a_frozen_role_has_none():
+    learners = {"a": "policy", "b": "policy", "c": "own", "d": None}
+    group = [rollout(1.0, 1, "abcd"), rollout(0.0, 3, "abcd")]
+    batch = make_batch([group], Grpo(), None, learners.get)
+    weights = {name: [it.weight for it in examples] for name, examples in batch.examples.items()}
+    assert weights == {"policy": [1 / 8] * 4, "own": [1 / 4] * 2}
+    only_frozen = [rollout(1.0, roles="d"), rollout(0.0, roles="d")]
+    assert (
+        make_batch([only_frozen], Grpo(), None, learners.get).skipped == "only frozen roles called the model"
+    )
 
 
 @pytest.mark.parametrize(
@@ -30,10 +71,11 @@ def test_the_policys_failure_gets_the_groups_lowest_reward_and_others_are_left_o
 def test_flat_groups_are_skipped_but_stay_in_the_denominator(normalize, weights):
     groups = [[rollout(1.0, 1), rollout(0.0, 9)], [rollout(1.0, 5), rollout(1.0, 5)]]
     skipping, whole = (
-        make_batch(groups, Grpo(normalize=normalize, skip_flat_groups=it), None) for it in (True, False)
+        make_batch(groups, Grpo(normalize=normalize, skip_flat_groups=it), None).examples["policy"]
+        for it in (True, False)
     )
-    assert [example.weight for example in skipping.examples] == weights
-    assert (whole.examples[:2], len(whole.examples)) == (skipping.examples, 4)
+    assert [example.weight for example in skipping] == weights
+    assert (whole[:2], len(whole)) == (skipping, 4)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +103,32 @@ def test_intervals_are_wilsons_for_pass_or_fail_and_students_otherwise():
     assert summarise([[rollout(0.0)]] * 10, None).interval == pytest.approx((0, 0.2775), abs=1e-4)
     spread = summarise([[rollout(float(value))] for value in range(10)], None)
     assert spread.interval == pytest.approx((2.334, 6.666), abs=0.005)
+
+
+def test_pass_at_k_is_the_share_of_sets_of_k_episodes_that_hold_a_pass():
+    tasks = [[0.9, 0.0, 0.4, 0.5, 0.0, 0.0], [0.0] * 6, [0.0] * 5 + [1.0]]
+    summary = summarise([list(map(rollout, rewards)) for rewards in tasks], None, pass_reward=0.5)
+    counted = {
+        k: fmean(max(some) >= 0.5 for rewards in tasks for some in combinations(rewards, k))
+        for k in (1, 2, 4, 6)
+    }
+    assert summary.pass_at == pytest.approx(counted)
+    assert summary.summary().endswith("pass@4 0.533, pass@6 0.667")
+    assert "pass@" not in summarise([[rollout(1.0)]], None).summary()
+
+
+def test_pass_at_k_leaves_out_tasks_with_fewer_scored_episodes_and_says_so():
+    tasks = [[1.0, "grader", "grader", "grader"], [1.0, "policy", "policy", "plumbing"]]
+    summary = summarise([list(map(rollout, outcomes)) for outcomes in tasks], None, pass_reward=0)
+    assert summary.pass_at == pytest.approx({1: (1 + 1 / 3) / 2, 2: 2 / 3, 4: None})
+    assert summary.summary().endswith("pass@2 0.667 (1 of 2 tasks), pass@4 none (0 of 2 tasks)")
+
+
+def test_a_rewarded_role_that_never_acts_is_mentioned(caplog):
+    health = Health(0.95)
+    health.observe([rollout(1.0, roles=["judge"], jduge=0.0)] * 16, "line 1")
+    health.check()
+    assert '"jduge", which has made no call' in caplog.text and 'Did you mean "judge"?' in caplog.text
 
 
 def test_a_run_stops_only_when_nearly_everything_fails(caplog):

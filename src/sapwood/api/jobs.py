@@ -7,7 +7,7 @@ from typing import Any
 
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.manifest.loading import PROJECT_MANIFEST, RUN_MANIFEST, Source, load_manifest, manifest_file
-from sapwood.manifest.schema import Model
+from sapwood.manifest.schema import Manifest, Model
 from sapwood.runs.folder import claim, numbered_folder
 from sapwood.runs.progress import open_display
 from sapwood.runs.results import Evaluation, Run, is_run
@@ -70,10 +70,7 @@ def train_with(
 
 def evaluate_with(source: Source, overrides: Overrides, *, quiet: bool) -> Evaluation:
     manifest, run = load_manifest(source, *overrides), run_of(source)
-    # A run stands for its latest checkpoint, unless other weights are asked for.
-    checkpoint = None
-    if run and _weights(manifest.model) == _weights(load_manifest(source).model):
-        checkpoint = trained_weights(run)
+    checkpoint = _checkpoint(run, load_manifest(source), manifest) if run else None
     inputs = read_inputs(manifest, "eval", has_checkpoint=bool(checkpoint))
     with open_display(quiet) as display:
         return run_to_end(jobs.evaluate(inputs, checkpoint, display))
@@ -82,7 +79,8 @@ def evaluate_with(source: Source, overrides: Overrides, *, quiet: bool) -> Evalu
 def validate_with(source: Source, overrides: Overrides) -> None:
     """Raises InputError with every problem that shows without loading torch."""
     manifest = load_manifest(source, *overrides)
-    only_evaluates = manifest.tasks.train is None and manifest.tasks.eval is not None
+    cannot_train = manifest.tasks.train is None or manifest.model.base_url is not None
+    only_evaluates = cannot_train and manifest.tasks.eval is not None
     problems: list[Problem] = []
     for check in (
         lambda: read_inputs(manifest, "eval" if only_evaluates else "train"),
@@ -107,6 +105,23 @@ def run_of(source: Source) -> Run | None:
 def trained_weights(run: Run) -> Path:
     if (checkpoint := run.checkpoint) is None:
         raise InputError(f"{run.path} has no checkpoint yet.")
+    return checkpoint
+
+
+def _checkpoint(run: Run, saved: Manifest, asked: Manifest) -> Path | None:
+    """A run stands for its latest checkpoint, unless an earlier one or other weights are asked for."""
+    model = asked.model
+    if model.base_url:
+        return None
+    if _weights(model) == _weights(saved.model):
+        checkpoint = trained_weights(run)
+    elif model.adapter and Path(model.adapter).resolve().parent == (run.path / "checkpoints").resolve():
+        # As a mere adapter to start from, it would also take the place of the frozen roles' weights.
+        checkpoint = Path(model.adapter)
+    else:
+        return None
+    if asked.roles != saved.roles:
+        raise InputError(f"the checkpoints of {run.path} hold the roles that it was trained with.", "roles")
     return checkpoint
 
 

@@ -83,10 +83,14 @@ class Episode:
 
 @dataclass(frozen=True)
 class Reward:
-    """A reward with named parts, each logged as `reward/<name>`. Without a value, it is their sum."""
+    """A reward with named parts, and with values for single roles."""
 
     value: float | None = None
+    """The episode's reward. Without one, the sum of the parts, or else the mean of the roles' values."""
     parts: Mapping[str, float] = field(default_factory=dict)
+    """Each is logged as `reward/<name>`."""
+    roles: Mapping[str, float | None] = field(default_factory=dict)
+    """A role that is not here gets the episode's reward. None leaves a role out of this episode."""
 
 
 @dataclass(frozen=True)
@@ -103,11 +107,13 @@ class Rollout:
 
     task_index: int
     member: int
-    trace: Trace = Trace()
+    traces: Mapping[str, Trace] = field(default_factory=dict)
+    """By role. There are none when another endpoint did the sampling."""
     calls: tuple[Call, ...] = ()
     result: Any = None
     reward: float | None = None
     parts: Mapping[str, float] = field(default_factory=dict)
+    role_rewards: Mapping[str, float | None] = field(default_factory=dict)
     failure: Failure | None = None
     retried: tuple[Failure, ...] = ()
     """The plumbing's failures that ended earlier attempts."""
@@ -115,6 +121,16 @@ class Rollout:
     """How often the last attempt lost its worker and began again."""
     seconds: float = 0.0
 
-    def reward_or(self, failure_reward: float | None) -> float | None:
-        """The reward, with the policy's own failure worth `failure_reward`. None leaves the episode out."""
-        return failure_reward if self.failure and self.failure.fault == "policy" else self.reward
+    @property
+    def roles(self) -> set[str]:
+        """Those that had a reply."""
+        return {*self.traces, *(call.role for call in self.calls)}
+
+    def reward_or(self, failure_reward: float | None, role: str | None = None) -> float | None:
+        """The episode's reward or a role's, with the policy's failure worth `failure_reward`.
+
+        None leaves it out.
+        """
+        if self.failure:
+            return failure_reward if self.failure.fault == "policy" else None
+        return self.reward if role is None else self.role_rewards.get(role, self.reward)

@@ -80,3 +80,17 @@ class Learner(Protocol):
 
     async def load(self, folder: Path) -> None:
         """Restores what `save` wrote."""
+
+
+class Team(Protocol):
+    """The weights that a run's roles play with."""
+
+    @property
+    def learners(self) -> Mapping[str, Learner]:
+        """One for each adapter that is trained, by the name that it is published under."""
+
+    def trained_as(self, role: str) -> str | None:
+        """The name of the role's learner, or None if the role is frozen."""
+
+    async def save(self, folder: Path) -> None:
+        """Writes all that a run needs to go on."""

@@ -1,44 +1,96 @@
-"""Putting together the built-in sampler and learner that a manifest describes."""
+"""Putting together the built-in sampler and the learners that a manifest describes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from sapwood.contracts.episodes import DEFAULT_ROLE
+from sapwood.contracts.errors import InputError, suggest
+from sapwood.contracts.sampling import DEFAULT_ADAPTER
 from sapwood.contracts.seeds import derive_seed
-from sapwood.engine.adapter_files import load_adapter
 from sapwood.engine.backbone import Backbone, compute
 from sapwood.engine.learner import BuiltinLearner
 from sapwood.engine.loading import ModelFiles
 from sapwood.engine.sampler import BuiltinSampler
-from sapwood.manifest.schema import Manifest
+from sapwood.manifest.schema import Manifest, Role
 
 
 @dataclass(frozen=True)
 class Engine:
+    """A role's own adapter is named for its folder in a checkpoint, `roles/<role>`."""
+
     sampler: BuiltinSampler
-    learner: BuiltinLearner
+    learners: Mapping[str, BuiltinLearner]
+    frozen: Mapping[str, BuiltinLearner]
+    """Frozen roles' adapters. Checkpoints keep them, since the folder that they came from may go."""
+    adapters: Mapping[str, str | None] | None
+    """The name of each role's weights, where None is the base model. With no roles listed, it is None."""
+
+    @property
+    def learner(self) -> BuiltinLearner:
+        """That of the shared adapter, or of the whole model."""
+        return self.learners[DEFAULT_ADAPTER]
+
+    def trained_as(self, role: str) -> str | None:
+        name = DEFAULT_ADAPTER if self.adapters is None else self.adapters[role]
+        return name if name in self.learners else None
+
+    async def save(self, folder: Path) -> None:
+        for name, learner in {**self.learners, **self.frozen}.items():
+            place = folder if name == DEFAULT_ADAPTER else folder / name
+            place.mkdir(parents=True, exist_ok=True)
+            await learner.save(place)
 
 
 async def start_engine(
-    manifest: Manifest, files: ModelFiles, checkpoint: Path | None = None, *, resume: bool = False
+    manifest: Manifest, files: ModelFiles, checkpoint: Path | None = None, resume: bool = False
 ) -> Engine:
     """Loads the model, and publishes its first weights, or a checkpoint's, as version 0.
 
-    `resume` also restores the checkpoint's optimizer.
+    `resume` also restores the checkpoint's optimizers.
     """
+    backbone, lora = await compute(Backbone, files), manifest.model.lora
 
-    def build() -> Engine:
-        backbone, adapter = Backbone(files), None
-        if backbone.layers and manifest.model.lora:
-            adapter = backbone.layers.new_adapter(manifest.model.lora, derive_seed(manifest.seed, "adapter"))
-            if manifest.model.adapter and not checkpoint:
-                load_adapter(adapter, Path(manifest.model.adapter))
-        learner = BuiltinLearner(backbone, adapter, manifest.train.micro_batch_tokens)
-        return Engine(BuiltinSampler(backbone, manifest.sampler), learner)
+    async def start(name: str, weights: Path | None, *seed: str) -> BuiltinLearner:
+        adapter = None
+        if backbone.layers and lora:
+            new = backbone.layers.new_adapter
+            adapter = await compute(new, lora, derive_seed(manifest.seed, "adapter", *seed))
+        learner = BuiltinLearner(backbone, adapter, manifest.train.micro_batch_tokens, name)
+        if weights:
+            await (learner.load(weights) if resume and checkpoint else compute(learner.load_weights, weights))
+        await learner.publish(0)
+        return learner
 
-    engine = await compute(build)
+    learners = {DEFAULT_ADAPTER: await start(DEFAULT_ADAPTER, checkpoint or _first_adapter(manifest))}
+    frozen: dict[str, BuiltinLearner] = {}
+    adapters: dict[str, str | None] = {DEFAULT_ROLE: DEFAULT_ADAPTER}
+    for role, settings in manifest.roles.items():
+        weights = weights_of(manifest, checkpoint, role)
+        if settings == Role():
+            adapters[role] = DEFAULT_ADAPTER
+        elif settings.frozen and weights is None:
+            adapters[role] = None
+        else:
+            adapters[role] = name = f"roles/{role}"
+            (frozen if settings.frozen else learners)[name] = await start(name, weights, role)
+    sampler = await compute(BuiltinSampler, backbone, manifest.sampler)
+    return Engine(sampler, learners, frozen, adapters if manifest.roles else None)
+
+
+def weights_of(manifest: Manifest, checkpoint: Path | None, role: str) -> Path | None:
+    """Where a role's weights are: in a checkpoint, or else at the start of a run. None is the base model."""
+    if manifest.roles and role not in (known := [*manifest.roles, DEFAULT_ROLE]):
+        raise InputError(f'there is no role "{role}". {suggest(role, dict.fromkeys(known))}', "roles")
+    settings, top = manifest.roles.get(role, Role()), checkpoint or _first_adapter(manifest)
+    if top is None or settings == Role():
+        return top
+    own = top / "roles" / role
     if checkpoint:
-        await (
-            engine.learner.load(checkpoint) if resume else compute(engine.learner.load_weights, checkpoint)
-        )
-    await engine.learner.publish(0)
-    return engine
+        return None if settings.frozen and not own.exists() else own
+    # The first adapter may be another run's checkpoint, in which this role had its own.
+    return own if settings.adapter == "own" and own.exists() else top
+
+
+def _first_adapter(manifest: Manifest) -> Path | None:
+    return Path(manifest.model.adapter) if manifest.model.adapter else None

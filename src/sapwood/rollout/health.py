@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 
 from sapwood.contracts.episodes import Failure, Rollout
-from sapwood.contracts.errors import RunError
+from sapwood.contracts.errors import RunError, suggest
 
 log = logging.getLogger(__name__)
 WINDOW, FEWEST_TO_JUDGE = 100, 16
@@ -22,14 +22,16 @@ class Health:
         self._limit = max_failure_rate
         self._recent: deque[tuple[Failure, str] | None] = deque(maxlen=WINDOW)
         self._mentioned: set[Hashable] = set()
-        self._model_was_called = False
+        self._acted: set[str] = set()
+        self._rewarded: set[str] = set()
 
     def observe(self, group: Sequence[Rollout], where: str) -> None:
         """Logs the first trouble of each kind. `where` names the group's task."""
         for rollout in group:
             failure = rollout.failure
             self._recent.append((failure, where) if failure else None)
-            self._model_was_called |= bool(rollout.trace.sampled)
+            self._acted |= rollout.roles
+            self._rewarded |= rollout.role_rewards.keys()
             if failure:
                 treatment = f"{_TREATMENT[failure.fault]}; more like it are counted, but not shown."
                 self.mention(_kind(failure), f"{_describe(failure, where)}\n{treatment}")
@@ -55,11 +57,17 @@ class Health:
                 f"{len(failed)} of the last {len(self._recent)} episodes failed, "
                 f"which is above rollout.max_failure_rate.\n{_describe(*example)}"
             )
-        if enough and self._recent and not failed and not self._model_was_called:
+        if enough and self._recent and not failed and not self._acted:
             raise RunError(
                 "The agent never called the model. Make its client with llm.openai() or llm.async_openai(), "
                 "or give it llm.base_url and llm.api_key."
             )
+        # Not an error, since a role may be one that is seldom called on.
+        for role in sorted(self._rewarded - self._acted) if enough and self._acted else ():
+            problem = (
+                f'The reward names the role "{role:.80}", which has made no call, so its value goes unused.'
+            )
+            self.mention(("role", role), f"{problem} {suggest(role, sorted(self._acted))}")
 
 
 def _kind(failure: Failure) -> tuple[str, ...]:
@@ -67,5 +75,6 @@ def _kind(failure: Failure) -> tuple[str, ...]:
 
 
 def _describe(failure: Failure, where: str) -> str:
-    detail = f"\n{failure.traceback.rstrip()}" if failure.traceback else f" {failure.message}."
-    return f"The {failure.phase} failed on {where}:{detail}"
+    detail = f"\n{failure.traceback.rstrip()}" if failure.traceback else f" {failure.message}"
+    stop = "" if failure.traceback or detail.endswith((".", "?")) else "."
+    return f"The {failure.phase} failed on {where}:{detail}{stop}"

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
+
+from sapwood.contracts.episodes import ROLE_NAME
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI, OpenAI
@@ -16,6 +19,14 @@ class LLM:
     base_url: str
     api_key: str = field(repr=False)
     model: str
+
+    def role(self, name: str) -> LLM:
+        """A handle for the same episode whose calls are answered by, and credited to, that role."""
+        if not (isinstance(name, str) and re.fullmatch(ROLE_NAME, name)):
+            rule = "a letter, and then up to 63 letters, digits, hyphens and underscores"
+            raise ValueError(f"{name!r:.80} cannot name a role. A name is {rule}.")
+        root = re.sub(f"(/roles/{ROLE_NAME})?/v1$", "", self.base_url)
+        return replace(self, base_url=f"{root}/roles/{name}/v1")
 
     def openai(self) -> OpenAI:
         """An `openai` client for this episode. It is cheap to make: all share their connections."""

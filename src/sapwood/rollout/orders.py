@@ -49,6 +49,7 @@ class Done:
     """The agent's result, as JSON for the transcript."""
     reward: float | None = None
     parts: Mapping[str, float] = field(default_factory=dict)
+    role_rewards: Mapping[str, float | None] = field(default_factory=dict)
     failure: Failure | None = None
     waited: float = 0.0
     """Seconds for which other episodes held the event loop."""

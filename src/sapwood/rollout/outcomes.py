@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 from sapwood.contracts.episodes import OWNERS, Failure, Fault, Phase, Reward
@@ -31,12 +33,21 @@ def blame(error: BaseException, phase: Phase) -> Failure:
     return Failure(fault, phase, message[:2000], user_traceback(error)[-20_000:])
 
 
-def read_reward(value: Any) -> tuple[float, dict[str, float]]:
+def read_reward(value: Any) -> tuple[float, dict[str, float], dict[str, float | None]]:
+    """The episode's reward, its parts, and the roles' own."""
     if not isinstance(value, Reward):
-        return _number(value, "the reward"), {}
+        return _number(value, "the reward"), {}, {}
+    if not (isinstance(value.parts, Mapping) and isinstance(value.roles, Mapping)):
+        raise NotAReward('the reward\'s parts and roles must be dictionaries, such as {"judge": 1.0}')
     parts = {str(name): _number(part, f'the reward\'s part "{name}"') for name, part in value.parts.items()}
-    total = sum(parts.values()) if value.value is None and parts else value.value
-    return _number(total, "the reward"), parts
+    roles = {
+        str(name): None if own is None else _number(own, f'the reward of the role "{name}"')
+        for name, own in value.roles.items()
+    }
+    total, given = value.value, [own for own in roles.values() if own is not None]
+    if total is None and (parts or given):
+        total = sum(parts.values()) if parts else fmean(given)
+    return _number(total, "the reward"), parts, roles
 
 
 def for_transcript(result: Any) -> Any:

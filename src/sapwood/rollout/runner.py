@@ -3,17 +3,19 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
 from sapwood.contracts.episodes import Episode, Failure, Rollout, Split, Task
+from sapwood.contracts.errors import suggest
 from sapwood.contracts.seeds import derive_seed
-from sapwood.gateway.chat import Chat, ChatSettings
+from sapwood.gateway.calls import Chat
+from sapwood.gateway.chat import ChatSettings
 from sapwood.gateway.server import Gateway
 from sapwood.manifest.schema import RolloutSettings
 from sapwood.rollout.llm import LLM
-from sapwood.rollout.orders import Play, Score
+from sapwood.rollout.orders import Done, Play, Score
 from sapwood.rollout.pool import Pool
 from sapwood.rollout.worker import Displaced, Worker
 
@@ -82,18 +84,33 @@ class Runner:
             end_key = partial(self._gateway.dismiss, key)
             played = await worker.carry_out(Play(id, assignment.task, llm), settings.timeout, end_key)
         self._gateway.check()
-        calls = tuple(chat.capture.calls)
+        calls = tuple(chat.calls)
         scored = played
         if not played.failure:
+            # Also after a lost call: scoring is what frees the result that the worker holds.
             order = Score(id, assignment.task, Episode(calls, assignment.split, assignment.step))
             scored = await worker.carry_out(order, settings.reward_timeout or settings.timeout)
+        # An agent that catches an endpoint's failure, and answers anyway, has not been fairly tried.
+        if lost := getattr(chat, "lost", None):
+            scored = Done(id, failure=Failure("plumbing", "agent", lost))
+        elif failure := _unknown_role(scored, assignment.chat.adapters):
+            scored = Done(id, failure=failure)
         return Rollout(
             task_index=assignment.task_index,
             member=assignment.member,
-            trace=chat.capture.tree.trace(),
+            traces=chat.traces(),
             calls=calls,
             result=played.result,
             reward=scored.reward,
             parts=scored.parts,
+            role_rewards=scored.role_rewards,
             failure=scored.failure,
         )
+
+
+def _unknown_role(scored: Done, known: Collection[str] | None) -> Failure | None:
+    for role in scored.role_rewards:
+        if known is not None and role not in known:
+            problem = f'the reward names the role "{role:.80}", which is not among the manifest\'s roles'
+            return Failure("grader", "reward", f"{problem}. {suggest(role, known)}")
+    return None

@@ -49,10 +49,12 @@ class Checkpoints:
         return checkpoint
 
     def commit(self, checkpoint: Checkpoint, keep: int | None) -> None:
-        files = sorted(checkpoint.path.iterdir())
-        for path in (*files, checkpoint.path):
+        paths = sorted(checkpoint.path.rglob("*"))
+        for path in (*paths, checkpoint.path):
             flush(path)
-        sizes = {file.name: file.stat().st_size for file in files}
+        sizes = {
+            it.relative_to(checkpoint.path).as_posix(): it.stat().st_size for it in paths if it.is_file()
+        }
         marker = {"format": FORMAT, "step": checkpoint.step, "files": sizes}
         write_atomically(checkpoint.path / MARKER, json.dumps(marker, indent=2))
         flush(checkpoint.path)

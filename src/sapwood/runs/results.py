@@ -33,12 +33,32 @@ class Evaluation(_Record):
     episodes: int
     failed_episodes: int
     parts: dict[str, float] = {}
+    roles: dict[str, float | None] = {}
+    """Each role's mean reward, if the agent has roles."""
+    pass_at: dict[int, float | None] = {}
+    """For each k, the chance that at least one of k episodes on a task passes."""
+    pass_at_tasks: dict[int, int] = {}
+    """For each k, the tasks that had k scored episodes. The others cannot count toward pass@k."""
 
     def summary(self) -> str:
-        reward = "none" if self.reward is None else f"{self.reward:.3f}"
         interval = " (95% interval {:.3f} to {:.3f})".format(*self.interval) if self.interval else ""
         failed = f", {self.failed_episodes} failed" if self.failed_episodes else ""
-        return f"reward {reward}{interval} over {self.episodes} episodes{failed}"
+        roles = ", ".join(f"{role} {_figure(reward)}" for role, reward in self.roles.items())
+        whole = f"reward {_figure(self.reward)}{interval} over {self.episodes} episodes{failed}"
+        return "; ".join(filter(None, [whole, roles, self._passes()]))
+
+    def _passes(self) -> str:
+        if len(self.pass_at) < 2:
+            return ""
+        tasks = self.episodes // max(self.pass_at)
+        notes = {
+            k: f" ({count} of {tasks} tasks)" for k, count in self.pass_at_tasks.items() if count < tasks
+        }
+        return ", ".join(f"pass@{k} {_figure(rate)}{notes.get(k, '')}" for k, rate in self.pass_at.items())
+
+
+def _figure(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
 
 
 class Result(_Record):

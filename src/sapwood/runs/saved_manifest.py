@@ -15,7 +15,7 @@ from sapwood.runs.files import json_lines, write_atomically
 log = logging.getLogger(__name__)
 FROM_PYTHON = "<given in Python>"
 # With another value for one of these, the checkpoint would not be that of the run which is asked for.
-_FIXED = ("seed", "model.name", "model.lora", "algorithm.name", "train.tasks_per_step")
+_FIXED = ("seed", "model.name", "model.lora", "algorithm.name", "roles", "train.tasks_per_step")
 
 
 def save_manifest(manifest: Manifest, run: Path) -> None:
@@ -48,9 +48,9 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
     return named.model_dump(mode="json")
 
 
-def _name(function: Any) -> str | None:
+def _name(function: Any) -> Any:
     """How a later command can find a function again. A script's own would run the script."""
-    if function is None or isinstance(function, str):
+    if not callable(function):
         return function
     module = inspect.getmodule(function)
     name, file = getattr(function, "__name__", ""), getattr(module, "__file__", None)
@@ -61,7 +61,7 @@ def _name(function: Any) -> str | None:
 
 def _changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, dict) and isinstance(new, dict):
-        for name in new:
-            yield from _changes(old[name], new[name], f"{key}.{name}".lstrip("."))
+        for name in new | old:
+            yield from _changes(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
     elif old != new:
         yield key, old, new

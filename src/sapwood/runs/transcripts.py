@@ -1,41 +1,49 @@
-"""An episode as a row of JSON, in which each message and each token is stored once."""
+"""An episode as a row of JSON, in which each message, token and grammar is stored once."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sapwood.contracts.episodes import Call, Message, Rollout, Trace
+from sapwood.contracts.episodes import Call, Rollout, Trace
+from sapwood.contracts.messages import Message
 
 
 def transcript(rollout: Rollout) -> dict[str, Any]:
+    used = dict.fromkeys(it.grammar for trace in rollout.traces.values() for it in trace.constraints)
+    grammars = {grammar: number for number, grammar in enumerate(used)}
     return {
         "task_index": rollout.task_index,
         "member": rollout.member,
         "result": rollout.result,
         "reward": rollout.reward,
         "parts": dict(rollout.parts),
+        "role_rewards": dict(rollout.role_rewards),
         "failure": asdict(rollout.failure) if rollout.failure else None,
         "retried": [asdict(failure) for failure in rollout.retried],
         "restarts": rollout.restarts,
         "seconds": round(rollout.seconds, 3),
         "calls": _calls(rollout.calls),
-        "tree": _tree(rollout.trace),
+        "trees": {role: _tree(trace, grammars) for role, trace in rollout.traces.items()},
+        "grammars": list(grammars),
     }
 
 
-def _calls(calls: Sequence[Call]) -> list[dict[str, Any]]:
-    """`kept` counts the messages that a call shares with the conversation of the call before it."""
+def _calls(calls: Sequence[Call]) -> Any:
+    """`kept` counts the messages that a call shares with the conversation of its role's call before it."""
     rows = []
-    before: list[Message] = []
+    before: dict[str, list[Message]] = {}
     for call in calls:
-        pairs = list(zip(before, call.messages, strict=False))
+        pairs = list(zip(before.get(call.role, ()), call.messages, strict=False))
         kept = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
-        rows.append({"kept": kept, **vars(call), "messages": call.messages[kept:]})
-        before = [*call.messages, {"role": "assistant", "content": call.reply}]
-    return rows
+        tool_calls = [vars(it) for it in call.tool_calls]
+        rows.append({"kept": kept, **vars(call), "messages": call.messages[kept:], "tool_calls": tool_calls})
+        before[call.role] = [*call.messages, call.message]
+    # A tool's argument can be 1e999, which Python reads as an infinity that JSON cannot hold.
+    return json.loads(json.dumps(rows), parse_constant=str)
 
 
-def _tree(trace: Trace) -> dict[str, Any]:
+def _tree(trace: Trace, grammars: Mapping[str, int]) -> dict[str, Any]:
     """A node's parent is the node before it, unless `forks` has the pair [node, parent]."""
     return {
         "tokens": trace.tokens,
@@ -43,4 +51,5 @@ def _tree(trace: Trace) -> dict[str, Any]:
         "sampled": trace.sampled,
         "logprobs": [round(logprob, 6) for logprob in trace.logprobs],
         "versions": trace.versions,
+        "constraints": [{**vars(it), "grammar": grammars[it.grammar]} for it in trace.constraints],
     }

@@ -1,37 +1,64 @@
-"""Summing up played groups: the mean reward, and how sure it is."""
+"""Summing up played groups: the mean reward, how sure it is, and pass@k."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 
+from sapwood.contracts.episodes import Rollout
 from sapwood.runs.results import Evaluation
 from sapwood.training.games import Group
+from sapwood.training.roles import roles_in
 
 _Z = 1.959964
 _STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
 
 
-def summarise(groups: Sequence[Group], failure_reward: float | None) -> Evaluation:
+def summarise(groups: Sequence[Group], failure_reward: float | None, pass_reward: float = 1.0) -> Evaluation:
     """The policy's failures score 0 unless `failure_reward` is set. Other failures are left out."""
+
+    def rewards(group: Iterable[Rollout], role: str | None = None) -> list[float]:
+        found = (it.reward_or(failure_reward or 0.0, role) for it in group if not role or role in it.roles)
+        return [reward for reward in found if reward is not None]
+
     rollouts = [rollout for group in groups for rollout in group]
-    scored = [
-        [it for rollout in group if (it := rollout.reward_or(failure_reward or 0.0)) is not None]
-        for group in groups
-    ]
-    means = [fmean(rewards) for rewards in scored if rewards]
+    scored = list(map(rewards, groups))
+    means = _means(scored)
     parts = defaultdict(list)
     for rollout in rollouts:
         for name, value in rollout.parts.items():
             parts[name].append(value)
-    is_pass_or_fail = all(reward in (0, 1) for rewards in scored for reward in rewards)
+    is_pass_or_fail = all(reward in (0, 1) for group in scored for reward in group)
+    # A failure is no pass, whatever it scores.
+    passes = [sum(it.reward is not None and it.reward >= pass_reward for it in group) for group in groups]
+    chances = _pass_chances(list(map(len, scored)), passes, max(map(len, groups)))
     return Evaluation(
-        reward=fmean(means) if means else None,
+        reward=_mean(means),
         interval=_wilson(means) if means and is_pass_or_fail else _student(means),
         episodes=len(rollouts),
         failed_episodes=sum(rollout.failure is not None for rollout in rollouts),
         parts={name: fmean(values) for name, values in parts.items()},
+        roles={role: _mean(_means(rewards(group, role) for group in groups)) for role in roles_in(groups)},
+        pass_at={k: _mean(values) for k, values in chances.items()},
+        pass_at_tasks={k: len(values) for k, values in chances.items()},
     )
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def _means(groups: Iterable[Sequence[float]]) -> list[float]:
+    return [fmean(rewards) for rewards in groups if rewards]
+
+
+def _pass_chances(scored: Sequence[int], passes: Sequence[int], samples: int) -> dict[int, list[float]]:
+    """For each k and each task with k scored episodes, the share of its sets of k that hold a pass."""
+    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    tasks = list(zip(scored, passes, strict=True))
+    return {
+        k: [1 - math.comb(n - passed, k) / math.comb(n, k) for n, passed in tasks if n >= k] for k in sizes
+    }
 
 
 def _wilson(rates: Sequence[float]) -> tuple[float, float]:

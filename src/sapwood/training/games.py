@@ -1,7 +1,7 @@
 """Playing groups of episodes on tasks. Training and evaluation differ only in what they do with them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sapwood.contracts.episodes import Rollout, Split
 from sapwood.contracts.seeds import derive_seed
@@ -15,11 +15,14 @@ Group = Sequence[Rollout]
 
 
 class Games:
-    def __init__(self, inputs: Inputs, runner: Runner, display: Display) -> None:
+    def __init__(
+        self, inputs: Inputs, runner: Runner, adapters: Mapping[str, str | None] | None, display: Display
+    ) -> None:
         self.health = Health(inputs.manifest.rollout.max_failure_rate)
         self.can_evaluate = "eval" in inputs.tasks
         self._manifest, self._tasks = inputs.manifest, inputs.tasks
         self._runner = runner
+        self._adapters = adapters
         self._display = display
 
     async def for_training(self, step: int) -> list[Group]:
@@ -52,6 +55,8 @@ class Games:
                 temperature=temperature,
                 stop=tuple(manifest.sampling.stop),
                 max_turns=manifest.rollout.max_turns,
+                adapters=self._adapters,
+                history=manifest.rollout.history,
             )
             rollout = await self._runner.play(Assignment(tasks.rows[index], index, member, split, step, chat))
             self._display.episode_finished()

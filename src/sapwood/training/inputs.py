@@ -3,35 +3,36 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sapwood.contracts.episodes import Message, Split
+from sapwood.contracts.episodes import Split
 from sapwood.contracts.errors import InputError, Problem, Refused
+from sapwood.contracts.messages import Message
 from sapwood.data.tasks import TaskSet, read_tasks
-from sapwood.gateway.chat import checked_prompt
+from sapwood.gateway.chat import check_fits
 from sapwood.gateway.openai_chat import checked_messages
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.schema import Manifest
 from sapwood.rollout.prompt_agent import prompt_messages
 from sapwood.runs.saved_manifest import FROM_PYTHON
-from sapwood.trace.capture import Capture
 from sapwood.trace.template import ChatTemplate
+from sapwood.training.roles import role_problems
 
 
 @dataclass(frozen=True)
 class Inputs:
     manifest: Manifest
     tasks: dict[Split, TaskSet]
+    prompts: dict[Split, list[list[Message]]]
+    """Only without an agent: what a user's own will send cannot be known beforehand."""
 
     def fingerprint(self) -> str:
         return "-".join(tasks.fingerprint()[:16] for tasks in self.tasks.values())
 
     def check_prompt_lengths(self, template: ChatTemplate, context: int) -> None:
-        """What a user's own agent will send cannot be known beforehand."""
-        if self.manifest.agent is not None:
-            return
-        for tasks in self.tasks.values():
-            for index, messages in enumerate(_prompts(tasks)):
+        for split, prompts in self.prompts.items():
+            tasks = self.tasks[split]
+            for index, messages in enumerate(prompts):
                 try:
-                    checked_prompt(Capture(template), messages, context)
+                    check_fits(template, messages, context)
                 except Refused as refusal:
                     raise InputError(f"{tasks.where(index)}: {refusal}", tasks.key) from None
 
@@ -39,8 +40,9 @@ class Inputs:
 def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False) -> Inputs:
     """Reports every problem at once."""
     sources = {"train": manifest.tasks.train, "eval": manifest.tasks.eval}
-    problems = list(_setting_problems(manifest, purpose))
+    problems = [*_setting_problems(manifest, purpose), *role_problems(manifest, purpose)]
     tasks: dict[Split, TaskSet] = {}
+    prompts: dict[Split, list[list[Message]]] = {}
     splits: list[Split] = ["train", "eval"] if purpose == "train" else ["eval"]
     for split in splits:
         source = sources[split]
@@ -52,16 +54,17 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
             if source is not None:
                 tasks[split] = read_tasks(source, f"tasks.{split}")
                 if manifest.agent is None:
-                    _prompts(tasks[split])
+                    prompts[split] = _prompts(tasks[split])
         except InputError as error:
             problems += error.problems
     try:
-        check_model(manifest.model, has_checkpoint)
+        if not manifest.model.base_url:
+            check_model(manifest.model, has_checkpoint)
     except InputError as error:
         problems += error.problems
     if problems:
         raise InputError.of(problems)
-    return Inputs(manifest, tasks)
+    return Inputs(manifest, tasks, prompts)
 
 
 def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
@@ -70,6 +73,9 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
         yield Problem(
             "sampling.temperature", f"at 0 a group's episodes are all alike, and teach nothing. {fix}"
         )
+    if purpose == "train" and manifest.model.base_url:
+        fix = "Remove it to train local weights, or run `sapwood eval`."
+        yield Problem("model.base_url", f"an endpoint can be evaluated, but not trained. {fix}")
     for key in ("agent", "reward"):
         if getattr(manifest, key) == FROM_PYTHON:
             yield Problem(key, f"this run's {key} was given in Python. Give it again, as {key}=file.py:name.")

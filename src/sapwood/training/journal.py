@@ -2,72 +2,55 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from sapwood.contracts.learning import Accumulated, Learner
+from sapwood.contracts.learning import Team
 from sapwood.manifest.schema import Manifest
 from sapwood.runs.folder import RunFolder
 from sapwood.runs.results import Evaluation, Metrics
 from sapwood.runs.transcripts import transcript
-from sapwood.training.batches import Batch, describe
+from sapwood.training.batches import Batch
 from sapwood.training.evaluation import summarise
 from sapwood.training.games import Group
+from sapwood.training.metrics import Update, describe
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Update:
-    gradient: Accumulated
-    grad_norm: float
-    lr: float
-    rollout_seconds: float
-    learn_seconds: float
-
-
 class Journal:
-    def __init__(self, manifest: Manifest, folder: RunFolder, learner: Learner, step: int) -> None:
+    def __init__(self, manifest: Manifest, folder: RunFolder, team: Team, step: int) -> None:
         self.step = self._saved_step = step
-        """The last step that the weights have taken."""
+        """The last step in the log."""
+        self.weights_are_ahead = False
+        """Weights have taken a step that is not in the log yet, and so are no step's checkpoint."""
         self._manifest = manifest
         self._folder = folder
-        self._learner = learner
+        self._team = team
 
     def log_batch(self, step: int, batch: Batch) -> None:
         rows = [
-            {"step": step, "group": place, "advantage": advantage, **transcript(rollout)}
-            for place, (group, advantages) in enumerate(zip(batch.groups, batch.advantages, strict=True))
-            for rollout, advantage in zip(group, advantages, strict=True)
+            {
+                "step": step,
+                "group": number,
+                "advantages": {role: values[place] for role, values in roles.items() if place in values},
+                **transcript(rollout),
+            }
+            for number, (group, roles) in enumerate(zip(batch.groups, batch.advantages, strict=True))
+            for place, rollout in enumerate(group)
         ]
         self._folder.log_episodes("train", step, rows)
 
     def log_step(self, step: int, batch: Batch, update: Update) -> Metrics:
-        # If the log cannot be written, the weights are ahead of it and must not be saved as this step's.
-        saved, self._saved_step = self._saved_step, step
-        metrics: Metrics = {
-            "step": step,
-            "seconds": update.rollout_seconds + update.learn_seconds,
-            **describe(batch, step, self._manifest.rollout.failure_reward),
-            "tokens_computed": update.gradient.tokens_computed,
-            "loss": update.gradient.loss,
-            "grad_norm": update.grad_norm,
-            "logprob_gap": None,
-            **update.gradient.metrics,
-            "lr": update.lr,
-            "rollout_seconds": update.rollout_seconds,
-            "learn_seconds": update.learn_seconds,
-            **({"skipped": batch.skipped} if batch.skipped else {}),
-        }
+        metrics = describe(step, batch, update, self._manifest.rollout.failure_reward)
         self._folder.log_step(step, metrics)
-        self.step, self._saved_step = step, saved
+        self.step, self.weights_are_ahead = step, False
         return metrics
 
     async def save_checkpoint(self) -> None:
         """Saves the present step, unless that has been done or tried."""
-        if self.step > self._saved_step:
+        if self.step > self._saved_step and not self.weights_are_ahead:
             self._saved_step = self.step
             checkpoint = self._folder.checkpoints.begin(self.step)
-            await self._learner.save(checkpoint.path)
+            await self._team.save(checkpoint.path)
             self._folder.checkpoints.commit(checkpoint, self._manifest.train.keep_checkpoints)
 
     def log_evaluation_episodes(self, groups: Sequence[Group]) -> None:
@@ -75,7 +58,7 @@ class Journal:
         self._folder.log_episodes("eval", self.step, rows)
 
     def log_evaluation(self, groups: Sequence[Group]) -> None:
-        evaluation = summarise(groups, self._manifest.rollout.failure_reward)
+        evaluation = summarise(groups, self._manifest.rollout.failure_reward, self._manifest.eval.pass_reward)
         self._folder.log_evaluation(self.step, evaluation)
         self._report(evaluation)
 

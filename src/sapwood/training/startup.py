@@ -1,0 +1,73 @@
+"""Starting what episodes are played on: workers, a gateway, and the built-in engine or another endpoint."""
+
+import asyncio
+import importlib
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from sapwood.contracts.episodes import DEFAULT_ROLE
+from sapwood.contracts.errors import InputError
+from sapwood.contracts.learning import Team
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.server import Gateway
+from sapwood.rollout.pool import open_pool
+from sapwood.rollout.runner import Runner
+from sapwood.runs.progress import Display
+from sapwood.training.games import Games
+from sapwood.training.inputs import Inputs
+
+# The client insists on a key, and a local server mostly takes any.
+_NO_KEY = "none"
+
+
+@asynccontextmanager
+async def on_engine(
+    inputs: Inputs, display: Display, checkpoint: Path | None, resume: bool = False
+) -> AsyncIterator[tuple[Games, Team]]:
+    """Starts the workers, the model and the gateway, so that the quickest to find a mistake goes first."""
+    manifest = inputs.manifest
+    display.activity("loading the model")
+    async with open_pool(manifest) as pool:
+        if manifest.rollout.mode == "inline":
+            await pool.ready()  # two threads that import transformers at once see it half made
+        importing = asyncio.create_task(asyncio.to_thread(importlib.import_module, "sapwood.engine.assembly"))
+        await pool.ready()
+        await importing
+        from sapwood.engine.assembly import start_engine
+        from sapwood.engine.loading import open_model
+
+        files = await asyncio.to_thread(open_model, manifest.model)
+        await asyncio.to_thread(inputs.check_prompt_lengths, files.template, files.context)
+        engine = await start_engine(manifest, files, checkpoint, resume)
+        if engine.sampler.context < files.context:
+            await asyncio.to_thread(inputs.check_prompt_lengths, files.template, engine.sampler.context)
+        gateway = Gateway(manifest.model.name)
+        async with gateway.serving():
+            open_chat = partial(SampledChat, engine.sampler, files.template)
+            runner = Runner(pool, gateway, open_chat, manifest.rollout)
+            yield Games(inputs, runner, engine.adapters, display), engine
+
+
+@asynccontextmanager
+async def on_endpoint(inputs: Inputs, display: Display) -> AsyncIterator[Games]:
+    """The agent still calls the gateway, so that it never sees the endpoint's key and its calls are kept."""
+    from openai import AsyncOpenAI
+
+    from sapwood.gateway.remote import RemoteChat
+
+    manifest, model = inputs.manifest, inputs.manifest.model
+    key = os.environ.get(model.api_key_env, "").strip() or _NO_KEY
+    # An HTTP library would refuse it too, but in words that quote it.
+    if not (key.isascii() and key.isprintable()):
+        problem = f"${model.api_key_env} has characters that no key has. Set it to the key alone."
+        raise InputError(problem, "model.api_key_env")
+    roles = dict.fromkeys([*manifest.roles, DEFAULT_ROLE]) if manifest.roles else None
+    gateway = Gateway(model.name)
+    async with open_pool(manifest) as pool:
+        await pool.ready()
+        async with AsyncOpenAI(base_url=model.base_url, api_key=key) as client, gateway.serving():
+            runner = Runner(pool, gateway, partial(RemoteChat, client, model.name), manifest.rollout)
+            yield Games(inputs, runner, roles, display)

@@ -1,0 +1,110 @@
+"""Evaluating a model that another OpenAI-compatible endpoint serves."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import sapwood
+
+KEY = "sk-not-for-any-file"
+INLINE = {"rollout": {"mode": "inline", "retries": 1}, "quiet": True}
+
+
+class Endpoint(BaseHTTPRequestHandler):
+    """Says "1234" to every fourth request with the same text, and fails those that ask it to."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        text, server = body["messages"][-1]["content"], self.server
+        with server.lock:
+            server.seen.add((self.path, body["model"], self.headers["Authorization"]))
+            server.asked[text] += 1
+            content = "1234" if server.asked[text] % 4 == 0 else "abcd"
+        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": content}}
+        error = {"error": {"message": f"down for {self.headers['Authorization']}"}}
+        reply = json.dumps(error if text == "fail" else {"choices": [choice]}).encode()
+        self.send_response(503 if text == "fail" else 200)
+        for name, value in (("Content-Type", "application/json"), ("X-Should-Retry", "false")):
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(reply)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def endpoint():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Endpoint, bind_and_activate=False) as server:
+        server.request_queue_size, server.lock = 128, threading.Lock()
+        server.seen, server.asked = set(), Counter()
+        server.server_bind()
+        server.server_activate()
+        server.model = {"name": "served/elsewhere", "base_url": f"http://127.0.0.1:{server.server_port}/v1"}
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_the_command_reports_pass_at_k_with_neither_torch_nor_the_hub(project, endpoint):
+    blocked = "import sys, runpy; sys.modules.update(torch=None, transformers=None, huggingface_hub=None)"
+    settings = [f"model.{key}={value}" for key, value in {**endpoint.model, "api_key_env": "THE_KEY"}.items()]
+    settings += ["agent=null", "eval.samples=4", "eval.pass_reward=0.5"]
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            f"{blocked}; runpy.run_module('sapwood', run_name='__main__')",
+            "eval",
+            *settings,
+            "--json",
+        ],
+        env={**os.environ, "THE_KEY": KEY},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert (report["reward"], report["pass_at"]) == (0.125, {"1": 0.25, "2": 0.5, "4": 1})
+    assert endpoint.seen == {("/v1/chat/completions", "served/elsewhere", f"Bearer {KEY}")}
+
+
+def test_a_lost_call_is_the_plumbings_fault_even_if_the_agent_hides_it(
+    project, endpoint, monkeypatch, capsys
+):
+    def agent(task, llm):
+        try:
+            messages = [{"role": "user", "content": task["prompt"]}]
+            llm.role("any").openai().chat.completions.create(model=llm.model, messages=messages)
+        except Exception:
+            return "no idea"
+        return "12345678"
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    tasks = [{"prompt": "a"}, {"prompt": "fail"}]
+    evaluation = sapwood.evaluate(project, model=endpoint.model, agent=agent, tasks=tasks, **INLINE)
+    assert (evaluation.reward, evaluation.roles, evaluation.failed_episodes) == (1, {"any": 1}, 1)
+    assert endpoint.asked["fail"] == 2
+    shown = capsys.readouterr().err
+    assert "status 503" in shown and KEY not in shown
+
+
+def test_a_missing_key_gets_a_placeholder_and_a_mangled_one_is_not_quoted(project, endpoint, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    assert sapwood.evaluate(project, model=endpoint.model, **INLINE).failed_episodes == 0
+    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n{KEY}")
+    with pytest.raises(sapwood.InputError, match="OPENAI_API_KEY") as refusal:
+        sapwood.evaluate(project, model=endpoint.model, **INLINE)
+    assert KEY not in str(refusal.value)
+
+
+def test_an_endpoint_cannot_be_trained(project, endpoint):
+    with pytest.raises(sapwood.InputError, match=r"model\.base_url: .*not trained"):
+        sapwood.train(project, model=endpoint.model)
+    assert not endpoint.seen
