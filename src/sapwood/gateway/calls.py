@@ -87,7 +87,7 @@ class Chat(Protocol):
         """The token tree of each role that has had a reply."""
 
     def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
-        """Replies count from the moment that `Finished` is yielded. Closing the stream before cancels them."""
+        """Replies count once `Finished` is yielded. Closing the stream before that cancels them."""
 
     def count(self, ask: Ask) -> int:
         """The tokens in the prompt."""

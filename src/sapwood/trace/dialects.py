@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001 - DeepSeek's control tokens have full-width bars
 """How model families spell reasoning and tool calls. A template is matched to these by what it renders."""
 
 import json
@@ -88,22 +89,18 @@ class Dialect:
 
 def _field(
     open: str,
-    close: str,
+    close: str | None = None,
     content: str = "json",
     name: str = "name",
     arguments: str = "content",
     **options: Any,
 ) -> dict[str, Any]:
-    # transformers takes the end of the text for a missing close. Asking for the close's text forbids that.
-    function = {"name": f"{{{name}}}", "arguments": f"{{{arguments}}}"}
-    return {
-        "open_pattern": open.replace("NAME", f"(?P<name>{TOOL_NAME})"),
-        "close_pattern": f"(?P<close>{close})",
-        "content": content,
-        "content_args": options,
-        "repeats": True,
-        "transform": {"function": function, "close": "{close}"},
-    }
+    transform: dict[str, Any] = {"function": {"name": f"{{{name}}}", "arguments": f"{{{arguments}}}"}}
+    field = {"open_pattern": open.replace("NAME", f"(?P<name>{TOOL_NAME})"), "transform": transform}
+    if close:
+        # transformers takes the end of the text for a missing close, unless the close is asked for.
+        field["close_pattern"], transform["close"] = f"(?P<close>{close})", "{close}"
+    return {**field, "content": content, "content_args": options, "repeats": True}
 
 
 def _tags(open: str, close: str, tag: str, **options: Any) -> dict[str, Any]:
@@ -155,7 +152,7 @@ _LLAMA = Dialect(
     "Llama",
     ('{"name"', '{"type": "function"', "<|python_tag|>"),
     ('{"name": "NAME", "parameters": ', "}"),
-    _field(r"\A(?:<\|python_tag\|>\s*)?", r"\Z", name="content.name", arguments="content.parameters"),
+    _field(r"\A(?:<\|python_tag\|>\s*)?", name="content.name", arguments="content.parameters"),
     between=None,
 )
 _ALL_BEGIN, _BEGIN, _SEP = "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"
@@ -183,7 +180,8 @@ _DEEPSEEK_4 = Dialect(
     _tags(
         rf'(?:<{_ML} calls>\s*)?<{_ML} invoke name="NAME">',
         rf"</{_ML} invoke>(?:\s*</{_ML} calls>)?",
-        rf'<{_ML} parameter name="(?P<key>[^"]+)" string="(?P<raw>true|false)">(?P<value>.*?)</{_ML} parameter>',
+        rf'<{_ML} parameter name="(?P<key>[^"]+)" string="(?P<raw>true|false)">'
+        rf"(?P<value>.*?)</{_ML} parameter>",
         value_parser_by={"group": "raw", "parsers": {"false": {"name": "json"}}},
     ),
     Pairs(
@@ -207,7 +205,6 @@ _GPT_OSS = Dialect(
     # The recipient comes before the channel in the template, and after it in what the model writes.
     _field(
         r"\A(?:<\|channel\|>\w+)? to=functions\.NAME(?:<\|(?:channel|constrain)\|>|[\w ])*<\|message\|>",
-        r"\Z",
     ),
     between=None,
 )
@@ -215,7 +212,7 @@ _MISTRAL = Dialect(
     "Mistral",
     ("[TOOL_CALLS]",),
     ("[TOOL_CALLS]NAME[ARGS]", ""),
-    _field(r"\[TOOL_CALLS\]NAME\[ARGS\]", r"(?=\[TOOL_CALLS\])|\Z"),
+    {**_field(r"\[TOOL_CALLS\]NAME\[ARGS\]"), "close_pattern": r"(?=\[TOOL_CALLS\])"},
 )
 _LFM = Dialect(
     "LFM",

@@ -44,7 +44,7 @@ class _Writer:
         self._is_native = bool(template.shape.native)
         self._specials = template.matchers.specials
         self._special = any_of(self._specials)
-        self._rules = [r"GAP: /\s{1,2}/"]
+        self._rules = [r"GAP: /[ \n]{1,2}/"]
 
     def reply(self, stage: Stage, demand: Demand) -> str:
         thinking, openers = self._thinking, self._dialect.openers
@@ -90,7 +90,7 @@ class _Writer:
             if demand.many_calls and dialect.between is not None
             else ""
         )
-        return f"{first} {more} {self._literal(close)}"
+        return f"{first} {more} {self._literal(close)} GAP?"
 
     def _arguments(self, tool: Tool) -> str:
         pairs = self._dialect.pairs
@@ -122,7 +122,7 @@ class _Writer:
         elif isinstance(values := schema.get("enum", [schema["const"]] if "const" in schema else None), list):
             value = _either([self._literal(f"{it}{after}") for it in values if isinstance(it, str)])
         elif tool.strict and (limits := sorted(_LIMITS_ON_TEXT & schema.keys())):
-            problem = f"{limits[0]} of {tool.name}'s {key} cannot be enforced in this model's calls. Turn strict off."
+            problem = f"{limits[0]} of {tool.name}'s {key} cannot be enforced here. Turn strict off."
             raise Refused(problem, "invalid_json_schema", "tools")
         else:
             value = self._until(after)

@@ -11,6 +11,7 @@ from sapwood.trace.dialects import TOOL_NAME
 from sapwood.trace.template import ChatTemplate
 
 Stage = Literal["raw", "undecided", "reasoning", "content", "calls"]
+MOST_NESTING = 64
 _ANY_TYPE = {"type": ["null", "integer", "number", "boolean", "object", "array"]}
 
 
@@ -66,7 +67,8 @@ class ReplyReader:
         """At the end: the calls, and the text that is left over. A malformed call makes it all text."""
         if not self.call_text:
             return (), ""
-        calls, rest = _parse(self._template, self.call_text, self._tools)
+        ending = self._thinking.answer_close if self._thinking else ""
+        calls, rest = _parse(self._template, self.call_text.removesuffix(ending), self._tools)
         if calls:
             rest = f"\n{rest}" if rest and self.content else rest
         else:
@@ -128,9 +130,10 @@ def _parse(template: ChatTemplate, text: str, tools: Sequence[Tool]) -> tuple[li
             it for field in parsed.get("calls", ()) for it in (field if isinstance(field, list) else [field])
         ]
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in found]
-        json.dumps(
-            calls, ensure_ascii=False, allow_nan=False
-        ).encode()  # no API can send NaN or half a character
+        # No API can send NaN or half a character, and no client can send back what is nested too deep.
+        json.dumps(calls, ensure_ascii=False, allow_nan=False).encode()
+        if _depth(calls) > MOST_NESTING:
+            return [], ""
     except (ValueError, KeyError, RecursionError, OverflowError):
         return [], ""
     if all(
@@ -138,6 +141,11 @@ def _parse(template: ChatTemplate, text: str, tools: Sequence[Tool]) -> tuple[li
     ):
         return calls, parsed.get("rest", "").strip()
     return [], ""
+
+
+def _depth(value: Any) -> int:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else None
+    return 0 if items is None else 1 + max(map(_depth, items), default=0)
 
 
 def parameters_of(tool: Tool) -> dict[str, Mapping[str, Any]]:

@@ -93,7 +93,7 @@ class ChatTemplate:
 
     def render(
         self, messages: Sequence[Message], setting: Setting = Setting(), *, prompt: bool = True
-    ) -> str:  # noqa: B008
+    ) -> str:
         """The conversation as text for the vocabulary to encode, ending where the model's reply begins."""
         escaped = [
             (self._escape if it["role"] in ("user", "tool") else self._escape_own)(it) for it in messages

@@ -29,7 +29,7 @@ def render_onward(render: Render, messages: Sequence[Message], known: int, text:
     if len(short) == len(messages):
         return render(messages)
     before, after = render(short[: known - len(messages)]), render(short)
-    same = len(before) if after.startswith(before) else len(commonprefix([before, after]))
+    same = len(before) if after.startswith(before) else len(commonprefix([before, after]))  # noqa: RUF071
     if not text.endswith(before[same:]):
         return None
     return text[: len(text) - len(before) + same] + after[same:]

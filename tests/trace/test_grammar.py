@@ -1,0 +1,69 @@
+import conversations
+import pytest
+from conversations import TOOLS, template_of
+from scripted import FULL, FULL_SOURCE
+from tiny import CHATML
+
+from sapwood.contracts.errors import Refused
+from sapwood.contracts.messages import Tool
+from sapwood.trace.dialects import DIALECTS
+from sapwood.trace.grammar import Demand, write_grammar
+
+WAIT = '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
+SEARCH = '<tool_call>\n{"name": "search", "arguments": {"query": "a"}}\n</tool_call>'
+NUMBER = {"type": "integer"}
+
+
+def accepts(template, demand, text, stage="content"):
+    ids = [*template.vocabulary.encode(text), min(template.stop_ids)]
+    return conversations.allows(template, write_grammar(template, stage, demand), ids)
+
+
+@pytest.mark.parametrize("template", [FULL, template_of(CHATML)], ids=["tokens", "text"])
+@pytest.mark.parametrize(
+    ("demand", "allowed", "forbidden"),
+    [
+        (Demand(TOOLS), ["", "a", f"a\n{WAIT}\n{SEARCH}"], [SEARCH.replace('"a"', "1"), WAIT[:-12]]),
+        (Demand(TOOLS, many_calls=False), ["a", WAIT], [f"{WAIT}\n{WAIT}"]),
+        (Demand(TOOLS[1:], must_call=True), [WAIT], ["", "a", SEARCH, f"a{WAIT}"]),
+        (Demand(), ["a <tool"], [WAIT]),
+        (Demand(schema=NUMBER), ["7"], ["a", "7 a", WAIT]),
+        (Demand(TOOLS, schema=NUMBER), ["7", WAIT], ["a"]),
+    ],
+    ids=["auto", "one call", "required", "none", "schema", "either"],
+)
+def test_a_grammar_allows_just_what_was_demanded(demand, allowed, forbidden, template):
+    assert [text for text in (*allowed, *forbidden) if accepts(template, demand, text)] == allowed
+
+
+def test_reasoning_is_free_before_a_schema():
+    demand = Demand(schema=NUMBER)
+    assert accepts(FULL, demand, "<think>a</think>\n\n7", "undecided") and accepts(
+        FULL, demand, "7", "undecided"
+    )
+    assert accepts(FULL, demand, "a</think>7", "reasoning") and not accepts(FULL, demand, "7", "reasoning")
+
+
+@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
+def test_every_walk_through_a_grammar_reads_back_as_a_valid_call(dialect):
+    template = template_of(
+        FULL_SOURCE + "{# " + dialect.write([{"name": "a", "arguments": {"a": "a"}}]) + " #}"
+    )
+    template.dialect = dialect
+    for seed in range(2):
+        conversations.check_walks(template, "undecided", seed)
+
+
+@pytest.mark.parametrize(
+    "schema", [{"type": "colour"}, {"$ref": "other.json"}, {"type": "string", "pattern": "("}]
+)
+def test_a_schema_that_cannot_be_enforced_is_refused(schema):
+    with pytest.raises(Refused, match="cannot be enforced"):
+        write_grammar(FULL, "content", Demand(schema=schema))
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
+    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    write_grammar(FULL, "content", Demand([Tool("f", "", parameters)]))
+    with pytest.raises(Refused, match="uniqueItems"):
+        write_grammar(FULL, "content", Demand([Tool("f", "", parameters, strict=True)]))

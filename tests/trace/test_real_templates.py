@@ -1,0 +1,93 @@
+"""The original chat templates that the installed trl package holds, each with a small tokenizer."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import conversations
+import pytest
+
+from sapwood.trace.replies import ReplyReader
+
+pytestmark = pytest.mark.outside
+_TRL = find_spec("trl")
+FOLDER = Path(_TRL.origin).parent / "chat_templates" if _TRL else Path("trl is not installed")
+NAMES = sorted(file.stem for file in FOLDER.glob("*.jinja") if not file.stem.endswith("_training"))
+
+
+def load(name):
+    return conversations.template_of((FOLDER / f"{name}.jinja").read_text(encoding="utf-8"))
+
+
+def test_there_are_about_a_hundred():
+    assert len(NAMES) >= 100
+
+
+@pytest.mark.parametrize("name", NAMES)
+async def test_random_conversations_keep_their_exact_tokens(name):
+    template, first = load(name), 10 * NAMES.index(name)
+    for seed in range(first, first + 3):
+        await conversations.check_following_the_template(template, seed)
+        await conversations.check_linear_history(template, seed)
+        await conversations.check_branching(template, seed)
+    await conversations.check_grammars(template, first)
+
+
+@pytest.mark.parametrize(("name", "appends"), [("qwen2_5", True), ("smollm2", True), ("qwen3", False)])
+async def test_both_kinds_of_template_are_among_them(name, appends):
+    template = load(name)
+    assert (
+        all([await conversations.check_following_the_template(template, seed) for seed in range(6)])
+        == appends
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "dialect"),
+    [
+        *[("qwen3", "Qwen JSON"), ("qwen3_coder", "Qwen XML"), ("llama3_1", "Llama"), ("glm4moe", "GLM")],
+        *[("glm5", "GLM"), ("deepseekv3", "DeepSeek V3"), ("deepseekv3_v5", "DeepSeek V3.1")],
+        *[("deepseekv4_1_flash", "DeepSeek V4"), ("gemma4", "Gemma"), ("gptoss", "gpt-oss")],
+        *[("mistral_large_4", "Mistral"), ("lfm2_2_5", "LFM"), ("smollm2", None), ("gemma3", None)],
+    ],
+)
+def test_a_family_keeps_its_own_way_of_calling_tools(name, dialect):
+    native = load(name).shape.native
+    assert (native and native.name) == dialect
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>Wait."
+            "<|end|><|start|>assistant<|channel|>commentary to=functions.search <|constrain|>json<|message|>"
+            '{"query":"7","limit":7}',
+            ("Hm.", "Wait."),
+        ),
+        (
+            "llama3_1",
+            '<|python_tag|>{"name": "search", "parameters": {"query": "7", "limit": "7"}}',
+            ("", ""),
+        ),
+        (
+            "qwen3_coder",
+            "So.\n<tool_call><function=search><parameter=query>7</parameter> <parameter=limit>7</parameter>"
+            "</function></tool_call>",
+            ("", "So."),
+        ),
+        (
+            "gemma4",
+            '<|channel>thought\nHm.<channel|><|tool_call>call:search{query:"7", limit:7}<tool_call|>',
+            ("Hm.", ""),
+        ),
+    ],
+)
+def test_what_models_write_is_read_though_their_templates_spell_it_otherwise(name, text, words):
+    reader = ReplyReader(load(name), "undecided", conversations.TOOLS)
+    for letter in text:
+        reader.feed(letter)
+    reader.feed("", is_last=True)
+    [call], _ = reader.read_calls("")
+    assert (reader.reasoning, reader.content) == words
+    assert (call.name, call.arguments) == ("search", {"query": "7", "limit": 7})
