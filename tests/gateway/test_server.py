@@ -1,150 +1,204 @@
-"""The real `openai` client against the gateway, over loopback."""
+"""Keys, routes and bad requests, over loopback."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import json
+import socket
 
+import anthropic
 import openai
 import pytest
-from scripted import TEMPLATE, Echo, serving, until
+from gateway.apis import BODIES, HI, ChatTalk, MessagesTalk, Paced
+from scripted import FULL, Script, serving, until
 
-from sapwood import LLM, RunError
-from sapwood.gateway.chat import Chat, ChatSettings
+from sapwood.contracts.errors import InputError
+from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.server import Gateway
 
-
-@asynccontextmanager
-async def episode(**settings):
-    sampler = Echo()
-    chat = Chat(sampler, TEMPLATE, ChatSettings(**{"seed": 0, "max_tokens": 20, **settings}))
-    async with serving() as gateway:
-        with gateway.admit(chat) as key:
-            yield LLM(gateway.base_url, key, "tiny").async_openai(), chat, sampler, gateway
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
-def ask(client, text, **options):
-    return client.chat.completions.create(
-        **{"model": "any", "messages": [{"role": "user", "content": text}], **options}
-    )
+async def test_models_are_listed_and_retrieved_in_each_apis_shape(play):
+    async with (gateway := Gateway("org/tiny")).serving():
+        played = play("ok", on=gateway)
+        for client, missing in (
+            (played.openai(), openai.NotFoundError),
+            (played.anthropic(), anthropic.NotFoundError),
+        ):
+            assert [model.id async for model in client.models.list()] == ["org/tiny"]
+            assert (await client.models.retrieve("org/tiny")).id == "org/tiny"
+            with pytest.raises(missing, match="org/tiny"):
+                await client.models.retrieve("other")
 
 
-async def test_a_reply_has_text_usage_and_logprobs():
-    async with episode() as (client, _, sampler, gateway):
-        assert gateway.base_url.startswith("http://127.0.0.1:")
-        reply = await ask(
-            client, [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], n=2, logprobs=True
-        )
-        assert [model.id async for model in client.models.list()] == ["tiny"]
-    assert [(it.message.content, it.finish_reason) for it in reply.choices] == [("ab", "stop")] * 2
-    assert [(it.token, it.logprob) for it in reply.choices[0].logprobs.content] == [("a", -0.5), ("b", -0.5)]
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(sampler.requests[0].prompt), 6)
-    assert sampler.requests[0].seed != sampler.requests[1].seed
+async def test_anthropics_client_may_have_either_base_url_and_either_kind_of_key(play):
+    played = play("ok")
+    for changes in (
+        {"base_url": played.gateway.base_url.removesuffix("/v1")},
+        {"api_key": None, "auth_token": played.key},
+    ):
+        await played.anthropic(**changes).messages.create(model="any", max_tokens=5, messages=HI)
+    assert len(played.chat.calls) == 2
 
 
-async def test_the_agent_may_lower_the_runs_token_limit_but_not_raise_it():
-    async with episode(max_tokens=3, stop=("x",)) as (client, _, sampler, _):
-        replies = [await ask(client, "abcdef", max_tokens=limit, stop="y") for limit in (2, 100)]
-    assert [(it.choices[0].message.content, it.choices[0].finish_reason) for it in replies] == [
-        ("ab", "length"),
-        ("abc", "length"),
+@pytest.mark.parametrize("route", BODIES)
+async def test_a_path_names_the_role(play, route):
+    played = play("ok", adapters={"agent": "policy", "judge": None})
+    root, headers = played.gateway.base_url.removesuffix("/v1"), {"x-api-key": played.key}
+    statuses = [
+        (
+            await played.http.post(
+                f"{root}/roles/{role}/v1/{route}", json=BODIES[route]("hi"), headers=headers
+            )
+        ).status_code
+        for role in ("judge", "jury", "no%20name")
     ]
-    assert sampler.requests[0].stop_strings == ("x", "y")
+    assert statuses == [200, 400, 400]
+    assert [call.role for call in played.chat.calls] == ["judge"]
 
 
-async def test_the_runs_sampling_settings_win_and_that_is_said_once(caplog):
-    async with episode(temperature=0.6) as (client, _, sampler, _):
-        for _ in range(2):
-            await ask(client, "a", temperature=0, top_p=0.5)
-    assert [request.temperature for request in sampler.requests] == [0.6, 0.6]
+async def test_health_needs_no_key_and_a_wrong_route_lists_the_right_ones(play):
+    played = play("ok")
+    assert (await played.http.get(played.gateway.base_url.replace("/v1", "/health"))).json() == {
+        "status": "ok"
+    }
+    for route, status in (("embeddings", 404), ("models", 405)):
+        response = await played.post(route, {})
+        assert response.status_code == status
+        assert "POST /v1/chat/completions" in response.json()["error"]["message"]
+
+
+async def test_the_runs_sampling_settings_win_and_that_is_said_once(play, caplog):
+    for route, body in BODIES.items():
+        played = play("ok", temperature=0.6)
+        await played.post(route, body("hi") | {"temperature": 0, "top_p": 0.5})
+        assert played.sampler.requests[0].temperature == 0.6
     assert (caplog.text.count("temperature is overridden"), caplog.text.count("top_p")) == (1, 1)
 
 
-@pytest.mark.parametrize(
-    ("options", "param", "code"),
-    [
-        ({"messages": [{"role": "wizard", "content": "a"}]}, "messages.0.role", None),
-        ({"messages": []}, "messages", None),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content", None),
-        ({"messages": [{"role": "user", "content": "a" * 300}]}, "messages", "context_length_exceeded"),
-        ({"messages": [{"role": "user", "content": "a" * 10**6}]}, "messages", "context_length_exceeded"),
-        ({"max_tokens": 0}, "max_tokens", None),
-        ({"presence_penalty": 1}, "presence_penalty", "unsupported_parameter"),
-        ({"stream": True}, "stream", "unsupported_parameter"),
-    ],
-)
-async def test_what_cannot_be_honoured_is_refused_and_the_episode_goes_on(options, param, code):
-    async with episode() as (client, chat, _, _):
-        with pytest.raises(openai.BadRequestError) as refusal:
-            await ask(client, "a", **options)
-        await ask(client, "b", presence_penalty=0, user="someone")
-    assert (refusal.value.param, refusal.value.code) == (param, code)
-    assert [call.reply for call in chat.capture.calls] == ["b"]
+async def test_a_hint_without_effect_is_said_once(play, caplog):
+    hints = {
+        "chat/completions": {"verbosity": "low"},
+        "responses": {"text": {"verbosity": "low"}},
+        "messages": {"thinking": {"type": "enabled", "budget_tokens": 1024}},
+    }
+    for route, hint in hints.items():
+        assert (await play("ok").post(route, BODIES[route]("hi") | hint)).status_code == 200
+    assert (caplog.text.count("verbosity"), caplog.text.count("thinking budget")) == (1, 1)
 
 
-@pytest.mark.parametrize(
-    ("body", "status"),
-    [
-        (b"{", 400),
-        (b"\xff", 400),
-        (b"[" * 5000, 400),
-        (rb'{"messages":[{"role":"user","content":"\ud800"}]}', 400),
-        (b" " * (2 << 20), 413),
-    ],
-    ids=["cut", "binary", "deep", "surrogate", "huge"],
-)
-async def test_a_malformed_body_gets_the_apis_error(body, status, monkeypatch):
+@pytest.mark.parametrize("route", [*BODIES, "messages/count_tokens"])
+async def test_a_malformed_or_oversized_body_gets_the_apis_error(play, route, monkeypatch):
     monkeypatch.setattr("sapwood.gateway.server.MAX_BODY_MEGABYTES", 1)
-    async with episode() as (client, _, _, gateway):
-        with pytest.raises(openai.APIStatusError) as refusal:
-            await client.post("/chat/completions", cast_to=object, content=body)
-        gateway.check()
-    assert (refusal.value.status_code, refusal.value.type) == (status, "invalid_request_error")
+    played = play("ok")
+    surrogate = json.dumps(BODIES[route.removesuffix("/count_tokens")]("\ud800")).encode()
+    for body in (b"", b"{", b"\xff", b"[" * 5000, surrogate, b" " * (2 << 20)):
+        response = await played.post(route, body)
+        status, kind = (413, "request_too_large") if len(body) > 1 << 20 else (400, "invalid_request_error")
+        assert response.status_code == status
+        if route.startswith("messages"):
+            assert (response.json()["type"], response.json()["error"]["type"]) == ("error", kind)
+        else:
+            assert response.json()["error"]["type"] == "invalid_request_error"
 
 
-async def test_a_key_opens_only_its_own_episode_and_only_while_it_lasts():
-    async with episode() as (client, chat, sampler, gateway):
-        other = Chat(sampler, TEMPLATE, ChatSettings(1, 20))
-        with gateway.admit(other) as key:
-            await asyncio.gather(ask(client, "mine"), ask(client.with_options(api_key=key), "theirs"))
-            late = asyncio.create_task(ask(client.with_options(api_key=key), "wait"))
-            await until(lambda: sampler.running)
-        for call in (late, *(ask(client.with_options(api_key=it), "a") for it in (key, "wrong"))):
-            with pytest.raises(openai.AuthenticationError):
-                await call
-    assert [[call.reply for call in it.capture.calls] for it in (chat, other)] == [["mine"], ["theirs"]]
-    assert sampler.running == 0
+async def test_a_body_of_unstated_length_is_held_to_the_limit_too(play, monkeypatch):
+    monkeypatch.setattr("sapwood.gateway.server.MAX_BODY_MEGABYTES", 1)
+    played = play("ok")
+
+    async def chunks():
+        for _ in range(3):
+            yield b" " * (1 << 19)
+
+    url = f"{played.gateway.base_url}/responses"
+    assert (
+        await played.http.post(url, content=chunks(), headers={"x-api-key": played.key})
+    ).status_code == 413
 
 
-async def test_a_client_that_hangs_up_cancels_its_call_and_trains_nothing():
-    async with episode() as (client, chat, sampler, _):
-        call = asyncio.create_task(ask(client, "wait"))
+async def test_a_key_opens_only_its_own_episode_and_only_while_it_lasts(play):
+    mine, theirs = play("mine"), play(sampler=Paced(Script("theirs"), 2))
+    late = [asyncio.create_task(ChatTalk(theirs, stream).user("hi").say()) for stream in (False, True)]
+    await until(lambda: theirs.sampler.running == 2)
+    theirs.gateway.dismiss(theirs.key)
+    for call, error in zip(late, (openai.AuthenticationError, openai.APIError), strict=True):
+        with pytest.raises(error, match="episode has ended"):
+            await call
+    for theirs.key in (theirs.key, "wrong"):  # noqa: B020
+        for api, error in (
+            (ChatTalk, openai.AuthenticationError),
+            (MessagesTalk, anthropic.AuthenticationError),
+        ):
+            with pytest.raises(error):
+                await api(theirs, False).user("hi").say()
+    assert (await ChatTalk(mine, False).user("hi").say())["content"] == "mine"
+    assert (theirs.chat.calls, theirs.sampler.running) == ([], 0)
+
+
+async def test_a_key_that_ends_while_the_body_comes_in_samples_nothing(play):
+    played = play("ok")
+
+    async def chunks():
+        yield b'{"input":'
+        await played.post("models", {})  # by its answer, the server has taken this request up
+        played.gateway.dismiss(played.key)
+        yield b'"hi"}'
+
+    url = f"{played.gateway.base_url}/responses"
+    assert (
+        await played.http.post(url, content=chunks(), headers={"x-api-key": played.key})
+    ).status_code == 401
+    assert played.sampler.requests == []
+
+
+def server_chat(sampler):
+    return SampledChat(sampler, FULL, ChatSettings(0, 20, serving=True))
+
+
+async def status(played, **headers):
+    url = f"{played.gateway.base_url}/responses"
+    return (await played.http.post(url, json={"input": "hi"}, headers=headers)).status_code
+
+
+async def test_an_open_server_takes_only_its_key_and_logs_its_failures(play, caplog):
+    async with serving() as gateway:
+        played, sampler = play("ok", on=gateway), Paced(Script("", "fails"), 2, RuntimeError("out of order"))
+        sampler.resume.set()
+        gateway.open_to(server_chat(sampler), "secret")
+        assert await status(played, authorization="Bearer secret", host="example.com") == 200
+        for wrong in (b"", b"Bearer secre", b"Bearer s\xe9cret"):
+            assert await status(played, authorization=wrong) == 401
+        assert await status(played, authorization="Bearer secret") == 500
+    assert "out of order" in caplog.text
+
+
+async def test_a_server_without_a_key_refuses_what_a_web_page_could_send(play):
+    async with serving() as gateway:
+        played = play("ok", on=gateway)
+        gateway.open_to(server_chat(Script("ok")), None)
+        for headers in (
+            {},
+            {"authorization": "Bearer any"},
+            {"host": "[::1]:1", "origin": "http://localhost:2"},
+        ):
+            assert await status(played, **headers) == 200
+        for host in ("example.com", "127.0.0.1.example.com", "["):
+            assert await status(played, host=host) == 403
+        for origin in ("https://example.com", "http://localhost.example.com", "null"):
+            assert await status(played, origin=origin) == 403
+
+
+async def test_an_address_that_cannot_be_bound_is_the_users_to_fix():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for port in (taken.getsockname()[1], 70_000):
+            with pytest.raises(InputError, match=f"port {port}"):
+                async with Gateway("tiny").serving(port=port):
+                    pass
+
+
+async def test_a_server_that_shuts_down_tells_the_calls_that_are_running(play):
+    async with serving() as gateway:
+        sampler = Paced(Script("never"), 1)
+        gateway.open_to(server_chat(sampler), None)
+        call = asyncio.create_task(status(play("ok", on=gateway)))
         await until(lambda: sampler.running)
-        call.cancel()
-        await until(lambda: not sampler.running)
-    assert chat.capture.tree.trace().tokens == ()
-
-
-async def test_parallel_calls_keep_their_own_tokens_and_seeds_in_any_order():
-    seeds = []
-    for texts in (["slow", "quick"], ["quick", "slow"]):
-        async with episode() as (client, chat, sampler, _):
-            replies = await asyncio.gather(*(ask(client, text) for text in texts))
-        assert [reply.choices[0].message.content for reply in replies] == texts
-        assert all(call.reply == call.messages[0]["content"] for call in chat.capture.calls)
-        seeds.append({request.prompt: request.seed for request in sampler.requests})
-    assert seeds[0] == seeds[1]
-
-
-async def test_asking_again_samples_anew_until_the_turns_run_out():
-    async with episode(max_turns=2) as (client, _, sampler, _):
-        await ask(client, "a")
-        await ask(client, "a")
-        with pytest.raises(openai.BadRequestError, match="max_turns"):
-            await ask(client, "a")
-    assert len({request.seed for request in sampler.requests}) == 2
-
-
-async def test_a_samplers_crash_is_the_runs_failure_not_the_agents():
-    async with episode() as (client, _, _, gateway):
-        with pytest.raises(openai.InternalServerError):
-            await ask(client, "break")
-        with pytest.raises(RunError, match="out of order"):
-            gateway.check()
+    assert await call == 503

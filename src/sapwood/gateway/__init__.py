@@ -1,1 +1,1 @@
-"""The OpenAI wire format over one internal chat call."""
+"""The OpenAI and Anthropic wire formats, over one internal call."""

@@ -1,76 +1,79 @@
 """The HTTP server that agents call. A request's key says which episode it belongs to."""
 
-import asyncio
 import logging
+import re
 import secrets
-import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
-import uvicorn
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, Response
-from starlette.exceptions import HTTPException
+from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
-from sapwood.contracts.errors import Refused, RunError
-from sapwood.gateway.chat import Chat
-from sapwood.gateway.openai_chat import error_body, parse_request, respond
+from sapwood.contracts.episodes import DEFAULT_ROLE, ROLE_NAME
+from sapwood.contracts.errors import InputError, Refused, RunError
+from sapwood.gateway import anthropic_reply, openai_shapes
+from sapwood.gateway.access import Admitted, Opening, keys_in
+from sapwood.gateway.anthropic_reply import MessagesExchange
+from sapwood.gateway.calls import Chat
+from sapwood.gateway.delivery import Delivery
+from sapwood.gateway.exchange import Exchange, Incoming, Rejected, status_of
+from sapwood.gateway.listening import listening
+from sapwood.gateway.openai_chat_reply import ChatExchange
+from sapwood.gateway.openai_completions import CompletionExchange
+from sapwood.gateway.openai_responses_reply import ResponsesExchange
 
 MAX_BODY_MEGABYTES = 32
 log = logging.getLogger(__name__)
 
-
-@dataclass
-class _Admitted:
-    chat: Chat
-    calls: set[asyncio.Task[Any]] = field(default_factory=set)
+# Anthropic's clients add a /v1 of their own to the base URL.
+_PATH = re.compile(r"(?:/roles/(?P<role>[^/]*))?(?:/v1){1,2}/(?P<route>.*)")
+_COUNT = "messages/count_tokens"
+_EXCHANGES: Mapping[str, Callable[[Incoming], Exchange]] = {
+    "chat/completions": ChatExchange,
+    "completions": CompletionExchange,
+    "responses": ResponsesExchange,
+    "messages": MessagesExchange,
+    _COUNT: MessagesExchange,
+}
 
 
 class Gateway:
     def __init__(self, model: str) -> None:
         self.model = model
         self.base_url = ""
-        self._episodes: dict[str, _Admitted] = {}
+        self._episodes: dict[str, Admitted] = {}
+        self._opening: Opening | None = None
         self._said: set[str] = set()
         self._broken: BaseException | None = None
         self._app = FastAPI(openapi_url=None)
-        self._app.add_route("/v1/chat/completions", self._chat_completions, methods=["POST"])
-        self._app.add_route("/v1/models", self._models, methods=["GET"])
-        self._app.add_exception_handler(HTTPException, _http_error)
+        self._app.add_route("/health", _health, methods=["GET"])
+        self._app.mount("/", self._handle)
 
     @asynccontextmanager
-    async def serving(self) -> AsyncIterator[None]:
-        """Listens on a free loopback port."""
-        config = uvicorn.Config(
-            self._app,
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            # Clients must be the ones to close an idle connection, or a call can race with its closing.
-            timeout_keep_alive=24 * 3600,
-            timeout_graceful_shutdown=1,
-        )
-        server = _Server(config)
-        with socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
-            listener.bind(("127.0.0.1", 0))
-            listener.listen(config.backlog)
-            self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-            running = asyncio.create_task(server.serve([listener]))
+    async def serving(self, host: str = "127.0.0.1", port: int = 0) -> AsyncIterator[None]:
+        """Listens, by default on a free loopback port."""
+        async with listening(self._app, host, port) as url:
+            self.base_url = f"{url}/v1"
             try:
                 yield
             finally:
-                server.should_exit = True
-                await running
+                if self._opening:
+                    self._opening.admitted.end(Rejected(503, "The server is shutting down."))
+
+    def open_to(self, chat: Chat, key: str | None) -> None:
+        """Makes `chat` answer whoever has the key. Without one, it answers any program on this machine."""
+        if key == "":
+            raise InputError("The API key is empty.")
+        self._opening = Opening(Admitted(chat), key)
 
     @contextmanager
     def admit(self, chat: Chat) -> Iterator[str]:
         """A secret key for one episode. Leaving ends the key, and any call that is still running."""
         key = f"sk-{secrets.token_urlsafe(24)}"
-        self._episodes[key] = _Admitted(chat)
+        self._episodes[key] = Admitted(chat)
         try:
             yield key
         finally:
@@ -78,8 +81,7 @@ class Gateway:
 
     def dismiss(self, key: str) -> None:
         if episode := self._episodes.pop(key, None):
-            for call in episode.calls:
-                call.cancel()
+            episode.end(_expired())
 
     def check(self) -> None:
         """Raises if the server has failed a call through a fault of its own, which no retry would mend."""
@@ -88,67 +90,92 @@ class Gateway:
         if self._broken:
             raise RunError(f"Sampling failed: {self._broken!r}") from self._broken
 
-    def _episode(self, request: Request) -> _Admitted:
-        key = request.headers.get("authorization", "").partition(" ")[2].strip()
-        if key not in self._episodes:
-            raise HTTPException(401, "The API key is wrong, or its episode has ended. Use llm.api_key.")
-        return self._episodes[key]
-
-    async def _models(self, request: Request) -> Response:
-        self._episode(request)
-        entry = {"id": self.model, "object": "model", "created": 0, "owned_by": "sapwood"}
-        return JSONResponse({"object": "list", "data": [entry]})
-
-    async def _chat_completions(self, request: Request) -> Response:
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, delivery = Request(scope, receive), Delivery(send)
+        path = _PATH.fullmatch(scope["path"])
+        role, route = path.group("role", "route") if path else (None, "")
+        is_anthropic = route.startswith("messages") or "anthropic-version" in request.headers
+        api = anthropic_reply if is_anthropic else openai_shapes
         try:
-            self._episode(request)
-            parsed = parse_request(await _read_body(request))
-            episode = self._episode(request)  # it may have ended while the body came in
-            for notice in set(parsed.overridden(episode.chat.settings.temperature)) - self._said:
+            is_models = route == "models" or route.startswith("models/")
+            _check_route(request, "GET" if is_models else "POST" if route in _EXCHANGES else None, role)
+            admitted = self._admitted(request.headers)
+            if route == "models":
+                await delivery.json(api.model_list(self.model))
+            elif is_models:
+                await delivery.json(api.model_entry(self._known(route.removeprefix("models/"))))
+            else:
+                incoming = Incoming(
+                    await _read_body(request), role or DEFAULT_ROLE, self.model, admitted.store
+                )
+                exchange = _EXCHANGES[route](incoming)
+                if route == _COUNT:
+                    await delivery.json({"input_tokens": admitted.chat.count(exchange.ask)})
+                else:
+                    self._say_once(*admitted.chat.overruled(exchange.ask), *exchange.notices)
+                    await admitted.run(partial(delivery.answer, exchange), receive)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            refusal = error if isinstance(error, Refused) else self._fault(error)
+            await delivery.refuse(refusal, api.error_body(refusal), status_of(refusal))
+
+    def _admitted(self, headers: Mapping[str, str]) -> Admitted:
+        for key in keys_in(headers):
+            if key in self._episodes:
+                return self._episodes[key]
+        if self._opening:
+            return self._opening.enter(headers)
+        raise _expired()
+
+    def _known(self, model: str) -> str:
+        if model != self.model:
+            raise Rejected(
+                404, f"No model {model!r:.200}. This server has {self.model!r}.", "model_not_found"
+            )
+        return model
+
+    def _say_once(self, *notices: str) -> None:
+        for notice in notices:
+            if notice not in self._said:
                 self._said.add(notice)
                 log.warning(notice)
-            call = asyncio.create_task(respond(parsed, episode.chat, self.model))
-            hung_up = asyncio.ensure_future(request.receive())
-            hung_up.add_done_callback(lambda _: call.cancel())
-            episode.calls.add(call)
-            try:
-                await asyncio.wait([call])
-            finally:
-                episode.calls.discard(call)
-                hung_up.cancel()
-            if call.cancelled():
-                raise HTTPException(401, "The episode ended before this call was answered.")
-            return JSONResponse(call.result())
-        except Refused as refusal:
-            return JSONResponse(error_body(str(refusal), 400, refusal.code, refusal.param), 400)
-        except ClientDisconnect:
-            return Response(status_code=400)
-        except HTTPException:
-            raise
-        except Exception as error:
-            self._broken = error
-            return JSONResponse(error_body(f"Sampling failed: {error}", 500), 500)
+
+    def _fault(self, error: Exception) -> Refused:
+        self._broken = error
+        if self._opening:  # a server has no run that would stop and say why
+            log.error("A request failed.", exc_info=error)
+        return Rejected(500, f"Sampling failed: {error}")
 
 
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are the run's to handle."""
-        yield
+async def _health(request: Request) -> JSONResponse:
+    return JSONResponse({"status": "ok"})
+
+
+def _expired() -> Rejected:
+    return Rejected(
+        401, "The API key is wrong, or its episode has ended. Use llm.api_key.", "invalid_api_key"
+    )
+
+
+def _check_route(request: Request, method: str | None, role: str | None) -> None:
+    if request.method != method:
+        routes = ", ".join(f"POST /v1/{route}" for route in _EXCHANGES)
+        asked = f"{request.method} {request.scope['path']!r:.200}"
+        message = f"No route {asked}. There are {routes} and GET /v1/models."
+        raise Rejected(405 if method else 404, message)
+    if role is not None and not re.fullmatch(ROLE_NAME, role):
+        raise Refused(
+            f"{role!r:.200} is no role's name: use a letter, then up to 63 letters, digits, _ or -."
+        )
 
 
 async def _read_body(request: Request) -> bytes:
-    body = bytearray()
+    limit, chunks, size = MAX_BODY_MEGABYTES << 20, [], 0
+    declared = int(request.headers.get("content-length", 0))
     async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_MEGABYTES << 20:
-            raise HTTPException(413, f"The request is larger than the limit of {MAX_BODY_MEGABYTES} MB.")
-    return bytes(body)
-
-
-async def _http_error(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    message, status = error.detail, error.status_code
-    if status in (404, 405):
-        message = f"No route {request.method} {request.url.path}. Chat is at POST /v1/chat/completions."
-    return JSONResponse(error_body(message, status, "invalid_api_key" if status == 401 else None), status)
+        chunks.append(chunk)
+        size += len(chunk)
+        if max(size, declared) > limit:
+            raise Rejected(413, f"The request is larger than the limit of {MAX_BODY_MEGABYTES} MB.")
+    return b"".join(chunks)

@@ -1,0 +1,90 @@
+"""Whose request it is: an episode's, by its key, or that of anyone whom a server is open to."""
+
+import asyncio
+import ipaddress
+import secrets
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from sapwood.gateway.calls import Chat
+from sapwood.gateway.exchange import Rejected
+from sapwood.gateway.response_store import ResponseStore
+
+
+class Admitted:
+    """What one key opens: a chat, the responses that it gave, and the calls that are running."""
+
+    def __init__(self, chat: Chat) -> None:
+        self.chat = chat
+        self.store = ResponseStore()
+        self._calls: set[asyncio.Task[None]] = set()
+        self._ended: Rejected | None = None
+
+    async def run(self, answer: Callable[[Chat], Coroutine[None, None, None]], receive: Receive) -> None:
+        """Answers a request whose body has been read, unless its client hangs up or its key ends first."""
+        if self._ended:  # while the body came in
+            raise self._ended
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            call.cancel()
+
+        watching, call = asyncio.create_task(watch()), asyncio.create_task(answer(self.chat))
+        self._calls.add(call)
+        try:
+            await asyncio.wait([call])
+        finally:
+            self._calls.discard(call)
+            watching.cancel()
+            call.cancel()
+        if call.cancelled():
+            raise self._ended or ClientDisconnect()
+        call.result()
+
+    def end(self, reason: Rejected) -> None:
+        self._ended = reason
+        for call in self._calls:
+            call.cancel()
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A server's one chat, and its key if it has one."""
+
+    admitted: Admitted
+    key: str | None = field(repr=False)
+
+    def enter(self, headers: Mapping[str, str]) -> Admitted:
+        if self.key is None:
+            _refuse_web_pages(headers)
+            return self.admitted
+        key = self.key.encode()
+        if any(secrets.compare_digest(given.encode("latin-1"), key) for given in keys_in(headers)):
+            return self.admitted
+        raise Rejected(401, "The API key is wrong. Use the one that the server was given.", "invalid_api_key")
+
+
+def keys_in(headers: Mapping[str, str]) -> tuple[str, str]:
+    """Anthropic's clients may send both."""
+    return headers.get("authorization", "").partition(" ")[2].strip(), headers.get("x-api-key", "")
+
+
+def _refuse_web_pages(headers: Mapping[str, str]) -> None:
+    """A page can make a browser call loopback, under its own origin or by pointing its own name there."""
+    for name, prefix in (("host", "//"), ("origin", "")):
+        if name in headers and not _is_loopback(prefix + headers[name]):
+            message = f"The {name.title()} header is not loopback's. To allow it, give the server a key."
+            raise Rejected(403, message)
+
+
+def _is_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,52 @@
+"""Running an ASGI app on a socket, inside an event loop that has other work too."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from sapwood.contracts.errors import InputError
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the caller's to handle."""
+        yield
+
+
+@asynccontextmanager
+async def listening(app: ASGIApp, host: str, port: int) -> AsyncIterator[str]:
+    """Gives the server's URL. Port 0 takes a free one."""
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        lifespan="off",
+        ws="none",
+        # Clients must be the ones to close an idle connection, or a call can race with its closing.
+        timeout_keep_alive=24 * 3600,
+        timeout_graceful_shutdown=1,
+    )
+    server, is_v6 = _Server(config), ":" in host
+    # asyncio turns Nagle's delay off only on sockets that name their protocol.
+    family = socket.AF_INET6 if is_v6 else socket.AF_INET
+    with ExitStack() as stack:
+        try:
+            listener = stack.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((host, port))
+            listener.listen(config.backlog)
+        except (OSError, OverflowError, TypeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise InputError(f"Cannot listen on {host!r}, port {port}: {reason}. Choose another.") from None
+        running = asyncio.create_task(server.serve([listener]))
+        try:
+            yield f"http://{f'[{host}]' if is_v6 else host}:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await running

@@ -1,0 +1,175 @@
+"""OpenAI's Completions, which continue text or token ids as they are."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Discriminator, Field, StrictInt, Tag, field_validator
+
+from sapwood.contracts.errors import Refused
+from sapwood.gateway.calls import Ask, Chat, Delta, Event, Finished, Logprob, Started
+from sapwood.gateway.exchange import Exchange, Incoming, frame
+from sapwood.gateway.openai_shapes import (
+    DONE,
+    LABELS,
+    NO_PENALTIES,
+    StreamOptions,
+    error_body,
+    token_entry,
+    usage,
+)
+from sapwood.gateway.parameters import (
+    MAX_CHOICES,
+    Choices,
+    Json,
+    Many,
+    Request,
+    Stops,
+    TokenLimit,
+    TopLogprobs,
+)
+
+_Ids = Annotated[list[Annotated[StrictInt, Field(ge=0, lt=2**31)]], Field(fail_fast=True)]
+_Prompt = Annotated[
+    Annotated[str, Tag("text"), Field(min_length=1)] | Annotated[_Ids, Tag("ids"), Field(min_length=1)],
+    Discriminator(lambda prompt: "text" if isinstance(prompt, str) else "ids"),
+]
+
+
+class _Request(Request):
+    without_effect = LABELS
+    neutral: ClassVar = {**NO_PENALTIES, "echo": (False,), "suffix": ("",)}
+
+    prompt: Many[_Prompt] = Field(max_length=MAX_CHOICES)
+    max_tokens: TokenLimit | None = None
+    stop: Stops
+    n: Choices | None = None
+    best_of: int | None = None
+    logprobs: TopLogprobs | None = None
+    stream_options: StreamOptions | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _listed(cls, prompt: Any) -> Any:
+        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        return prompt if several else [prompt]
+
+
+class CompletionExchange(Exchange):
+    def __init__(self, incoming: Incoming) -> None:
+        request = _Request.read(incoming.body)
+        n = request.n or 1
+        if request.best_of not in (None, 1, n):
+            raise Refused("Sapwood supports best_of only where it is n.", "unsupported_parameter", "best_of")
+        if n * len(request.prompt) > MAX_CHOICES:
+            raise Refused(f"n times the number of prompts may be {MAX_CHOICES} at most.", param="n")
+        self._asks = [
+            Ask(
+                prompt=prompt if isinstance(prompt, str) else tuple(prompt),
+                role=incoming.role,
+                max_tokens=request.max_tokens,
+                stop=tuple(filter(None, request.stop)),
+                n=n,
+                logprobs=request.logprobs,
+                **request.sampling(),
+            )
+            for prompt in request.prompt
+        ]
+        super().__init__(self._asks[0], bool(request.stream), incoming.model)
+        self._with_usage = request.stream_options and request.stream_options.include_usage
+        self._offsets: Counter[int] = Counter()
+
+    def events(self, chat: Chat) -> AsyncGenerator[Event, None]:
+        return chat.answer(self.ask) if len(self._asks) == 1 else _answer_together(chat, self._asks)
+
+    def whole(self, finished: Finished) -> Json:
+        choices = [
+            self._choice(index, call.reply, self.logprobs[index]) | _ending(finished, index)
+            for index, call in enumerate(finished.calls)
+        ]
+        return self._completion(choices) | {"usage": self._usage(finished)}
+
+    def frames(self, event: Event) -> Iterator[str]:
+        if isinstance(event, Delta) and (event.content or event.logprobs):
+            yield frame(self._completion([self._choice(event.choice, event.content, event.logprobs)]))
+        elif isinstance(event, Finished):
+            for index in range(len(event.calls)):
+                yield frame(self._completion([self._choice(index, "", ()) | _ending(event, index)]))
+            if self._with_usage:
+                yield frame(self._completion([]) | {"usage": self._usage(event)})
+            yield DONE
+
+    def failure(self, refusal: Refused) -> str:
+        return frame(error_body(refusal))
+
+    def _completion(self, choices: list[Json]) -> Json:
+        head = {"id": f"cmpl-{self.id}", "object": "text_completion", "created": self.created}
+        return {**head, "model": self.model, "choices": choices}
+
+    def _choice(self, index: int, text: str, tokens: Sequence[Logprob]) -> Json:
+        logprobs = None if self.ask.logprobs is None else self._logprobs(index, tokens)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
+
+    def _logprobs(self, index: int, tokens: Sequence[Logprob]) -> Json:
+        entries, offsets = list(map(token_entry, tokens)), []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            # A character counts at its first byte, as a token may hold only a part of one.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token.spelling)
+        return {
+            "tokens": [entry["token"] for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": [{it["token"]: it["logprob"] for it in map(token_entry, t.top)} for t in tokens],
+            "text_offset": offsets,
+        }
+
+    def _usage(self, finished: Finished) -> Json:
+        read = sum(call.prompt_tokens for call in finished.calls[:: self.ask.n])
+        return usage(read, sum(call.reply_tokens for call in finished.calls))
+
+
+def _ending(finished: Finished, index: int) -> Json:
+    return {"finish_reason": finished.calls[index].finish_reason, "stop_reason": finished.stop_strings[index]}
+
+
+async def _answer_together(chat: Chat, asks: Sequence[Ask]) -> AsyncGenerator[Event, None]:
+    """Several calls as one. None goes on until all have started, so that a refusal leaves no reply."""
+    queue: asyncio.Queue[tuple[int, Event | Exception]] = asyncio.Queue()
+    all_started = asyncio.Event()
+
+    async def forward(place: int) -> None:
+        try:
+            async with aclosing(chat.answer(asks[place])) as events:
+                async for event in events:
+                    queue.put_nowait((place, event))
+                    if isinstance(event, Started):
+                        await all_started.wait()
+        except Exception as error:
+            queue.put_nowait((place, error))
+
+    tasks = [asyncio.create_task(forward(place)) for place in range(len(asks))]
+    read: list[int] = []
+    finished: dict[int, Finished] = {}
+    try:
+        while len(finished) < len(asks):
+            place, event = await queue.get()
+            if isinstance(event, Exception):
+                raise event
+            if isinstance(event, Delta):
+                yield replace(event, choice=place * asks[place].n + event.choice)
+            elif isinstance(event, Finished):
+                finished[place] = event
+            else:
+                read.append(event.prompt_tokens)
+                if len(read) == len(asks):
+                    all_started.set()
+                    yield Started(sum(read))
+        parts = [finished[place] for place in range(len(asks))]
+        calls = tuple(call for part in parts for call in part.calls)
+        yield Finished(calls, tuple(stop for part in parts for stop in part.stop_strings))
+    finally:
+        for task in tasks:
+            task.cancel()

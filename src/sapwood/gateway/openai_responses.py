@@ -1,0 +1,209 @@
+"""OpenAI's Responses: a request, translated to the internal call."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, Discriminator, Field, Tag, TypeAdapter, field_validator
+
+from sapwood.contracts.errors import Refused
+from sapwood.contracts.messages import Message, ToolCall
+from sapwood.gateway.calls import Ask
+from sapwood.gateway.drafts import Draft, open_draft
+from sapwood.gateway.openai_shapes import LABELS, NO_PENALTIES, Function, Mode, PlainFormat, Verbosity
+from sapwood.gateway.parameters import (
+    Arguments,
+    Json,
+    Many,
+    Name,
+    Parameters,
+    Request,
+    Text,
+    TokenLimit,
+    TopLogprobs,
+    effort_options,
+    kind_of,
+)
+from sapwood.gateway.response_store import ResponseStore, Stored
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Text
+
+
+class _Reasoning(BaseModel):
+    id: str | None = None
+    content: Text = ""
+    summary: Text = ""
+
+
+class _FunctionCall(BaseModel):
+    call_id: str
+    name: Name
+    arguments: Arguments
+
+
+class _FunctionOutput(BaseModel):
+    call_id: str
+    output: Text
+
+
+class _Reference(BaseModel):
+    id: str = Field(max_length=256)
+
+
+def _item_kind(item: Any) -> str | None:
+    if not isinstance(item, dict):
+        return None
+    return str(item.get("type") or ("item_reference" if set(item) <= {"id", "type"} else "message"))
+
+
+_Item = Annotated[
+    Annotated[_Message, Tag("message")]
+    | Annotated[_Reasoning, Tag("reasoning")]
+    | Annotated[_FunctionCall, Tag("function_call")]
+    | Annotated[_FunctionOutput, Tag("function_call_output")]
+    | Annotated[_Reference, Tag("item_reference")],
+    Discriminator(_item_kind),
+]
+_ITEM: TypeAdapter[_Item] = TypeAdapter(_Item)
+
+
+class _Tool(Function):
+    type: Literal["function"]
+
+
+class _AllowedTools(BaseModel):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Many[Annotated[_Tool, Discriminator("type")]]
+
+
+class _SchemaFormat(BaseModel):
+    type: Literal["json_schema"]
+    json_schema: Json = Field(alias="schema")
+
+    def constraint(self) -> Json:
+        return self.json_schema
+
+
+class _TextOptions(Parameters):
+    verbosity: Verbosity | None = None
+    format: Annotated[PlainFormat | _SchemaFormat, Discriminator("type")] | None = None
+
+
+class _ReasoningOptions(Parameters):
+    without_effect = frozenset({"summary", "generate_summary"})  # reasoning comes back whole
+    neutral: ClassVar = {"context": ("auto",), "mode": ("standard",)}
+
+    effort: Name | None = None
+
+
+_ToolChoice = Annotated[
+    Annotated[Mode, Tag("mode")]
+    | Annotated[_Tool, Tag("function")]
+    | Annotated[_AllowedTools, Tag("allowed_tools")],
+    Discriminator(kind_of),
+]
+
+
+class ResponsesRequest(Request):
+    # max_tool_calls limits only hosted tools.
+    without_effect = LABELS | {"client_metadata", "storage_routing", "max_tool_calls"}
+    neutral: ClassVar = {
+        **NO_PENALTIES,
+        "background": (False,),
+        "truncation": ("disabled",),
+        "context_management": ([],),
+    }
+
+    input: Many[_Item] = Field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: Name | None = None
+    store: bool | None = None
+    tools: Many[Annotated[_Tool, Discriminator("type")]] | None = None
+    tool_choice: _ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    text: _TextOptions | None = None
+    reasoning: _ReasoningOptions | None = None
+    max_output_tokens: TokenLimit | None = None
+    include: Many[str] | None = None
+    top_logprobs: TopLogprobs | None = None
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _as_items(cls, input: Any) -> Any:
+        return [{"role": "user", "content": input}] if isinstance(input, str) else input
+
+    def previous(self, store: ResponseStore) -> Stored:
+        if not (id := self.previous_response_id):
+            return Stored((), {}, 0)
+        if not (stored := store.get(id)):
+            message = f"Previous response with id {id!r} not found. Only this key's recent ones are kept."
+            raise Refused(message, "previous_response_not_found", "previous_response_id")
+        return stored
+
+    def ask(self, role: str, store: ResponseStore) -> Ask:
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        items = (_resolved(item, store) for item in self.input)
+        if not (messages := [*system, *self.previous(store).messages, *_merged(items)]):
+            raise Refused("input: there is nothing to answer.", param="input")
+        choice, names = self._choice()
+        with_logprobs = "message.output_text.logprobs" in (self.include or ())
+        return Ask(
+            messages=messages,
+            role=role,
+            tools=tuple(tool.tool() for tool in self.tools or ()),
+            tool_choice=choice,
+            tool_names=names,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            schema=self.text.format.constraint() if self.text and self.text.format else None,
+            max_tokens=self.max_output_tokens,
+            logprobs=self.top_logprobs or (0 if with_logprobs else None),
+            **effort_options(self.reasoning.effort if self.reasoning else None),
+            **self.sampling(),
+        )
+
+    def _choice(self) -> tuple[Mode, tuple[str, ...] | None]:
+        choice = self.tool_choice
+        if isinstance(choice, _Tool):
+            return "required", (choice.name,)
+        if isinstance(choice, _AllowedTools):
+            return choice.mode, tuple(tool.name for tool in choice.tools)
+        return choice or "auto", None
+
+
+def _resolved(item: _Item, store: ResponseStore) -> _Item:
+    """Looks up a reference, and reasoning that a client has sent back without its text."""
+    if isinstance(item, _Reference) or (isinstance(item, _Reasoning) and not item.content):
+        id = item.id or ""
+        # An item's id holds its response's, between the kind and the place.
+        stored = store.get("resp_" + id.partition("_")[2].partition("_")[0])
+        if stored and id in stored.items:
+            return _ITEM.validate_python(stored.items[id])
+    if isinstance(item, _Reference):
+        message = f"Item with id {item.id!r} not found. Only this key's recent responses are kept."
+        raise Refused(message, param="input")
+    return item
+
+
+def _merged(items: Iterable[_Item]) -> list[Message]:
+    """A reply comes back as several items, and is one message again."""
+    drafts: list[Draft] = []
+    for item in items:
+        follows_text = bool(drafts and drafts[-1].content)
+        match item:
+            case _FunctionOutput():
+                drafts.append(Draft("tool", [item.output], tool_call_id=item.call_id))
+            case _FunctionCall():
+                call = ToolCall(item.call_id, item.name, item.arguments)
+                open_draft(drafts, "assistant").tool_calls.append(call)
+            case _Reasoning() if follows_text:
+                drafts.append(Draft("assistant", reasoning=[item.content or item.summary]))
+            case _Reasoning():
+                open_draft(drafts, "assistant").reasoning.append(item.content or item.summary)
+            case _Message(role="assistant") if not follows_text:
+                open_draft(drafts, "assistant").content.append(item.content)
+            case _Message():
+                drafts.append(Draft("system" if item.role == "developer" else item.role, [item.content]))
+    return [draft.message() for draft in drafts]

@@ -1,0 +1,138 @@
+"""Reading a request: what the APIs have in common, and the rule that no parameter is dropped unseen."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError, from_json
+
+from sapwood.contracts.errors import Refused
+from sapwood.contracts.messages import Message, Tool
+
+Json = dict[str, Any]
+MAX_CHOICES = 128
+MAX_ITEMS = 100_000
+_UNSUPPORTED = "unsupported_parameter"
+# Logits that are divided by less overflow, and the draw is all but greedy long before.
+_LEAST_TEMPERATURE = 1e-5
+_Item = TypeVar("_Item")
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return "" if content is None else content
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise ValueError("only text parts are supported")
+    return "".join([part["text"] for part in content])
+
+
+def _decoded(arguments: Any) -> Any:
+    """Templates take arguments apart, so history whose arguments are no object has no faithful prompt."""
+    if isinstance(arguments, str):
+        try:
+            return from_json(arguments) if arguments.strip() else {}
+        except ValueError as error:
+            raise ValueError(f"a tool call's arguments must be a JSON object ({error})") from None
+    return arguments
+
+
+def _listed(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) else [] if stop is None else stop
+
+
+Many = Annotated[list[_Item], Field(fail_fast=True, max_length=MAX_ITEMS)]
+Text = Annotated[str, BeforeValidator(_joined)]
+Arguments = Annotated[Json, BeforeValidator(_decoded)]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Stops = Annotated[
+    Many[Annotated[str, Field(max_length=1000)]],
+    Field(default_factory=list, max_length=64),
+    BeforeValidator(_listed),
+]
+TokenLimit = Annotated[int, Field(ge=1)]
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+
+
+class Parameters(BaseModel):
+    """An object whose fields are honoured. Any other key is refused, unless it is null or listed here."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True)
+    without_effect: ClassVar[frozenset[str]] = frozenset()
+    """They label or route a request, and cannot change its reply."""
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """Not honoured, so accepted only at the values that ask for nothing."""
+
+    @model_validator(mode="after")
+    def _refuse_the_rest(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name not in self.without_effect and value not in (None, *self.neutral.get(name, ())):
+                raise PydanticCustomError(_UNSUPPORTED, "Sapwood does not support it", {"name": name})
+        return self
+
+    @classmethod
+    def read(cls, body: bytes | Json) -> Self:
+        try:
+            return cls.model_validate_json(body) if isinstance(body, bytes) else cls.model_validate(body)
+        except ValidationError as error:
+            raise _refusal(error) from None
+
+
+class Request(Parameters):
+    model: str | None = None
+    stream: bool | None = None
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+
+    def sampling(self) -> Json:
+        """The fields of an Ask that say how to draw."""
+        temperature, top_p, top_k = self.temperature, self.top_p, self.top_k
+        if temperature and temperature < _LEAST_TEMPERATURE:
+            temperature = 0.0
+        if top_p == 0:
+            top_p, top_k = None, 1
+        top_k = None if top_k in (0, -1) else top_k
+        return {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": self.seed}
+
+
+def kind_of(choice: Any) -> str:
+    """Tells apart the forms of a `tool_choice`, which is a word or an object."""
+    return str(choice.get("type")) if isinstance(choice, dict) else "mode"
+
+
+def make_tool(name: str, description: str | None, schema: Json | None, strict: bool | None) -> Tool:
+    if schema is None:
+        return Tool(name, description or "", strict=bool(strict))
+    return Tool(name, description or "", schema, bool(strict))
+
+
+def check_prefill(last: Message) -> None:
+    if last["role"] != "assistant" or "tool_calls" in last or "reasoning_content" in last:
+        problem = "The last message can be continued only if it is the assistant's, and has nothing but text."
+        raise Refused(problem, param="messages")
+
+
+def effort_options(effort: str | None, variables: Json | None = None) -> Json:
+    """The fields of an Ask for a reasoning effort, which may be "none", and for a template's variables."""
+    options = dict(variables or {})
+    thinking = False if effort == "none" else None
+    if isinstance(options.get("enable_thinking"), bool):
+        thinking = options.pop("enable_thinking")
+    if effort and effort != "none":
+        options["reasoning_effort"] = effort
+    return {"thinking": thinking, "template_options": options}
+
+
+def _refusal(error: ValidationError) -> Refused:
+    first = error.errors(include_url=False, include_input=False)[0]
+    unsupported = first["type"] == _UNSUPPORTED
+    path = (*first["loc"], first["ctx"]["name"]) if unsupported else first["loc"]
+    param = ".".join(map(str, path))[:200]
+    if unsupported:
+        return Refused(
+            f"Sapwood does not support the parameter {param!r} at this value.", _UNSUPPORTED, param
+        )
+    reason = first["msg"].removeprefix("Value error, ")[:400]
+    return Refused(f"{param or 'The request'}: {reason}.", param=param or None)

@@ -1,0 +1,104 @@
+"""A chat that another OpenAI-compatible endpoint answers, so that any model can be evaluated."""
+
+import re
+from collections.abc import AsyncGenerator, Iterator, Mapping
+
+import openai
+
+from sapwood.contracts.episodes import Call, Trace
+from sapwood.contracts.errors import Refused, RunError, suggest
+from sapwood.gateway.calls import Ask, Delta, Event, Finished, Started
+from sapwood.gateway.chat import ChatSettings, check_turns, overruled
+from sapwood.gateway.exchange import Rejected, to_json
+from sapwood.gateway.parameters import Json
+from sapwood.gateway.remote_format import Completion, Usage, request_body
+
+_CHARACTERS_A_TOKEN = 4
+_OVERFLOW = re.compile(r"maximum context length|context (size|window|length)|prompt is too long", re.I)
+_FIXES = {
+    401: "does not accept the API key",
+    402: "wants payment for the API key",
+    403: "does not allow the API key to use the model {model!r}",
+    404: "has no model {model!r}, or is not an OpenAI-compatible URL (most end in /v1)",
+}
+
+
+class RemoteChat:
+    """Answers one episode's calls. It keeps no tokens, so there is nothing to train on."""
+
+    def __init__(self, client: openai.AsyncOpenAI, model: str, settings: ChatSettings) -> None:
+        self.settings = settings
+        self.calls: list[Call] = []
+        self.lost: str | None = None
+        """Why the endpoint failed a call, after the client's retries. The policy is not to blame for that."""
+        self._client, self._model = client, model
+        self._where = f"The endpoint {client.base_url.copy_with(userinfo=b'', query=None)}".rstrip("/")
+        self._turns = 0
+
+    def traces(self) -> Mapping[str, Trace]:
+        return {}
+
+    def count(self, ask: Ask) -> int:
+        """An estimate: the protocol has no way to count."""
+        return len(to_json(request_body(ask))) // _CHARACTERS_A_TOKEN
+
+    def overruled(self, ask: Ask) -> Iterator[str]:
+        return overruled(ask, self.settings)
+
+    async def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
+        roles = self.settings.adapters
+        if roles is not None and ask.role not in roles:
+            raise Refused(f'There is no role "{ask.role}". {suggest(ask.role, roles)}', "unknown_role")
+        check_turns(self._turns, self.settings)
+        self._turns += 1
+        try:
+            completion = await self._post(ask)
+            choices = sorted(completion.choices, key=lambda choice: choice.index)
+            logprobs = [it.logprobs.plain(ask.logprobs or 0) if it.logprobs else () for it in choices]
+        except openai.APIStatusError as error:
+            self._turns -= 1
+            raise self._meaning(error) from None
+        except openai.APIError as error:
+            raise self._lose(f"cannot be reached: {str(error.__cause__ or '') or error}") from None
+        except ValueError:
+            raise self._lose("answered with something other than a completion.") from None
+        if len(choices) != ask.n:
+            raise Refused(
+                f"{self._where} gave {len(choices)} choices, not {ask.n}.", "unsupported_parameter", "n"
+            )
+        usage = completion.usage or Usage()
+        # Endpoints count all choices together.
+        share, spare = divmod(usage.completion_tokens, ask.n)
+        calls = [it.call(ask, usage.prompt_tokens, share + (i < spare)) for i, it in enumerate(choices)]
+        yield Started(usage.prompt_tokens)
+        for index, call in enumerate(calls):
+            yield Delta(index, call.reasoning, call.reply, logprobs[index])
+        self.calls += calls
+        yield Finished(tuple(calls), tuple(choice.stop_string() for choice in choices))
+
+    async def _post(self, ask: Ask) -> Completion:
+        settings, is_chat = self.settings, ask.prompt is None
+        # OpenAI's reasoning models refuse the old name, and some other servers ignore the new one.
+        is_openai = self._client.base_url.host.endswith(("api.openai.com", ".openai.azure.com"))
+        limit = "max_completion_tokens" if is_chat and is_openai else "max_tokens"
+        body: Json = {"model": self._model, **request_body(ask), "temperature": settings.temperature}
+        body[limit] = min(settings.max_tokens, ask.max_tokens or settings.max_tokens)
+        if stop := [*settings.stop, *ask.stop]:
+            body["stop"] = stop
+        path = "/chat/completions" if is_chat else "/completions"
+        return Completion.model_validate_json(await self._client.post(path, cast_to=bytes, body=body))
+
+    def _meaning(self, error: openai.APIStatusError) -> Exception:
+        status = {"model_not_found": 404, "insufficient_quota": 402}.get(str(error.code), error.status_code)
+        if status in _FIXES:  # the endpoint's own words are left out, as they may quote the key
+            return RunError(f"{self._where} {_FIXES[status].format(model=self._model)}.")
+        said = error.body.get("message") if isinstance(error.body, dict) else None
+        message = str(said or error.message)[:1000]
+        if status not in (400, 413, 422):
+            return self._lose(f"answered with status {status}: {message!r}")
+        code = "context_length_exceeded" if _OVERFLOW.search(message) else error.code
+        return Refused(message, code, error.param)
+
+    def _lose(self, reason: str) -> Refused:
+        self.lost = f"{self._where} {reason}"
+        return Rejected(502, self.lost)

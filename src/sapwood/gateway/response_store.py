@@ -1,0 +1,39 @@
+"""One key's recent responses, which later requests of the Responses API may refer to."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sapwood.contracts.messages import Message
+
+MAX_STORED_MEGABYTES = 64
+
+
+@dataclass(frozen=True)
+class Stored:
+    messages: tuple[Message, ...]
+    """The conversation, with the reply and without the instructions."""
+    items: Mapping[str, Mapping[str, Any]]
+    """The output, by id."""
+    size: int
+    """Roughly the bytes that it keeps alive."""
+
+
+class ResponseStore:
+    """Forgets the response that was used longest ago, but never the last."""
+
+    def __init__(self) -> None:
+        self._responses: OrderedDict[str, Stored] = OrderedDict()
+        self._size = 0
+
+    def get(self, id: str) -> Stored | None:
+        if id in self._responses:
+            self._responses.move_to_end(id)
+        return self._responses.get(id)
+
+    def put(self, id: str, response: Stored) -> None:
+        self._responses[id] = response
+        self._size += response.size
+        while self._size > MAX_STORED_MEGABYTES << 20 and len(self._responses) > 1:
+            self._size -= self._responses.popitem(last=False)[1].size

@@ -1,0 +1,295 @@
+"""What holds whichever API an agent speaks, through the official clients."""
+
+import asyncio
+import copy
+import json
+
+import anthropic
+import openai
+import pytest
+import tiny
+from gateway.apis import (
+    ADD,
+    BODIES,
+    HI,
+    LEGACY_ROUTE,
+    NUMBERS,
+    TALKS,
+    ChatTalk,
+    MessagesTalk,
+    Paced,
+    ResponsesTalk,
+    call_text,
+)
+from scripted import FULL, TEMPLATE, Script, serving, until
+
+from sapwood import RunError
+
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), LEGACY_ROUTE]
+TOOL_LOOP = (
+    f"<think>two sums</think>Wait é🌲\n{call_text(b=1, a=2)}\n{call_text(a=3, b=4)}",
+    f"<think>one more</think>{call_text(a=3, b=7)}",
+    call_text(a=0, b=0),
+    "",
+    "<think>done</think>10",
+)
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    return tiny.make_engine(str(model))
+
+
+async def converse(talk):
+    said = [await talk.user("sum").say([ADD])]
+    while len(said) < len(TOOL_LOOP):
+        if calls := said[-1].get("tool_calls"):
+            talk.results({call["id"]: str(sum(call["function"]["arguments"].values())) for call in calls})
+        else:
+            talk.user("well?")
+        said.append(await talk.say([ADD]))
+    return said
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", TALKS)
+async def test_a_tool_loop_is_one_branch_with_the_same_tokens_in_every_api(play, api, stream):
+    played, plain = play(*TOOL_LOOP), play(*TOOL_LOOP)
+    talk = api(played, stream)
+    said = await converse(talk)
+    await converse(ChatTalk(plain, False))
+    calls = played.chat.calls
+    assert said == [call.message for call in calls]
+    assert (said[0]["reasoning_content"], said[0]["content"]) == ("two sums", "Wait é🌲")
+    assert [len(it.get("tool_calls", ())) for it in said] == [2, 1, 1, 0, 0]
+    assert [it for it in played.chat.asks[-1].messages if it["role"] == "assistant"] == said[:-1]
+    assert talk.usage == (len(played.sampler.requests[-1].prompt), calls[-1].reply_tokens)
+    assert played.chat.traces() == plain.chat.traces()
+    assert played.chat.traces()["agent"].branches == 1
+
+
+@pytest.mark.parametrize("api", TALKS)
+async def test_a_real_model_gives_the_same_tokens_streamed_and_not(play, engine, api):
+    seen = []
+    for stream in (False, True):
+        played = play(sampler=engine.sampler, template=TEMPLATE, max_tokens=24)
+        talk = api(played, stream)
+        said = [await talk.user(text).say() for text in ("hi", "again")]
+        assert said == [call.message for call in played.chat.calls]
+        trace = played.chat.traces()["agent"]
+        seen.append((said, trace.tokens, trace.sampled, trace.branches))
+    assert seen[0] == seen[1]
+    assert len(trace.sampled) > 8
+
+
+async def test_a_real_model_continues_text_alike_streamed_and_not(play, engine):
+    whole, parts = (play(sampler=engine.sampler, template=TEMPLATE, max_tokens=24) for _ in range(2))
+    options = {"model": "any", "prompt": "hi ok", "logprobs": 0}
+    [choice] = (await whole.openai().completions.create(**options)).choices
+    client = parts.openai(_strict_response_validation=False)  # its type has no room for an unfinished chunk
+    chunks = [it.choices[0] async for it in await client.completions.create(**options, stream=True)]
+    assert "".join(chunk.text for chunk in chunks) == choice.text != ""
+    assert [token for chunk in chunks for token in chunk.logprobs.tokens] == choice.logprobs.tokens
+    assert whole.chat.traces()["agent"].tokens == parts.chat.traces()["agent"].tokens
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", TALKS)
+async def test_a_malformed_tool_call_reaches_the_agent_as_text(play, api, stream):
+    text = '<tool_call>\n{"name": "add", "arguments": {"a": \n</tool_call>'
+    assert await api(play(text), stream).user("sum").say([ADD]) == {"role": "assistant", "content": text}
+
+
+NAMED = {"type": "function", "function": {"name": "add"}}
+FLAT = {"type": "function", "name": "add"}
+
+
+@pytest.mark.parametrize(
+    ("api", "options", "expected"),
+    [
+        (ChatTalk, {"tool_choice": "none"}, ("none", None, True)),
+        (ChatTalk, {"tool_choice": "required", "parallel_tool_calls": False}, ("required", None, False)),
+        (ChatTalk, {"tool_choice": NAMED}, ("required", ("add",), True)),
+        (
+            ChatTalk,
+            {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [NAMED]}}},
+            ("auto", ("add",), True),
+        ),
+        (ResponsesTalk, {"tool_choice": "none", "parallel_tool_calls": False}, ("none", None, False)),
+        (ResponsesTalk, {"tool_choice": FLAT}, ("required", ("add",), True)),
+        (
+            ResponsesTalk,
+            {"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [FLAT]}},
+            ("required", ("add",), True),
+        ),
+        (MessagesTalk, {"tool_choice": {"type": "none"}}, ("none", None, True)),
+        (MessagesTalk, {"tool_choice": {"type": "tool", "name": "add"}}, ("required", ("add",), True)),
+        (
+            MessagesTalk,
+            {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}},
+            ("required", None, False),
+        ),
+    ],
+)
+async def test_every_form_of_tool_choice_reaches_the_sampler_as_a_grammar(play, api, options, expected):
+    played = play("no" if expected[0] == "none" else call_text(a=1, b=2))
+    await api(played, False).user("sum").say([ADD | {"strict": True}, ADD | {"name": "other"}], **options)
+    [ask] = played.chat.asks
+    assert (ask.tool_choice, ask.tool_names, ask.parallel_tool_calls) == expected
+    assert [(it.name, it.description, it.parameters, it.strict) for it in ask.tools] == [
+        ("add", "Adds.", NUMBERS, True),
+        ("other", "Adds.", NUMBERS, False),
+    ]
+    assert played.sampler.requests[0].grammar
+
+
+@pytest.mark.parametrize(
+    ("api", "options"),
+    [
+        (ChatTalk, {"reasoning_effort": "none"}),
+        (ChatTalk, {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}),
+        (ResponsesTalk, {"reasoning": {"effort": "none"}}),
+        (MessagesTalk, {"thinking": {"type": "disabled"}}),
+    ],
+)
+async def test_reasoning_can_be_turned_off(play, api, options):
+    played = play("ok")
+    await api(played, False).user("hi").say(**options)
+    assert FULL.vocabulary.decode(played.sampler.requests[0].prompt).endswith("<think></think>")
+
+
+@pytest.mark.parametrize(
+    ("api", "options"),
+    [
+        (ChatTalk, {"reasoning_effort": "high"}),
+        (ResponsesTalk, {"reasoning": {"effort": "high", "summary": "auto"}}),
+        (MessagesTalk, {"output_config": {"effort": "high"}}),
+    ],
+)
+async def test_a_reasoning_effort_goes_to_the_template(play, api, options):
+    played = play("ok")
+    await api(played, False).user("hi").say(**options)
+    assert played.chat.asks[0].template_options == {"reasoning_effort": "high"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", TALKS)
+async def test_overflow_is_a_400_in_the_words_that_frameworks_look_for(play, api, stream):
+    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError)) as refusal:
+        await api(play("ok"), stream).user("x" * 9000).say()
+    if api is MessagesTalk:
+        error = anthropic.types.ErrorResponse.model_validate(refusal.value.body).error
+        assert error.type == "invalid_request_error"
+        assert error.message.startswith("prompt is too long")
+    else:
+        assert refusal.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("route", BODIES)
+async def test_text_is_sent_while_the_rest_is_sampled_and_a_hang_up_then_trains_nothing(play, route):
+    played = play(sampler=Paced(Script("ZZZ and more"), 3))
+    url, body = f"{played.gateway.base_url}/{route}", BODIES[route]("hi") | {"stream": True}
+    async with played.http.stream("POST", url, json=body, headers={"x-api-key": played.key}) as response:
+        assert response.headers["content-type"] == "text/event-stream"
+        got = ""
+        async for text in response.aiter_text():
+            if (got := got + text).count('"Z"') == 3:
+                break
+        assert played.sampler.running == 1
+    await until(lambda: not played.sampler.running)
+    assert (played.chat.calls, played.chat.traces()) == ([], {})
+
+
+@pytest.mark.parametrize("route", BODIES)
+async def test_a_client_that_hangs_up_on_a_whole_reply_trains_nothing(play, route):
+    played = play(sampler=Paced(Script("never sent"), 3))
+    call = asyncio.create_task(played.post(route, BODIES[route]("hi")))
+    await until(lambda: played.sampler.running)
+    call.cancel()
+    await until(lambda: not played.sampler.running)
+    played.sampler.resume.set()
+    assert (await played.post(route, BODIES[route]("hi"))).status_code == 200
+    assert len(played.chat.calls) == 1
+
+
+async def test_a_samplers_crash_is_each_apis_error_and_the_runs_failure(play):
+    async with serving() as gateway:
+        played = play(sampler=Paced(Script("some text"), 3, RuntimeError("out of order")), on=gateway)
+        played.sampler.resume.set()
+        for api in TALKS:
+            for stream in (False, True):
+                with pytest.raises((openai.APIError, anthropic.APIError), match="out of order") as failure:
+                    await api(played, stream).user("hi").say()
+                assert stream or failure.value.status_code == 500
+    assert played.chat.calls == []
+    with pytest.raises(RunError, match="out of order"):
+        gateway.check()
+
+
+SHARED = {"temperature": 1, "top_p": 1, "top_k": 0, "seed": 1, "stream": False}
+CALLED = {"name": "add", "arguments": '{"a": 1}'}
+FULL_BODIES = {
+    "chat/completions": {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "hi"}], "name": "me"},
+            {"role": "assistant", "reasoning": "so", "tool_calls": [{"id": "1", "function": CALLED}]},
+            {"role": "tool", "tool_call_id": "1", "content": "2"},
+        ],
+        "tools": [{"type": "function", "function": ADD}],
+        "tool_choice": NAMED,
+        "top_logprobs": 1,
+        "n": 1,
+        "stop": ["x"],
+        "chat_template_kwargs": {"reasoning_effort": "low"},
+        **SHARED,
+    },
+    "completions": {"prompt": [[1, 2], "hi"], "logprobs": 1, "best_of": 1, "max_tokens": 2, **SHARED},
+    "responses": {
+        "input": [
+            *HI,
+            {"type": "reasoning", "summary": [{"text": "so"}]},
+            {"type": "function_call", "call_id": "1", **CALLED},
+            {"type": "function_call_output", "call_id": "1", "output": "2"},
+        ],
+        "tools": [FLAT],
+        "instructions": "be",
+        "reasoning": {"effort": "low"},
+        "include": ["x"],
+        "text": {"format": {"type": "json_schema", "schema": {"type": "integer"}}},
+    },
+    "messages": {
+        "messages": [
+            *HI,
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "1", "name": "add", "input": {"a": 1}}],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "is_error": True}]},
+        ],
+        "system": [{"text": "be"}],
+        "tools": [{"name": "add", "input_schema": NUMBERS, "strict": True}],
+        "tool_choice": {"type": "tool", "name": "add"},
+        "thinking": {"type": "enabled"},
+    },
+}
+ODD = (None, "", "\0<|im_end|>", -1, 10**30, float("nan"), True, [], [[]], {}, {"type": []})
+
+
+def spoilt(value):
+    """Copies of a JSON value, each with one part replaced by something odd."""
+    yield from ODD
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            for part in spoilt(value[key]):
+                changed = copy.copy(value)
+                changed[key] = part
+                yield changed
+
+
+@pytest.mark.parametrize("route", FULL_BODIES)
+async def test_no_value_anywhere_in_a_request_is_a_fault_of_the_server(play, route):
+    played = play("1")
+    assert (await played.post(route, FULL_BODIES[route])).status_code == 200
+    for body in spoilt(FULL_BODIES[route]):
+        response = await played.post(route, body)
+        assert response.status_code in (200, 400), (json.dumps(body), response.text)
