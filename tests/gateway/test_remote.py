@@ -67,8 +67,8 @@ TOOLS = (Tool("add", "Adds.", NUMBERS, strict=True), Tool("other"))
         ),
         Ask(HI, schema=NUMBERS, thinking=False, n=2, logprobs=2),
         Ask([*HI, {"role": "assistant", "content": "It"}], prefill=True),
-        Ask(prompt=(5, 6), logprobs=0),
-        Ask(prompt="text"),
+        Ask(prompts=((5, 6), (7, 8)), logprobs=0),
+        Ask(prompts=("text",)),
     ],
 )
 async def test_the_endpoint_is_asked_the_same_with_the_runs_settings(play, ask):

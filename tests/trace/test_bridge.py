@@ -161,8 +161,8 @@ async def test_a_prefilled_reply_is_continued_and_only_the_continuation_is_train
 
 async def test_a_completion_that_goes_on_from_an_earlier_one_keeps_its_ids():
     talk = Talk()
-    first, _ = await talk.turn([], [H, I_, END], prompt="<|im_start|>a ")
-    second, _ = await talk.turn([], prompt="<|im_start|>a hi ok")
+    first, _ = await talk.turn([], [H, I_, END], prompts=("<|im_start|>a ",))
+    second, _ = await talk.turn([], prompts=("<|im_start|>a hi ok",))
     assert (first, second) == (tuple(ids("<|im_start|>a ")), (*first, H, I_, *ids(" ok")))
 
 
@@ -201,5 +201,5 @@ async def test_a_sentencepiece_tokenizer_adds_no_space_where_text_continues():
     _, messages = await talk.turn([user("a")], [pieces.index("b")])
     found, _ = await talk.turn([*messages, user("c</s>")], [pieces.index("b")])
     assert "".join(pieces[id] for id in found) == "<s>a\n<s>b\n<s>c</s>\n<s>" and 2 not in found
-    _, messages = await talk.turn([], [pieces.index(it) for it in "▁b▁c"], prompt="a")
+    _, messages = await talk.turn([], [pieces.index(it) for it in "▁b▁c"], prompts=("a",))
     assert messages[-1]["content"] == " b c"

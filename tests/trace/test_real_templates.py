@@ -2,11 +2,15 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, Literal
 
 import conversations
 import pytest
+from pydantic import BaseModel
 
+from sapwood.contracts.messages import Tool, ToolCall, assistant_message
 from sapwood.trace.replies import ReplyReader
+from sapwood.trace.template import Setting
 
 pytestmark = pytest.mark.outside
 _TRL = find_spec("trl")
@@ -30,6 +34,30 @@ async def test_random_conversations_keep_their_exact_tokens(name):
         await conversations.check_linear_history(template, seed)
         await conversations.check_branching(template, seed)
     await conversations.check_grammars(template, first)
+
+
+class Place(BaseModel):
+    street: str | None = None
+    kind: Literal["home", "work"] = "home"
+
+
+class Visit(BaseModel):
+    place: Place
+    others: list[Place] = []
+    notes: dict[str, float] | None = None
+    anything: Any = None
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nothing_that_a_framework_sends_is_left_out_of_the_prompt(name):
+    arguments = {"place": {"street": "High Street"}, "notes": None, "anything": [1.5, True]}
+    roles = ["system", "system", "user", "user", "assistant", "system", "user"]
+    messages = [{"role": role, "content": f"Text{number}"} for number, role in enumerate(roles)]
+    messages.append(assistant_message("", "", (ToolCall("id1234567", "visit", arguments),)))
+    messages.append({"role": "tool", "content": "Text7", "tool_call_id": "id1234567"})
+    messages.append({"role": "user", "content": "Text8"})
+    text = load(name).render(messages, Setting((Tool("visit", "Text9", Visit.model_json_schema()),)))
+    assert [it for it in (*(f"Text{number}" for number in range(10)), "High Street") if it not in text] == []
 
 
 @pytest.mark.parametrize(("name", "appends"), [("qwen2_5", True), ("smollm2", True), ("qwen3", False)])

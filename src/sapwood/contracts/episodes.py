@@ -59,6 +59,8 @@ class Call:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     role: str = DEFAULT_ROLE
+    reasoning_tokens: int = 0
+    """Of `reply_tokens`."""
 
     @property
     def message(self) -> Message:

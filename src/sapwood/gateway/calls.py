@@ -12,8 +12,8 @@ from sapwood.contracts.messages import Message, Tool
 @dataclass(frozen=True)
 class Ask:
     messages: Sequence[Message] = ()
-    prompt: str | tuple[int, ...] | None = None
-    """In place of messages: text or ids to continue as they are, with no template and no parsing."""
+    prompts: tuple[str | tuple[int, ...], ...] = ()
+    """In place of messages: texts or ids to continue as they are. Each gets `n` choices in turn."""
     prefill: bool = False
     """The last message is the start of the reply."""
     role: str = DEFAULT_ROLE

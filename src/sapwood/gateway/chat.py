@@ -54,17 +54,21 @@ class SampledChat:
         return {role: capture.trace() for role, capture in self._captures.items()}
 
     def count(self, ask: Ask) -> int:
-        return len(self._prompt(ask).ids)
+        return sum(len(prompt.ids) for prompt in self._prompts(ask))
 
     def overruled(self, ask: Ask) -> Iterator[str]:
         return iter(()) if self.settings.serving else overruled(ask, self.settings)
 
     async def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
-        prompt, tools = self._prompt(ask), _callable_tools(ask)
-        _check_length(prompt, self._sampler.context)
-        requests = self._requests(ask, prompt, self._grammar(ask, prompt, tools))
-        choices = [Transcriber(self._template, prompt, tools, request.stop_strings) for request in requests]
-        yield Started(len(prompt.ids))
+        check_role(ask.role, self.settings)
+        prompts, tools = self._prompts(ask), _callable_tools(ask)
+        for prompt in prompts:
+            _check_length(prompt, self._sampler.context)
+        grammar = self._grammar(ask, prompts[0], tools)
+        requests = [request for prompt in prompts for request in self._requests(ask, prompt, grammar)]
+        stop = requests[0].stop_strings
+        choices = [Transcriber(self._template, it, tools, stop) for it in prompts for _ in range(ask.n)]
+        yield Started(sum(len(prompt.ids) for prompt in prompts))
         async with aclosing(_merged([self._sampler.stream(request) for request in requests])) as tokens:
             async for index, token in tokens:
                 words = choices[index].add(token)
@@ -73,14 +77,14 @@ class SampledChat:
                 )
                 if words.reasoning or words.content or logprobs:
                     yield Delta(index, words.reasoning, words.content, logprobs)
-        calls = tuple(self._keep(ask.role, prompt, choice, requests[0].grammar) for choice in choices)
+        calls = tuple(self._keep(ask.role, choice, grammar) for choice in choices)
         yield Finished(calls, tuple(choice.stop_string for choice in choices))
 
-    def _prompt(self, ask: Ask) -> Prompt:
-        if ask.prompt is not None:
-            return self._bridge.completion(ask.prompt)
+    def _prompts(self, ask: Ask) -> list[Prompt]:
+        if ask.prompts:
+            return list(map(self._bridge.completion, ask.prompts))
         setting = Setting(ask.tools, self._template.options(ask.template_options, ask.thinking))
-        return self._bridge.chat(ask.messages, setting, ask.prefill)
+        return [self._bridge.chat(ask.messages, setting, ask.prefill)]
 
     def _grammar(self, ask: Ask, prompt: Prompt, tools: Sequence[Tool]) -> str | None:
         limits_calls = ask.tool_choice != "auto" or not ask.parallel_tool_calls or len(tools) < len(ask.tools)
@@ -95,10 +99,6 @@ class SampledChat:
 
     def _requests(self, ask: Ask, prompt: Prompt, grammar: str | None) -> list[SampleRequest]:
         settings, room = self.settings, self._sampler.context - len(prompt.ids)
-        if settings.adapters is not None and ask.role not in settings.adapters:
-            raise Refused(
-                f'There is no role "{ask.role}". {suggest(ask.role, settings.adapters)}', "unknown_role"
-            )
         request = SampleRequest(
             prompt=prompt.ids,
             max_tokens=min(settings.max_tokens, ask.max_tokens or room, room),
@@ -122,12 +122,13 @@ class SampledChat:
             check_turns(self._asked.total(), settings)
             # A call is known by its prompt and how often that was asked, not by when it arrived, so that
             # parallel calls get the same seeds in every run.
-            call = derive_seed(ask.role, hash(prompt.ids))
+            call = derive_seed(ask.role, prompt.fingerprint)
             self._asked[call] += 1
             seed = derive_seed(settings.seed, call, self._asked[call])
         return [replace(request, seed=derive_seed(seed, sample)) for sample in range(ask.n)]
 
-    def _keep(self, role: str, prompt: Prompt, choice: Transcriber, grammar: str | None) -> Call:
+    def _keep(self, role: str, choice: Transcriber, grammar: str | None) -> Call:
+        prompt = choice.prompt
         self._bridge.remember(prompt, choice.said())
         is_cut = choice.tokens[-1].finish == "length" and choice.stop_string is None
         call = Call(
@@ -139,6 +140,7 @@ class SampledChat:
             reasoning=choice.reader.reasoning,
             tool_calls=choice.tool_calls,
             role=role,
+            reasoning_tokens=choice.reasoning_tokens,
         )
         if not self.settings.serving:
             self._captures[role].record(prompt, choice.tokens, grammar)
@@ -158,6 +160,11 @@ def overruled(ask: Ask, settings: ChatSettings) -> Iterator[str]:
         yield "The agent's top_p and top_k are turned off: the policy samples from the whole vocabulary."
     if ask.seed is not None:
         yield "The agent's seed is overridden by the run's, so that a group's episodes differ."
+
+
+def check_role(role: str, settings: ChatSettings) -> None:
+    if settings.adapters is not None and role not in settings.adapters:
+        raise Refused(f'There is no role "{role}". {suggest(role, settings.adapters)}', "unknown_role")
 
 
 def check_turns(used: int, settings: ChatSettings) -> None:

@@ -25,7 +25,7 @@ class Delivery:
         self._ended = False
 
     async def answer(self, exchange: Exchange, chat: Chat) -> None:
-        async with aclosing(exchange.events(chat)) as events:
+        async with aclosing(chat.answer(exchange.ask)) as events:
             async for event in events:
                 if isinstance(event, Delta) and event.logprobs:
                     exchange.logprobs[event.choice] += event.logprobs

@@ -5,12 +5,12 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.messages import ToolCall
-from sapwood.gateway.calls import Ask, Chat, Event, Finished, Logprob
+from sapwood.gateway.calls import Ask, Event, Finished, Logprob
 from sapwood.gateway.parameters import Json
 from sapwood.gateway.response_store import ResponseStore
 
@@ -51,9 +51,6 @@ class Exchange(ABC):
     created: int = field(default_factory=lambda: int(time.time()))
     logprobs: defaultdict[int, list[Logprob]] = field(default_factory=lambda: defaultdict(list))
     """Each choice's, so far."""
-
-    def events(self, chat: Chat) -> AsyncGenerator[Event, None]:
-        return chat.answer(self.ask)
 
     @abstractmethod
     def whole(self, finished: Finished) -> Json:

@@ -1,9 +1,10 @@
 """Running an ASGI app on a socket, inside an event loop that has other work too."""
 
 import asyncio
+import resource
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -21,8 +22,10 @@ class _Server(uvicorn.Server):
 @asynccontextmanager
 async def listening(app: ASGIApp, host: str, port: int) -> AsyncIterator[str]:
     """Gives the server's URL. Port 0 takes a free one."""
+    _allow_many_connections()
     config = uvicorn.Config(
         app,
+        interface="asgi3",
         log_config=None,
         access_log=False,
         proxy_headers=False,
@@ -50,3 +53,13 @@ async def listening(app: ASGIApp, host: str, port: int) -> AsyncIterator[str]:
         finally:
             server.should_exit = True
             await running
+
+
+def _allow_many_connections() -> None:
+    """Each episode holds one, and a process may by default have as few as 256 open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 65_536, 10_240):  # macOS refuses its own hard limit
+        with suppress(ValueError, OSError):
+            if wanted > soft >= 0:
+                return resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return None

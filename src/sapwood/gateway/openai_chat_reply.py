@@ -79,4 +79,6 @@ def _logprobs(tokens: Sequence[Logprob]) -> Json:
 
 
 def _usage(finished: Finished) -> Json:
-    return usage(finished.calls[0].prompt_tokens, sum(call.reply_tokens for call in finished.calls))
+    calls = finished.calls
+    details = {"completion_tokens_details": {"reasoning_tokens": sum(it.reasoning_tokens for it in calls)}}
+    return usage(calls[0].prompt_tokens, sum(call.reply_tokens for call in calls)) | details

@@ -1,16 +1,13 @@
 """OpenAI's Completions, which continue text or token ids as they are."""
 
-import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Discriminator, Field, StrictInt, Tag, field_validator
 
 from sapwood.contracts.errors import Refused
-from sapwood.gateway.calls import Ask, Chat, Delta, Event, Finished, Logprob, Started
+from sapwood.gateway.calls import Ask, Delta, Event, Finished, Logprob
 from sapwood.gateway.exchange import Exchange, Incoming, frame
 from sapwood.gateway.openai_shapes import (
     DONE,
@@ -66,24 +63,18 @@ class CompletionExchange(Exchange):
             raise Refused("Sapwood supports best_of only where it is n.", "unsupported_parameter", "best_of")
         if n * len(request.prompt) > MAX_CHOICES:
             raise Refused(f"n times the number of prompts may be {MAX_CHOICES} at most.", param="n")
-        self._asks = [
-            Ask(
-                prompt=prompt if isinstance(prompt, str) else tuple(prompt),
-                role=incoming.role,
-                max_tokens=request.max_tokens,
-                stop=tuple(filter(None, request.stop)),
-                n=n,
-                logprobs=request.logprobs,
-                **request.sampling(),
-            )
-            for prompt in request.prompt
-        ]
-        super().__init__(self._asks[0], bool(request.stream), incoming.model)
+        ask = Ask(
+            prompts=tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in request.prompt),
+            role=incoming.role,
+            max_tokens=request.max_tokens,
+            stop=tuple(filter(None, request.stop)),
+            n=n,
+            logprobs=request.logprobs,
+            **request.sampling(),
+        )
+        super().__init__(ask, bool(request.stream), incoming.model)
         self._with_usage = request.stream_options and request.stream_options.include_usage
         self._offsets: Counter[int] = Counter()
-
-    def events(self, chat: Chat) -> AsyncGenerator[Event, None]:
-        return chat.answer(self.ask) if len(self._asks) == 1 else _answer_together(chat, self._asks)
 
     def whole(self, finished: Finished) -> Json:
         choices = [
@@ -133,43 +124,3 @@ class CompletionExchange(Exchange):
 
 def _ending(finished: Finished, index: int) -> Json:
     return {"finish_reason": finished.calls[index].finish_reason, "stop_reason": finished.stop_strings[index]}
-
-
-async def _answer_together(chat: Chat, asks: Sequence[Ask]) -> AsyncGenerator[Event, None]:
-    """Several calls as one. None goes on until all have started, so that a refusal leaves no reply."""
-    queue: asyncio.Queue[tuple[int, Event | Exception]] = asyncio.Queue()
-    all_started = asyncio.Event()
-
-    async def forward(place: int) -> None:
-        try:
-            async with aclosing(chat.answer(asks[place])) as events:
-                async for event in events:
-                    queue.put_nowait((place, event))
-                    if isinstance(event, Started):
-                        await all_started.wait()
-        except Exception as error:
-            queue.put_nowait((place, error))
-
-    tasks = [asyncio.create_task(forward(place)) for place in range(len(asks))]
-    read: list[int] = []
-    finished: dict[int, Finished] = {}
-    try:
-        while len(finished) < len(asks):
-            place, event = await queue.get()
-            if isinstance(event, Exception):
-                raise event
-            if isinstance(event, Delta):
-                yield replace(event, choice=place * asks[place].n + event.choice)
-            elif isinstance(event, Finished):
-                finished[place] = event
-            else:
-                read.append(event.prompt_tokens)
-                if len(read) == len(asks):
-                    all_started.set()
-                    yield Started(sum(read))
-        parts = [finished[place] for place in range(len(asks))]
-        calls = tuple(call for part in parts for call in part.calls)
-        yield Finished(calls, tuple(stop for part in parts for stop in part.stop_strings))
-    finally:
-        for task in tasks:
-            task.cancel()

@@ -42,7 +42,7 @@ class ResponsesExchange(Exchange):
             "input_tokens": call.prompt_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": call.reply_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": call.reasoning_tokens},
             "total_tokens": call.prompt_tokens + call.reply_tokens,
         }
         details = {"reason": "max_output_tokens"} if cut else None

@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, Iterator, Mapping
 import openai
 
 from sapwood.contracts.episodes import Call, Trace
-from sapwood.contracts.errors import Refused, RunError, suggest
+from sapwood.contracts.errors import Refused, RunError
 from sapwood.gateway.calls import Ask, Delta, Event, Finished, Started
-from sapwood.gateway.chat import ChatSettings, check_turns, overruled
+from sapwood.gateway.chat import ChatSettings, check_role, check_turns, overruled
 from sapwood.gateway.exchange import Rejected, to_json
 from sapwood.gateway.parameters import Json
 from sapwood.gateway.remote_format import Completion, Usage, request_body
@@ -46,9 +46,7 @@ class RemoteChat:
         return overruled(ask, self.settings)
 
     async def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
-        roles = self.settings.adapters
-        if roles is not None and ask.role not in roles:
-            raise Refused(f'There is no role "{ask.role}". {suggest(ask.role, roles)}', "unknown_role")
+        check_role(ask.role, self.settings)
         check_turns(self._turns, self.settings)
         self._turns += 1
         try:
@@ -62,14 +60,11 @@ class RemoteChat:
             raise self._lose(f"cannot be reached: {str(error.__cause__ or '') or error}") from None
         except ValueError:
             raise self._lose("answered with something other than a completion.") from None
-        if len(choices) != ask.n:
-            raise Refused(
-                f"{self._where} gave {len(choices)} choices, not {ask.n}.", "unsupported_parameter", "n"
-            )
+        if len(choices) != (count := ask.n * (len(ask.prompts) or 1)):
+            problem = f"{self._where} gave {len(choices)} choices, not {count}."
+            raise Refused(problem, "unsupported_parameter", "n")
         usage = completion.usage or Usage()
-        # Endpoints count all choices together.
-        share, spare = divmod(usage.completion_tokens, ask.n)
-        calls = [it.call(ask, usage.prompt_tokens, share + (i < spare)) for i, it in enumerate(choices)]
+        calls = [it.call(ask, usage.share(index, count, ask.n)) for index, it in enumerate(choices)]
         yield Started(usage.prompt_tokens)
         for index, call in enumerate(calls):
             yield Delta(index, call.reasoning, call.reply, logprobs[index])
@@ -77,7 +72,7 @@ class RemoteChat:
         yield Finished(tuple(calls), tuple(choice.stop_string() for choice in choices))
 
     async def _post(self, ask: Ask) -> Completion:
-        settings, is_chat = self.settings, ask.prompt is None
+        settings, is_chat = self.settings, not ask.prompts
         # OpenAI's reasoning models refuse the old name, and some other servers ignore the new one.
         is_openai = self._client.base_url.host.endswith(("api.openai.com", ".openai.azure.com"))
         limit = "max_completion_tokens" if is_chat and is_openai else "max_tokens"

@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Mapping
+from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
@@ -18,8 +19,9 @@ _ARGUMENTS: TypeAdapter[Json] = TypeAdapter(Arguments)
 def request_body(ask: Ask) -> Json:
     """Only what the call asks for, as endpoints differ in what else they take."""
     body: Json = {"n": ask.n} if ask.n > 1 else {}
-    if ask.prompt is not None:
-        return body | {"prompt": ask.prompt} | ({} if ask.logprobs is None else {"logprobs": ask.logprobs})
+    if ask.prompts:
+        body["prompt"] = ask.prompts if len(ask.prompts) > 1 else ask.prompts[0]
+        return body | ({} if ask.logprobs is None else {"logprobs": ask.logprobs})
     body["messages"] = list(map(_sent, ask.messages))
     if ask.logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": ask.logprobs}
@@ -134,7 +136,7 @@ class Choice(BaseModel):
         stop = self.stop_reason or self.matched_stop
         return stop if isinstance(stop, str) else None
 
-    def call(self, ask: Ask, read: int, written: int) -> Call:
+    def call(self, ask: Ask, counts: Mapping[str, Any]) -> Call:
         message, calls = self.message, []
         reply = self.text or message.content or message.refusal
         for call in message.tool_calls or ():
@@ -148,17 +150,28 @@ class Choice(BaseModel):
             messages=tuple(ask.messages[:-1] if ask.prefill else ask.messages),
             reply=reply,
             finish_reason="length" if self.finish_reason == "length" else "tool_calls" if calls else "stop",
-            prompt_tokens=read,
-            reply_tokens=written,
             reasoning=message.reasoning_content or message.reasoning,
             tool_calls=tuple(calls),
             role=ask.role,
+            **counts,
         )
+
+
+class _Details(BaseModel):
+    reasoning_tokens: int | None = None
 
 
 class Usage(BaseModel):
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    completion_tokens_details: _Details | None = None
+
+    def share(self, index: int, choices: int, n: int) -> dict[str, int]:
+        """One choice's fields of a Call. Endpoints count all choices together, and each prompt once."""
+        reasoning = (self.completion_tokens_details or _Details()).reasoning_tokens or 0
+        totals = {"reply_tokens": self.completion_tokens, "reasoning_tokens": reasoning}
+        totals["prompt_tokens"] = self.prompt_tokens * n
+        return {name: total // choices + (index < total % choices) for name, total in totals.items()}
 
 
 class Completion(BaseModel):

@@ -7,9 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from sapwood.contracts.episodes import DEFAULT_ROLE, ROLE_NAME
@@ -48,14 +46,11 @@ class Gateway:
         self._opening: Opening | None = None
         self._said: set[str] = set()
         self._broken: BaseException | None = None
-        self._app = FastAPI(openapi_url=None)
-        self._app.add_route("/health", _health, methods=["GET"])
-        self._app.mount("/", self._handle)
 
     @asynccontextmanager
     async def serving(self, host: str = "127.0.0.1", port: int = 0) -> AsyncIterator[None]:
         """Listens, by default on a free loopback port."""
-        async with listening(self._app, host, port) as url:
+        async with listening(self._handle, host, port) as url:
             self.base_url = f"{url}/v1"
             try:
                 yield
@@ -92,6 +87,9 @@ class Gateway:
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, delivery = Request(scope, receive), Delivery(send)
+        if (request.method, scope["path"]) == ("GET", "/health"):
+            await delivery.json({"status": "ok"})
+            return
         path = _PATH.fullmatch(scope["path"])
         role, route = path.group("role", "route") if path else (None, "")
         is_anthropic = route.startswith("messages") or "anthropic-version" in request.headers
@@ -146,10 +144,6 @@ class Gateway:
         if self._opening:  # a server has no run that would stop and say why
             log.error("A request failed.", exc_info=error)
         return Rejected(500, f"Sampling failed: {error}")
-
-
-async def _health(request: Request) -> JSONResponse:
-    return JSONResponse({"status": "ok"})
 
 
 def _expired() -> Rejected:

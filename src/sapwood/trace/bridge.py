@@ -12,7 +12,7 @@ from sapwood.contracts.messages import Message
 from sapwood.trace.alignment import Said, bridge_after, end_of_reply, is_same_message, is_same_reply
 from sapwood.trace.replies import Stage, first_stage
 from sapwood.trace.template import ChatTemplate, Setting
-from sapwood.trace.windows import render_onward
+from sapwood.trace.windows import render_onward, shared_length
 
 History = Literal["template", "linear"]
 # No token is this long on average, so text past it is refused without the cost of encoding it.
@@ -41,6 +41,11 @@ class Prompt:
     @cached_property
     def ids(self) -> tuple[int, ...]:
         return tuple(chain.from_iterable(piece.ids for piece in self.pieces))
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Python hashes numbers alike in every process."""
+        return hash(self.ids)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,15 +147,14 @@ class Bridge:
             bridge = bridge_after(template, setting, said, messages, known, is_local)
             if bridge is not None:
                 return [*turn.pieces, Piece(template.escape_reply(said.text), said.ids, True)], bridge
-        text = (
-            render_onward(render, messages, known, turn.text) if is_local and not turn.is_prefilled else None
-        )
+        before = turn.text
+        text = render_onward(render, messages, known, before) if is_local and not turn.is_prefilled else None
         text = render(messages) if text is None else text
-        count = place = 0
-        for piece in turn.pieces:
-            if not text.startswith(piece.text, place):
-                break
-            count, place = count + 1, place + len(piece.text)
+        # Templates rewrite recent turns, if any, so look from the end.
+        count, place, same = len(turn.pieces), len(before), shared_length(before, text)
+        while place > same:
+            count -= 1
+            place -= len(turn.pieces[count].text)
         if count == len(turn.pieces) and (end := end_of_reply(template, said, text, place)) is not None:
             return [*turn.pieces, Piece(text[place:end], said.ids, is_reply=True)], text[end:]
         kept = list(turn.pieces[:count])

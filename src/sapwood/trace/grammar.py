@@ -10,7 +10,6 @@ from sapwood.contracts.messages import Tool
 from sapwood.trace.dialects import Pairs
 from sapwood.trace.replies import Stage, parameters_of, takes_text
 from sapwood.trace.template import ChatTemplate
-from sapwood.trace.vocabulary import any_of
 
 # Left free, white space is where a small model gets stuck.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -43,7 +42,7 @@ class _Writer:
         self._dialect, self._thinking = template.dialect, template.thinking
         self._is_native = bool(template.shape.native)
         self._specials = template.matchers.specials
-        self._special = any_of(self._specials)
+        self._special = template.matchers.special
         self._rules = [r"GAP: /[ \n]{1,2}/"]
 
     def reply(self, stage: Stage, demand: Demand) -> str:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from sapwood.contracts.errors import Refused
+from sapwood.trace.vocabulary import any_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -49,6 +51,10 @@ class Matchers:
         """The tokens that no text in a grammar matches, and that it must name by id."""
         added = self._tokenizer.added_tokens_decoder
         return {token.content: id for id, token in added.items() if self._tokens.is_special_token(id)}
+
+    @cached_property
+    def special(self) -> re.Pattern[str]:
+        return any_of(self.specials)
 
     @cached_property
     def _tokens(self) -> LLTokenizer:

@@ -40,10 +40,10 @@ def find_shape(draw: Draw) -> Shape:
     else:
         draw([_USER, _REPLY, _USER], (), True)  # its own complaint says more
         raise Refused("The chat template leaves out what the user or the assistant says.")
-    shows_system = "systemText" in shown(shape, [_SYSTEM, _USER])
     shape = replace(
         shape,
-        shows_system=shows_system,
+        shows_system="systemText" in shown(shape, [_SYSTEM, _USER]),
+        shows_later_system=shown(shape, [_SYSTEM, _USER, _REPLY, _SYSTEM, _USER]).count("systemText") == 2,
         alternates=not shown(shape, [_USER, _USER]),
         shows_tool_role="toolText" in shown(shape, [_USER, _REPLY, _RESULT]),
     )

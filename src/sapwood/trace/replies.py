@@ -30,13 +30,16 @@ class Scanner:
     def take(self, markers: Sequence[str], *, is_last: bool, trim: bool = False) -> tuple[str, str | None]:
         """The text before a marker, and the marker. `trim` drops the white space between them."""
         text = self.held
+        if not markers:
+            self.held = ""
+            return text, None
         if found := [(place, it) for it in markers if (place := text.find(it)) >= 0]:
             place, marker = min(found)
             self.held = text[place + len(marker) :]
             return text[:place].rstrip() if trim else text[:place], marker
         end = len(text)
         if not is_last:
-            starts = range(max(end - max(map(len, markers), default=0) + 1, 0), end)
+            starts = range(max(end - max(map(len, markers)) + 1, 0), end)
             end = next((at for at in starts if any(it.startswith(text[at:]) for it in markers)), end)
             end = len(text[:end].rstrip()) if trim else end
         self.held = text[end:]

@@ -19,6 +19,7 @@ class Shape:
     wants_parts: bool = False
     """Content must be a list of parts."""
     shows_system: bool = True
+    shows_later_system: bool = True
     alternates: bool = False
     """It refuses two messages of one role in a row."""
     shows_tool_role: bool = False
@@ -41,7 +42,7 @@ class Shape:
             messages, tools = [{"role": "system", "content": system}, *messages[first is not None :]], ()
         was_recast = False
         for original in messages:
-            message = self._reshaped(original)
+            message = self._reshaped(original, is_first=not shaped or shaped[-1]["role"] == "system")
             role, is_recast = message["role"], message["role"] != original["role"]
             joins = self.alternates or role == "system" or (is_recast and was_recast)
             if joins and shaped and shaped[-1]["role"] == role != "tool" and "tool_calls" not in shaped[-1]:
@@ -52,9 +53,9 @@ class Shape:
             shaped = [{**it, "content": [{"type": "text", "text": it["content"]}]} for it in shaped]
         return shaped, tools
 
-    def _reshaped(self, message: Message) -> Message:
+    def _reshaped(self, message: Message, is_first: bool) -> Message:
         role, content, calls = message["role"], message["content"], message.get("tool_calls")
-        if role == "system" and not self.shows_system:
+        if role == "system" and not (self.shows_system if is_first else self.shows_later_system):
             return {"role": "user", "content": content}
         if role == "tool" and not self.native and ("tool_call_id" in message or not self.shows_tool_role):
             return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}

@@ -6,7 +6,7 @@ import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from sapwood.contracts.errors import Refused
@@ -47,7 +47,7 @@ class ChatTemplate:
         self.decode = vocabulary.decode
         self.thinking = thinking = next((it for sign, it in THINKING.items() if sign in self._source), None)
         self._escape = Escaper(vocabulary.controls)
-        self._options: Mapping[str, Any] = {}
+        self._reads = lru_cache(maxsize=64)(self._is_variable)
         self._options = self.options(options or {})
         draw = partial(self._draw, options={})
         self.shape = probing.find_shape(draw)
@@ -113,8 +113,8 @@ class ChatTemplate:
             raise Refused(f"The chat template refuses these messages: {error}", param="messages") from None
         return str(text)
 
-    def _reads(self, name: str) -> bool:
-        """Whether it is a variable of the template's that the caller is free to set."""
+    def _is_variable(self, name: str) -> bool:
+        """Whether the template reads it, and the caller is free to set it."""
         taken = inspect.signature(self.vocabulary.tokenizer.apply_chat_template).parameters
         if not name.isidentifier() or name in (*taken, "messages") or name.endswith("_token"):
             return False

@@ -20,7 +20,8 @@ class Transcriber:
         self.tool_calls: tuple[ToolCall, ...] = ()
         self.stop_string: str | None = None
         self.reader = ReplyReader(template, prompt.stage, tools)
-        self._prompt, self._stop = prompt, stop
+        self.reasoning_tokens = 0
+        self.prompt, self._stop = prompt, stop
         self._speller = Speller(
             template.vocabulary, prompt.ids if prompt.stage == "raw" or prompt.prefill else ()
         )
@@ -45,10 +46,12 @@ class Transcriber:
             text, self.stop_string = self._scanner.take(self._stop, is_last=is_last)
         self._text += text
         words = self.reader.feed(text, is_last=is_last)
+        if words.reasoning:
+            self.reasoning_tokens = len(self.tokens)
         if not is_last:
             return words
         # An id follows from the conversation: agents put it into prompts, and runs must be repeatable.
-        id = derive_seed(hash(self._prompt.ids), self._text)
+        id = derive_seed(self.prompt.fingerprint, self._text)
         self.tool_calls, rest = self.reader.read_calls(f"{id:016x}")
         return Words(words.reasoning, words.content + rest)
 
@@ -61,7 +64,7 @@ class Transcriber:
             text=self._text[: self._lengths[count]],
             call_text=reader.call_text if is_whole else "",
             message=assistant_message(
-                self._prompt.prefill + reader.content, reader.reasoning, self.tool_calls
+                self.prompt.prefill + reader.content, reader.reasoning, self.tool_calls
             ),
             has_stop_id=self.tokens[-1].finish == "stop_id" and self.stop_string is None,
         )

@@ -84,7 +84,7 @@ class Escaper:
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._starts.sub(rf"\g<0>{MARK}", value)
+            return self._starts.sub(_marked, value)
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         return [self(item) for item in value] if isinstance(value, list | tuple) else value
@@ -104,13 +104,21 @@ class Speller:
 
     def add(self, id: int) -> str:
         self._ids.append(id)
-        return "" if self._decode(self._ids).endswith("\ufffd") else self.flush()
+        text = self._decode(self._ids)
+        return "" if text.endswith("\ufffd") else self._give(text)
 
     def flush(self) -> str:
-        text = self._decode(self._ids)[len(self._decode(self._ids[: self._spelt])) :]
+        return self._give(self._decode(self._ids))
+
+    def _give(self, whole: str) -> str:
+        text = whole[len(self._decode(self._ids[: self._spelt])) :]
         self._ids = self._ids[self._spelt :]
         self._spelt = len(self._ids)
         return text
+
+
+def _marked(start: re.Match[str]) -> str:
+    return start[0] + MARK
 
 
 def any_of(literals: Iterable[str]) -> re.Pattern[str]:

@@ -1,7 +1,7 @@
 """Rendering only the end of a long conversation, for templates in which a turn changes nothing far back."""
 
+from bisect import bisect
 from collections.abc import Callable, Sequence
-from os.path import commonprefix
 
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.messages import Message, ToolCall, assistant_message
@@ -29,10 +29,16 @@ def render_onward(render: Render, messages: Sequence[Message], known: int, text:
     if len(short) == len(messages):
         return render(messages)
     before, after = render(short[: known - len(messages)]), render(short)
-    same = len(before) if after.startswith(before) else len(commonprefix([before, after]))  # noqa: RUF071
+    same = shared_length(before, after)
     if not text.endswith(before[same:]):
         return None
     return text[: len(text) - len(before) + same] + after[same:]
+
+
+def shared_length(before: str, after: str) -> int:
+    if after.startswith(before):
+        return len(before)
+    return bisect(range(1, len(before)), False, key=lambda length: not after.startswith(before[:length]))
 
 
 def is_local(render: Render, with_tools: bool) -> bool:
