@@ -6,20 +6,33 @@ import pytest
 from typer.testing import CliRunner
 
 from sapwood.cli.app import app
-from sapwood.cli.init import TEMPLATES
+from sapwood.cli.init import EXAMPLES, TEMPLATES
 
 
 def sapwood(*words):
     return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
+def in_its_tier(template):
+    needs_a_framework = (EXAMPLES / template / "requirements.txt").exists()
+    return pytest.param(template, marks=[pytest.mark.outside] if needs_a_framework else [])
+
+
+@pytest.mark.parametrize("template", list(map(in_its_tier, TEMPLATES)))
 def test_init_writes_a_valid_project_and_never_overwrites(template, tmp_path):
     assert sapwood("init", template, tmp_path / "new").exit_code == 0
     assert json.loads(sapwood("validate", tmp_path / "new", "--json").stdout) == {"ok": True, "errors": []}
     (tmp_path / "new/sapwood.yaml").write_text("mine")
     assert sapwood("init", template, tmp_path / "new").exit_code == 2
     assert (tmp_path / "new/sapwood.yaml").read_text() == "mine"
+
+
+def test_a_missing_framework_comes_with_what_to_install(tmp_path):
+    advice = f"pip install -r {tmp_path / 'requirements.txt'}"
+    assert advice in sapwood("init", "strands", tmp_path).stdout
+    (tmp_path / "agent.py").write_text("import a_framework_that_is_absent\n")
+    failed = sapwood("validate", tmp_path)
+    assert failed.exit_code == 2 and "a_framework_that_is_absent" in failed.stderr and advice in failed.stderr
 
 
 def test_train_then_eval_report_only_json_on_stdout(project):
@@ -60,6 +73,22 @@ def test_validate_lists_every_problem_with_its_key(project):
         (["validate", "agent=agent.py"], "file.py:name"),
         (["validate", "agent=agnet.py:solve"], 'Did you mean "agent.py"'),
         (["validate", "agent=no.such.module:solve"], "there is no module"),
+        (["validate", "agent.command=[no-such-program]"], "agent.command: cannot run"),
+        (["train", "agent.command=[./agent.py]"], "make it executable"),
+        (["validate", "agent.command=[python agent.py]"], "No shell"),
+        (["validate", "agent.command=python agent.py"], "agent.command: no shell"),
+        (["validate", "agent={command: [ls], folder: gone}"], "agent.folder: there is no folder"),
+        (["validate", "agent={command: [ls], foldr: .}"], 'agent.foldr: unknown key. Did you mean "folder"'),
+        (["validate", "roles.judge.frozn=true"], 'roles.judge.frozn: unknown key. Did you mean "frozen"'),
+        (["validate", "roles.judge=frozen"], "roles.judge: expected a section with keys such as adapter"),
+        (["serve", "./gone", "--host", "0.0.0.0"], "needs a key"),
+        (["serve", "./gone", "--host", ""], "needs a key"),
+        (["serve", "./gone", "--api-key", ""], "not empty"),
+        (["serve", "./gone"], "there is no folder"),
+        (["serve", "."], "neither a run nor a model"),
+        (["serve", "./gone", "train.steps=2"], "train.steps: this has no effect"),
+        (["chat", "./gone", "--temperature", "-1"], "sampling.temperature"),
+        (["export", ".", "out"], "not a run folder"),
         (["init", "calculater"], 'Did you mean "calculator"'),
     ],
 )

@@ -21,6 +21,8 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Write a working project: a manifest, an agent, a reward and tasks."""
+    from sapwood.rollout.user_code import REQUIREMENTS
+
     with handling_errors(as_json):
         if template not in TEMPLATES:
             hint = f"{suggest(template, TEMPLATES)} The folder comes second: sapwood init calculator DIR."
@@ -35,5 +37,9 @@ def init(
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error.strerror}.") from None
     names, manifest = [file.name for file in files], str(folder / "sapwood.yaml")
-    text = f"Wrote {', '.join(names)}.\nTrain it with: sapwood train {shlex.quote(manifest)}"
-    report(as_json, {"manifest": manifest, "files": names}, text)
+    lines = [f"Wrote {', '.join(names)}.", f"Train it with: sapwood train {shlex.quote(manifest)}"]
+    if REQUIREMENTS in names:
+        lines.insert(
+            1, f"Install what it needs with: pip install -r {shlex.quote(str(folder / REQUIREMENTS))}"
+        )
+    report(as_json, {"manifest": manifest, "files": names}, "\n".join(lines))
