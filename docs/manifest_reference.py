@@ -14,10 +14,15 @@ HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         inner = subsection(section, name)
-        default = "required" if field.is_required() else "" if inner else f"`{json.dumps(field.default)}`"
+        is_section = isinstance(field.default, Section)
+        default = (
+            "required" if field.is_required() else "" if is_section else f"`{json.dumps(field.default)}`"
+        )
         yield f"| `{prefix}{name}` | {default} | {field.description} |\n"
         if inner:
             yield from rows(inner, f"{prefix}{name}.")
+        elif each := subsection(section, name, named=True):
+            yield from rows(each, f"{prefix}{name}.NAME.")
 
 
 def page() -> str:

@@ -27,7 +27,8 @@ def letters(task, result):
 def train(model, out, *, lr=2e-2, **keys):
     settings = {"sampling": {"max_tokens": 6}, "train": {"steps": 2, "tasks_per_step": 1}, "reward": letters}
     settings |= {"algorithm": {"lr": lr, "group_size": 4}, "rollout": {"mode": "inline"}}
-    return sapwood.train(model=model, tasks=[{"prompt": "hi"}], out=out, quiet=True, **settings | keys)
+    settings |= {"tasks": [{"prompt": "hi"}]}
+    return sapwood.train(model=model, out=out, quiet=True, **settings | keys)
 
 
 def export(*words):
@@ -61,7 +62,7 @@ def test_a_merged_model_and_an_adapter_are_the_trained_policy(name, models, tmp_
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
     base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     *exported, untrained = gaps(run, merged, adapted, base)
-    print(f"{name}: merged and adapter {exported}, untrained {untrained}")
+    print(f"{name}: merged and adapter {exported}, untrained {untrained}")  # the figures in docs/serving.md
     assert max(exported) < 5e-4 and untrained > 0.1
     tied = merged.get_output_embeddings().weight is merged.get_input_embeddings().weight
     assert tied == base.config.tie_word_embeddings
@@ -132,3 +133,11 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(model, tmp_path, mo
     failed = export(run.path, tmp_path / "new")
     assert failed.exit_code == 1 and "No space" in failed.stderr
     assert set(tmp_path.rglob("*")) == before and (tmp_path / "mine/notes").read_text() == "keep"
+
+
+def test_a_run_that_was_given_in_python_exports_and_loads(model, tmp_path):
+    tasks = [{"prompt": "hi", "not_json": {1}}]
+    run = train(model, tmp_path / "run", tasks=tasks, reward=lambda task, result: letters(task, result))
+    assert (run.path / "manifest.yaml").read_text().count("given in Python") == 2
+    assert export(run.path, tmp_path / "out").exit_code == 0
+    assert sapwood.load(run).chat("hi") == sapwood.load(tmp_path / "out").chat("hi", max_tokens=6)

@@ -32,7 +32,7 @@ def chat(
     from sapwood.api.weights import find_weights
     from sapwood.gateway.calls import Ask
     from sapwood.manifest.loading import parse_overrides
-    from sapwood.runs.progress import open_display
+    from sapwood.runs.progress import open_display, printable
     from sapwood.training.interrupts import Interrupted, run_to_end
 
     screen, interactive = sys.stderr if as_json else sys.stdout, sys.stdin.isatty()
@@ -58,7 +58,7 @@ def chat(
                 problem = f"{refusal} Say less, or start over with {START_OVER}." if full else str(refusal)
                 if not interactive:
                     raise InputError(problem) from None
-                print(problem)
+                print(printable(problem))
             except Interrupted as interruption:  # at a keyboard, Ctrl-C takes back the turn
                 if not interactive or interruption.forced or interruption.exit_code != 130:
                     raise

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -65,10 +65,12 @@ def parse_overrides(assignments: Sequence[str]) -> list[dict[str, Any]]:
     return overrides
 
 
-def subsection(section: type[Section] | None, key: object) -> type[Section] | None:
-    """The schema of a section's key, if that is a section too."""
+def subsection(section: type[Section] | None, key: object, *, named: bool = False) -> type[Section] | None:
+    """The schema of a section's key, if that is a section too, or with `named`, holds sections by name."""
     field = section.model_fields.get(str(key)) if section else None
-    kinds = (field.annotation, *get_args(field.annotation)) if field else ()
+    if not field or named != (get_origin(field.annotation) is dict):
+        return None
+    kinds = (field.annotation, *get_args(field.annotation))
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
@@ -83,9 +85,10 @@ def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
 def _explain(error: ErrorDetails) -> Problem:
     *parents, last = error["loc"] or ("",)
     section: type[Section] | None = Manifest
+    each = None
     for key in parents:
-        section = subsection(section, key)
-    path, inner = ".".join(map(str, error["loc"])), subsection(section, last)
+        section, each = each or subsection(section, key), subsection(section, key, named=True)
+    path, inner = ".".join(map(str, error["loc"])), each or subsection(section, last)
     if error["type"] == "extra_forbidden" and section:
         homes = [home for home in _homes(Manifest, str(last)) if home != path]
         hint = f"Did you mean {' or '.join(homes)}?" if homes else suggest(str(last), section.model_fields)

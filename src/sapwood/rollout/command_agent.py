@@ -59,7 +59,7 @@ async def run_command(agent: Command, task: Task, llm: LLM) -> str:
             stdin.write(json.dumps(task).encode() + b"\n")
             stdin.seek(0)
             keeper = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", _KEEPER, str(lifeline.fileno()), *agent.command),
+                *(sys.executable, "-P", str(_KEEPER), str(lifeline.fileno()), *agent.command),
                 stdin=stdin,
                 stdout=PIPE,
                 stderr=PIPE,
