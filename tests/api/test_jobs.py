@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import episodes
+from tiny import CHATML, episodes
 
 import sapwood
 from sapwood.manifest.loading import load_manifest
@@ -100,6 +100,15 @@ def test_a_transcript_holds_each_message_and_token_once(project):
             len(row["trees"]["agent"]["tokens"]) - len(row["trees"]["agent"]["forks"])
             == second["prompt_tokens"] + second["reply_tokens"]
         )
+
+
+@pytest.mark.parametrize(("history", "branches"), [("template", True), ("linear", False)])
+def test_rollout_history_decides_whether_a_template_that_rewrites_turns_branches(history, branches, project):
+    forgetful = "assistant\n{% endif %}", "assistant\nok\n{% endif %}"  # earlier turns lose the "ok"
+    (project / "forgetful.jinja").write_text(CHATML.replace(*forgetful))
+    settings = {"model": {"chat_template": "forgetful.jinja"}, "tasks": {"eval": None}, "train": {"steps": 1}}
+    [row] = sapwood.train(project, rollout={"mode": "inline", "history": history}, **settings).metrics
+    assert (row["branches"] > 0) == branches and row["logprob_gap"] < 1e-4
 
 
 def test_flat_steps_are_logged_with_their_reason_and_move_on(project):

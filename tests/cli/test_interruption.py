@@ -81,7 +81,7 @@ def assert_finishes_like(unbroken, project):
 
     def played(path):
         rows = episodes(path) + episodes(path, "eval")
-        return [(row["step"], row["task_index"], row["tree"]["tokens"], row["reward"]) for row in rows]
+        return [(it["step"], it["task_index"], it["trees"]["agent"]["tokens"], it["reward"]) for it in rows]
 
     def trained(run):
         weights = load_file(run.checkpoint / "adapter_model.safetensors")

@@ -1,4 +1,4 @@
-"""Sampling under a grammar, and learning from it, against a masked log-softmax whose masks are written out."""
+"""Sampling under a grammar, and learning from it, against a masked log-softmax with masks written out."""
 
 import asyncio
 import string

@@ -75,9 +75,7 @@ def test_the_command_reports_pass_at_k_with_neither_torch_nor_the_hub(project, e
     assert endpoint.seen == {("/v1/chat/completions", "served/elsewhere", f"Bearer {KEY}")}
 
 
-def test_a_lost_call_is_the_plumbings_fault_even_if_the_agent_hides_it(
-    project, endpoint, monkeypatch, capsys
-):
+def test_a_lost_call_is_the_plumbings_fault_even_if_the_agent_hides_it(project, endpoint, capsys):
     def agent(task, llm):
         try:
             messages = [{"role": "user", "content": task["prompt"]}]
@@ -86,13 +84,18 @@ def test_a_lost_call_is_the_plumbings_fault_even_if_the_agent_hides_it(
             return "no idea"
         return "12345678"
 
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
     tasks = [{"prompt": "a"}, {"prompt": "fail"}]
     evaluation = sapwood.evaluate(project, model=endpoint.model, agent=agent, tasks=tasks, **INLINE)
     assert (evaluation.reward, evaluation.roles, evaluation.failed_episodes) == (1, {"any": 1}, 1)
     assert endpoint.asked["fail"] == 2
-    shown = capsys.readouterr().err
-    assert "status 503" in shown and KEY not in shown
+    assert "status 503" in capsys.readouterr().err
+
+
+def test_a_key_that_the_endpoint_quotes_back_is_not_shown(project, endpoint, monkeypatch, capsys):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with pytest.raises(sapwood.RunError, match="status 503") as failure:
+        sapwood.evaluate(project, model=endpoint.model, agent=None, tasks=[{"prompt": "fail"}], **INLINE)
+    assert KEY not in f"{failure.value}{capsys.readouterr()}"
 
 
 def test_a_missing_key_gets_a_placeholder_and_a_mangled_one_is_not_quoted(project, endpoint, monkeypatch):

@@ -14,9 +14,9 @@ INLINE = {"rollout": {"mode": "inline"}, "quiet": True}
 OWN, FROZEN = {"adapter": "own"}, {"frozen": True}
 
 
-async def say(llm, text):
+async def say(llm, text, **options):
     messages = [{"role": "user", "content": text}]
-    reply = await llm.async_openai().chat.completions.create(model=llm.model, messages=messages)
+    reply = await llm.async_openai().chat.completions.create(model=llm.model, messages=messages, **options)
     return reply.choices[0].message.content
 
 
@@ -62,9 +62,28 @@ def test_two_roles_learn_opposite_replies_to_one_prompt_on_their_own_adapters(pr
 
 
 def test_two_roles_learn_on_one_shared_adapter(project):
-    run = train(project, 24, own_prompts)
+    run = train(project, 16, own_prompts)
     assert min(gains(run).values()) > 0.2
     assert not (run.checkpoint / "roles").exists()
+
+
+def test_a_role_that_answers_under_a_schema_trains_at_a_ratio_of_1(project):
+    schema = {
+        "type": "json_schema",
+        "json_schema": {"name": "n", "schema": {"type": "integer", "minimum": 10, "maximum": 99}},
+    }
+
+    async def agent(task, llm):
+        await say(llm, task["prompt"])
+        return json.loads(await say(llm.role("up"), task["prompt"], response_format=schema))
+
+    settings = {
+        "roles": {"up": OWN},
+        "sampling": {"temperature": 0.6, "max_tokens": 6},
+        "tasks": {"eval": None},
+    }
+    for row in train(project, 2, agent, lambda task, result: result, **settings).metrics:
+        assert row["failed_episodes"] == 0 and row["roles/up/grad_norm"] > 0 and row["logprob_gap"] < 1e-4
 
 
 @pytest.mark.parametrize("has_adapter", [False, True], ids=["base", "adapter"])

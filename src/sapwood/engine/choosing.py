@@ -66,7 +66,8 @@ def _gumbel_max(logprobs: Tensor, index: Tensor, draws: Sequence[Draw]) -> Tenso
     drawn = np.stack([draw.noise.gumbel(size=count + _BUCKET) for draw in draws]).astype(np.float32)
     outer, inner = torch.from_numpy(drawn).to(logprobs.device).split([count, _BUCKET], dim=1)
     bucket = (buckets.exp().sum(-1).log()[index] + outer).argmax(-1)
-    return bucket * _BUCKET + (buckets[index, bucket] + inner).argmax(-1)
+    ids: Tensor = bucket * _BUCKET + (buckets[index, bucket] + inner).argmax(-1)
+    return ids
 
 
 def _cut(logprobs: Tensor, request: SampleRequest) -> Tensor:

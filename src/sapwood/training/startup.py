@@ -20,7 +20,7 @@ from sapwood.training.games import Games
 from sapwood.training.inputs import Inputs
 
 # The client insists on a key, and a local server mostly takes any.
-_NO_KEY = "none"
+_NO_KEY = "no-key-given"
 
 
 @asynccontextmanager

@@ -1,0 +1,28 @@
+import json
+import math
+
+from sapwood.contracts.episodes import Call, Constraint, Rollout, Trace
+from sapwood.contracts.messages import ToolCall
+from sapwood.runs.files import json_lines
+from sapwood.runs.transcripts import transcript
+
+
+def test_a_transcript_holds_reasoning_tool_calls_and_each_grammar_once():
+    tool_call, ask = ToolCall("call_1", "add", {"a": 1, "b": math.inf}), {"role": "user", "content": "hi"}
+    first = Call((ask,), "", "tool_calls", 3, 2, "Hmm.", (tool_call,), "solver")
+    aside = Call((ask,), "ok", "stop", 3, 1, role="judge")
+    second = Call((ask, first.message, ask), "3", "stop", 9, 1, role="solver")
+    trace = Trace(constraints=(Constraint("start: /the grammar/", (5,), (1,)),) * 2)
+    text = json_lines([transcript(Rollout(0, 0, {"solver": trace, "judge": trace}, (first, aside, second)))])
+    row = json.loads(text)
+    assert [(call["role"], call["kept"]) for call in row["calls"]] == [
+        ("solver", 0),
+        ("judge", 0),
+        ("solver", 2),
+    ]
+    assert row["calls"][0]["reasoning"] == "Hmm."
+    assert row["calls"][0]["tool_calls"] == [
+        {"id": "call_1", "name": "add", "arguments": {"a": 1, "b": "Infinity"}}
+    ]
+    assert row["trees"]["judge"]["constraints"] == [{"grammar": 0, "tokens": [5], "nodes": [1]}] * 2
+    assert text.count("the grammar") == 1
