@@ -36,6 +36,14 @@ def test_a_grammar_allows_just_what_was_demanded(demand, allowed, forbidden, tem
     assert [text for text in (*allowed, *forbidden) if accepts(template, demand, text)] == allowed
 
 
+def test_properties_that_are_not_listed_need_the_schemas_leave():
+    listed = {"type": "object", "properties": {"a": NUMBER}}
+    for schema, is_open in ((listed, False), ({**listed, "additionalProperties": True}, True), ({}, True)):
+        assert (
+            accepts(FULL, Demand(schema={"type": "array", "items": schema}), '[{"a": 1, "b": 2}]') == is_open
+        )
+
+
 def test_reasoning_is_free_before_a_schema():
     demand = Demand(schema=NUMBER)
     assert accepts(FULL, demand, "<think>a</think>\n\n7", "undecided") and accepts(

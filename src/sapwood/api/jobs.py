@@ -70,7 +70,7 @@ def train_with(
 
 def evaluate_with(source: Source, overrides: Overrides, *, quiet: bool) -> Evaluation:
     manifest, run = load_manifest(source, *overrides), run_of(source)
-    checkpoint = _checkpoint(run, load_manifest(source), manifest) if run else None
+    checkpoint = checkpoint_of(run, load_manifest(source), manifest) if run else None
     inputs = read_inputs(manifest, "eval", has_checkpoint=bool(checkpoint))
     with open_display(quiet) as display:
         return run_to_end(jobs.evaluate(inputs, checkpoint, display))
@@ -108,7 +108,7 @@ def trained_weights(run: Run) -> Path:
     return checkpoint
 
 
-def _checkpoint(run: Run, saved: Manifest, asked: Manifest) -> Path | None:
+def checkpoint_of(run: Run, saved: Manifest, asked: Manifest) -> Path | None:
     """A run stands for its latest checkpoint, unless an earlier one or other weights are asked for."""
     model = asked.model
     if model.base_url:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sapwood.api.jobs import Overrides, _checkpoint, run_of
+from sapwood.api.jobs import Overrides, checkpoint_of, run_of
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.contracts.text_files import read_text
 from sapwood.gateway.chat import ChatSettings, SampledChat
@@ -58,7 +58,7 @@ def find_weights(source: str | os.PathLike[str], overrides: Overrides = ()) -> W
     if is_run(path) or (path.name == RUN_MANIFEST and run_of(path)):
         run = Run(path if path.is_dir() else path.parent)
         manifest = load_manifest(run.path / RUN_MANIFEST, *overrides)
-        checkpoint = _checkpoint(run, load_manifest(run.path / RUN_MANIFEST), manifest)
+        checkpoint = checkpoint_of(run, load_manifest(run.path / RUN_MANIFEST), manifest)
     else:
         bare = {"tasks": {}, "reward": "", "sampling": {"max_tokens": _NO_CAP}}
         manifest = load_manifest({**bare, "model": _model(source, path)}, *overrides)

@@ -13,6 +13,7 @@ from sapwood.trace.template import ChatTemplate
 
 # Left free, white space is where a small model gets stuck.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_OTHER_PROPERTIES = {"anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
 _LIMITS_ON_TEXT = {"pattern", "format", "minLength", "maxLength"}
 
 
@@ -49,7 +50,8 @@ class _Writer:
         thinking, openers = self._thinking, self._dialect.openers
         frame = (thinking.answer_open, thinking.answer_close) if thinking else ("", "")
         gap, banned = "" if frame[0] else "GAP? ", (*openers, *((thinking.open,) if thinking else ()))
-        answers, bare = [], []
+        answers: list[str] = []
+        bare: list[str] = []
         if not demand.must_call:
             answers.append(
                 self._text(banned) if demand.schema is None else gap + self._json(demand.schema, True)
@@ -94,7 +96,8 @@ class _Writer:
     def _arguments(self, tool: Tool) -> str:
         pairs = self._dialect.pairs
         if not pairs:
-            return self._json({**tool.parameters, "type": "object"}, tool.strict)
+            takes_nothing = {"additionalProperties": False} if tool.parameters.get("properties") == {} else {}
+            return self._json({**takes_nothing, **tool.parameters, "type": "object"}, tool.strict)
         required = tool.parameters.get("required")
         rules = [
             (self._rule(self._pair(pairs, tool, key, schema)), isinstance(required, list) and key in required)
@@ -129,7 +132,8 @@ class _Writer:
 
     def _json(self, schema: Mapping[str, Any], strict: bool) -> str:
         options = {**_SPACING, "lenient": not strict, "coerce_one_of": not strict}
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+        narrowed = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
+        return self._rule(f"%json {json.dumps({**narrowed, 'x-guidance': options})}")
 
     def _until(self, closer: str, banned: Sequence[str] = ()) -> str:
         """Free text, and then the closer."""
@@ -159,6 +163,29 @@ class _Writer:
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{attribute}: {expression}")
         return name
+
+
+def _closed(schema: Any) -> Any:
+    """Allows only the properties that are listed, unless it says otherwise: small models invent more."""
+    if not isinstance(schema, Mapping) or ("properties" in schema and _OTHER_PROPERTIES & schema.keys()):
+        return schema
+    closed = dict(schema)
+    for key in ("properties", "$defs"):
+        if isinstance(schema.get(key), Mapping):
+            closed[key] = {name: _closed(it) for name, it in schema[key].items()}
+    if isinstance(schema.get("anyOf"), list):
+        closed["anyOf"] = list(map(_closed, schema["anyOf"]))
+    if "items" in schema:
+        closed["items"] = _closed(schema["items"])
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if (
+        listed
+        and isinstance(listed, Mapping)
+        and isinstance(required, list)
+        and {*map(str, required)} <= {*listed}
+    ):
+        closed.setdefault("additionalProperties", False)
+    return closed
 
 
 def _quoted(text: str) -> str:

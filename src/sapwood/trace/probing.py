@@ -48,7 +48,8 @@ def find_shape(draw: Draw) -> Shape:
         shows_tool_role="toolText" in shown(shape, [_USER, _REPLY, _RESULT]),
     )
     # A dialect that fits to the letter comes before one that fits but for white space.
-    for tidy, as_text in product((str, _without_space), (False, True)):
+    tidiers: tuple[Callable[[str], str], ...] = (str, _without_space)
+    for tidy, as_text in product(tidiers, (False, True)):
         trial = replace(shape, native=DIALECTS[0], lists_tools=True, wants_argument_text=as_text)
         text = shown(trial, _TOOL_TURN, TOOLS)
         fitting = [it for it in DIALECTS if tidy(it.write(_WRITTEN)) in tidy(text.partition("userText")[2])]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -62,7 +62,9 @@ class Vocabulary:
         return tuple(id for index, part in parts for id in self._ids(part, continues or index > 0))
 
     def _ids(self, text: str, continues: bool) -> list[int]:
-        encode = partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
+        encode: Callable[[str], list[int]] = partial(
+            self.tokenizer.encode, add_special_tokens=False, verbose=False
+        )
         # SentencePiece puts a space before the start of a text, so give it another start and cut that off.
         if continues and not self.control.match(text):
             lead, ids = encode("\x01"), encode("\x01" + text)
