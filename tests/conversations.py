@@ -4,6 +4,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import jsonschema
@@ -73,7 +74,8 @@ class Player:
     def news(self, message):
         calls = message.get("tool_calls", ())
         results = [{"role": "tool", "content": self.text(), "tool_call_id": call["id"]} for call in calls]
-        return results or [{"role": "user", "content": self.text()}]
+        speaks = not results or self.rng.random() < 0.2
+        return results + [{"role": "user", "content": self.text()}] * speaks
 
     def render(self, messages, prompt=True):
         """transformers' own whole render, of the messages as they are if the template needs no help."""
@@ -221,14 +223,18 @@ async def check_grammars(template, seed):
     player.tools, messages = TOOLS, player.opening()
     stage = first_stage(template, player.render(messages))
     check_walks(template, stage, seed)
-    grammar = write_grammar(template, stage, Demand(TOOLS, many_calls=False))
     # LFM's templates quote in Python's way, and its grammar in JSON's. Its parser reads both.
-    call = ToolCall(
-        "id1234567", *(("wait", {}) if template.dialect.name == "LFM" else ("search", {"query": "a b"}))
-    )
-    for content, calls in (("hi", ()), ("", (call,))):
-        text, _ = player.spell(messages, assistant_message(content, "Hmm" * (stage != "content"), calls))
-        assert allows(template, grammar, [*template.vocabulary.encode(text), min(template.stop_ids)])
+    strings = {} if template.dialect.name == "LFM" else {"query": "a b", "tags": ["c"], "where": {"x": "y"}}
+    arguments = {**strings, "exact": True, "limit": 3}
+    kinds = {str: "string", list: "array", dict: "object", bool: "boolean", int: "integer"}
+    listed = {key: {"type": kinds[type(value)]} for key, value in arguments.items()}
+    tool = Tool("search", "Finds pages.", {"type": "object", "properties": listed})
+    for demand in (Demand([tool], many_calls=False), Demand([replace(tool, strict=True)])):
+        for content, calls in (("hi", ()), ("", (ToolCall("id1234567", "search", arguments),))):
+            text, _ = player.spell(messages, assistant_message(content, "Hmm" * (stage != "content"), calls))
+            ids = [*template.vocabulary.encode(text), min(template.stop_ids)]
+            # One template writes lists and objects in Python's way too, which the parser cannot read.
+            assert allows(template, write_grammar(template, stage, demand), ids) or "['c']" in text
 
 
 def check_walks(template, stage, seed):

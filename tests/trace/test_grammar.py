@@ -6,8 +6,9 @@ from tiny import CHATML
 
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.messages import Tool
-from sapwood.trace.dialects import DIALECTS
+from sapwood.trace.dialects import DIALECTS, THINKING
 from sapwood.trace.grammar import Demand, write_grammar
+from sapwood.trace.replies import ReplyReader
 
 WAIT = '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
 SEARCH = '<tool_call>\n{"name": "search", "arguments": {"query": "a"}}\n</tool_call>'
@@ -23,14 +24,15 @@ def accepts(template, demand, text, stage="content"):
 @pytest.mark.parametrize(
     ("demand", "allowed", "forbidden"),
     [
-        (Demand(TOOLS), ["", "a", f"a\n{WAIT}\n{SEARCH}"], [SEARCH.replace('"a"', "1"), WAIT[:-12]]),
+        (Demand(TOOLS), ["", "a", f"a\n{WAIT}\n{SEARCH}"], [WAIT.replace("wait", "other"), WAIT[:-12]]),
+        (Demand(TOOLS, must_call=True), [SEARCH], [SEARCH.replace('"a"', "1"), SEARCH.replace("query", "q")]),
         (Demand(TOOLS, many_calls=False), ["a", WAIT], [f"{WAIT}\n{WAIT}"]),
         (Demand(TOOLS[1:], must_call=True), [WAIT], ["", "a", SEARCH, f"a{WAIT}"]),
         (Demand(), ["a <tool"], [WAIT]),
         (Demand(schema=NUMBER), ["7"], ["a", "7 a", WAIT]),
         (Demand(TOOLS, schema=NUMBER), ["7", WAIT], ["a"]),
     ],
-    ids=["auto", "one call", "required", "none", "schema", "either"],
+    ids=["auto", "forced", "one call", "required", "none", "schema", "either"],
 )
 def test_a_grammar_allows_just_what_was_demanded(demand, allowed, forbidden, template):
     assert [text for text in (*allowed, *forbidden) if accepts(template, demand, text)] == allowed
@@ -58,6 +60,8 @@ def test_every_walk_through_a_grammar_reads_back_as_a_valid_call(dialect):
         FULL_SOURCE + "{# " + dialect.write([{"name": "a", "arguments": {"a": "a"}}]) + " #}"
     )
     template.dialect = dialect
+    if dialect.other_heads:
+        template.thinking = THINKING["<|channel|>analysis"]
     for seed in range(2):
         conversations.check_walks(template, "undecided", seed)
 
@@ -70,8 +74,34 @@ def test_a_schema_that_cannot_be_enforced_is_refused(schema):
         write_grammar(FULL, "content", Demand(schema=schema))
 
 
+@pytest.mark.parametrize("dialect", [it for it in DIALECTS if it.pairs], ids=lambda dialect: dialect.name)
+def test_a_union_is_enforced_and_read_in_formats_that_write_strings_raw(dialect, monkeypatch):
+    monkeypatch.setattr(FULL, "dialect", dialect)
+    properties = {
+        "a": {"anyOf": [{"$ref": "#/$defs/Age"}, {"type": "null"}]},
+        "b": {"type": ["string", "null"]},
+        "c": {},
+        "d": {"type": "integer", "anyOf": 3},
+    }
+    parameters = {"properties": properties, "required": ["a"], "$defs": {"Age": {"enum": ["new", "old"]}}}
+    loose, strict = (
+        Tool("f", "", parameters),
+        Tool("f", "", {**parameters, "properties": {**properties, "d": NUMBER}}, True),
+    )
+    for arguments in ({"a": "new", "b": "7", "c": "x"}, {"a": None, "b": None, "c": 7, "d": 1}):
+        text = dialect.write([{"name": "f", "arguments": arguments}])
+        assert accepts(FULL, Demand([strict]), text)
+        reader = ReplyReader(FULL, "content", [loose])
+        reader.feed(text, is_last=True)
+        assert reader.read_calls("")[0][0].arguments == arguments
+    for arguments in ({"a": "banana"}, {"b": "x"}, {"a": "new", "e": 1}):
+        assert not accepts(FULL, Demand([strict]), dialect.write([{"name": "f", "arguments": arguments}]))
+    free = Demand([Tool("f", "", {"type": "object"})], must_call=True)
+    assert accepts(FULL, free, dialect.write([{"name": "f", "arguments": {"z": "x", "y": 1}}]))
+
+
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
     parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    write_grammar(FULL, "content", Demand([Tool("f", "", parameters)]))
+    write_grammar(FULL, "content", Demand([Tool("f", "", parameters)], must_call=True))
     with pytest.raises(Refused, match="uniqueItems"):
         write_grammar(FULL, "content", Demand([Tool("f", "", parameters, strict=True)]))

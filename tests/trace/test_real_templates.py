@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from sapwood.contracts.messages import Tool, ToolCall, assistant_message
+from sapwood.trace.grammar import Demand, write_grammar
 from sapwood.trace.replies import ReplyReader
 from sapwood.trace.template import Setting
 
@@ -56,6 +57,7 @@ def test_nothing_that_a_framework_sends_is_left_out_of_the_prompt(name):
     messages.append(assistant_message("", "", (ToolCall("id1234567", "visit", arguments),)))
     messages.append({"role": "tool", "content": "Text7", "tool_call_id": "id1234567"})
     messages.append({"role": "user", "content": "Text8"})
+    messages += [assistant_message(""), {"role": "user", "content": "Go on."}]
     text = load(name).render(messages, Setting((Tool("visit", "Text9", Visit.model_json_schema()),)))
     assert [it for it in (*(f"Text{number}" for number in range(10)), "High Street") if it not in text] == []
 
@@ -112,10 +114,14 @@ def test_a_family_keeps_its_own_way_of_calling_tools(name, dialect):
     ],
 )
 def test_what_models_write_is_read_though_their_templates_spell_it_otherwise(name, text, words):
-    reader = ReplyReader(load(name), "undecided", conversations.TOOLS)
+    template = load(name)
+    reader = ReplyReader(template, "undecided", conversations.TOOLS)
     for letter in text:
         reader.feed(letter)
     reader.feed("", is_last=True)
     [call], _ = reader.read_calls("")
     assert (reader.reasoning, reader.content) == words
+    if name == "gptoss":
+        grammar = write_grammar(template, "undecided", Demand(conversations.TOOLS, many_calls=False))
+        assert conversations.allows(template, grammar, template.vocabulary.encode(text))
     assert (call.name, call.arguments) == ("search", {"query": "7", "limit": 7})

@@ -4,7 +4,7 @@ import pytest
 from conversations import TOOLS
 from scripted import FULL
 
-from sapwood.trace.dialects import DIALECTS
+from sapwood.trace.dialects import DIALECTS, THINKING
 from sapwood.trace.replies import ReplyReader
 
 CALL = '<tool_call>{"name": "wait", "arguments": {}}</tool_call>'
@@ -87,3 +87,21 @@ def test_each_dialect_reads_what_it_writes_and_nothing_that_is_cut_short(dialect
     assert read(text) == ("", "", calls)
     cut = text[: text.index("limit")]
     assert read(cut) == ("", cut, [])
+
+
+def test_bare_json_is_a_call_only_at_the_start_of_a_reply(monkeypatch):
+    monkeypatch.setattr(FULL, "dialect", next(it for it in DIALECTS if it.leads))
+    call = '{\n "name": "wait", "parameters": {}}'
+    assert read(f" {call}") == read([f" {call}"]) == ("", "", [("wait", {})])
+    for text in (f"Such as {call}", ' {"name": "a cat"}'):
+        assert read(text) == read([text]) == ("", text, [])
+
+
+def test_a_reply_of_several_messages_has_a_line_for_each(monkeypatch):
+    thinking = THINKING["<|channel|>analysis"]
+    monkeypatch.setattr(FULL, "thinking", thinking)
+    heads = (thinking.open, thinking.open, thinking.aside_open, thinking.answer_open)
+    text = thinking.close.join(
+        head + word for head, word in zip(heads, ("one", "two", "Wait.", "Done."), strict=True)
+    )
+    assert read(text) == read([text]) == ("one\ntwo", "Wait.\nDone.", [])

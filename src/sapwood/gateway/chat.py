@@ -21,6 +21,7 @@ from sapwood.trace.grammar import Demand, write_grammar
 from sapwood.trace.template import ChatTemplate, Setting
 from sapwood.trace.transcribing import Transcriber
 
+MAX_TOOLS = 1024
 SERVER_MEMORY_TOKENS = 4_000_000
 
 
@@ -61,7 +62,7 @@ class SampledChat:
 
     async def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
         check_role(ask.role, self.settings)
-        prompts, tools = self._prompts(ask), _callable_tools(ask)
+        tools, prompts = _callable_tools(ask), self._prompts(ask)
         for prompt in prompts:
             _check_length(prompt, self._sampler.context)
         grammar = self._grammar(ask, prompts[0], tools)
@@ -83,6 +84,8 @@ class SampledChat:
     def _prompts(self, ask: Ask) -> list[Prompt]:
         if ask.prompts:
             return list(map(self._bridge.completion, ask.prompts))
+        if len(ask.tools) > MAX_TOOLS:
+            raise Refused(f"A request may have {MAX_TOOLS} tools at most.", param="tools")
         setting = Setting(ask.tools, self._template.options(ask.template_options, ask.thinking))
         return [self._bridge.chat(ask.messages, setting, ask.prefill)]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from sapwood.contracts.episodes import Call
 from sapwood.contracts.errors import Refused
 from sapwood.gateway.calls import Delta, Event, Finished, Logprob, Started
-from sapwood.gateway.exchange import Exchange, Incoming, arguments_text, named_frame, status_of, to_json
+from sapwood.gateway.exchange import Exchange, Incoming, arguments_text, named_frame, status_of
 from sapwood.gateway.openai_responses import ResponsesRequest
 from sapwood.gateway.openai_shapes import error_body, logprob_entries, verbosity_notices
 from sapwood.gateway.parameters import Json
@@ -22,7 +22,6 @@ class ResponsesExchange(Exchange):
         super().__init__(request.ask(incoming.role, incoming.store), bool(request.stream), incoming.model)
         self.notices = verbosity_notices(request.text.verbosity if request.text else None)
         self._store = incoming.store
-        self._size = len(incoming.body) + request.previous(incoming.store).size
         self._numbers = itertools.count()
         self._opened: list[str] = []
         """The kinds of the items that the stream has begun. Only the last can be unfinished."""
@@ -36,7 +35,7 @@ class ResponsesExchange(Exchange):
         output = self._output(call, status)
         if self._request.store is not False:
             conversation = (*self.ask.messages[bool(self._request.instructions) :], call.message)
-            size = self._size + len(to_json(output)) + _RECORD_BYTES
+            size = len(repr((conversation, output))) + _RECORD_BYTES
             self._store.put(f"resp_{self.id}", Stored(conversation, {it["id"]: it for it in output}, size))
         usage = {
             "input_tokens": call.prompt_tokens,

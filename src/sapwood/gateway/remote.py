@@ -88,7 +88,7 @@ class RemoteChat:
         if status in _FIXES:  # the endpoint's own words are left out, as they may quote the key
             return RunError(f"{self._where} {_FIXES[status].format(model=self._model)}.")
         said = error.body.get("message") if isinstance(error.body, dict) else None
-        message = str(said or error.message)[:1000]
+        message = str(said or error.message).replace(self._client.api_key, "<key>")[:1000]
         if status not in (400, 413, 422):
             return self._lose(f"answered with status {status}: {message!r}")
         code = "context_length_exceeded" if _OVERFLOW.search(message) else error.code

@@ -118,7 +118,8 @@ class Bridge:
         turn = _Turn(prompt.pieces, prompt.messages, prompt.setting, bool(prompt.prefill), said)
         self._turns[len(turn.messages)].append(turn)
         if self._room is not None:
-            self._by_age.append((turn, len(prompt.ids) + len(said.ids)))
+            held = len(repr((prompt.messages, prompt.setting))) // 4  # also text that the template drops
+            self._by_age.append((turn, max(len(prompt.ids), held) + len(said.ids)))
             self._room -= self._by_age[-1][1]
             while self._room < 0 or len(self._by_age) > 4096:
                 oldest, size = self._by_age.popleft()
@@ -165,6 +166,8 @@ class Bridge:
 
     def _extended(self, kept: list[Piece], text: str) -> tuple[Piece, ...]:
         self._check_size(len(text))
+        if self._vocabulary.exceeds(text, self._context):
+            raise overflow(f"{len(text)} characters", self._context)
         pieces = list(kept)
         for stretch in self._vocabulary.stretches(text):
             pieces.append(Piece(stretch, self._vocabulary.encode(stretch, continues=bool(pieces))))

@@ -15,21 +15,16 @@ class Thinking:
     close: str
     answer_open: str = ""
     answer_close: str = ""
-    other_noise: tuple[str, ...] = ()
-
-    @property
-    def noise(self) -> tuple[str, ...]:
-        """What frames the answer, and is no part of it."""
-        return tuple(filter(None, (self.answer_open, self.answer_close, *self.other_noise)))
+    aside_open: str = ""
+    """Begins a remark before a call. It ends as reasoning does, and the call is a message of its own."""
 
 
-_NEXT_MESSAGE = "<|end|><|start|>assistant"
 THINKING = {
     "<|channel|>analysis": Thinking(
         "<|channel|>analysis<|message|>",
-        _NEXT_MESSAGE,
+        "<|end|><|start|>assistant",
         "<|channel|>final<|message|>",
-        other_noise=("<|channel|>commentary<|message|>", _NEXT_MESSAGE),
+        aside_open="<|channel|>commentary<|message|>",
     ),
     "to=self": Thinking(" to=self<|message|>", "<|eom|><|start|>assistant", " to=user<|message|>"),
     "<|content_thinking|>": Thinking(
@@ -50,6 +45,25 @@ class Pairs:
     text_frame: tuple[str, str] | None
     """For a string, which is then written raw. Every other value is JSON."""
     separator: str = ""
+    nests: bool = False
+    """Objects and lists are written in the same way as the arguments, and keys are sorted."""
+    speaks_python: bool = False
+    """True, False and None are read too."""
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        keys = sorted(arguments, key=str.lower) if self.nests else arguments
+        return self.separator.join(self._pair(key, arguments[key]) for key in keys)
+
+    def _pair(self, key: str, value: Any) -> str:
+        raw = self.text_frame if isinstance(value, str) else None
+        before, after = raw or self.frame
+        if self.nests and isinstance(value, dict):
+            value = f"{{{self.write(value)}}}"
+        elif self.nests and isinstance(value, list):
+            value = f"[{','.join(self._pair('', item).removeprefix(':') for item in value)}]"
+        elif not raw:
+            value = json.dumps(value, ensure_ascii=False)
+        return f"{before.replace('KEY', key)}{value}{after}"
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,10 @@ class Dialect:
     between: str | None = ""
     """What comes between two calls. None if a reply has at most one."""
     around: tuple[str, str] = ("", "")
+    other_heads: tuple[str, ...] = ()
+    """What models write in place of the frame's start."""
+    leads: bool = False
+    """A call is bare JSON, and so counts only at the start of a reply."""
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """Each call has a `name` and `arguments`."""
@@ -76,15 +94,7 @@ class Dialect:
         return (self.between or "").join(written).join(self.around)
 
     def _arguments(self, arguments: Mapping[str, Any]) -> str:
-        if not self.pairs:
-            return json.dumps(arguments, ensure_ascii=False)
-        written = []
-        for key, value in arguments.items():
-            raw = self.pairs.text_frame if isinstance(value, str) else None
-            before, after = raw or self.pairs.frame
-            spelt = value if raw else json.dumps(value, ensure_ascii=False)
-            written.append(before.replace("KEY", key) + spelt + after)
-        return self.pairs.separator.join(written)
+        return self.pairs.write(arguments) if self.pairs else json.dumps(arguments, ensure_ascii=False)
 
 
 def _field(
@@ -109,7 +119,7 @@ def _tags(open: str, close: str, tag: str, **options: Any) -> dict[str, Any]:
 
 
 def _same_for_text(before: str, after: str) -> Pairs:
-    return Pairs((before, after), (before, after))
+    return Pairs((before, after), (before, after), speaks_python=True)
 
 
 QWEN_JSON = Dialect(
@@ -150,10 +160,11 @@ _GLM_IN_LINES = replace(
 )
 _LLAMA = Dialect(
     "Llama",
-    ('{"name"', '{"type": "function"', "<|python_tag|>"),
+    ('{"name"', "<|python_tag|>"),
     ('{"name": "NAME", "parameters": ', "}"),
     _field(r"\A(?:<\|python_tag\|>\s*)?", name="content.name", arguments="content.parameters"),
     between=None,
+    leads=True,
 )
 _ALL_BEGIN, _BEGIN, _SEP = "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"
 _END, _ALL_END = "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"
@@ -196,7 +207,7 @@ _GEMMA = Dialect(
     ("<|tool_call>",),
     ("<|tool_call>call:NAME{", "}<tool_call|>"),
     _field(r"<\|tool_call>call:NAME", r"<tool_call\|>", unquoted_keys=True, string_delims=[['<|"|>'] * 2]),
-    Pairs(("KEY:", ""), ('KEY:<|"|>', '<|"|>'), ","),
+    Pairs(("KEY:", ""), ('KEY:<|"|>', '<|"|>'), ",", nests=True),
 )
 _GPT_OSS = Dialect(
     "gpt-oss",
@@ -207,6 +218,10 @@ _GPT_OSS = Dialect(
         r"\A(?:<\|channel\|>\w+)? to=functions\.NAME(?:<\|(?:channel|constrain)\|>|[\w ])*<\|message\|>",
     ),
     between=None,
+    other_heads=tuple(
+        f"<|channel|>commentary to=functions.NAME{kind}<|message|>"
+        for kind in (" <|constrain|>json", " json")
+    ),
 )
 _MISTRAL = Dialect(
     "Mistral",
@@ -222,7 +237,7 @@ _LFM = Dialect(
         **_field(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", "python-call-list", arguments="arguments"),
         "transform_each": True,
     },
-    Pairs(("KEY=", ""), None, ", "),
+    Pairs(("KEY=", ""), None, ", ", speaks_python=True),
     between=", ",
     around=("<|tool_call_start|>[", "]<|tool_call_end|>"),
 )

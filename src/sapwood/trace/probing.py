@@ -45,6 +45,7 @@ def find_shape(draw: Draw) -> Shape:
         shows_system="systemText" in shown(shape, [_SYSTEM, _USER]),
         shows_later_system=shown(shape, [_SYSTEM, _USER, _REPLY, _SYSTEM, _USER]).count("systemText") == 2,
         alternates=not shown(shape, [_USER, _USER]),
+        refuses_silence=not shown(shape, [_USER, assistant_message(""), _USER]),
         shows_tool_role="toolText" in shown(shape, [_USER, _REPLY, _RESULT]),
     )
     # A dialect that fits to the letter comes before one that fits but for white space.

@@ -2,17 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
 from sapwood.contracts.messages import Tool, ToolCall
 from sapwood.trace.dialects import TOOL_NAME
+from sapwood.trace.schemas import alternatives, as_schema
 from sapwood.trace.template import ChatTemplate
 
 Stage = Literal["raw", "undecided", "reasoning", "content", "calls"]
 MOST_NESTING = 64
-_ANY_TYPE = {"type": ["null", "integer", "number", "boolean", "object", "array"]}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class ReplyReader:
 
     def __init__(self, template: ChatTemplate, stage: Stage, tools: Sequence[Tool]) -> None:
         self._thinking = None if stage == "raw" else template.thinking
-        self._gap = ""
+        self._gap = self._break = ""
         self.reasoning = self.content = ""
         self.call_text = ""
         """The end of the reply, from where its calls begin."""
@@ -95,22 +95,30 @@ class ReplyReader:
         if self._stage == "reasoning" and thinking:
             text, marker = scanner.take([thinking.close], is_last=is_last, trim=True)
             text = text.rstrip() if is_last else text
-            self.reasoning += text if self.reasoning else text.lstrip()
+            self.reasoning += self._break + text if self.reasoning and text else text.lstrip()
+            self._break = "" if text or marker else self._break
             self._stage = "content" if marker else "reasoning"
             return bool(marker)
         return self._advance_content(is_last)
 
     def _advance_content(self, is_last: bool) -> bool:
-        scanner, thinking = self._scanner, self._thinking
-        openers = self._template.dialect.openers if self._tools else ()
-        whole = scanner.held
-        text, marker = scanner.take(
-            [*openers, *(thinking.noise if thinking else ())], is_last=is_last, trim=bool(openers)
-        )
+        scanner, thinking, dialect = self._scanner, self._thinking, self._template.dialect
+        openers, whole = dialect.openers if self._tools else (), scanner.held
+        if openers and dialect.leads:
+            openers = ("{",) if not self.content and whole.lstrip().startswith("{") else openers[1:]
+        # Where a reply is a series of messages, what frames them is no part of its text.
+        frames = [it for it in astuple(thinking) if it] if thinking and thinking.answer_open else []
+        text, marker = scanner.take([*openers, *frames], is_last=is_last, trim=bool(openers))
         self._gap = whole[len(text) : len(whole) - len(scanner.held) - len(marker or "")]
+        if text:
+            self.content += self._break + (text.lstrip() if self._skips_space and not self.content else text)
+            self._break = ""
         if marker in openers:
             scanner.held, self._stage = f"{marker}{scanner.held}", "calls"
-        self.content += text.lstrip() if self._skips_space and not self.content else text
+        elif thinking and marker == thinking.open and not self.content:
+            self._stage, self._break = "reasoning", "\n" * bool(self.reasoning)
+        elif marker and self.content:
+            self._break = "\n"
         return bool(marker)
 
 
@@ -151,31 +159,9 @@ def _depth(value: Any) -> int:
     return 0 if items is None else 1 + max(map(_depth, items), default=0)
 
 
-def parameters_of(tool: Tool) -> dict[str, Mapping[str, Any]]:
-    """Each parameter's schema, with a reference to one of the tool's own definitions followed."""
-    properties, definitions = (_mapping(tool.parameters.get(key)) for key in ("properties", "$defs"))
-    found = {key: _mapping(schema) for key, schema in properties.items()}
-    return {
-        key: _mapping(definitions.get(str(schema.get("$ref")).removeprefix("#/$defs/"), schema))
-        for key, schema in found.items()
-    }
-
-
-def takes_text(schema: Mapping[str, Any]) -> bool:
-    kind, choices = schema.get("type"), schema.get("anyOf") or schema.get("oneOf")
-    if isinstance(choices, list):
-        return any(takes_text(_mapping(choice)) for choice in choices)
-    if kind is None and isinstance(values := schema.get("enum"), list):
-        return all(isinstance(value, str) for value in values)
-    return kind == "string" or (isinstance(kind, list) and "string" in kind)
-
-
-def _types(tool: Tool) -> dict[str, Mapping[str, Any]]:
+def _types(tool: Tool) -> dict[str, Any]:
     """Where values are written raw, only the schema says whether `7` is a number or text."""
     return {
-        key: it if takes_text(it) or "type" in it else _ANY_TYPE for key, it in parameters_of(tool).items()
+        key: {"type": [it["type"] for it in alternatives(schema, tool.parameters)]}
+        for key, schema in as_schema(tool.parameters.get("properties")).items()
     }
-
-
-def _mapping(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else {}

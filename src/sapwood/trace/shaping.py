@@ -22,6 +22,8 @@ class Shape:
     shows_later_system: bool = True
     alternates: bool = False
     """It refuses two messages of one role in a row."""
+    refuses_silence: bool = False
+    """It refuses an empty reply, which a policy may well give."""
     shows_tool_role: bool = False
     lists_tools: bool = False
     native: Dialect | None = None
@@ -59,6 +61,8 @@ class Shape:
             return {"role": "user", "content": content}
         if role == "tool" and not self.native and ("tool_call_id" in message or not self.shows_tool_role):
             return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+        if role == "assistant" and self.refuses_silence and not (content or calls):
+            return {**message, "content": " "}
         if calls and not self.native:
             written = self.dialect.write([call["function"] for call in calls])
             rest = {key: value for key, value in message.items() if key != "tool_calls"}

@@ -7,7 +7,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 MARK = str(secrets.randbits(96) | 1 << 96)
 """Put inside a control token's text to say that a message wrote it. No template alters digits, and no
 message can guess these."""
+_LONG = 50_000
 
 
 class Vocabulary:
@@ -37,7 +38,7 @@ class Vocabulary:
         # A text's tokens are those of its stretches, unless a control token swallows the space before it.
         self._cuts = any_of(token.content for token in added.values() if not token.lstrip)
         # The members of a group send the same text at the same time.
-        self._encode = lru_cache(maxsize=512)(self._encode_marked)
+        self._encode = lru_cache(maxsize=256)(self._encode_marked)
         core = getattr(tokenizer, "backend_tokenizer", None)  # ten times as quick for a token or two
         slow = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._decode: Any = partial(core.decode, skip_special_tokens=False) if core else slow
@@ -52,7 +53,17 @@ class Vocabulary:
 
     def encode(self, text: str, *, continues: bool = False) -> tuple[int, ...]:
         """Rendered text as ids. `continues` says that it follows other tokens."""
-        return self._encode(text, continues)
+        return (self._encode if len(text) <= _LONG else self._encode_marked)(text, continues)
+
+    def exceeds(self, text: str, limit: int) -> bool:
+        """Whether it has far more tokens than the limit, at the cost of encoding about that many."""
+        if len(text) <= max(4 * limit, _LONG):
+            return False
+        # A cut makes a few more tokens than there are.
+        counts = (
+            len(self._encode_marked(text[at : at + _LONG], True)) - 64 for at in range(0, len(text), _LONG)
+        )
+        return any(total > limit for total in accumulate(counts))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._decode(list(ids)))
@@ -97,7 +108,9 @@ class Speller:
 
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int] = ()) -> None:
         self._decode = vocabulary.decode
-        self._ids = list(before[-4:])  # a token's spelling can depend on the one before it
+        # A token's spelling can depend on those before it, back to the start of a character.
+        tails = (list(before[-count:]) for count in range(1, 5))
+        self._ids = next((ids for ids in tails if "\ufffd" not in self._decode(ids)), [])
         self._spelt = len(self._ids)
 
     @property

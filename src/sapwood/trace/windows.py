@@ -12,13 +12,15 @@ Render = Callable[[Sequence[Message]], str]
 def window(messages: Sequence[Message], known: int) -> list[Message]:
     """Leaves out the middle of the first `known` messages, which end where a reply began.
 
-    The reply before that one stays. So does all since the last user's message if there is a new one, since
-    that is when templates drop reasoning.
+    The reply before that one stays. A new user's message is when templates drop reasoning, so then all
+    stays since the last reply that was followed by one and made no call.
     """
     cut = known
     if any(message["role"] == "user" for message in messages[known:]):
-        cut = _last(messages, "user", cut)
-    cut = _last(messages, "assistant", cut)
+        cut = _last(messages, cut, lambda it: it["role"] == "user")
+        cut = _last(messages, cut, lambda it: it["role"] == "assistant" and "tool_calls" not in it)
+    else:
+        cut = _last(messages, cut, lambda it: it["role"] == "assistant")
     first = next((index for index in range(cut) if messages[index]["role"] == "assistant"), cut)
     return [*messages[:first], *messages[cut:]]
 
@@ -46,19 +48,21 @@ def is_local(render: Render, with_tools: bool) -> bool:
     messages = [{"role": "system", "content": "Rules."}, {"role": "user", "content": "Question."}]
     try:
         text = render(messages)
-        for turn, kind in enumerate("TTTUUTUUUTTTUU" if with_tools else "UUUUUUUU"):
-            calls = (ToolCall(f"callid{turn:03}", "fetch", {"size": turn}),) if kind == "T" else ()
-            heard = {"role": "tool", "tool_call_id": calls[0].id} if calls else {"role": "user"}
-            reply = assistant_message(
-                "" if calls else f"Answer {turn}.", f"Thought {turn}." * (turn % 5 < 4), calls
-            )
-            messages += [reply, {**heard, "content": f"News {turn}."}]
-            if render_onward(render, messages, len(messages) - 2, text) != (text := render(messages)):
+        # After each reply comes a tool's result, a user's message, or both.
+        for turn, kind in enumerate("TTTUUTUUUTTBUTTBTUU" if with_tools else "UUUUUUUU"):
+            calls = (ToolCall(f"callid{turn:03}", "fetch", {"size": turn}),) if kind != "U" else ()
+            known, thought = len(messages), f"Thought {turn}." * (turn % 5 < 4)
+            messages.append(assistant_message("" if calls else f"Answer {turn}.", thought, calls))
+            messages += [
+                {"role": "tool", "content": f"Result {turn}.", "tool_call_id": it.id} for it in calls
+            ]
+            messages += [{"role": "user", "content": f"News {turn}."}] * (kind != "T")
+            if render_onward(render, messages, known, text) != (text := render(messages)):
                 return False
     except Refused:
         return False
     return True
 
 
-def _last(messages: Sequence[Message], role: str, before: int) -> int:
-    return next((index for index in range(before - 1, 0, -1) if messages[index]["role"] == role), 0)
+def _last(messages: Sequence[Message], before: int, fits: Callable[[Message], bool]) -> int:
+    return next((index for index in range(before - 1, 0, -1) if fits(messages[index])), 0)
