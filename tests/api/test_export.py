@@ -67,6 +67,7 @@ def test_a_merged_model_and_an_adapter_are_the_trained_policy(name, models, tmp_
     tied = merged.get_output_embeddings().weight is merged.get_input_embeddings().weight
     assert tied == base.config.tie_word_embeddings
     assert not list(tmp_path.glob("[ma]*/optimizer*"))
+    assert len({file.stat().st_mode for file in tmp_path.glob("[ma]*/*")}) == 1
 
 
 @pytest.mark.parametrize(("lora", "flags"), [({}, []), ({}, ["--merge"]), (None, [])])

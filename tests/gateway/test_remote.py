@@ -1,5 +1,6 @@
 """RemoteChat, with a second gateway as its endpoint. A mock gives the answers that ours never does."""
 
+import asyncio
 import socket
 from dataclasses import replace
 
@@ -7,13 +8,13 @@ import httpx2
 import openai
 import pytest
 from gateway.apis import ADD, HI, LEGACY_ROUTE, NUMBERS, TALKS, ChatTalk, MessagesTalk, call_text
-from scripted import serving
+from scripted import TEMPLATE, Echo, serving, until
 
 from sapwood import RunError
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.messages import Tool
 from sapwood.gateway.calls import Ask, complete
-from sapwood.gateway.chat import ChatSettings
+from sapwood.gateway.chat import ChatSettings, SampledChat
 from sapwood.gateway.remote import RemoteChat
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), LEGACY_ROUTE]
@@ -149,3 +150,29 @@ async def test_a_retry_mends_a_rate_limit_and_a_malformed_call_comes_as_text():
     chat = mocked(failing(429), saying(tool_calls=[{"function": {"name": "add", "arguments": '{"a":'}}]))
     [call] = await complete(chat, Ask(HI))
     assert (call.reply, call.tool_calls, call.finish_reason, chat.lost) == ('add({"a":)', (), "stop", None)
+
+
+async def test_each_role_can_have_its_own_url(play):
+    far = play("ok")
+    client = far.openai().with_options(base_url=str(far.openai().base_url).replace("/v1", "/roles/{role}/v1"))
+    await complete(remote(client), Ask(HI, role="judge"))
+    assert [call.role for call in far.chat.calls] == ["judge"]
+
+
+@pytest.mark.parametrize(("patience", "is_lost"), [(0, True), (3600, False)])
+async def test_a_call_that_is_given_up_after_a_long_wait_is_the_endpoints_failure(play, patience, is_lost):
+    sampler = Echo()
+    far = play(chat=SampledChat(sampler, TEMPLATE, ChatSettings(0, 9)))
+    chat = RemoteChat(far.openai(), "any", ChatSettings(0, 9), patience=patience)
+    call = asyncio.create_task(complete(chat, Ask([{"role": "user", "content": "wait"}])))
+    await until(lambda: sampler.running)
+    call.cancel()
+    await asyncio.wait([call])
+    assert bool(chat.lost) == is_lost
+
+
+async def test_a_reply_that_the_endpoint_gave_up_is_not_the_policys():
+    chat = mocked(httpx2.Response(200, json={"choices": [{"finish_reason": "error"}]}))
+    with pytest.raises(Refused, match="gave up"):
+        await complete(chat, Ask(HI))
+    assert chat.lost and not chat.calls

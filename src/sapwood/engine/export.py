@@ -32,6 +32,9 @@ def write_export(settings: Model, weights: Path, folder: Path, merge: bool) -> N
             for file in weights.glob(pattern):
                 shutil.copyfile(file, folder / file.name)
     files.tokenizer.save_pretrained(folder)
+    # safetensors makes files that only their owner can read, and a server often runs as someone else.
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "tokenizer_config.json", file)
 
 
 @torch.no_grad()

@@ -1,7 +1,11 @@
 """A chat that another OpenAI-compatible endpoint answers, so that any model can be evaluated."""
 
+import asyncio
+import math
 import re
+import time
 from collections.abc import AsyncGenerator, Iterator, Mapping
+from urllib.parse import unquote
 
 import openai
 
@@ -13,6 +17,7 @@ from sapwood.gateway.exchange import Rejected, to_json
 from sapwood.gateway.parameters import Json
 from sapwood.gateway.remote_format import Completion, Usage, request_body
 
+ROLE = "{role}"
 _CHARACTERS_A_TOKEN = 4
 _OVERFLOW = re.compile(r"maximum context length|context (size|window|length)|prompt is too long", re.I)
 _FIXES = {
@@ -26,7 +31,11 @@ _FIXES = {
 class RemoteChat:
     """Answers one episode's calls. It keeps no tokens, so there is nothing to train on."""
 
-    def __init__(self, client: openai.AsyncOpenAI, model: str, settings: ChatSettings) -> None:
+    def __init__(
+        self, client: openai.AsyncOpenAI, model: str, settings: ChatSettings, *, patience: float = math.inf
+    ) -> None:
+        """A call that is given up after waiting for `patience` seconds counts as the endpoint's failure."""
+        self._patience = patience
         self.settings = settings
         self.calls: list[Call] = []
         self.lost: str | None = None
@@ -49,10 +58,15 @@ class RemoteChat:
         check_role(ask.role, self.settings)
         check_turns(self._turns, self.settings)
         self._turns += 1
+        started = time.monotonic()
         try:
             completion = await self._post(ask)
             choices = sorted(completion.choices, key=lambda choice: choice.index)
             logprobs = [it.logprobs.plain(ask.logprobs or 0) if it.logprobs else () for it in choices]
+        except asyncio.CancelledError:
+            if (waited := time.monotonic() - started) > self._patience:
+                self._lose(f"had not answered a call after {waited:.0f} s.")
+            raise
         except openai.APIStatusError as error:
             self._turns -= 1
             raise self._meaning(error) from None
@@ -60,6 +74,8 @@ class RemoteChat:
             raise self._lose(f"cannot be reached: {str(error.__cause__ or '') or error}") from None
         except ValueError:
             raise self._lose("answered with something other than a completion.") from None
+        if any(choice.finish_reason in ("error", "abort") for choice in choices):
+            raise self._lose("gave up in the middle of a reply.")
         if len(choices) != (count := ask.n * (len(ask.prompts) or 1)):
             problem = f"{self._where} gave {len(choices)} choices, not {count}."
             raise Refused(problem, "unsupported_parameter", "n")
@@ -81,6 +97,8 @@ class RemoteChat:
         if stop := [*settings.stop, *ask.stop]:
             body["stop"] = stop
         path = "/chat/completions" if is_chat else "/completions"
+        if ROLE in (base := unquote(str(self._client.base_url))):
+            path = base.replace(ROLE, ask.role).rstrip("/") + path
         return Completion.model_validate_json(await self._client.post(path, cast_to=bytes, body=body))
 
     def _meaning(self, error: openai.APIStatusError) -> Exception:

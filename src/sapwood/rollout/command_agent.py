@@ -8,6 +8,7 @@ import sys
 import tempfile
 from asyncio.subprocess import PIPE
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from sapwood.contracts.episodes import Task
@@ -29,15 +30,24 @@ def check_command(agent: Command) -> None:
     folder, program = Path(agent.folder or "."), agent.command[0]
     if not os.path.isdir(folder):  # noqa: PTH112
         raise InputError(f"there is no folder {folder}.", "agent.folder")
-    if shutil.which(folder / program if os.sep in program else program):
-        return
-    if os.path.isfile(folder / program):  # noqa: PTH113
+    if found := shutil.which(folder / program if os.sep in program else program):
+        if not _is_bare_script(Path(found)):
+            return
+        fix = "Put its interpreter first, or begin it with a line such as #!/bin/sh."
+    elif os.path.isfile(folder / program):  # noqa: PTH113
         fix = "Put its interpreter first, or make it executable and write it as a path, such as ./agent."
     elif " " in program:
         fix = "No shell reads the command: make each argument an item of the list."
     else:
         fix = f"It is not in {folder}." if os.sep in program else "It is not on the PATH."
     raise InputError(f'cannot run "{program}". {fix}', "agent.command")
+
+
+def _is_bare_script(path: Path) -> bool:
+    """A shell would run it by guessing, but the system will not."""
+    with suppress(OSError), path.open("rb") as file:
+        return not (start := file.read(256)).startswith(b"#!") and b"\0" not in start
+    return False
 
 
 async def run_command(agent: Command, task: Task, llm: LLM) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import math
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -53,7 +54,7 @@ async def on_engine(
 
 @asynccontextmanager
 async def on_endpoint(inputs: Inputs, display: Display) -> AsyncIterator[Games]:
-    """The agent still calls the gateway, so that it never sees the endpoint's key and its calls are kept."""
+    """The agent still calls the gateway, so that it may use any API and its calls are kept."""
     from openai import AsyncOpenAI
 
     from sapwood.gateway.remote import RemoteChat
@@ -69,5 +70,7 @@ async def on_endpoint(inputs: Inputs, display: Display) -> AsyncIterator[Games]:
     async with open_pool(manifest) as pool:
         await pool.ready()
         async with AsyncOpenAI(base_url=model.base_url, api_key=key) as client, gateway.serving():
-            runner = Runner(pool, gateway, partial(RemoteChat, client, model.name), manifest.rollout)
+            patience = (manifest.rollout.timeout or math.inf) / 2
+            open_chat = partial(RemoteChat, client, model.name, patience=patience)
+            runner = Runner(pool, gateway, open_chat, manifest.rollout)
             yield Games(inputs, runner, roles, display)
