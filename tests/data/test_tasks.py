@@ -4,7 +4,7 @@ import random
 import pytest
 
 from sapwood import InputError
-from sapwood.data.tasks import TaskSet, read_tasks
+from sapwood.data.tasks import read_tasks
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -17,7 +17,7 @@ def test_tasks_read_the_same_however_the_file_is_laid_out_and_saved(seed, tmp_pa
     text = rng.choice([lines, json.dumps(rows, **style)]) + rng.choice(["", "\n\n"])
     encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16"])
     (tmp_path / "it").write_bytes(text.replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(encoding))
-    assert json.dumps(read_tasks(str(tmp_path / "it"), "tasks.train").rows) == json.dumps(rows)
+    assert json.dumps(list(read_tasks(str(tmp_path / "it"), "tasks.train"))) == json.dumps(rows)
 
 
 @pytest.mark.parametrize(
@@ -42,8 +42,8 @@ def test_a_bad_file_is_named_with_its_line(content, message, tmp_path):
 
 
 def test_each_epoch_has_every_task_once_wherever_the_draws_are_cut():
-    whole = TaskSet("it", [{}] * 7).draw(0, 0, 21)
-    tasks = TaskSet("it", [{}] * 7)
+    whole = read_tasks([{}] * 7, "it").draw(0, 0, 21)
+    tasks = read_tasks([{}] * 7, "it")
     assert [index for start in range(0, 21, 3) for index in tasks.draw(0, start, 3)] == whole
     assert [sorted(whole[start : start + 7]) for start in (0, 7, 14)] == [list(range(7))] * 3
     assert whole[:7] != whole[7:14] and whole != tasks.draw(1, 0, 21)

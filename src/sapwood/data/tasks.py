@@ -2,17 +2,16 @@
 
 import hashlib
 import json
-import random
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sapwood.contracts.episodes import Task
 from sapwood.contracts.errors import InputError
-from sapwood.contracts.seeds import derive_seed
 from sapwood.contracts.text_files import read_text
+from sapwood.data.order import task_at
 
 MAX_MEGABYTES = 1024
 _SPACE = re.compile(r"[\s\ufeff]*")  # files joined end to end have byte-order marks inside
@@ -22,10 +21,18 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # files joined end to end have byte-order m
 class TaskSet:
     key: str
     """The manifest key that named these tasks."""
-    rows: Sequence[Task]
+    _rows: Sequence[Task]
     file: str | None = None
     lines: Sequence[int] = ()
-    _orders: dict[tuple[int, int], list[int]] = field(default_factory=dict, compare=False, repr=False)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Task:
+        return self._rows[index]
+
+    def __iter__(self) -> Iterator[Task]:
+        return iter(self._rows)
 
     def where(self, index: int) -> str:
         return f"{self.file} line {self.lines[index]}" if self.file else f"{self.key}[{index}]"
@@ -33,21 +40,13 @@ class TaskSet:
     def fingerprint(self) -> str:
         """Changes when the tasks do. Of a value that is not JSON, only its type counts."""
         digest = hashlib.sha256()
-        for row in self.rows:
+        for row in self:
             digest.update(json.dumps(row, skipkeys=True, default=lambda it: type(it).__name__).encode())
         return digest.hexdigest()
 
     def draw(self, seed: int, start: int, count: int) -> list[int]:
         """A stretch of the endless stream of task indices, which is shuffled anew for each epoch."""
-        drawn = []
-        for position in range(start, start + count):
-            epoch, offset = divmod(position, len(self.rows))
-            if (seed, epoch) not in self._orders:
-                shuffler = random.Random(derive_seed(seed, "tasks", epoch))
-                self._orders.clear()
-                self._orders[seed, epoch] = shuffler.sample(range(len(self.rows)), len(self.rows))
-            drawn.append(self._orders[seed, epoch][offset])
-        return drawn
+        return [task_at(position, len(self), seed) for position in range(start, start + count)]
 
 
 def read_tasks(source: str | Sequence[Task], key: str) -> TaskSet:
@@ -59,9 +58,9 @@ def read_tasks(source: str | Sequence[Task], key: str) -> TaskSet:
         tasks = TaskSet(key, [row for _, row in numbered], str(path), [line for line, _ in numbered])
     else:
         tasks = TaskSet(key, source)
-    if not tasks.rows:
+    if not tasks:
         raise InputError(f"{tasks.file or 'the list'} holds no tasks.", key)
-    for index, row in enumerate(tasks.rows):
+    for index, row in enumerate(tasks):
         if not isinstance(row, dict):
             example = '{"prompt": "..."}'
             raise InputError(

@@ -176,8 +176,10 @@ def check_turns(used: int, settings: ChatSettings) -> None:
         raise Refused(message, "max_turns_exceeded")
 
 
-def check_fits(template: ChatTemplate, messages: Sequence[Message], context: int) -> None:
-    _check_length(Bridge(template, context, "template").chat(messages, Setting()), context)
+def check_fits(
+    template: ChatTemplate, messages: Sequence[Message], context: int, tools: tuple[Tool, ...] = ()
+) -> None:
+    _check_length(Bridge(template, context, "template").chat(messages, Setting(tools)), context)
 
 
 def _check_length(prompt: Prompt, context: int) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from sapwood.contracts.episodes import Task
+from sapwood.data.shapes import prompt_of
 from sapwood.rollout.llm import LLM
 
 
@@ -11,7 +12,8 @@ def prompt_messages(prompt: Any) -> Any:
 
 
 async def send_prompt(task: Task, llm: LLM) -> str | None:
-    reply = await llm.async_openai().chat.completions.create(
-        model=llm.model, messages=prompt_messages(task["prompt"])
-    )
-    return reply.choices[0].message.content
+    prompt = prompt_of(task)
+    request: Any = {"messages": prompt.messages, **({"tools": prompt.tools} if prompt.tools else {})}
+    reply = await llm.async_openai().chat.completions.create(model=llm.model, **request)
+    content: str | None = reply.choices[0].message.content
+    return content

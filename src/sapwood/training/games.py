@@ -34,7 +34,7 @@ class Games:
         )
 
     async def for_evaluation(self, step: int) -> list[Group]:
-        settings, count = self._manifest.eval, len(self._tasks["eval"].rows)
+        settings, count = self._manifest.eval, len(self._tasks["eval"])
         temperature = (
             self._manifest.sampling.temperature if settings.temperature is None else settings.temperature
         )
@@ -58,7 +58,7 @@ class Games:
                 adapters=self._adapters,
                 history=manifest.rollout.history,
             )
-            rollout = await self._runner.play(Assignment(tasks.rows[index], index, member, split, step, chat))
+            rollout = await self._runner.play(Assignment(tasks[index], index, member, split, step, chat))
             self._display.episode_finished()
             return rollout
 

@@ -1,17 +1,17 @@
 """Everything about a run's input that can be checked before the model's weights are loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from sapwood.contracts.episodes import Split
 from sapwood.contracts.errors import InputError, Problem, Refused
-from sapwood.contracts.messages import Message
+from sapwood.data.shapes import ShapeError, prompt_of
 from sapwood.data.tasks import TaskSet, read_tasks
+from sapwood.gateway.calls import Ask
 from sapwood.gateway.chat import check_fits
-from sapwood.gateway.openai_chat import checked_messages
+from sapwood.gateway.openai_chat import parse_request
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.schema import Manifest
-from sapwood.rollout.prompt_agent import prompt_messages
 from sapwood.runs.saved_manifest import FROM_PYTHON
 from sapwood.trace.template import ChatTemplate
 from sapwood.training.roles import role_problems
@@ -21,20 +21,15 @@ from sapwood.training.roles import role_problems
 class Inputs:
     manifest: Manifest
     tasks: dict[Split, TaskSet]
-    prompts: dict[Split, list[list[Message]]]
-    """Only without an agent: what a user's own will send cannot be known beforehand."""
 
     def fingerprint(self) -> str:
         return "-".join(tasks.fingerprint()[:16] for tasks in self.tasks.values())
 
     def check_prompt_lengths(self, template: ChatTemplate, context: int) -> None:
-        for split, prompts in self.prompts.items():
-            tasks = self.tasks[split]
-            for index, messages in enumerate(prompts):
-                try:
-                    check_fits(template, messages, context)
-                except Refused as refusal:
-                    raise InputError(f"{tasks.where(index)}: {refusal}", tasks.key) from None
+        """Only without an agent: what a user's own will send cannot be known beforehand."""
+        if self.manifest.agent is None:
+            for tasks in self.tasks.values():
+                _check_prompts(tasks, lambda ask: check_fits(template, ask.messages, context, ask.tools))
 
 
 def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False) -> Inputs:
@@ -42,7 +37,6 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
     sources = {"train": manifest.tasks.train, "eval": manifest.tasks.eval}
     problems = [*_setting_problems(manifest, purpose), *role_problems(manifest, purpose)]
     tasks: dict[Split, TaskSet] = {}
-    prompts: dict[Split, list[list[Message]]] = {}
     splits: list[Split] = ["train", "eval"] if purpose == "train" else ["eval"]
     for split in splits:
         source = sources[split]
@@ -54,7 +48,7 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
             if source is not None:
                 tasks[split] = read_tasks(source, f"tasks.{split}")
                 if manifest.agent is None:
-                    prompts[split] = _prompts(tasks[split])
+                    _check_prompts(tasks[split])
         except InputError as error:
             problems += error.problems
     try:
@@ -64,7 +58,7 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
         problems += error.problems
     if problems:
         raise InputError.of(problems)
-    return Inputs(manifest, tasks, prompts)
+    return Inputs(manifest, tasks)
 
 
 def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
@@ -81,17 +75,13 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
             yield Problem(key, f"this run's {key} was given in Python. Give it again, as {key}=file.py:name.")
 
 
-def _prompts(tasks: TaskSet) -> list[list[Message]]:
-    """Raises InputError at the first task without a usable prompt."""
-    prompts = []
-    for index, task in enumerate(tasks.rows):
-        if "prompt" not in task:
-            found = ", ".join(map(str, task)) or "nothing"
-            problem = f'no "prompt" field (found: {found}). Add one, or name an agent in the manifest.'
-            raise InputError(f"{tasks.where(index)}: {problem}", tasks.key)
+def _check_prompts(tasks: TaskSet, check: Callable[[Ask], None] | None = None) -> None:
+    """Raises InputError at the first task without a usable prompt. It keeps none of them."""
+    for index, task in enumerate(tasks):
         try:
-            prompts.append(checked_messages(prompt_messages(task["prompt"])))
-        except Refused as refusal:
-            problem = f'"prompt" should be text or a list of chat messages. {refusal}'
-            raise InputError(f"{tasks.where(index)}: {problem}", tasks.key) from None
-    return prompts
+            prompt = prompt_of(task)
+            ask = parse_request({"messages": prompt.messages, "tools": prompt.tools})
+            if check:
+                check(ask)
+        except (ShapeError, Refused) as error:
+            raise InputError(f"{tasks.where(index)}: {error}", tasks.key) from None

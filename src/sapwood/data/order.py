@@ -1,0 +1,24 @@
+"""The order in which training takes tasks: a shuffle that is computed for one position at a time."""
+
+import random
+from functools import lru_cache
+
+from sapwood.contracts.seeds import derive_seed
+
+_ROUNDS = 48
+
+
+def task_at(position: int, size: int, seed: int) -> int:
+    """A swap-or-not shuffle for each epoch: a round pairs the indices up, and swaps half the pairs."""
+    epoch, index = divmod(position, size)
+    for pivot, factor, shift in _keys(seed, epoch):
+        partner = (pivot - index) % size
+        if (max(index, partner) * factor + shift) >> 63 & 1:
+            index = partner
+    return index
+
+
+@lru_cache(maxsize=4)
+def _keys(seed: int, epoch: int) -> list[tuple[int, int, int]]:
+    bits = random.Random(derive_seed(seed, "tasks", epoch)).getrandbits
+    return [(bits(64), bits(64), bits(64)) for _ in range(_ROUNDS)]
