@@ -1,11 +1,12 @@
 """`sapwood.train` and `sapwood.evaluate`, and the same for the command line."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sapwood.contracts.errors import InputError, Problem
+from sapwood.data.sources import keep
 from sapwood.manifest.loading import PROJECT_MANIFEST, RUN_MANIFEST, Source, load_manifest, manifest_file
 from sapwood.manifest.schema import Manifest, Model
 from sapwood.runs.folder import claim, numbered_folder
@@ -141,13 +142,11 @@ def _default_folder(source: Source, again: bool) -> Path:
 
 def _listed(keys: Mapping[str, Any], bare: str) -> Mapping[str, Any]:
     """Tasks may come as any iterable of rows, and without a section they are the `bare` split."""
-
-    def rows(source: Any) -> Any:
-        return (
-            list(source) if isinstance(source, Iterable) and not isinstance(source, str | Mapping) else source
-        )
-
     if (tasks := keys.get("tasks")) is None:
         return keys
     splits = tasks if isinstance(tasks, Mapping) else {bare: tasks}
-    return {**keys, "tasks": {split: rows(source) for split, source in splits.items()}}
+    # Kept at once, because a generator would be empty for the second manifest that is made of these keys.
+    once = {
+        split: keep(rows, f"tasks.{split}") for split, rows in splits.items() if isinstance(rows, Iterator)
+    }
+    return {**keys, "tasks": {**splits, **once}}

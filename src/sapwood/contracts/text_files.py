@@ -14,6 +14,10 @@ _MARKS = (
 )
 
 
+def encoding_of(start: bytes) -> str:
+    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+
+
 def read_text(path: Path, max_megabytes: int, key: str = "") -> str:
     """The file's text with plain line ends. `key` is the manifest key to name in an error."""
     try:
@@ -24,9 +28,8 @@ def read_text(path: Path, max_megabytes: int, key: str = "") -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.", key) from None
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path} line {line}: not UTF-8 text. Save the file as UTF-8.", key) from None

@@ -14,7 +14,7 @@ def anchor(settings: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
     if isinstance(agent := anchored.get("agent"), Mapping) and "folder" in agent:
         anchored["agent"] = {**agent, "folder": _file(agent["folder"], folders)}
     if isinstance(tasks := anchored.get("tasks"), Mapping):
-        anchored["tasks"] = {split: _file(source, folders) for split, source in tasks.items()}
+        anchored["tasks"] = {split: _tasks(split, source, folders) for split, source in tasks.items()}
     if isinstance(model := anchored.get("model"), Mapping):
         rules = {"name": _model, "adapter": _file, "chat_template": _file}
         anchored["model"] = {
@@ -38,6 +38,14 @@ def _file(value: Any, folders: Sequence[Path]) -> Any:
     # Unlike pathlib's, these two do not raise on an unknown user or an impossible name.
     paths = [os.path.normpath(folder / os.path.expanduser(value)) for folder in folders]  # noqa: PTH111
     return next(filter(os.path.exists, paths), paths[0])
+
+
+def _tasks(split: str, source: Any, folders: Sequence[Path]) -> Any:
+    if split == "fields":
+        return source
+    if isinstance(source, Mapping) and "dataset" in source:
+        return {**source, "dataset": _model(source["dataset"], folders)}
+    return _file(source, folders)
 
 
 def _model(name: Any, folders: Sequence[Path]) -> Any:

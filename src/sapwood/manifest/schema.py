@@ -1,6 +1,6 @@
 """Every setting of a run, with its default and its meaning."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -21,7 +21,7 @@ _NAME_IN_A_FILE = GetPydanticSchema(
     get_pydantic_json_schema=lambda *_: {"type": "string"},
 )
 Function = Annotated[str | Callable[..., Any], _NAME_IN_A_FILE]
-TaskSource = Annotated[str | list[Task], _NAME_IN_A_FILE]
+TaskSource = Annotated[str | Iterable[Task], _NAME_IN_A_FILE]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -123,16 +123,37 @@ class Grpo(Section):
     """The gradient is clipped to this norm; null does not clip."""
 
 
-class Tasks(Section):
-    train: TaskSource | None = None
-    """The training tasks: a JSONL file, or a JSON file with a list."""
-    eval: TaskSource | None = None
-    """Held-out tasks, played before and after training."""
+class Dataset(Section):
+    dataset: str = Field(min_length=1)
+    """In place of a file: a Hugging Face data set's name, or its folder."""
+    config: str | None = None
+    """Its configuration, if it has several."""
+    split: str | None = None
+    """Its split; null is `train` for training, and must be set for evaluation."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
 
-    @field_validator("train", "eval")
+
+def is_given_in_python(tasks: object) -> bool:
+    return not isinstance(tasks, str | Dataset | None)
+
+
+class Tasks(Section):
+    train: Dataset | TaskSource | None = None
+    """The training tasks: a JSONL, JSON, CSV, TSV or Parquet file, or a Hugging Face data set."""
+    eval: Dataset | TaskSource | None = None
+    """Held-out tasks, played before and after training."""
+    fields: dict[str, str | None] = {}
+    """The rows' own names for fields, as in `{prompt: question}`; null hides a field."""
+
+    @field_validator("train", "eval", mode="before")
     @classmethod
     def _check_source(cls, value: Any) -> Any:
-        if not isinstance(value, str | list | None):
+        if isinstance(value, Mapping):
+            if any(hasattr(it, "features") for it in value.values()):
+                raise ValueError(f"this data set has the splits {', '.join(map(str, value))}. Pass one.")
+            return Dataset.model_validate(value)
+        if isinstance(value, bytes) or not isinstance(value, Iterable | None):
             raise ValueError(f"expected a file name or a list of tasks, got {type(value).__name__}")
         return value
 

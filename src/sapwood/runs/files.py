@@ -11,9 +11,14 @@ from sapwood.contracts.errors import InputError
 FORMAT = 1
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | Iterable[str]) -> None:
     draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.writelines([text] if isinstance(text, str) else text)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
     flush(draft)
     draft.replace(path)
 

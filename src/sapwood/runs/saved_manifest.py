@@ -8,7 +8,7 @@ from typing import Any
 
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST, load_manifest
-from sapwood.manifest.schema import Manifest
+from sapwood.manifest.schema import Manifest, is_given_in_python
 from sapwood.manifest.strict_yaml import dump_yaml
 from sapwood.runs.files import json_lines, write_atomically
 
@@ -21,13 +21,12 @@ _FIXED = ("seed", "model.name", "model.lora", "algorithm.name", "roles", "train.
 def save_manifest(manifest: Manifest, run: Path) -> None:
     settings = _settings(manifest)
     for split in ("train", "eval"):
-        if isinstance(rows := getattr(manifest.tasks, split), list):
+        if is_given_in_python(rows := getattr(manifest.tasks, split)):
+            (run / "tasks").mkdir(exist_ok=True)
             try:
-                text = json_lines(rows)
+                write_atomically(run / "tasks" / f"{split}.jsonl", (json_lines([row]) for row in rows))
             except (TypeError, ValueError):
                 continue
-            (run / "tasks").mkdir(exist_ok=True)
-            write_atomically(run / "tasks" / f"{split}.jsonl", text)
             settings["tasks"][split] = f"tasks/{split}.jsonl"
     write_atomically(run / RUN_MANIFEST, dump_yaml(settings))
 
@@ -43,7 +42,7 @@ def check_resumable(manifest: Manifest, run: Path) -> None:
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
     given = {"agent": _name(manifest.agent), "reward": _name(manifest.reward)}
-    tasks = {split: FROM_PYTHON if isinstance(rows, list) else rows for split, rows in manifest.tasks}
+    tasks = {it: FROM_PYTHON for it in ("train", "eval") if is_given_in_python(getattr(manifest.tasks, it))}
     named = manifest.model_copy(update={**given, "tasks": manifest.tasks.model_copy(update=tasks)})
     return named.model_dump(mode="json")
 

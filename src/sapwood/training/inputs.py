@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sapwood.contracts.episodes import Split
 from sapwood.contracts.errors import InputError, Problem, Refused
 from sapwood.data.shapes import ShapeError, prompt_of
+from sapwood.data.sources import keep
 from sapwood.data.tasks import TaskSet, read_tasks
 from sapwood.gateway.calls import Ask
 from sapwood.gateway.chat import check_fits
@@ -42,11 +43,12 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
         source = sources[split]
         try:
             if source is None and split == purpose:
-                raise InputError(f"required. Name a JSONL file of tasks to {split} on.", f"tasks.{split}")
+                raise InputError(f"required. Name a file of tasks to {split} on.", f"tasks.{split}")
             if isinstance(source, str) and source.endswith(FROM_PYTHON):
                 raise InputError("this run's tasks were given in Python. Give them again.", f"tasks.{split}")
             if source is not None:
-                tasks[split] = read_tasks(source, f"tasks.{split}")
+                sources[split] = keep(source, f"tasks.{split}")  # the run folder gets a copy later
+                tasks[split] = read_tasks(sources[split], f"tasks.{split}", manifest.tasks.fields)
                 if manifest.agent is None:
                     _check_prompts(tasks[split])
         except InputError as error:
@@ -58,7 +60,7 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
         problems += error.problems
     if problems:
         raise InputError.of(problems)
-    return Inputs(manifest, tasks)
+    return Inputs(manifest.model_copy(update={"tasks": manifest.tasks.model_copy(update=sources)}), tasks)
 
 
 def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:

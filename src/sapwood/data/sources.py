@@ -1,0 +1,83 @@
+"""From whatever a manifest gives as tasks to rows that can be read by their number."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.errors import InputError
+from sapwood.data.arrow_rows import dataset_rows, is_dataset, is_saved_dataset, open_dataset, parquet_rows
+from sapwood.data.json_rows import JsonRows
+from sapwood.data.spool import Spool
+from sapwood.data.table_rows import TableRows
+from sapwood.data.text_rows import TextRows
+from sapwood.manifest.schema import Dataset, is_given_in_python
+
+MAX_GENERATED = 10_000_000
+_PACKED = {
+    b"PK\x03\x04": "a workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"\x1f\x8b": "compressed",
+    b"\x28\xb5\x2f\xfd": "compressed",
+}
+
+
+@dataclass(frozen=True)
+class Opened:
+    name: str
+    rows: Sequence[Any]
+    first_pass: Iterable[Any]
+    """The rows too. A text file is indexed as they go by."""
+    where: Callable[[int], str]
+
+
+def keep(source: Any, key: str) -> Any:
+    """The same source, but one that can be read again."""
+    if not is_given_in_python(source) or isinstance(source, Sequence):
+        return source
+    return Spool(_bounded(dataset_rows(source) if is_dataset(source) else source, key), key)
+
+
+def open_source(source: Any, key: str, columns: Collection[str]) -> Opened:
+    """`columns` are expected, and so help to find a table's header."""
+    if is_given_in_python(source):
+        rows = keep(source, key)
+        return Opened("the list" if rows is source else "what was given", rows, rows, f"{key}[{{}}]".format)
+    if isinstance(source, Dataset):
+        return _spooled(source.dataset, dataset_rows(open_dataset(source, key)), key)
+    try:
+        return _open_path(Path(source), key, columns)
+    except OSError as error:
+        raise InputError(f"cannot read {source}: {error.strerror}.", key) from None
+
+
+def _open_path(path: Path, key: str, columns: Collection[str]) -> Opened:
+    if is_saved_dataset(path):
+        return open_source(Dataset(dataset=str(path.absolute())), key, columns)
+    if path.is_dir():
+        raise InputError(f"{path} is not a file, nor a folder that save_to_disk wrote. Name a file.", key)
+    if not path.is_file():
+        hint = "" if path.suffix else " For a Hugging Face data set, write {dataset: its name}."
+        raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.{hint}", key)
+    with path.open("rb") as file:
+        mark, suffix = file.read(4), path.suffix.lower()
+    if packed := next((kind for start, kind in _PACKED.items() if mark.startswith(start)), None):
+        raise InputError(f"{path} is {packed}. Save the tasks as plain JSONL, CSV or Parquet.", key)
+    if suffix in (".parquet", ".pq"):
+        return _spooled(str(path), parquet_rows(path, key), key)
+    rows = TextRows(path, TableRows(str(path), columns) if suffix in (".csv", ".tsv") else JsonRows(), key)
+    return Opened(str(path), rows, rows.scan(), lambda index: f"{path} line {rows.lines[index]}")
+
+
+def _spooled(name: str, rows: Iterable[Any], key: str) -> Opened:
+    """Arrow decodes rows by the thousand, which would make each single row as slow as that."""
+    spool = Spool(rows, key)
+    return Opened(name, spool, spool, lambda index: f"{name} row {index + 1}")
+
+
+def _bounded(rows: Iterable[Any], key: str) -> Iterator[Any]:
+    for index, row in enumerate(rows):
+        if index == MAX_GENERATED:
+            fix = "They are all read before training: end them sooner, or write them to a file."
+            raise InputError(f"tasks from Python are limited to {MAX_GENERATED:,} rows. {fix}", key)
+        yield row

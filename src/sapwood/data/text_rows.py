@@ -1,0 +1,122 @@
+"""A text file's rows, read on demand by where they lie in it."""
+
+import hashlib
+import io
+import os
+import shutil
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TextIO
+
+from sapwood.contracts.errors import InputError, RunError
+from sapwood.contracts.text_files import encoding_of
+
+MAX_ROW = 64 << 20
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW >> 20} MB"
+
+
+class LineError(ValueError):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+class Found(NamedTuple):
+    row: Any
+    line: int
+    start: int
+    end: int
+    """Like `start`, in bytes."""
+
+
+class Format(Protocol):
+    def scan(self, text: TextIO) -> Iterator[Found]:
+        """Every row, or LineError. The text has its line ends as written."""
+
+    def parse(self, text: str) -> Any:
+        """A row again, from the stretch in which `scan` found it."""
+
+
+def size_of(text: str, line: int) -> int:
+    """The bytes that text from this line on takes in the file. Raises LineError if they are not UTF-8."""
+    try:
+        if "\0" in text:
+            raise LineError(line, "not UTF-8 text: it holds zero bytes. Save the file as UTF-8.")
+        return len(text) if text.isascii() else len(text.encode())
+    except UnicodeEncodeError as error:
+        line += line_ends(text[: error.start])
+        raise LineError(line, "not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def line_ends(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+
+
+class TextRows(Sequence[Any]):
+    """Empty until `scan` has gone through the file."""
+
+    def __init__(self, path: Path, format: Format, key: str) -> None:
+        self._path, self._format, self._key = path, format, key
+        self._starts, self._sizes, self.lines = array("Q"), array("I"), array("I")
+        self._stamp, self._digest = self._stamp_now(), self._digest_now()
+        self._file = self._as_utf8()
+        weakref.finalize(self, self._file.close)
+
+    def scan(self) -> Iterator[Any]:
+        descriptor = self._file.fileno()
+        with open(descriptor, encoding="utf-8", errors="surrogateescape", newline="", closefd=False) as text:
+            text.seek(0)
+            try:
+                for row, line, start, end in self._format.scan(text):
+                    self._starts.append(start)
+                    self._sizes.append(end - start)
+                    self.lines.append(line)
+                    yield row
+            except LineError as error:
+                raise InputError(f"{self._path} {error}", self._key) from None
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        raw = os.pread(self._file.fileno(), self._sizes[index], self._starts[index])
+        self._check_unchanged()
+        return self._format.parse(raw.decode())
+
+    def _check_unchanged(self) -> None:
+        try:
+            if (stamp := self._stamp_now()) == self._stamp:
+                return
+            if self._digest_now() == self._digest:  # it was only touched, or saved again as it was
+                self._stamp = stamp
+                return
+            event = "changed"
+        except OSError as error:
+            event = f"became unreadable ({error.strerror})"
+        raise RunError(f"{self._path} {event} during the run. Restore it and resume, or start a new run.")
+
+    def _stamp_now(self) -> tuple[int, int]:
+        status = self._path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def _digest_now(self) -> bytes:
+        with self._path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    def _as_utf8(self) -> io.BufferedIOBase:
+        file = self._path.open("rb")
+        if (encoding := encoding_of(file.peek(4))).startswith("utf-8"):
+            return file
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        writer = io.TextIOWrapper(copy, "utf-8", newline="")
+        with io.TextIOWrapper(file, encoding, newline="") as reader:
+            try:
+                shutil.copyfileobj(reader, writer)
+            except UnicodeError:
+                writer.close()
+                problem = f"{self._path} is damaged {encoding.upper()} text. Save the file as UTF-8."
+                raise InputError(problem, self._key) from None
+        writer.detach().flush()
+        return copy
