@@ -87,11 +87,11 @@ def _missing(row: Task, wanted: str, field: str) -> ShapeError:
 
 
 def _whole(row: Task) -> list[Json] | None:
-    first, *others = [messages_in(row[field], field) for field in _WHOLE if _has(row, field)] or [None]
-    if others and others != [first]:
+    found = [messages_in(row[field], field) for field in _WHOLE if _has(row, field)]
+    if found and found[0] != found[-1]:
         fix = "Set the one to leave out to null in tasks.fields."
         raise ShapeError(f'the row has both "messages" and "conversations", which differ. {fix}')
-    return first
+    return found[0] if found else None
 
 
 def _prompt(row: Task) -> list[Json] | None:

@@ -2,9 +2,9 @@
 
 import csv
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sapwood.data.text_rows import LineError
 
@@ -44,7 +44,7 @@ class _Record:
         return max(at for at, cell in enumerate(self.cells, 1) if cell.strip())
 
 
-def find_layout(lines: Sequence[str], known: Collection[str]) -> Layout:
+def find_layout(lines: Sequence[str], known: frozenset[str]) -> Layout:
     """`lines` are the file's first, and not all blank."""
     if lines[0].startswith("```"):
         raise LineError(1, "the table is inside a Markdown code fence. Remove the lines with ```.")
@@ -54,7 +54,7 @@ def find_layout(lines: Sequence[str], known: Collection[str]) -> Layout:
     for delimiter in declared[1] if declared else _DELIMITERS:
         records = _records(lines, delimiter, known)
         if records and len((header := records[at := _header_at(records)]).cells) > 1:
-            score = (header.known, _fit(records, at), header.width)
+            score = (header.known, _fit(records, at), -header.line, header.width)
             readings.append((score, delimiter, records, at))
     if not readings:
         records = _records(lines, _UNDIVIDED, known)
@@ -64,7 +64,7 @@ def find_layout(lines: Sequence[str], known: Collection[str]) -> Layout:
     header, first = records[at], records[0]
     if others and others[0][0] == score:
         problem = f"cells may be separated by {delimiter!r} or by {others[0][1]!r}."
-        raise LineError(header.line, f"{problem} Say which in a first line, such as sep={delimiter}")
+        raise LineError(header.line, f"{problem} Say which in a first line: sep= and then that character.")
     is_set_apart = header.known or header.after_blank or len(first.cells) > 1
     reads_as_prose = any(cell.startswith(" ") or len(cell.split()) > 3 for cell in header.cells)
     if at and not is_set_apart and (reads_as_prose or len(first.cells[0].split()) == 1):
@@ -76,13 +76,15 @@ def find_layout(lines: Sequence[str], known: Collection[str]) -> Layout:
     return Layout(delimiter, header.line, all(cell.startswith(" ") for cell in later_cells))
 
 
-def _records(lines: Sequence[str], delimiter: str, known: Collection[str]) -> list[_Record]:
+def _records(lines: Sequence[str], delimiter: str, known: frozenset[str]) -> list[_Record]:
     records, reader, line, blank = [], csv.reader(lines, delimiter=delimiter), 1, False
     with suppress(csv.Error):  # reading the rows will meet it again, and name the line
         for cells in reader:
             if filled := any(cell.strip() for cell in cells):
-                records.append(_Record(cells, line, blank, sum(column_name(it) in known for it in cells)))
+                records.append(_Record(cells, line, blank, len(known & set(map(column_name, cells)))))
             line, blank = reader.line_num + 1, not filled
+    if all(record.after_blank for record in records[2:]) and len(records) > 2:  # which sets nothing apart
+        return [replace(record, after_blank=False) for record in records]
     return records
 
 
@@ -106,7 +108,7 @@ def _is_header(record: _Record, above: Sequence[_Record], rival: _Record) -> boo
     is_wider = all(it.width < record.width for it in above)
     if record.known <= rival.known:
         under_titles = record.after_blank or all(it.width == 1 for it in above)
-        return record.known == rival.known and is_wider and under_titles
+        return all(it.known <= record.known for it in above) and is_wider and under_titles
     if is_wider or rival.known:
         return is_wider
     # Rows can hold such words too, so it takes more than one of them to overrule a header of the same width.
