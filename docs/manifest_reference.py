@@ -4,25 +4,46 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from sapwood.manifest.loading import subsection
-from sapwood.manifest.schema import Manifest, Section
+from sapwood.manifest.loading import subsection, variants
+from sapwood.manifest.schema import Manifest
+from sapwood.manifest.section import Section
 
 PAGE = Path(__file__).with_name("manifest.md")
 HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 
 
 def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        inner = subsection(section, name)
-        is_section = isinstance(field.default, Section)
-        default = (
-            "required" if field.is_required() else "" if is_section else f"`{json.dumps(field.default)}`"
-        )
-        yield f"| `{prefix}{name}` | {default} | {field.description} |\n"
+    """Each key once, with the algorithms that have it unless all do."""
+    kinds = variants(section)
+    for key in dict.fromkeys(key for kind in kinds for key in kind.model_fields):
+        owners = [kind for kind in kinds if key in kind.model_fields]
+        inner, meaning = subsection(owners[0], key), owners[0].meaning(key)
+        if len(kinds) > 1 and key == "name":
+            yield f"| `{prefix}name` | {default(kinds[0], key)} | One of {names(kinds)}. |\n"
+            continue
+        only = f" For {names(owners)}." if owners != kinds else ""
+        yield f"| `{prefix}{key}` | {defaults(owners, key)} | {meaning}{only} |\n"
         if inner:
-            yield from rows(inner, f"{prefix}{name}.")
-        elif each := subsection(section, name, named=True):
-            yield from rows(each, f"{prefix}{name}.NAME.")
+            yield from rows(inner, f"{prefix}{key}.")
+        elif each := subsection(owners[0], key, named=True):
+            yield from rows(each, f"{prefix}{key}.NAME.")
+
+
+def defaults(kinds: list[type[Section]], key: str) -> str:
+    usual, *others = dict.fromkeys(default(kind, key) for kind in kinds)
+    exceptions = [f"{it} for {names([kind for kind in kinds if default(kind, key) == it])}" for it in others]
+    return "; ".join([usual, *exceptions])
+
+
+def default(kind: type[Section], key: str) -> str:
+    field = kind.model_fields[key]
+    if field.is_required():
+        return "required"
+    return "" if isinstance(field.default, Section) else f"`{json.dumps(field.default)}`"
+
+
+def names(kinds: list[type[Section]]) -> str:
+    return ", ".join(f"`{kind.model_fields['name'].default}`" for kind in kinds)
 
 
 def page() -> str:

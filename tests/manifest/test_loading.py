@@ -56,7 +56,7 @@ def test_a_file_saved_on_windows_reads_like_the_clean_one(encoding, load):
     [
         ("algorithm: {grup_size: 4}", 'algorithm.grup_size: unknown key. Did you mean "group_size"?'),
         ("lr: 1", "lr: unknown key. Did you mean algorithm.lr?"),
-        ("algorithm: ppo", "algorithm.name: should be 'grpo', not 'ppo'"),
+        ("algorithm: gpro", 'algorithm.name: there is no algorithm "gpro". Did you mean "grpo"?'),
         ("train: {steps: 0}", "train.steps: should be greater than or equal to 1"),
         ("train: {steps: true}", "train.steps: true is not a value"),
         ("train: 5", "train: expected a section"),

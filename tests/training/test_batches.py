@@ -7,7 +7,7 @@ from tiny import trace_of
 
 from sapwood import RunError
 from sapwood.contracts.episodes import Failure, Rollout
-from sapwood.manifest.schema import Grpo
+from sapwood.manifest.algorithms import Grpo
 from sapwood.rollout.health import Health
 from sapwood.training import batches
 from sapwood.training.evaluation import summarise

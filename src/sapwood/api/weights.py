@@ -34,7 +34,7 @@ class Weights:
 
         manifest, sampling = self.manifest, self.manifest.sampling
         files = await compute(open_model, manifest.model)
-        engine = await start_engine(manifest, files, self.checkpoint)
+        engine = await start_engine(manifest, files, self.checkpoint, training=False)
         settings = ChatSettings(
             manifest.seed,
             sampling.max_tokens,

@@ -18,8 +18,11 @@ class Example:
     """An episode to train on. Each of its sampled tokens' losses is multiplied by `weight`."""
 
     trace: Trace
-    advantage: float = 1.0
-    weight: float = 1.0
+    advantage: float | Sequence[float] = 1.0
+    weight: float | Sequence[float] = 1.0
+    """Both are one value, or one for each sampled token."""
+    columns: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """More for the loss to read, with a value for each sampled token. Examples of one call have the same."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class LossInput:
     advantages: Tensor
     episodes: Tensor
     """Which of these episodes a token belongs to, counting from 0."""
+    columns: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,9 @@ class Team(Protocol):
 
     def trained_as(self, role: str) -> str | None:
         """The name of the role's learner, or None if the role is frozen."""
+
+    def reference(self, name: str) -> Learner:
+        """Scores under the weights that a learner began with. Only if the algorithm `needs_reference`."""
 
     async def save(self, folder: Path) -> None:
         """Writes all that a run needs to go on."""

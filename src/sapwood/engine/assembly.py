@@ -25,6 +25,9 @@ class Engine:
     """Frozen roles' adapters. Checkpoints keep them, since the folder that they came from may go."""
     adapters: Mapping[str, str | None] | None
     """The name of each role's weights, where None is the base model. With no roles listed, it is None."""
+    references: Mapping[str, BuiltinLearner]
+    companions: Mapping[str, BuiltinLearner]
+    """What else a checkpoint keeps, by its folder there: references that began from an adapter."""
 
     @property
     def learner(self) -> BuiltinLearner:
@@ -35,30 +38,41 @@ class Engine:
         name = DEFAULT_ADAPTER if self.adapters is None else self.adapters[role]
         return name if name in self.learners else None
 
+    def reference(self, name: str) -> BuiltinLearner:
+        return self.references[name]
+
     async def save(self, folder: Path) -> None:
-        for name, learner in {**self.learners, **self.frozen}.items():
+        for name, learner in {**self.learners, **self.frozen, **self.companions}.items():
             place = folder if name == DEFAULT_ADAPTER else folder / name
             place.mkdir(parents=True, exist_ok=True)
             await learner.save(place)
 
 
 async def start_engine(
-    manifest: Manifest, files: ModelFiles, checkpoint: Path | None = None, resume: bool = False
+    manifest: Manifest,
+    files: ModelFiles,
+    checkpoint: Path | None = None,
+    resume: bool = False,
+    training: bool = True,
 ) -> Engine:
     """Loads the model, and publishes its first weights, or a checkpoint's, as version 0.
 
-    `resume` also restores the checkpoint's optimizers.
+    `resume` also restores the checkpoint's optimizers. Without `training`, there are no references.
     """
     backbone, lora = await compute(Backbone, files), manifest.model.lora
 
-    async def start(name: str, weights: Path | None, *seed: str) -> BuiltinLearner:
+    async def make(name: str, weights: Path | None, *seed: str, on: Backbone = backbone) -> BuiltinLearner:
         adapter = None
-        if backbone.layers and lora:
-            new = backbone.layers.new_adapter
-            adapter = await compute(new, lora, derive_seed(manifest.seed, "adapter", *seed))
-        learner = BuiltinLearner(backbone, adapter, manifest.train.micro_batch_tokens, name)
+        if on.layers and lora:
+            adapter = await compute(on.layers.new_adapter, lora, derive_seed(manifest.seed, "adapter", *seed))
+        learner = BuiltinLearner(on, adapter, manifest.train.micro_batch_tokens, name)
         if weights:
-            await (learner.load(weights) if resume and checkpoint else compute(learner.load_weights, weights))
+            is_saved = resume and checkpoint and weights.is_relative_to(checkpoint)
+            await (learner.load(weights) if is_saved else compute(learner.load_weights, weights))
+        return learner
+
+    async def start(name: str, weights: Path | None, *seed: str) -> BuiltinLearner:
+        learner = await make(name, weights, *seed)
         await learner.publish(0)
         return learner
 
@@ -74,8 +88,18 @@ async def start_engine(
         else:
             adapters[role] = name = f"roles/{role}"
             (frozen if settings.frozen else learners)[name] = await start(name, weights, role)
+    references, companions = {}, {}
+    for name in learners if training and manifest.algorithm.needs_reference else ():
+        place, first = f"reference/{name}", _first_adapter(manifest)
+        if checkpoint and (checkpoint / place).exists():
+            first = checkpoint / place
+        elif name != DEFAULT_ADAPTER:
+            first = weights_of(manifest, None, name.removeprefix("roles/"))
+        references[name] = await make(place, first, on=backbone if lora else await compute(Backbone, files))
+        if first:
+            companions[place] = references[name]
     sampler = await compute(BuiltinSampler, backbone, manifest.sampler)
-    return Engine(sampler, learners, frozen, adapters if manifest.roles else None)
+    return Engine(sampler, learners, frozen, adapters if manifest.roles else None, references, companions)
 
 
 def weights_of(manifest: Manifest, checkpoint: Path | None, role: str) -> Path | None:

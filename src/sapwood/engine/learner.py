@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -174,11 +174,18 @@ def _loss_input(
     order = np.lexsort((np.concatenate([branch.terms for branch in batch]), numbers))
     distinct, episodes = np.unique(numbers[order], return_inverse=True)
     present = [examples[number] for number in distinct]
-    index = torch.from_numpy(episodes).to(logprobs.device)
+
+    def column(values: Iterable[float | Sequence[float]]) -> Tensor:
+        spread = [
+            np.broadcast_to(it, len(own.trace.sampled)) for it, own in zip(values, present, strict=True)
+        ]
+        return logprobs.new_tensor(np.concatenate(spread))
+
     inputs = LossInput(
         logprobs=logprobs[torch.from_numpy(order).to(logprobs.device)],
-        sampler_logprobs=logprobs.new_tensor([it for example in present for it in example.trace.logprobs]),
-        advantages=logprobs.new_tensor([example.advantage for example in present])[index],
-        episodes=index,
+        sampler_logprobs=column(example.trace.logprobs for example in present),
+        advantages=column(example.advantage for example in present),
+        episodes=torch.from_numpy(episodes).to(logprobs.device),
+        columns={name: column(it.columns[name] for it in present) for name in present[0].columns},
     )
-    return inputs, logprobs.new_tensor([example.weight for example in present])[index]
+    return inputs, column(example.weight for example in present)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -10,8 +11,10 @@ from pydantic_core import ErrorDetails
 
 from sapwood.contracts.errors import InputError, Problem, suggest
 from sapwood.contracts.text_files import read_text
+from sapwood.manifest.algorithms import ALGORITHMS, Algorithm, carried_over, kind_of
 from sapwood.manifest.paths import anchor, place_command
-from sapwood.manifest.schema import Manifest, Section
+from sapwood.manifest.schema import Manifest
+from sapwood.manifest.section import Section
 from sapwood.manifest.strict_yaml import parse_yaml
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -43,12 +46,23 @@ def load_manifest(source: Source, *overrides: Mapping[str, Any]) -> Manifest:
             raise InputError(f"{path} {found}. `sapwood init` writes a manifest to start from.")
         folder = path.absolute().parent
         settings = place_command(anchor(settings, folder), folder)
-    for override in overrides:
-        settings = _merge(settings, anchor(override, Path.cwd(), folder), Manifest)
+    settings = overridden(settings, [anchor(override, Path.cwd(), folder) for override in overrides])
     try:
         return Manifest.model_validate(place_command(settings, Path.cwd()))
     except ValidationError as error:
-        raise InputError.of(map(_explain, error.errors())) from None
+        raise InputError.of(_explain(it, settings) for it in error.errors()) from None
+
+
+def overridden(settings: Mapping[str, Any], overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Lays each override over the settings in turn."""
+
+    def over(base: Mapping[str, Any]) -> dict[str, Any]:
+        return reduce(lambda merged, override: _merge(merged, override, Manifest), overrides, dict(base))
+
+    if "algorithm" in settings:
+        kind = kind_of(over(settings)["algorithm"])
+        settings = {**settings, "algorithm": carried_over(settings["algorithm"], kind)}
+    return over(settings)
 
 
 def parse_overrides(assignments: Sequence[str]) -> list[dict[str, Any]]:
@@ -74,6 +88,11 @@ def subsection(section: type[Section] | None, key: object, *, named: bool = Fals
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
+def variants(section: type[Section]) -> list[type[Section]]:
+    """The classes that a section may be."""
+    return [*ALGORITHMS.values()] if section is Algorithm else [section]
+
+
 def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
     if section and "name" in section.model_fields:
         base, over = ({"name": value} if isinstance(value, str) else value for value in (base, over))
@@ -82,19 +101,25 @@ def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
     return {**base, **{key: _merge(base.get(key), over[key], subsection(section, key)) for key in over}}
 
 
-def _explain(error: ErrorDetails) -> Problem:
+def _explain(error: ErrorDetails, settings: Any) -> Problem:
     *parents, last = error["loc"] or ("",)
     section: type[Section] | None = Manifest
     each = None
     for key in parents:
         section, each = each or subsection(section, key), subsection(section, key, named=True)
+        settings = settings.get(key) if isinstance(settings, Mapping) else None
+        section = kind_of(settings) if section is Algorithm else section
     path, inner = ".".join(map(str, error["loc"])), each or subsection(section, last)
     if error["type"] == "extra_forbidden" and section:
+        owners = [name for name, kind in ALGORITHMS.items() if last in kind.model_fields]
+        if owners and issubclass(section, Algorithm):
+            name = section.model_fields["name"].default
+            return Problem(path, f"{name} has no such setting. It belongs to {', '.join(owners)}.")
         homes = [home for home in _homes(Manifest, str(last)) if home != path]
         hint = f"Did you mean {' or '.join(homes)}?" if homes else suggest(str(last), section.model_fields)
         return Problem(path, f"unknown key. {hint}")
     if error["type"] == "missing" and section:
-        return Problem(path, f"required. {section.model_fields[str(last)].description}")
+        return Problem(path, f"required. {section.meaning(str(last))}")
     if error["type"] == "model_type" and inner:
         return Problem(path, f"expected a section with keys such as {', '.join([*inner.model_fields][:3])}.")
     if error["type"] == "value_error":
@@ -104,7 +129,7 @@ def _explain(error: ErrorDetails) -> Problem:
 
 def _homes(section: type[Section], wanted: str) -> list[str]:
     """Everywhere that a key of this name belongs."""
-    homes = [wanted] if wanted in section.model_fields else []
+    homes = [wanted] if any(wanted in kind.model_fields for kind in variants(section)) else []
     for key in section.model_fields:
         if inner := subsection(section, key):
             homes += [f"{key}.{home}" for home in _homes(inner, wanted)]

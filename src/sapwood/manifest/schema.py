@@ -1,57 +1,15 @@
 """Every setting of a run, with its default and its meaning."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    GetPydanticSchema,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sapwood.contracts.episodes import ROLE_NAME, Task
+from sapwood.manifest.algorithms import AnyAlgorithm, Grpo
+from sapwood.manifest.section import NAME_IN_A_FILE, Function, Section
 
-# Python callers may pass the thing itself where a file gives its name. The JSON Schema is the file's.
-_NAME_IN_A_FILE = GetPydanticSchema(
-    get_pydantic_core_schema=lambda _, handler: handler(Any),
-    get_pydantic_json_schema=lambda *_: {"type": "string"},
-)
-Function = Annotated[str | Callable[..., Any], _NAME_IN_A_FILE]
-TaskSource = Annotated[str | Iterable[Task], _NAME_IN_A_FILE]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_shorthand(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) and "name" in cls.model_fields else value
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_yes_as_one(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError(f"{str(value).lower()} is not a value for this setting (null turns one off)")
-        return value
-
-    @classmethod
-    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
-        reference = handler(core_schema)
-        schema = handler.resolve_ref_schema(reference)
-        if "name" in cls.model_fields:
-            schema["type"] = ["object", "string"]
-        return reference
+TaskSource = Annotated[str | Iterable[Task], NAME_IN_A_FILE]
 
 
 class Lora(Section):
@@ -94,33 +52,6 @@ class Model(Section):
         if self.lora is None and self.adapter:
             raise ValueError("an adapter to start from needs model.lora, which is null.")
         return self
-
-
-class Grpo(Section):
-    name: Literal["grpo"] = "grpo"
-    """The algorithm."""
-    lr: float | None = Field(default=None, ge=0)
-    """The peak learning rate; null is 1e-4 for LoRA and 1e-5 for full fine-tuning."""
-    group_size: int = Field(default=8, ge=2, le=4096)
-    """Episodes played on each task and compared with each other."""
-    scale_by_std: bool = False
-    """Divide advantages by their group's standard deviation."""
-    normalize: Literal["tokens", "episodes"] = "tokens"
-    """Give each sampled token of a step the same weight, or each episode."""
-    skip_flat_groups: bool = True
-    """Do not compute groups whose rewards are all equal: their gradient is zero."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls toward zero after the warm-up."""
-    warmup_steps: int = Field(default=0, ge=0)
-    """Steps over which the learning rate rises to its peak."""
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's decay rates for its two moments."""
-    eps: float = Field(default=1e-8, gt=0)
-    """AdamW's epsilon."""
-    weight_decay: float = Field(default=0, ge=0)
-    """AdamW's weight decay."""
-    max_grad_norm: float | None = Field(default=1.0, gt=0)
-    """The gradient is clipped to this norm; null does not clip."""
 
 
 class Dataset(Section):
@@ -257,7 +188,7 @@ class Manifest(Section):
     """Fixes the order of tasks, the adapter's first weights and every sample."""
     model: Model
     """The model to train."""
-    algorithm: Grpo = Grpo()
+    algorithm: AnyAlgorithm = Grpo()
     """The objective and its optimizer."""
     tasks: Tasks
     """What the agent works on."""
@@ -277,6 +208,12 @@ class Manifest(Section):
     """The length and size of training."""
     eval: Eval = Eval()
     """How held-out tasks are played."""
+
+    @property
+    def rl(self) -> Grpo:
+        """The algorithm, where it is known to be one that plays episodes."""
+        assert isinstance(self.algorithm, Grpo)
+        return self.algorithm
 
     @field_validator("version", mode="before")
     @classmethod

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sapwood.contracts.episodes import Rollout, Trace
 from sapwood.contracts.learning import Example
-from sapwood.manifest.schema import Grpo
+from sapwood.manifest.algorithms import Grpo
 from sapwood.objectives.advantages import group_advantages
 from sapwood.training.games import Group
 from sapwood.training.roles import by_role

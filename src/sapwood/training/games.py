@@ -29,9 +29,7 @@ class Games:
         manifest = self._manifest
         count = manifest.train.tasks_per_step
         drawn = self._tasks["train"].draw(manifest.seed, (step - 1) * count, count)
-        return await self._play(
-            "train", step, drawn, manifest.algorithm.group_size, manifest.sampling.temperature
-        )
+        return await self._play("train", step, drawn, manifest.rl.group_size, manifest.sampling.temperature)
 
     async def for_evaluation(self, step: int) -> list[Group]:
         settings, count = self._manifest.eval, len(self._tasks["eval"])

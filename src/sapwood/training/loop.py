@@ -47,9 +47,9 @@ class Loop:
                 # Staleness is bounded by when a step's rollouts may start, so slow ones are never dropped.
                 while step + len(playing) <= min(step + train.max_staleness, train.steps):
                     playing.append(asyncio.create_task(self._games.for_training(step + len(playing))))
-                self._display.activity("playing", train.tasks_per_step * manifest.algorithm.group_size)
+                self._display.activity("playing", train.tasks_per_step * manifest.rl.group_size)
                 groups, failure_reward = await playing.popleft(), manifest.rollout.failure_reward
-                batch = make_batch(groups, manifest.algorithm, failure_reward, self._team.trained_as)
+                batch = make_batch(groups, manifest.rl, failure_reward, self._team.trained_as)
                 journal.log_batch(step, batch)
                 self._games.health.check(at_end=step == train.steps)
                 if batch.spares_failures:

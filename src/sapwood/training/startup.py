@@ -42,7 +42,7 @@ async def on_engine(
 
         files = await asyncio.to_thread(open_model, manifest.model)
         await asyncio.to_thread(inputs.check_prompt_lengths, files.template, files.context)
-        engine = await start_engine(manifest, files, checkpoint, resume)
+        engine = await start_engine(manifest, files, checkpoint, resume, training="train" in inputs.tasks)
         if engine.sampler.context < files.context:
             await asyncio.to_thread(inputs.check_prompt_lengths, files.template, engine.sampler.context)
         gateway = Gateway(manifest.model.name)

@@ -1,0 +1,55 @@
+"""What every section of a manifest has in common."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    GetPydanticSchema,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+# Python callers may pass the thing itself where a file gives its name. The JSON Schema is the file's.
+NAME_IN_A_FILE = GetPydanticSchema(
+    get_pydantic_core_schema=lambda _, handler: handler(Any),
+    get_pydantic_json_schema=lambda *_: {"type": "string"},
+)
+Function = Annotated[str | Callable[..., Any], NAME_IN_A_FILE]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_shorthand(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) and "name" in cls.model_fields else value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_yes_as_one(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError(f"{str(value).lower()} is not a value for this setting (null turns one off)")
+        return value
+
+    @classmethod
+    def meaning(cls, key: str) -> str:
+        """A key that a subclass only gives another default keeps its meaning."""
+        fields = (vars(kind).get("__pydantic_fields__", {}).get(key) for kind in cls.__mro__)
+        return str(next(field.description for field in fields if field and field.description))
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        reference = handler(core_schema)
+        schema = handler.resolve_ref_schema(reference)
+        if "name" in cls.model_fields:
+            schema["type"] = ["object", "string"]
+        return reference
