@@ -18,7 +18,7 @@ async def train_once(length: int) -> float:
     """Returns the gigabytes in use before the episode. All its tokens but the first are trained on."""
     from sapwood.engine.assembly import start_engine
     from sapwood.engine.loading import open_model
-    from sapwood.objectives.grpo import grpo_loss
+    from sapwood.objectives.surrogates import grpo_loss
 
     manifest = load_manifest(
         {"model": {"name": MODEL, "device": "cpu"}, "tasks": {}, "reward": "unused:unused"}

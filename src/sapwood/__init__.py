@@ -3,8 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sapwood.contracts.episodes import Call, Episode, Reward
+from sapwood.contracts.episodes import Call, Episode, Reward, Trajectory
 from sapwood.contracts.errors import InputError, Retry, RunError
+from sapwood.contracts.learning import LossInput, LossOutput
 from sapwood.rollout.llm import LLM
 
 if TYPE_CHECKING:
@@ -18,11 +19,14 @@ __all__ = [
     "Episode",
     "Evaluation",
     "InputError",
+    "LossInput",
+    "LossOutput",
     "Policy",
     "Retry",
     "Reward",
     "Run",
     "RunError",
+    "Trajectory",
     "evaluate",
     "load",
     "train",

@@ -12,7 +12,7 @@ from sapwood.contracts.episodes import Trace
 from sapwood.contracts.learning import AdamStep, Example, LossOutput
 from sapwood.contracts.sampling import Token
 from sapwood.engine import layout
-from sapwood.objectives.grpo import grpo_loss
+from sapwood.objectives.surrogates import grpo_loss
 from sapwood.trace.tree import ROOT, TokenTree
 
 

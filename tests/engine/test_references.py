@@ -8,23 +8,21 @@ from sapwood.contracts.learning import AdamStep, Example, LossOutput
 from sapwood.contracts.sampling import Token
 from sapwood.engine.assembly import start_engine
 from sapwood.engine.loading import open_model
-from sapwood.manifest.algorithms import Grpo
 from sapwood.manifest.loading import load_manifest
 
 TRACE = trace_of([1, 5, 6], [Token(id, 0.0, 0) for id in (7, 8, 9)])
 
 
 @pytest.mark.parametrize("start", ["base", "adapter", "full"])
-def test_a_reference_keeps_the_first_weights_through_training_and_a_resume(
-    start, model, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(Grpo, "needs_reference", True)
+def test_a_reference_keeps_the_first_weights_through_training_and_a_resume(start, model, tmp_path):
     settings = {"name": model, "device": "cpu", "lora": None if start == "full" else {"rank": 4, "alpha": 8}}
     if start == "adapter":
         settings["adapter"] = tmp_path / "first"
         asyncio.run(make_engine(model).save(tmp_path / "first"))
     roles = {} if start == "full" else {"other": {"adapter": "own"}}
-    manifest = load_manifest({"model": settings, "tasks": {}, "reward": "a:b", "roles": roles})
+    manifest = load_manifest(
+        {"model": settings, "tasks": {}, "reward": "a:b", "roles": roles, "algorithm": {"kl": 1}}
+    )
 
     async def check():
         engine = await start_engine(manifest, open_model(manifest.model))

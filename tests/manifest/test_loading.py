@@ -42,6 +42,26 @@ def test_overrides_reach_into_sections_that_were_given_by_name(load):
     assert (manifest.algorithm.lr, manifest.sampling.stop) == (3e-4, ["no"])
 
 
+def test_another_algorithm_keeps_only_the_settings_that_mean_the_same(load):
+    text = MINIMAL + "algorithm: {lr: 0.5, clip_high: 0.28, clip_low: 0.1, resample: 2}"
+    gspo = load(text, "algorithm.clip_low=0.001", "algorithm=gspo").algorithm
+    assert (gspo.lr, gspo.resample, gspo.clip_low, gspo.clip_high) == (0.5, 2, 0.001, 4e-4)
+    assert load(text, "algorithm.name=llm_ppo").algorithm.clip_high == 0.28
+    assert load(text, "algorithm=grpo") == load(text)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "is_valid"),
+    [
+        *[(it, True) for it in ("rloo", "{lr: 1}", "{name: distill, teacher: a}", "{loss: 'a.py:b'}")],
+        *[(it, False) for it in ("ppo", "{teacher: a}", "{name: rloo, clip_low: 0}", "{name: distill}")],
+    ],
+)
+def test_the_json_schema_knows_each_algorithms_keys(algorithm, is_valid):
+    validator = jsonschema.Draft202012Validator(Manifest.model_json_schema())
+    assert validator.is_valid(parse_yaml(f"{MINIMAL}algorithm: {algorithm}", "it")) == is_valid
+
+
 def test_the_default_learning_rate_suits_what_is_trained(load):
     assert (load(MINIMAL).algorithm.lr, load(MINIMAL, "model.lora=null").algorithm.lr) == (1e-4, 1e-5)
 
@@ -56,7 +76,12 @@ def test_a_file_saved_on_windows_reads_like_the_clean_one(encoding, load):
     [
         ("algorithm: {grup_size: 4}", 'algorithm.grup_size: unknown key. Did you mean "group_size"?'),
         ("lr: 1", "lr: unknown key. Did you mean algorithm.lr?"),
-        ("algorithm: gpro", 'algorithm.name: there is no algorithm "gpro". Did you mean "grpo"?'),
+        ("algorithm: ppo", 'algorithm.name: there is no algorithm "ppo". Did you mean "llm_ppo"?'),
+        (
+            "algorithm: {name: rloo, clip_high: 1}",
+            "algorithm.clip_high: rloo has no such setting. It belongs",
+        ),
+        ("algorithm: {name: gspo, clip_low: 2}", "algorithm.clip_low: should be less than or equal to 1"),
         ("train: {steps: 0}", "train.steps: should be greater than or equal to 1"),
         ("train: {steps: true}", "train.steps: true is not a value"),
         ("train: 5", "train: expected a section"),
@@ -71,7 +96,7 @@ def test_a_file_saved_on_windows_reads_like_the_clean_one(encoding, load):
         ("a: " + "[" * 5000, "not valid YAML"),
         ("#" * (1 << 20), "larger than the limit"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_mistake_is_named_with_its_place(extra, message, load):
     with pytest.raises(InputError) as error:

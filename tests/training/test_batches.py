@@ -8,6 +8,7 @@ from tiny import trace_of
 from sapwood import RunError
 from sapwood.contracts.episodes import Failure, Rollout
 from sapwood.manifest.algorithms import Grpo
+from sapwood.manifest.schema import Manifest
 from sapwood.rollout.health import Health
 from sapwood.training import batches
 from sapwood.training.evaluation import summarise
@@ -22,7 +23,8 @@ def rollout(outcome, tokens=2, roles=("agent",), **role_rewards):
 
 
 def make_batch(groups, algorithm, failure_reward, trained_as=lambda role: "policy"):
-    return batches.make_batch(groups, algorithm, failure_reward, trained_as)
+    settings = {"algorithm": algorithm, "rollout": {"failure_reward": failure_reward}}
+    return batches.make_batch(groups, Manifest(model="m", tasks={}, reward="a:b", **settings), trained_as)
 
 
 def test_the_policys_failure_gets_the_groups_lowest_reward_and_others_are_left_out():

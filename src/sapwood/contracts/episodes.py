@@ -1,7 +1,9 @@
 """What an episode leaves behind: its calls, its token tree and its reward."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, Literal
 
 from sapwood.contracts.messages import Message, ToolCall, assistant_message
@@ -38,6 +40,10 @@ class Trace:
     logprobs: tuple[float, ...] = ()
     versions: tuple[int, ...] = ()
     constraints: tuple[Constraint, ...] = ()
+    calls: tuple[int, ...] = ()
+    """Beside `sampled`: which of the episode's calls was the first to sample each."""
+    tops: tuple[tuple[tuple[int, float], ...], ...] = ()
+    """Beside `sampled`, if they were asked for: the sampler's likeliest ids and their log-probs."""
 
     @property
     def branches(self) -> int:
@@ -85,7 +91,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class Reward:
-    """A reward with named parts, and with values for single roles."""
+    """A reward with named parts, and with values for single roles and turns."""
 
     value: float | None = None
     """The episode's reward. Without one, the sum of the parts, or else the mean of the roles' values."""
@@ -93,6 +99,29 @@ class Reward:
     """Each is logged as `reward/<name>`."""
     roles: Mapping[str, float | None] = field(default_factory=dict)
     """A role that is not here gets the episode's reward. None leaves a role out of this episode."""
+    turns: Sequence[float] | None = None
+    """One for each of the episode's calls. Each is added to the rest, and credits no later call."""
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One role's part in a scored episode, as an advantage estimator sees it."""
+
+    calls: tuple[Call, ...]
+    turn_rewards: tuple[float, ...]
+    """One for each call."""
+    outcome: float
+    """The rest of the reward, which comes with the last call."""
+
+    @property
+    def reward(self) -> float:
+        return self.outcome + math.fsum(self.turn_rewards)
+
+    def returns(self, gamma: float = 1.0) -> list[float]:
+        """For each call, the discounted reward from there on. With no call, it is the outcome alone."""
+        *earlier, last = self.turn_rewards or (0.0,)
+        found = accumulate(earlier[::-1], lambda later, now: now + gamma * later, initial=last + self.outcome)
+        return list(found)[::-1]
 
 
 @dataclass(frozen=True)
@@ -105,7 +134,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Rollout:
-    """A finished episode. It has either a reward or a failure."""
+    """A finished episode. It has either a reward or a failure, unless the run has no reward."""
 
     task_index: int
     member: int
@@ -122,6 +151,8 @@ class Rollout:
     restarts: int = 0
     """How often the last attempt lost its worker and began again."""
     seconds: float = 0.0
+    turn_rewards: tuple[float, ...] = ()
+    """One for each call, or none. `reward` includes them all, and a role's includes its own."""
 
     @property
     def roles(self) -> set[str]:

@@ -27,7 +27,7 @@ class Example:
 
 @dataclass(frozen=True)
 class LossInput:
-    """The sampled tokens of some whole episodes. Every tensor is [tokens]."""
+    """The sampled tokens of some whole episodes. Tensors are [tokens]."""
 
     logprobs: Tensor
     sampler_logprobs: Tensor
@@ -35,6 +35,16 @@ class LossInput:
     episodes: Tensor
     """Which of these episodes a token belongs to, counting from 0."""
     columns: Mapping[str, Tensor] = field(default_factory=dict)
+    entropy: Tensor | None = None
+    """Of the distribution that each token was drawn from, if it was asked for."""
+    top_logprobs: Tensor | None = None
+    sampler_top_logprobs: Tensor | None = None
+    """These two are [tokens, k], for the traces' `tops` if they have any. The sampler's fill up with -inf."""
+
+    @property
+    def old_logprobs(self) -> Tensor:
+        """Under the weights that the step began with. Only a later update needs them as a column."""
+        return self.columns.get("old_logprobs", self.logprobs.detach())
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ class Learner(Protocol):
         """The log-probs of each trace's sampled tokens, without gradients."""
 
     async def accumulate(
-        self, examples: Sequence[Example], loss: Loss, temperature: float = 1.0
+        self, examples: Sequence[Example], loss: Loss, temperature: float = 1.0, *, entropy: bool = False
     ) -> Accumulated:
         """Adds the gradient of the weighted sum of the token losses to what is there."""
 
@@ -98,6 +108,12 @@ class Team(Protocol):
 
     def reference(self, name: str) -> Learner:
         """Scores under the weights that a learner began with. Only if the algorithm `needs_reference`."""
+
+    def critic(self, name: str) -> Learner:
+        """For PPO. In place of a token's log-prob, it gives the value of the state before that token."""
+
+    def teacher(self) -> Learner:
+        """Scores under the model that is distilled."""
 
     async def save(self, folder: Path) -> None:
         """Writes all that a run needs to go on."""

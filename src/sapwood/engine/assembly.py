@@ -9,9 +9,12 @@ from sapwood.contracts.errors import InputError, suggest
 from sapwood.contracts.sampling import DEFAULT_ADAPTER
 from sapwood.contracts.seeds import derive_seed
 from sapwood.engine.backbone import Backbone, compute
+from sapwood.engine.critic import Critic
 from sapwood.engine.learner import BuiltinLearner
 from sapwood.engine.loading import ModelFiles
 from sapwood.engine.sampler import BuiltinSampler
+from sapwood.engine.teacher import load_teacher
+from sapwood.manifest.algorithms import Ppo
 from sapwood.manifest.schema import Manifest, Role
 
 
@@ -27,7 +30,8 @@ class Engine:
     """The name of each role's weights, where None is the base model. With no roles listed, it is None."""
     references: Mapping[str, BuiltinLearner]
     companions: Mapping[str, BuiltinLearner]
-    """What else a checkpoint keeps, by its folder there: references that began from an adapter."""
+    """What else checkpoints keep, by folder: critics, and references that began from an adapter."""
+    distilled: BuiltinLearner | None
 
     @property
     def learner(self) -> BuiltinLearner:
@@ -40,6 +44,13 @@ class Engine:
 
     def reference(self, name: str) -> BuiltinLearner:
         return self.references[name]
+
+    def critic(self, name: str) -> BuiltinLearner:
+        return self.companions[f"critic/{name}"]
+
+    def teacher(self) -> BuiltinLearner:
+        assert self.distilled
+        return self.distilled
 
     async def save(self, folder: Path) -> None:
         for name, learner in {**self.learners, **self.frozen, **self.companions}.items():
@@ -54,18 +65,25 @@ async def start_engine(
     checkpoint: Path | None = None,
     resume: bool = False,
     training: bool = True,
+    teacher: ModelFiles | None = None,
 ) -> Engine:
     """Loads the model, and publishes its first weights, or a checkpoint's, as version 0.
 
-    `resume` also restores the checkpoint's optimizers. Without `training`, there are no references.
+    `resume` also restores the checkpoint's optimizers. Without `training`, no reference or critic is made.
     """
     backbone, lora = await compute(Backbone, files), manifest.model.lora
 
-    async def make(name: str, weights: Path | None, *seed: str, on: Backbone = backbone) -> BuiltinLearner:
+    async def make(
+        name: str,
+        weights: Path | None,
+        *seed: str,
+        on: Backbone = backbone,
+        kind: type[BuiltinLearner] = BuiltinLearner,
+    ) -> BuiltinLearner:
         adapter = None
         if on.layers and lora:
             adapter = await compute(on.layers.new_adapter, lora, derive_seed(manifest.seed, "adapter", *seed))
-        learner = BuiltinLearner(on, adapter, manifest.train.micro_batch_tokens, name)
+        learner = kind(on, adapter, manifest.train.micro_batch_tokens, name)
         if weights:
             is_saved = resume and checkpoint and weights.is_relative_to(checkpoint)
             await (learner.load(weights) if is_saved else compute(learner.load_weights, weights))
@@ -98,8 +116,15 @@ async def start_engine(
         references[name] = await make(place, first, on=backbone if lora else await compute(Backbone, files))
         if first:
             companions[place] = references[name]
+    for name in learners if training and isinstance(manifest.algorithm, Ppo) else ():
+        place = f"critic/{name}"
+        saved = checkpoint / place if checkpoint and resume else None
+        companions[place] = await make(place, saved, place, kind=Critic)
+    distilled = await compute(load_teacher, teacher, manifest.train.micro_batch_tokens) if teacher else None
     sampler = await compute(BuiltinSampler, backbone, manifest.sampler)
-    return Engine(sampler, learners, frozen, adapters if manifest.roles else None, references, companions)
+    return Engine(
+        sampler, learners, frozen, adapters if manifest.roles else None, references, companions, distilled
+    )
 
 
 def weights_of(manifest: Manifest, checkpoint: Path | None, role: str) -> Path | None:

@@ -1,5 +1,7 @@
 """The output head, in float32, on a few rows at a time: the logits of a whole batch never exist."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,39 +46,63 @@ class Head:
     ) -> Tensor:
         """For each i, the log-prob of targets[i] after hidden[rows[i]], among the tokens of mask numbers[i].
 
-        hidden is [T, H], the others [N].
+        hidden is [T, H] and the others are [N], but targets may be [N, K].
         """
-        count = len(masks.bits) if masks else 1
-        distinct, inverse = (rows * count + numbers).unique(return_inverse=True)
-        hidden = hidden[distinct // count].float()
-        chunks = zip(hidden.split(self.chunk_rows), (distinct % count).split(self.chunk_rows), strict=True)
-        totals = torch.cat(
-            [self._log_total(chunk, temperature, masks, its.tolist()) for chunk, its in chunks]
-        )
-        chosen = (hidden[inverse] * self.weight[targets]).sum(-1)
-        chosen = chosen if self._bias is None else chosen + self._bias[targets]
-        return self._finish(chosen) / temperature - totals[inverse]
+        totals = self._reduced(lambda logits: logits.logsumexp(-1), hidden, rows, temperature, masks, numbers)
+        several = targets.view(len(rows), -1)
+        chosen = (hidden.float()[rows, None] * self.weight[several]).sum(-1)
+        chosen = chosen if self._bias is None else chosen + self._bias[several]
+        return (self._finish(chosen) / temperature - totals[:, None]).view(targets.shape)
 
-    def _finish(self, logits: Tensor) -> Tensor:
-        logits = logits if self._scale == 1 else logits * self._scale
-        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
-
-    def _log_total(
-        self, hidden: Tensor, temperature: float, masks: Masks | None, numbers: list[int]
+    def entropies(
+        self, hidden: Tensor, rows: Tensor, temperature: float, masks: Masks, numbers: Tensor
     ) -> Tensor:
-        def log_total(hidden: Tensor) -> Tensor:
+        """For each i, the entropy of the draw after hidden[rows[i]], among the tokens of mask numbers[i]."""
+        return self._reduced(_entropy, hidden, rows, temperature, masks, numbers)
+
+    def _reduced(
+        self,
+        reduce: Callable[[Tensor], Tensor],
+        hidden: Tensor,
+        rows: Tensor,
+        temperature: float,
+        masks: Masks | None,
+        numbers: Tensor | int,
+    ) -> Tensor:
+        """[N]: a number from the logits of each row, which are computed once for each mask."""
+
+        def of_chunk(numbers: list[int], hidden: Tensor) -> Tensor:
             logits = self.logits(hidden)
             logits = logits if temperature == 1 else logits / temperature
             # Unpacked in here, so that nothing keeps it for the backward pass.
             if masks and set(numbers) != {FREE}:
                 logits = logits.masked_fill(masks.forbidden(numbers).to(logits.device), -torch.inf)
-            return logits.logsumexp(-1)
+            return reduce(logits)
 
+        count = len(masks.bits) if masks else 1
+        distinct, inverse = (rows * count + numbers).unique(return_inverse=True)
+        hidden = hidden[distinct // count].float()
+        chunks = zip(hidden.split(self.chunk_rows), (distinct % count).split(self.chunk_rows), strict=True)
+        return torch.cat([self._unkept(partial(of_chunk, its.tolist()), chunk) for chunk, its in chunks])[
+            inverse
+        ]
+
+    def _finish(self, logits: Tensor) -> Tensor:
+        logits = logits if self._scale == 1 else logits * self._scale
+        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+
+    def _unkept(self, function: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """function(hidden), without keeping its logits for the backward pass."""
         if not (hidden.requires_grad and torch.is_grad_enabled()):
-            return log_total(hidden)
+            return function(hidden)
         if self._frozen:
-            return _SlopeKept.apply(hidden, log_total)  # type: ignore[no-any-return]
-        return checkpoint(log_total, hidden, use_reentrant=False)  # type: ignore[no-any-return]
+            return _SlopeKept.apply(hidden, function)  # type: ignore[no-any-return]
+        return checkpoint(function, hidden, use_reentrant=False)  # type: ignore[no-any-return]
+
+
+def _entropy(logits: Tensor) -> Tensor:
+    logprobs = logits.log_softmax(-1)
+    return -(logprobs.exp() * logprobs.masked_fill(logprobs.isinf(), 0)).sum(-1)
 
 
 class _SlopeKept(torch.autograd.Function):

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +11,17 @@ import torch
 from torch import Tensor
 
 from sapwood.contracts.episodes import Trace
-from sapwood.contracts.learning import Accumulated, AdamStep, Example, Loss, LossInput
+from sapwood.contracts.learning import Accumulated, AdamStep, Example, Loss
 from sapwood.contracts.sampling import DEFAULT_ADAPTER
 from sapwood.engine.adapter_files import load_adapter, save_adapter
 from sapwood.engine.attention import TreePass
 from sapwood.engine.backbone import Backbone, Published, compute, whole
 from sapwood.engine.layout import Layout
 from sapwood.engine.lora import Adapter
-from sapwood.engine.masks import Masks, replay
+from sapwood.engine.masks import replay
 from sapwood.engine.optimizer import Optimizer
 from sapwood.engine.packing import Branch, Pack, branches_of, cut, pack
+from sapwood.engine.readings import Reading
 
 
 class BuiltinLearner:
@@ -38,25 +40,31 @@ class BuiltinLearner:
         self._backbone = backbone
         self._budget = micro_batch_tokens
         self._name = name
+        self._version = 0
         self._optimizer = Optimizer(self.parameters)
 
     async def score(self, traces: Sequence[Trace], temperature: float = 1.0) -> list[list[float]]:
         scores = [np.empty(len(trace.sampled)) for trace in traces]
         for batch in await compute(self._micro_batches, traces):
-            masks = await compute(self._masks, {branch.trace: traces[branch.trace] for branch in batch})
-            found = (await compute(self._scored, self._packs(batch), masks, temperature)).cpu()
+            reading = await compute(self._reading, batch, traces, temperature)
+            found = (await compute(self._scored, self._packs(batch), reading))[:, 0].cpu()
             for branch, values in zip(batch, found.split([len(it.terms) for it in batch]), strict=True):
                 scores[branch.trace][branch.terms] = values.numpy()
         return [values.tolist() for values in scores]
 
     async def accumulate(
-        self, examples: Sequence[Example], loss: Loss, temperature: float = 1.0
+        self, examples: Sequence[Example], loss: Loss, temperature: float = 1.0, *, entropy: bool = False
     ) -> Accumulated:
         sums: Counter[str] = Counter()
         total, computed = 0.0, 0
+        traces = [example.trace for example in examples]
+        top = max((len(it) for trace in traces for it in trace.tops), default=0)
         # A job for each micro-batch, so that sampling can go on between them.
-        for batch in await compute(self._micro_batches, [example.trace for example in examples]):
-            done = await compute(self._backward, batch, examples, loss, temperature)
+        for batch in await compute(self._micro_batches, traces):
+            reading = replace(
+                await compute(self._reading, batch, traces, temperature), top=top, entropy=entropy
+            )
+            done = await compute(self._backward, batch, examples, loss, reading)
             sums.update(done.metrics)
             total, computed = total + done.loss, computed + done.tokens_computed
         count = sum(len(example.trace.sampled) for example in examples)
@@ -66,6 +74,7 @@ class BuiltinLearner:
         return await compute(self._step, adam)
 
     async def publish(self, version: int) -> None:
+        self._version = version
         await compute(self._publish, version)
 
     async def save(self, folder: Path) -> None:
@@ -100,56 +109,52 @@ class BuiltinLearner:
         alone = [[branch] for branch in batch]
         return [pack(part) for part in (cut(alone, self._budget) if self._backbone.is_tree else alone)]
 
-    def _masks(self, traces: Mapping[int, Trace]) -> Masks:
-        return replay(self._backbone.files.template, traces, self._backbone.head.size)
+    def _reading(self, batch: Sequence[Branch], traces: Sequence[Trace], temperature: float) -> Reading:
+        present = {branch.trace: traces[branch.trace] for branch in batch}
+        return Reading(
+            present, replay(self._backbone.files.template, present, self._backbone.head.size), temperature
+        )
 
-    def _logprobs(self, part: Pack, masks: Masks, temperature: float) -> Tensor:
+    def _hidden(self, part: Pack) -> Tensor:
         backbone = self._backbone
         if backbone.is_tree:
             tree_pass = TreePass(Layout(part.chains, backbone.device))
-            hidden = backbone.tree_hidden(part.tokens, tree_pass, whole(self.adapter))
-        else:
-            hidden = backbone.plain_output(part.tokens, self.adapter, use_cache=False).last_hidden_state[0]
-        under = np.concatenate([masks.numbers[branch.trace][branch.terms] for branch in part.branches])
-        rows, targets, numbers = (
-            torch.from_numpy(it).to(backbone.device) for it in (part.rows, part.targets, under)
-        )
-        return backbone.head.logprobs(hidden, rows, targets, temperature, masks, numbers)
+            return backbone.tree_hidden(part.tokens, tree_pass, whole(self.adapter))
+        hidden: Tensor = backbone.plain_output(part.tokens, self.adapter, use_cache=False).last_hidden_state
+        return hidden[0]
+
+    def _read(self, part: Pack, reading: Reading) -> Tensor:
+        return reading.of(self._backbone.head, self._hidden(part), part)
 
     @torch.no_grad()
-    def _scored(self, parts: Sequence[Pack], masks: Masks, temperature: float) -> Tensor:
-        return torch.cat([self._logprobs(part, masks, temperature) for part in parts])
+    def _scored(self, parts: Sequence[Pack], reading: Reading) -> Tensor:
+        return torch.cat([self._read(part, reading) for part in parts])
 
     def _backward(
-        self, batch: Sequence[Branch], examples: Sequence[Example], loss: Loss, temperature: float
+        self, batch: Sequence[Branch], examples: Sequence[Example], loss: Loss, reading: Reading
     ) -> Accumulated:
         """Its metrics are sums over tokens."""
         parts = self._packs(batch)
-        masks = self._masks({branch.trace: examples[branch.trace].trace for branch in batch})
         is_split = len(parts) > 1
         # A loss may need all of an episode at once. If that does not fit, take the loss's slope from a
         # pass without gradients, and carry it back through one part at a time.
-        logprobs = (
-            self._scored(parts, masks, temperature).requires_grad_()
-            if is_split
-            else self._logprobs(parts[0], masks, temperature)
-        )
-        inputs, weights = _loss_input(batch, examples, logprobs)
+        read = self._scored(parts, reading).requires_grad_() if is_split else self._read(parts[0], reading)
+        inputs, weights = reading.for_loss(batch, examples, read)
         output = loss(inputs)
         total = (output.losses * weights).sum()
         total.backward()
         if is_split:
-            assert logprobs.grad is not None
-            for part, slope in zip(parts, logprobs.grad.split([len(it.rows) for it in parts]), strict=True):
-                self._logprobs(part, masks, temperature).backward(slope)
+            assert read.grad is not None
+            for part, slope in zip(parts, read.grad.split([len(it.rows) for it in parts]), strict=True):
+                self._read(part, reading).backward(slope)
         sums = {name: float(values.detach().sum()) for name, values in output.metrics.items()}
         return Accumulated(float(total.detach()), sums, sum(len(part.tokens) for part in parts))
 
     def _step(self, adam: AdamStep) -> float:
         norm = self._optimizer.step(adam)
-        if not self.adapter and math.isfinite(norm) and (before := self._backbone.published.get(self._name)):
+        if not self.adapter and math.isfinite(norm) and self._name in self._backbone.published:
             # The sampler has these very weights, so its cache is already old.
-            self._publish(before.version + 1)
+            self._publish(self._version + 1)
         return norm
 
     def _publish(self, version: int) -> None:
@@ -164,28 +169,3 @@ class BuiltinLearner:
             backbone.model.save_pretrained(folder)
             backbone.files.tokenizer.save_pretrained(folder)
         self._optimizer.save(folder)
-
-
-def _loss_input(
-    batch: Sequence[Branch], examples: Sequence[Example], logprobs: Tensor
-) -> tuple[LossInput, Tensor]:
-    """Puts log-probs that are in the order of the branches into that of the episodes, with their weights."""
-    numbers = np.concatenate([np.full(len(branch.terms), branch.trace) for branch in batch])
-    order = np.lexsort((np.concatenate([branch.terms for branch in batch]), numbers))
-    distinct, episodes = np.unique(numbers[order], return_inverse=True)
-    present = [examples[number] for number in distinct]
-
-    def column(values: Iterable[float | Sequence[float]]) -> Tensor:
-        spread = [
-            np.broadcast_to(it, len(own.trace.sampled)) for it, own in zip(values, present, strict=True)
-        ]
-        return logprobs.new_tensor(np.concatenate(spread))
-
-    inputs = LossInput(
-        logprobs=logprobs[torch.from_numpy(order).to(logprobs.device)],
-        sampler_logprobs=column(example.trace.logprobs for example in present),
-        advantages=column(example.advantage for example in present),
-        episodes=torch.from_numpy(episodes).to(logprobs.device),
-        columns={name: column(it.columns[name] for it in present) for name in present[0].columns},
-    )
-    return inputs, column(example.weight for example in present)

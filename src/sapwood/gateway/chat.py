@@ -39,6 +39,8 @@ class ChatSettings:
     history: History = "template"
     serving: bool = False
     """These settings are then only defaults, and nothing is kept for training."""
+    top_logprobs: int = 0
+    """How many of the likeliest tokens a trace keeps beside each sampled one."""
 
 
 class SampledChat:
@@ -52,7 +54,7 @@ class SampledChat:
         self._asked: Counter[int] = Counter()
 
     def traces(self) -> dict[str, Trace]:
-        return {role: capture.trace() for role, capture in self._captures.items()}
+        return {role: capture.trace(self.settings.top_logprobs) for role, capture in self._captures.items()}
 
     def count(self, ask: Ask) -> int:
         return sum(len(prompt.ids) for prompt in self._prompts(ask))
@@ -74,7 +76,9 @@ class SampledChat:
             async for index, token in tokens:
                 words = choices[index].add(token)
                 logprobs = (
-                    () if ask.logprobs is None or token.finish == "stop_id" else (self._logprob(token),)
+                    ()
+                    if ask.logprobs is None or token.finish == "stop_id"
+                    else (self._logprob(token, ask.logprobs),)
                 )
                 if words.reasoning or words.content or logprobs:
                     yield Delta(index, words.reasoning, words.content, logprobs)
@@ -110,7 +114,7 @@ class SampledChat:
             stop_strings=tuple(filter(None, (*settings.stop, *ask.stop))),
             adapter=DEFAULT_ADAPTER if settings.adapters is None else settings.adapters[ask.role],
             grammar=grammar,
-            top_logprobs=ask.logprobs or 0,
+            top_logprobs=max(ask.logprobs or 0, settings.top_logprobs),
         )
         if settings.serving:
             seed = secrets.randbits(63) if ask.seed is None else ask.seed
@@ -146,13 +150,13 @@ class SampledChat:
             reasoning_tokens=choice.reasoning_tokens,
         )
         if not self.settings.serving:
-            self._captures[role].record(prompt, choice.tokens, grammar)
+            self._captures[role].record(prompt, choice.tokens, grammar, len(self.calls))
             self.calls.append(call)
         return call
 
-    def _logprob(self, token: Token) -> Logprob:
+    def _logprob(self, token: Token, count: int) -> Logprob:
         spelling = self._template.matchers.spelling
-        top = tuple(Logprob(spelling(id), logprob) for id, logprob in token.top)
+        top = tuple(Logprob(spelling(id), logprob) for id, logprob in token.top[:count])
         return Logprob(spelling(token.id), token.logprob, top)
 
 

@@ -1,14 +1,15 @@
-"""The settings of each algorithm. To add one, add its class to `ALGORITHMS`."""
+"""The settings of each algorithm. To add one, add its class to `_KINDS`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Union
+from typing import Annotated, Any, Literal, Self, Union
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from sapwood.contracts.errors import suggest
-from sapwood.manifest.section import Section
+from sapwood.manifest.section import Function, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
 DEFAULT_ALGORITHM = "grpo"
 
 
@@ -48,24 +49,147 @@ class Algorithm(Section):
         return reference
 
 
-class Grpo(Algorithm):
-    name: Literal["grpo"] = "grpo"
+class Reinforcement(Algorithm):
+    """What every algorithm has that learns from episodes which the model plays."""
+
+    group_size: int = Field(default=8, ge=1, le=4096)
+    """Episodes played on each task."""
+    normalize: Literal["tokens", "episodes", "constant"] = "tokens"
+    """Average the loss over tokens, over episodes' means, or over episodes times `sampling.max_tokens`."""
+    epochs: int = Field(default=1, ge=1, le=100)
+    """Passes over each step's episodes."""
+    minibatches: int = Field(default=1, ge=1, le=4096)
+    """Updates in each pass, each on a share of the episodes."""
+    mask_cut_off: bool = False
+    """Leave out of the loss an episode in which a reply reached its token limit."""
+    kl: float = Field(default=0, ge=0)
+    """The weight of the KL divergence from the weights that training began with."""
+    entropy_bonus: float = Field(default=0, ge=0)
+    """The weight of a bonus for the entropy of each draw."""
+    correction: Literal["auto", "none", "truncate", "mask"] = "auto"
+    """How to weight tokens that other weights sampled; auto truncates when stale or score centering."""
+    truncate_at: float = Field(default=2.0, ge=1)
+    """The largest importance weight under `truncate`."""
+    mask_outside: tuple[Share, Annotated[float, Field(ge=1)]] = (0.5, 5.0)
+    """The importance weights that `mask` keeps."""
+    score_centering: bool = False
+    """In place of clipping, subtract from each token's score its expectation under the sampler."""
+    top_logprobs: int = Field(default=8, ge=1, le=64)
+    """How many of the sampler's likeliest tokens score centering takes that expectation over."""
+    loss: Function | None = None
+    """`file.py:name` of a function (LossInput) -> a loss for each token, in place of the algorithm's."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.kl > 0
+
+    @property
+    def needs_flat_groups(self) -> bool:
+        """Whether there is something to learn from episodes that rewards do not tell apart."""
+        return bool(self.kl or self.entropy_bonus or self.loss)
+
+    @field_validator("loss", "estimator", check_fields=False)
+    @classmethod
+    def _check_function(cls, value: Any) -> Any:
+        if not (isinstance(value, str | None) or callable(value)):
+            raise ValueError(f'expected "file.py:name" or a function, got {value!r:.60}')
+        return value
+
+    @model_validator(mode="after")
+    def _check_one_loss(self) -> Self:
+        if self.loss and self.score_centering:
+            raise ValueError("loss and score_centering both replace the algorithm's loss. Keep one.")
+        return self
+
+
+class Rewarded(Reinforcement):
+    gamma: Share = 1.0
+    """The discount of a reward for each turn that it lies ahead, or each token if GAE is over tokens."""
+
+
+class Grouped(Rewarded):
+    """Compares the episodes of a group with each other."""
+
     group_size: int = Field(default=8, ge=2, le=4096)
-    """Episodes played on each task and compared with each other."""
     scale_by_std: bool = False
     """Divide advantages by their group's standard deviation."""
-    normalize: Literal["tokens", "episodes"] = "tokens"
-    """Give each sampled token of a step the same weight, or each episode."""
     skip_flat_groups: bool = True
-    """Do not compute groups whose rewards are all equal: their gradient is zero."""
+    """Do not compute groups whose advantages are all zero, unless another term of the loss needs them."""
+    resample: int = Field(default=0, ge=0, le=100)
+    """The most rounds in a step of replacing flat groups by groups on other tasks."""
+    estimator: Function | None = None
+    """`file.py:name` of a function (a group's trajectories) -> advantages, in place of the algorithm's."""
 
 
-ALGORITHMS: Mapping[str, type[Algorithm]] = {
-    kind.model_fields["name"].default: kind
-    for kind in [
-        Grpo,
-    ]
-}
+class Clipped(Section):
+    clip_low: Share = 0.2
+    """How far below 1 the ratio to the step's first weights is clipped."""
+    clip_high: float = Field(default=0.2, ge=0)
+    """How far above 1 the ratio to the step's first weights is clipped."""
+
+
+class Grpo(Clipped, Grouped):
+    name: Literal["grpo"] = "grpo"
+
+
+class Cispo(Grouped):
+    name: Literal["cispo"] = "cispo"
+    minibatches: int = Field(default=2, ge=1, le=4096)
+    clip_high: float = Field(default=4.0, ge=0)
+    """How far above 1 the ratio to the step's first weights is clipped."""
+
+
+class Gspo(Clipped, Grouped):
+    name: Literal["gspo"] = "gspo"
+    normalize: Literal["tokens", "episodes", "constant"] = "episodes"
+    minibatches: int = Field(default=2, ge=1, le=4096)
+    clip_low: Share = 3e-4
+    clip_high: float = Field(default=4e-4, ge=0)
+
+
+class Rloo(Grouped):
+    name: Literal["rloo"] = "rloo"
+
+
+class Gigpo(Clipped, Grouped):
+    name: Literal["gigpo"] = "gigpo"
+    gamma: Share = 0.95
+    turn_weight: float = Field(default=1.0, ge=0)
+    """The weight of a turn's advantage among the turns that saw the same observation."""
+
+
+class Reinforce(Clipped, Rewarded):
+    name: Literal["llm_reinforce"] = "llm_reinforce"
+
+
+class Ppo(Clipped, Rewarded):
+    name: Literal["llm_ppo"] = "llm_ppo"
+    gae_over: Literal["turns", "tokens"] = "turns"
+    """What one action is, to the critic."""
+    gae_lambda: Share = 0.95
+    """At 0 an advantage trusts the critic's next value, and at 1 only the rewards."""
+    value_clip: float | None = Field(default=0.2, gt=0)
+    """How far a value may move from the step's first before its loss is clipped; null does not clip."""
+    critic_lr: float | None = Field(default=None, ge=0)
+    """The critic's peak learning rate; null is `lr`."""
+
+    @property
+    def needs_flat_groups(self) -> bool:
+        return True
+
+
+class Distill(Reinforcement):
+    name: Literal["distill"] = "distill"
+    teacher: str = Field(min_length=1)
+    """The model to imitate: a Hugging Face name, a model's folder, or a run."""
+
+    @property
+    def needs_flat_groups(self) -> bool:
+        return True
+
+
+_KINDS: list[type[Algorithm]] = [Grpo, Cispo, Gspo, Rloo, Gigpo, Reinforce, Ppo, Distill]
+ALGORITHMS: Mapping[str, type[Algorithm]] = {kind.model_fields["name"].default: kind for kind in _KINDS}
 
 
 class _Name(Section, extra="ignore"):
@@ -75,7 +199,8 @@ class _Name(Section, extra="ignore"):
     @classmethod
     def _check_known(cls, name: str) -> str:
         if name not in ALGORITHMS:
-            raise ValueError(f'there is no algorithm "{name:.60}". {suggest(name, ALGORITHMS)}')
+            meant = prefixed if (prefixed := f"llm_{name.lower()}") in ALGORITHMS else name
+            raise ValueError(f'there is no algorithm "{name:.60}". {suggest(meant, ALGORITHMS)}')
         return name
 
 

@@ -15,6 +15,11 @@ def anchor(settings: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
         anchored["agent"] = {**agent, "folder": _file(agent["folder"], folders)}
     if isinstance(tasks := anchored.get("tasks"), Mapping):
         anchored["tasks"] = {split: _tasks(split, source, folders) for split, source in tasks.items()}
+    if isinstance(algorithm := anchored.get("algorithm"), Mapping):
+        places = {"loss": _function, "estimator": _function, "teacher": _model}
+        anchored["algorithm"] = {
+            key: places[key](it, folders) if key in places else it for key, it in algorithm.items()
+        }
     if isinstance(model := anchored.get("model"), Mapping):
         rules = {"name": _model, "adapter": _file, "chat_template": _file}
         anchored["model"] = {

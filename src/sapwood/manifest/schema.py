@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sapwood.contracts.episodes import ROLE_NAME, Task
-from sapwood.manifest.algorithms import AnyAlgorithm, Grpo
+from sapwood.manifest.algorithms import AnyAlgorithm, Grpo, Reinforcement, Rewarded
 from sapwood.manifest.section import NAME_IN_A_FILE, Function, Section
 
 TaskSource = Annotated[str | Iterable[Task], NAME_IN_A_FILE]
@@ -155,7 +155,7 @@ class RolloutSettings(Section):
 
 class Train(Section):
     steps: int = Field(default=100, ge=1)
-    """Optimizer steps."""
+    """Steps, each of which learns from one batch."""
     tasks_per_step: int = Field(default=8, ge=1, le=100_000)
     """Tasks, and so groups, in one step."""
     max_staleness: int = Field(default=0, ge=0, le=64)
@@ -194,8 +194,8 @@ class Manifest(Section):
     """What the agent works on."""
     agent: Command | Function | None = None
     """`file.py:name` of a function (task, llm) -> result, or a program; null sends each `prompt` once."""
-    reward: Function
-    """`file.py:name` of a function (task, result) -> number, with an optional third argument, episode."""
+    reward: Function | None = Field(default=None, validate_default=True)
+    """`file.py:name` of a function (task, result[, episode]) -> number. `distill` needs none."""
     roles: dict[Annotated[str, Field(pattern=f"^{ROLE_NAME}$")], Role] = {}
     """The roles that `llm.role(name)` may name. With none listed, any name will do, on the shared adapter."""
     sampling: Sampling = Sampling()
@@ -210,9 +210,9 @@ class Manifest(Section):
     """How held-out tasks are played."""
 
     @property
-    def rl(self) -> Grpo:
+    def rl(self) -> Reinforcement:
         """The algorithm, where it is known to be one that plays episodes."""
-        assert isinstance(self.algorithm, Grpo)
+        assert isinstance(self.algorithm, Reinforcement)
         return self.algorithm
 
     @field_validator("version", mode="before")
@@ -226,6 +226,10 @@ class Manifest(Section):
         is_agent = info.field_name == "agent"
         if is_agent and isinstance(value, Mapping | Command | None):
             return None if value is None else Command.model_validate(value)
+        if value is None:
+            if not isinstance(info.data.get("algorithm"), Rewarded):
+                return None
+            raise ValueError(f"required. {cls.meaning('reward')}")
         if not (isinstance(value, str) or callable(value)):
             program = ", {command: [...]}" if is_agent else ""
             raise ValueError(f'expected "file.py:name"{program} or a function, got {value!r:.60}')

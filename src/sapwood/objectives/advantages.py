@@ -1,7 +1,28 @@
-"""From a group's rewards to its advantages."""
+"""From one role's rewards to an advantage for each of its turns."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import takewhile
 from statistics import fmean, stdev
+
+from sapwood.contracts.episodes import Call, Trajectory
+from sapwood.manifest.algorithms import Gigpo, Grouped, Rewarded, Rloo
+
+ByTurn = list[list[float]]
+"""For each episode of a group, a value for each turn. An episode without a call has one too."""
+Estimator = Callable[[Sequence[Trajectory]], ByTurn]
+Comparison = Callable[[Sequence[float]], list[float]]
+
+
+def estimate(groups: Sequence[Sequence[Trajectory]], algorithm: Rewarded) -> list[ByTurn]:
+    if not isinstance(algorithm, Grouped):
+        return standardised_returns(groups, algorithm.gamma)
+    baseline = leave_one_out if isinstance(algorithm, Rloo) else group_advantages
+    compare = partial(baseline, scale_by_std=algorithm.scale_by_std)
+    if isinstance(algorithm, Gigpo):
+        return [group_in_group(group, compare, algorithm.gamma, algorithm.turn_weight) for group in groups]
+    return [turn_by_turn(group, compare, algorithm.gamma) for group in groups]
 
 
 def group_advantages(rewards: Sequence[float], scale_by_std: bool = False) -> list[float]:
@@ -11,3 +32,49 @@ def group_advantages(rewards: Sequence[float], scale_by_std: bool = False) -> li
     mean = fmean(rewards)
     scale = stdev(rewards) + 1e-6 if scale_by_std else 1.0
     return [(reward - mean) / scale for reward in rewards]
+
+
+def leave_one_out(rewards: Sequence[float], scale_by_std: bool = False) -> list[float]:
+    """Each reward minus the mean of the others."""
+    count = len(rewards)
+    return [it * count / max(count - 1, 1) for it in group_advantages(rewards, scale_by_std)]
+
+
+def turn_by_turn(group: Sequence[Trajectory], compare: Comparison, gamma: float) -> ByTurn:
+    """Compares the returns from each episode's nth turn on. One that has ended stands in with its outcome."""
+    returns = [it.returns(gamma) for it in group]
+    longest = max(map(len, returns), default=0)
+    filled = [own + [it.outcome] * (longest - len(own)) for it, own in zip(group, returns, strict=True)]
+    turns = [compare(turn) for turn in zip(*filled, strict=True)]
+    return [[turn[place] for turn in turns[: len(own)]] for place, own in enumerate(returns)]
+
+
+def group_in_group(group: Sequence[Trajectory], compare: Comparison, gamma: float, weight: float) -> ByTurn:
+    """GiGPO: the episode's advantage, plus the turn's among the turns that saw the same observation."""
+    returns = [it.returns(gamma) for it in group]
+    found = [
+        [whole] * len(own) for whole, own in zip(compare([it.reward for it in group]), returns, strict=True)
+    ]
+    alike = defaultdict(list)
+    for place, trajectory in enumerate(group):
+        for turn, call in enumerate(trajectory.calls):
+            if call.messages:  # a plain completion does not say what in it is new
+                alike[_observation(call)].append((place, turn))
+    for turns in alike.values():
+        among = compare([returns[place][turn] for place, turn in turns])
+        for (place, turn), advantage in zip(turns, among, strict=True):
+            found[place][turn] += weight * advantage
+    return found
+
+
+def standardised_returns(groups: Sequence[Sequence[Trajectory]], gamma: float) -> list[ByTurn]:
+    """Compares every turn of the batch with every other, so a group may be one episode."""
+    returns = [[it.returns(gamma) for it in group] for group in groups]
+    found = iter(group_advantages([it for group in returns for own in group for it in own], True))
+    return [[[next(found) for _ in own] for own in group] for group in returns]
+
+
+def _observation(call: Call) -> tuple[str, ...]:
+    """What was said since the model last spoke. Tool calls' ids are no part of it."""
+    news = takewhile(lambda message: message["role"] != "assistant", reversed(call.messages))
+    return tuple(str(message.get("content")) for message in news)

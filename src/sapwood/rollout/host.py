@@ -12,7 +12,7 @@ from typing import Any
 from sapwood.contracts.errors import InputError
 from sapwood.rollout.loop_watch import LoopWatch, current_episode
 from sapwood.rollout.orders import Blocker, Done, Order, Play, Ready, Report, Score, Stop, Stopping, WhoBlocks
-from sapwood.rollout.outcomes import NotAReward, blame, for_transcript, read_reward
+from sapwood.rollout.outcomes import NotAReward, blame, for_transcript, scored
 from sapwood.rollout.signal_watch import install_signal_watch, watching_signals
 from sapwood.rollout.user_code import Function, UserCode
 
@@ -65,25 +65,30 @@ class Host:
                 result = await self._call(self._code.agent, order.task, order.llm)
                 done = Done(order.id, for_transcript(result))
                 self._results[order.id] = result
+            elif self._code.reward is None:
+                del self._results[order.id]
+                done = Done(order.id)
             else:
                 episode = [order.episode] if self._code.reward_takes_episode else []
-                value = await self._grade(order.task, self._results.pop(order.id), *episode)
-                done = Done(order.id, None, *read_reward(value))
+                value = await self._grade(
+                    self._code.reward, order.task, self._results.pop(order.id), *episode
+                )
+                done = scored(order.id, value, order.episode.calls)
         except BaseException as error:  # even sys.exit() ends only its own episode
             done = Done(order.id, failure=blame(error, order.phase))
         del self._running[order.id]
         self._report(replace(done, waited=self._watch.end(order.id)))
 
-    async def _grade(self, *arguments: Any) -> Any:
+    async def _grade(self, reward: Function, *arguments: Any) -> Any:
         """A reward that turns out to need signals is called again on the loop, a worker's main thread."""
         if not self._reward_uses_signals:
             with watching_signals() as tried:
-                value = await self._call(self._code.reward, *arguments)
+                value = await self._call(reward, *arguments)
             if not tried.is_set():
                 return value
             self._reward_uses_signals = True
         with watching_signals() as tried:
-            value = await _awaited(self._code.reward(*arguments))
+            value = await _awaited(reward(*arguments))
         if tried.is_set():
             raise NotAReward("the reward uses signals, which need the main thread of rollout.mode=process")
         return value

@@ -24,7 +24,7 @@ from sapwood.rollout.orders import Order, Report
 from sapwood.rollout.user_code import Function, load_user_code
 from sapwood.rollout.worker_main import HEADER, frame
 
-Functions = tuple[str | Function | Command | None, str | Function]
+Functions = tuple[str | Function | Command | None, str | Function | None]
 
 
 class Link(Protocol):

@@ -50,6 +50,7 @@ class Done:
     reward: float | None = None
     parts: Mapping[str, float] = field(default_factory=dict)
     role_rewards: Mapping[str, float | None] = field(default_factory=dict)
+    turn_rewards: tuple[float, ...] = ()
     failure: Failure | None = None
     waited: float = 0.0
     """Seconds for which other episodes held the event loop."""

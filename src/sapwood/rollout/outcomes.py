@@ -2,12 +2,13 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from sapwood.contracts.episodes import OWNERS, Failure, Fault, Phase, Reward
+from sapwood.contracts.episodes import OWNERS, Call, Failure, Fault, Phase, Reward
 from sapwood.contracts.errors import Retry
+from sapwood.rollout.orders import Done
 from sapwood.rollout.user_code import user_traceback
 
 MAX_RESULT_CHARACTERS = 100_000
@@ -45,9 +46,31 @@ def read_reward(value: Any) -> tuple[float, dict[str, float], dict[str, float | 
         for name, own in value.roles.items()
     }
     total, given = value.value, [own for own in roles.values() if own is not None]
-    if total is None and (parts or given):
-        total = sum(parts.values()) if parts else fmean(given)
+    if total is None and (parts or given or value.turns is not None):
+        total = fmean(given) if given and not parts else sum(parts.values())
     return _number(total, "the reward"), parts, roles
+
+
+def scored(id: int, value: Any, calls: Sequence[Call]) -> Done:
+    """A turn's reward is added to the episode's, and to that of the role whose call it was."""
+    reward, parts, roles = read_reward(value)
+    if not isinstance(value, Reward) or value.turns is None:
+        return Done(id, None, reward, parts, roles)
+    if isinstance(value.turns, str | Mapping) or not isinstance(value.turns, Iterable):
+        raise NotAReward(f"the reward's turns are {value.turns!r:.80}, not a list of numbers")
+    turns = tuple(_number(it, f"the reward's turns[{at}]") for at, it in enumerate(value.turns))
+    if len(turns) != len(calls):
+        fix = "Give one for each of episode.calls"
+        raise NotAReward(
+            f"the reward has {len(turns)} turns, but the model replied {len(calls)} times. {fix}"
+        )
+    acted = dict.fromkeys(call.role for call in calls)
+    for role in acted:
+        if (len(acted) > 1 or role in roles) and (own := roles.get(role, reward)) is not None:
+            roles[role] = own + math.fsum(
+                it for it, call in zip(turns, calls, strict=True) if call.role == role
+            )
+    return Done(id, None, reward + math.fsum(turns), parts, roles, turns)
 
 
 def for_transcript(result: Any) -> Any:

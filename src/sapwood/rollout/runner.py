@@ -84,7 +84,7 @@ class Runner:
             end_key = partial(self._gateway.dismiss, key)
             played = await worker.carry_out(Play(id, assignment.task, llm), settings.timeout, end_key)
         self._gateway.check()
-        calls = tuple(chat.calls)
+        calls, traces = tuple(chat.calls), chat.traces()
         scored = played
         if not played.failure:
             # Also after a lost call: scoring is what frees the result that the worker holds.
@@ -98,12 +98,13 @@ class Runner:
         return Rollout(
             task_index=assignment.task_index,
             member=assignment.member,
-            traces=chat.traces(),
+            traces=traces,
             calls=calls,
             result=played.result,
             reward=scored.reward,
             parts=scored.parts,
             role_rewards=scored.role_rewards,
+            turn_rewards=scored.turn_rewards,
             failure=scored.failure,
         )
 

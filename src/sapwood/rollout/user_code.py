@@ -27,22 +27,32 @@ _OUR_FRAMES = (str(Path(__file__).parent), "<frozen importlib", str(Path(importl
 @dataclass(frozen=True)
 class UserCode:
     agent: Function
-    reward: Function
+    reward: Function | None
     reward_takes_episode: bool
 
 
-def load_user_code(agent: str | Function | Command | None, reward: str | Function) -> UserCode:
+def load_user_code(agent: str | Function | Command | None, reward: str | Function | None) -> UserCode:
     if isinstance(agent, Command):
         check_command(agent)
         agent = partial(run_command, agent)
-    agent, reward = _find(agent or send_prompt, "agent"), _find(reward, "reward")
-    if not _accepts(agent, 2):
-        raise InputError(f"it must take (task, llm), but takes {inspect.signature(agent)}.", "agent")
+    agent = load_function(agent or send_prompt, "agent", "task", "llm")
+    if reward is None:
+        return UserCode(agent, None, False)
+    reward = _find(reward, "reward")
     if not (_accepts(reward, 2) or _accepts(reward, 3)):
         wanted = "(task, result) or (task, result, episode)"
         raise InputError(f"it must take {wanted}, but takes {inspect.signature(reward)}.", "reward")
     # A third parameter with a default is the user's own setting, unless its name asks for the episode.
     return UserCode(agent, reward, not _accepts(reward, 2) or _parameter_names(reward)[2:3] == ["episode"])
+
+
+def load_function(source: str | Function, key: str, *parameters: str) -> Function:
+    function = _find(source, key)
+    if not _accepts(function, len(parameters)):
+        raise InputError(
+            f"it must take ({', '.join(parameters)}), but takes {inspect.signature(function)}.", key
+        )
+    return function
 
 
 def user_traceback(error: BaseException) -> str:

@@ -42,6 +42,8 @@ def check_resumable(manifest: Manifest, run: Path) -> None:
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
     given = {"agent": _name(manifest.agent), "reward": _name(manifest.reward)}
+    own = {key: _name(value) for key, value in manifest.algorithm}
+    given["algorithm"] = manifest.algorithm.model_copy(update=own)
     tasks = {it: FROM_PYTHON for it in ("train", "eval") if is_given_in_python(getattr(manifest.tasks, it))}
     named = manifest.model_copy(update={**given, "tasks": manifest.tasks.model_copy(update=tasks)})
     return named.model_dump(mode="json")

@@ -19,6 +19,7 @@ def transcript(rollout: Rollout) -> dict[str, Any]:
         "reward": rollout.reward,
         "parts": dict(rollout.parts),
         "role_rewards": dict(rollout.role_rewards),
+        "turn_rewards": rollout.turn_rewards,
         "failure": asdict(rollout.failure) if rollout.failure else None,
         "retried": [asdict(failure) for failure in rollout.retried],
         "restarts": rollout.restarts,
@@ -51,5 +52,6 @@ def _tree(trace: Trace, grammars: Mapping[str, int]) -> dict[str, Any]:
         "sampled": trace.sampled,
         "logprobs": [round(logprob, 6) for logprob in trace.logprobs],
         "versions": trace.versions,
+        "calls": trace.calls,
         "constraints": [{**vars(it), "grammar": grammars[it.grammar]} for it in trace.constraints],
     }

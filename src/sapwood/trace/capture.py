@@ -15,7 +15,9 @@ class Capture:
         self._ends: dict[Piece, int] = {}
         self._constraints: list[Constraint] = []
 
-    def record(self, prompt: Prompt, tokens: Sequence[Token], grammar: str | None = None) -> None:
+    def record(
+        self, prompt: Prompt, tokens: Sequence[Token], grammar: str | None = None, call: int = 0
+    ) -> None:
         tree, pieces = self._tree, prompt.pieces
         known = next((count for count in range(len(pieces), 0, -1) if pieces[count - 1] in self._ends), 0)
         node = self._ends[pieces[known - 1]] if known else ROOT
@@ -23,10 +25,10 @@ class Capture:
             node = self._ends[piece] = tree.extend(node, piece.ids)
         nodes = []
         for token in tokens:
-            node = tree.add_sampled(node, token)
+            node = tree.add_sampled(node, token, call)
             nodes.append(node if tree.sampled_as(node) is token else -1)
         if grammar and max(nodes) >= 0:
             self._constraints.append(Constraint(grammar, tuple(token.id for token in tokens), tuple(nodes)))
 
-    def trace(self) -> Trace:
-        return replace(self._tree.trace(), constraints=tuple(self._constraints))
+    def trace(self, top: int = 0) -> Trace:
+        return replace(self._tree.trace(top), constraints=tuple(self._constraints))

@@ -16,6 +16,7 @@ class TokenTree:
         self._parents: list[int] = []
         self._children: dict[tuple[int, int], int] = {}
         self._sampled: dict[int, Token] = {}
+        self._calls: dict[int, int] = {}
 
     def extend(self, node: int, tokens: Iterable[int]) -> int:
         """Follows or adds the tokens below a node, and returns the last one's node."""
@@ -27,10 +28,11 @@ class TokenTree:
             node = child
         return node
 
-    def add_sampled(self, node: int, token: Token) -> int:
+    def add_sampled(self, node: int, token: Token, call: int = 0) -> int:
         """Like `extend`, for a token to train on. However often it is sampled there, it counts once."""
         child = self.extend(node, [token.id])
         self._sampled.setdefault(child, token)
+        self._calls.setdefault(child, call)
         return child
 
     def sampled_as(self, node: int) -> Token | None:
@@ -43,7 +45,8 @@ class TokenTree:
             node = self._parents[node]
         return tokens[::-1]
 
-    def trace(self) -> Trace:
+    def trace(self, top: int = 0) -> Trace:
+        """`top` is how many of the likeliest tokens to keep beside each sampled one."""
         sampled = sorted(self._sampled)
         return Trace(
             tokens=tuple(self._tokens),
@@ -51,4 +54,6 @@ class TokenTree:
             sampled=tuple(sampled),
             logprobs=tuple(self._sampled[node].logprob for node in sampled),
             versions=tuple(self._sampled[node].version for node in sampled),
+            calls=tuple(self._calls[node] for node in sampled),
+            tops=tuple(self._sampled[node].top[:top] for node in sampled) if top else (),
         )

@@ -1,44 +1,44 @@
 """From a step's played groups to the examples that each learner trains on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from sapwood.contracts.episodes import Rollout, Trace
+from sapwood.contracts.episodes import Rollout
 from sapwood.contracts.learning import Example
-from sapwood.manifest.algorithms import Grpo
-from sapwood.objectives.advantages import group_advantages
+from sapwood.manifest.algorithms import Grouped, Ppo, Reinforcement, Rewarded
+from sapwood.manifest.schema import Manifest
+from sapwood.objectives.advantages import Estimator, estimate
+from sapwood.training.credit import token_advantages, token_rewards, trajectories
 from sapwood.training.games import Group
 from sapwood.training.roles import by_role
 
-Advantages = Mapping[int, float]
-"""One role's in one group, by the episode's place. An episode that is not here is left out."""
+ALL_CUT_OFF = "every episode was cut off"
+Advantages = Mapping[int, float | list[float]]
+"""One role's in one group, by the episode's place: a number, or one for each turn if they differ."""
 
 
 @dataclass(frozen=True)
 class Batch:
     groups: Sequence[Group]
     advantages: Sequence[Mapping[str, Advantages]]
-    """For each group, those of each role that is trained."""
-    examples: Mapping[str, Sequence[Example]]
+    """For each group, those of each role that is trained. There are none where a model gives them later."""
+    minibatches: Mapping[str, Sequence[Sequence[Example]]]
     """For each learner that has something to learn."""
     learners: Mapping[str, str]
     """The learner of each role that played and is trained."""
+    skipped: str | None
+    """Why there is nothing to learn, if that is so."""
 
     @property
-    def skipped(self) -> str | None:
-        """Why there is nothing to learn, if that is so."""
-        if self.examples:
-            return None
-        if not self.learners and any(rollout.traces for group in self.groups for rollout in group):
-            return "only frozen roles called the model"
-        is_flat = any(
-            role in group[place].traces
-            for group, roles in zip(self.groups, self.advantages, strict=True)
-            for role, values in roles.items()
-            for place in values
+    def examples(self) -> dict[str, list[Example]]:
+        return {name: [it for part in parts for it in part] for name, parts in self.minibatches.items()}
+
+    @property
+    def flat_groups(self) -> int:
+        return sum(
+            bool(roles) and not any(any(it.values()) for it in roles.values()) for roles in self.advantages
         )
-        return "every group is flat" if is_flat else "no scored episode called the model"
 
     @property
     def spares_failures(self) -> bool:
@@ -52,57 +52,108 @@ class Batch:
         )
 
 
+@dataclass(frozen=True)
+class _Entry:
+    episode: tuple[int, int]
+    example: Example
+    has_signal: bool
+
+
 def make_batch(
     groups: Sequence[Group],
-    algorithm: Grpo,
-    failure_reward: float | None,
+    manifest: Manifest,
     trained_as: Callable[[str], str | None],
+    estimator: Estimator | None = None,
 ) -> Batch:
+    algorithm, acted = manifest.rl, [by_role(group) for group in groups]
     advantages: list[dict[str, Advantages]] = [{} for _ in groups]
-    counted: dict[str, list[tuple[Trace, float, bool]]] = defaultdict(list)
-    learners = {}
-    for group, found in zip(groups, advantages, strict=True):
-        for role, episodes in by_role(group).items():
-            if (learner := trained_as(role)) is None:
-                continue
-            values = found[role] = _advantages(episodes, role, algorithm, failure_reward)
-            if any(role in rollout.traces for rollout in group):
-                learners[role] = learner
-            has_signal = any(values.values())
-            counted[learner] += [
-                (trace, advantage, has_signal)
-                for place, advantage in values.items()
-                if (trace := group[place].traces.get(role)) and trace.sampled
+    entries: dict[str, list[_Entry]] = defaultdict(list)
+    learners, scored, whole = {}, 0, 0
+    for role in sorted(set().union(*acted)):
+        if (learner := trained_as(role)) is None:
+            continue
+        played = [roles.get(role, {}) for roles in acted]
+        if any(role in rollout.traces for group in played for rollout in group.values()):
+            learners[role] = learner
+        for number, (values, examples) in enumerate(_credited(played, role, manifest, estimator)):
+            if values is not None and played[number]:
+                advantages[number][role] = values
+            has_signal = bool(values and any(values.values()))
+            kept = [
+                at for at in examples if not (algorithm.mask_cut_off and _is_cut(played[number][at], role))
             ]
-    examples = {
-        learner: _examples(entries, algorithm)
-        for learner, entries in counted.items()
-        if any(advantage for _, advantage, _ in entries)
+            scored, whole = scored + len(examples), whole + len(kept)
+            if has_signal or not (isinstance(algorithm, Grouped) and algorithm.resample):
+                entries[learner] += [_Entry((number, at), examples[at], has_signal) for at in kept]
+    cut = {
+        name: list(_minibatches(own, algorithm, manifest.sampling.max_tokens))
+        for name, own in entries.items()
     }
-    return Batch(groups, advantages, examples, learners)
+    minibatches = {name: parts for name, parts in cut.items() if parts}
+    only_frozen = not learners and any(rollout.traces for group in groups for rollout in group)
+    reasons = {
+        "only frozen roles called the model": only_frozen,
+        "no scored episode called the model": not scored,
+        ALL_CUT_OFF: not whole,
+        "every group is flat": not minibatches,
+    }
+    return Batch(groups, advantages, minibatches, learners, next(filter(reasons.get, reasons), None))
 
 
-def _advantages(
-    episodes: Mapping[int, Rollout], role: str, algorithm: Grpo, failure_reward: float | None
-) -> Advantages:
-    def rewards(failed: float | None) -> dict[int, float]:
-        return {
-            at: reward for at, it in episodes.items() if (reward := it.reward_or(failed, role)) is not None
-        }
-
-    scored = rewards(min(rewards(None).values(), default=0.0) if failure_reward is None else failure_reward)
-    return dict(zip(scored, group_advantages(list(scored.values()), algorithm.scale_by_std), strict=True))
-
-
-def _examples(counted: Sequence[tuple[Trace, float, bool]], algorithm: Grpo) -> list[Example]:
-    """Flat groups stay in the denominator, so that skipping them changes the speed and nothing else."""
-    tokens = sum(len(trace.sampled) for trace, _, _ in counted)
-    return [
-        Example(
-            trace,
-            advantage,
-            1 / (tokens if algorithm.normalize == "tokens" else len(counted) * len(trace.sampled)),
-        )
-        for trace, advantage, has_signal in counted
-        if has_signal or not algorithm.skip_flat_groups
+def _credited(
+    played: Sequence[Mapping[int, Rollout]], role: str, manifest: Manifest, estimator: Estimator | None
+) -> Iterator[tuple[Advantages | None, dict[int, Example]]]:
+    """For each group, a role's advantages and its examples. An episode that has neither is left out."""
+    algorithm = manifest.rl
+    traces = [
+        {at: own for at, it in group.items() if (own := it.traces.get(role)) and own.sampled}
+        for group in played
     ]
+    if not isinstance(algorithm, Rewarded):
+        yield from ((None, {at: Example(trace) for at, trace in group.items()}) for group in traces)
+        return
+    scored = trajectories(played, role, manifest.rollout.failure_reward)
+    if isinstance(algorithm, Ppo):
+        for group, own, paths in zip(played, traces, scored, strict=True):
+            rewards = {at: token_rewards(group[at], role, paths[at]) for at in paths if at in own}
+            yield None, {at: Example(own[at], columns={"rewards": it}) for at, it in rewards.items()}
+        return
+    listed = [list(paths.values()) for paths in scored]
+    estimates = list(map(estimator, listed)) if estimator else estimate(listed, algorithm)
+    for group, own, paths, found in zip(played, traces, scored, estimates, strict=True):
+        values = {
+            at: turns if len(set(turns)) > 1 else turns[0] for at, turns in zip(paths, found, strict=True)
+        }
+        examples = {
+            at: Example(own[at], token_advantages(group[at], role, it) if isinstance(it, list) else it)
+            for at, it in values.items()
+            if at in own
+        }
+        yield values, examples
+
+
+def _is_cut(rollout: Rollout, role: str) -> bool:
+    return any(call.role == role and call.finish_reason == "length" for call in rollout.calls)
+
+
+def _minibatches(
+    entries: Sequence[_Entry], algorithm: Reinforcement, max_tokens: int
+) -> Iterator[list[Example]]:
+    """Flat groups stay in the denominator, so that skipping them changes the speed and nothing else."""
+    episodes = sorted({entry.episode for entry in entries})
+    shares = {episode: at * algorithm.minibatches // len(episodes) for at, episode in enumerate(episodes)}
+    parts = defaultdict(list)
+    for entry in sorted(entries, key=lambda entry: entry.episode):
+        parts[shares[entry.episode]].append(entry)
+    keeps_flat = algorithm.needs_flat_groups or (
+        isinstance(algorithm, Grouped) and not algorithm.skip_flat_groups
+    )
+    for part in parts.values():
+        if algorithm.needs_flat_groups or any(entry.has_signal for entry in part):
+            sizes = [len(entry.example.trace.sampled) for entry in part]
+            shared = {"tokens": sum(sizes), "constant": len(part) * max_tokens}.get(algorithm.normalize)
+            yield [
+                replace(entry.example, weight=1 / (shared or len(part) * size))
+                for entry, size in zip(part, sizes, strict=True)
+                if entry.has_signal or keeps_flat
+            ]

@@ -1,6 +1,7 @@
 """Playing groups of episodes on tasks. Training and evaluation differ only in what they do with them."""
 
 import asyncio
+import random
 from collections.abc import Mapping, Sequence
 
 from sapwood.contracts.episodes import Rollout, Split
@@ -31,6 +32,15 @@ class Games:
         drawn = self._tasks["train"].draw(manifest.seed, (step - 1) * count, count)
         return await self._play("train", step, drawn, manifest.rl.group_size, manifest.sampling.temperature)
 
+    async def more_for_training(self, step: int, played: int, count: int) -> list[Group]:
+        """Groups after a step's first `played`, on tasks drawn at random so that later steps keep theirs."""
+        manifest = self._manifest
+        chance = random.Random(derive_seed(manifest.seed, "resample", step, played))
+        drawn = chance.choices(range(len(self._tasks["train"])), k=count)
+        return await self._play(
+            "train", step, drawn, manifest.rl.group_size, manifest.sampling.temperature, played
+        )
+
     async def for_evaluation(self, step: int) -> list[Group]:
         settings, count = self._manifest.eval, len(self._tasks["eval"])
         temperature = (
@@ -40,21 +50,25 @@ class Games:
         return await self._play("eval", step, range(count), settings.samples, temperature)
 
     async def _play(
-        self, split: Split, step: int, indices: Sequence[int], size: int, temperature: float
+        self, split: Split, step: int, indices: Sequence[int], size: int, temperature: float, played: int = 0
     ) -> list[Group]:
         manifest, tasks = self._manifest, self._tasks[split]
+        top = manifest.rl.top_logprobs if split == "train" and manifest.rl.score_centering else 0
 
         async def play(place: int, member: int) -> Rollout:
             index = indices[place]
             chat = ChatSettings(
                 # Every evaluation has the same seeds, so that a change in its result is the policy's.
-                seed=derive_seed(manifest.seed, split, step if split == "train" else 0, place, index, member),
+                seed=derive_seed(
+                    manifest.seed, split, step if split == "train" else 0, played + place, index, member
+                ),
                 max_tokens=manifest.sampling.max_tokens,
                 temperature=temperature,
                 stop=tuple(manifest.sampling.stop),
                 max_turns=manifest.rollout.max_turns,
                 adapters=self._adapters,
                 history=manifest.rollout.history,
+                top_logprobs=top,
             )
             rollout = await self._runner.play(Assignment(tasks[index], index, member, split, step, chat))
             self._display.episode_finished()

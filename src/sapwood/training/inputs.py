@@ -1,7 +1,7 @@
 """Everything about a run's input that can be checked before the model's weights are loaded."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sapwood.contracts.episodes import Split
 from sapwood.contracts.errors import InputError, Problem, Refused
@@ -11,17 +11,22 @@ from sapwood.data.tasks import TaskSet, read_tasks
 from sapwood.gateway.calls import Ask
 from sapwood.gateway.chat import check_fits
 from sapwood.gateway.openai_chat import parse_request
+from sapwood.manifest.algorithms import Distill, Ppo
 from sapwood.manifest.model_name import check_model
-from sapwood.manifest.schema import Manifest
+from sapwood.manifest.schema import Manifest, Model
 from sapwood.runs.saved_manifest import FROM_PYTHON
 from sapwood.trace.template import ChatTemplate
+from sapwood.training.plugins import Plugins, load_plugins
 from sapwood.training.roles import role_problems
+from sapwood.training.teacher import find_teacher
 
 
 @dataclass(frozen=True)
 class Inputs:
     manifest: Manifest
     tasks: dict[Split, TaskSet]
+    plugins: Plugins = field(default_factory=Plugins)
+    teacher: Model | None = None
 
     def fingerprint(self) -> str:
         return "-".join(tasks.fingerprint()[:16] for tasks in self.tasks.values())
@@ -58,9 +63,18 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
             check_model(manifest.model, has_checkpoint)
     except InputError as error:
         problems += error.problems
+    plugins, teacher = Plugins(), None
+    try:
+        if purpose == "train":
+            plugins = load_plugins(manifest.algorithm)
+            if isinstance(manifest.algorithm, Distill):
+                teacher = find_teacher(manifest.algorithm.teacher, manifest.model)
+    except InputError as error:
+        problems += error.problems
     if problems:
         raise InputError.of(problems)
-    return Inputs(manifest.model_copy(update={"tasks": manifest.tasks.model_copy(update=sources)}), tasks)
+    manifest = manifest.model_copy(update={"tasks": manifest.tasks.model_copy(update=sources)})
+    return Inputs(manifest, tasks, plugins, teacher)
 
 
 def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
@@ -72,6 +86,10 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
     if purpose == "train" and manifest.model.base_url:
         fix = "Remove it to train local weights, or run `sapwood eval`."
         yield Problem("model.base_url", f"an endpoint can be evaluated, but not trained. {fix}")
+    if purpose == "train" and isinstance(manifest.algorithm, Ppo) and not manifest.model.lora:
+        yield Problem("model.lora", "llm_ppo's critic is an adapter on the frozen model. Set model.lora.")
+    if manifest.reward is None and manifest.tasks.eval is not None:
+        yield Problem("reward", "tasks.eval is played for its reward. Name one, or remove tasks.eval.")
     for key in ("agent", "reward"):
         if getattr(manifest, key) == FROM_PYTHON:
             yield Problem(key, f"this run's {key} was given in Python. Give it again, as {key}=file.py:name.")

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 async def train(inputs: Inputs, folder: RunFolder, resume: bool, display: Display) -> None:
     manifest = inputs.manifest
     if not resume:
-        _check_replaceable(manifest, folder)
+        _check_replaceable(inputs, folder)
     elif not any((folder.path / name).exists() for name in (RUN_MANIFEST, METRICS, "checkpoints")):
         log.info("There is no run in %s to resume, so it starts from the beginning.", folder.path)
         resume = False
@@ -47,7 +47,7 @@ async def train(inputs: Inputs, folder: RunFolder, resume: bool, display: Displa
         display.copy_to(folder.path / LOG)
         journal = Journal(manifest, folder, team, step)
         try:
-            await Loop(manifest, games, team, journal, display).run()
+            await Loop(manifest, games, team, journal, display, inputs.plugins).run()
         except asyncio.CancelledError:
             await uninterrupted(journal.save_checkpoint())
             folder.update(status="interrupted")
@@ -79,9 +79,18 @@ async def check_user_code(manifest: Manifest) -> None:
         await pool.ready()
 
 
-def _check_replaceable(manifest: Manifest, folder: RunFolder) -> None:
-    checkpoints = (folder.path / "checkpoints").resolve()
-    for key, path in (("model.name", manifest.model.name), ("model.adapter", manifest.model.adapter)):
+def _check_replaceable(inputs: Inputs, folder: RunFolder) -> None:
+    checkpoints, model, teacher = (
+        (folder.path / "checkpoints").resolve(),
+        inputs.manifest.model,
+        inputs.teacher,
+    )
+    taught = teacher and (teacher.adapter or teacher.name)
+    for key, path in (
+        ("model.name", model.name),
+        ("model.adapter", model.adapter),
+        ("algorithm.teacher", taught),
+    ):
         if path and Path(path).is_absolute() and Path(path).resolve().is_relative_to(checkpoints):
             raise InputError(f"overwriting {folder.path} would delete {path}. Choose another --out.", key)
 

@@ -41,6 +41,8 @@ class Journal:
 
     def log_step(self, step: int, batch: Batch, update: Update) -> Metrics:
         metrics = describe(step, batch, update, self._manifest.rollout.failure_reward)
+        if self._manifest.reward is None:  # failures would otherwise make it 0
+            metrics |= {key: None for key in metrics if key.rpartition("/")[2] == "reward"}
         self._folder.log_step(step, metrics)
         self.step, self.weights_are_ahead = step, False
         return metrics

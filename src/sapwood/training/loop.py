@@ -4,41 +4,53 @@ import asyncio
 import math
 import time
 from collections import deque
-from functools import partial
 
 from sapwood.contracts.errors import RunError
 from sapwood.contracts.learning import Accumulated, AdamStep, Team
+from sapwood.manifest.algorithms import Grouped
 from sapwood.manifest.schema import Manifest
-from sapwood.objectives.grpo import grpo_loss
 from sapwood.objectives.schedules import rate_share
 from sapwood.runs.progress import Display
-from sapwood.training.batches import Batch, make_batch
-from sapwood.training.games import Games, Group
+from sapwood.training.batches import ALL_CUT_OFF, Batch, make_batch
+from sapwood.training.games import Games
 from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal
 from sapwood.training.metrics import Update
+from sapwood.training.plugins import Plugins
+from sapwood.training.updates import Planned, Taken, plan, summed_up
 
 _FAILURES_SPARED = (
     "A failed episode got its group's lowest reward, which was also its highest, so it went unpunished. "
     "Set rollout.failure_reward to punish failures."
 )
+_NOTHING_WHOLE = (
+    "Every episode of a step had a reply that was cut off, so algorithm.mask_cut_off left nothing to learn. "
+    "Raise sampling.max_tokens."
+)
 
 
 class Loop:
     def __init__(
-        self, manifest: Manifest, games: Games, team: Team, journal: Journal, display: Display
+        self,
+        manifest: Manifest,
+        games: Games,
+        team: Team,
+        journal: Journal,
+        display: Display,
+        plugins: Plugins,
     ) -> None:
         self._manifest = manifest
         self._games = games
         self._team = team
         self._journal = journal
         self._display = display
+        self._plugins = plugins
 
     async def run(self) -> None:
         """Goes on from the journal's step to the last."""
         manifest, journal = self._manifest, self._journal
         train = manifest.train
-        playing: deque[asyncio.Task[list[Group]]] = deque()
+        playing: deque[asyncio.Task[Batch]] = deque()
         await self._publish(journal.step)
         try:
             await self._evaluate_if_due()
@@ -46,18 +58,21 @@ class Loop:
                 started = time.perf_counter()
                 # Staleness is bounded by when a step's rollouts may start, so slow ones are never dropped.
                 while step + len(playing) <= min(step + train.max_staleness, train.steps):
-                    playing.append(asyncio.create_task(self._games.for_training(step + len(playing))))
+                    playing.append(asyncio.create_task(self._play(step + len(playing))))
                 self._display.activity("playing", train.tasks_per_step * manifest.rl.group_size)
-                groups, failure_reward = await playing.popleft(), manifest.rollout.failure_reward
-                batch = make_batch(groups, manifest.rl, failure_reward, self._team.trained_as)
+                batch = await playing.popleft()
                 journal.log_batch(step, batch)
                 self._games.health.check(at_end=step == train.steps)
                 if batch.spares_failures:
                     self._games.health.mention("spared", _FAILURES_SPARED)
+                if batch.skipped == ALL_CUT_OFF:
+                    self._games.health.mention("cut off", _NOTHING_WHOLE)
                 self._display.activity("learning")
                 played = time.perf_counter()
-                gradients = await self._accumulate(batch)
-                await uninterrupted(self._apply(step, batch, gradients, started, played))
+                rounds = await plan(batch, self._team, manifest, self._plugins.loss)
+                # Until the first weight moves, the step can still be given up.
+                first = [await planned.accumulate() for updates in rounds[:1] for planned in updates]
+                await uninterrupted(self._apply(step, batch, rounds, first, started, played))
                 if step % train.checkpoint_every == 0 or step == train.steps:
                     await uninterrupted(journal.save_checkpoint())
                 await self._evaluate_if_due()
@@ -66,31 +81,46 @@ class Loop:
                 rollouts.cancel()
             await asyncio.gather(*playing, return_exceptions=True)
 
-    async def _accumulate(self, batch: Batch) -> dict[str, Accumulated]:
-        loss = partial(grpo_loss, off_policy=self._manifest.train.max_staleness > 0)
-        return {
-            name: await self._team.learners[name].accumulate(
-                examples, loss, self._manifest.sampling.temperature
+    async def _play(self, step: int) -> Batch:
+        manifest, algorithm = self._manifest, self._manifest.rl
+        rounds = algorithm.resample if isinstance(algorithm, Grouped) else 0
+        groups = await self._games.for_training(step)
+        while True:
+            batch = make_batch(groups, manifest, self._team.trained_as, self._plugins.estimator)
+            missing = manifest.train.tasks_per_step - (len(groups) - batch.flat_groups)
+            if not (rounds and missing):
+                return batch
+            groups, rounds = (
+                groups + await self._games.more_for_training(step, len(groups), missing),
+                rounds - 1,
             )
-            for name, examples in batch.examples.items()
-        }
 
     async def _apply(
-        self, step: int, batch: Batch, gradients: dict[str, Accumulated], started: float, played: float
+        self,
+        step: int,
+        batch: Batch,
+        rounds: list[list[Planned]],
+        first: list[Accumulated],
+        started: float,
+        played: float,
     ) -> None:
         """The weights and the log move together, so that a checkpoint always matches the log."""
         it = self._manifest.algorithm
-        lr = (it.lr or 0.0) * rate_share(it.schedule, step, self._manifest.train.steps, it.warmup_steps)
-        adam = AdamStep(lr, it.betas, it.eps, it.weight_decay, it.max_grad_norm)
-        norms = {}
-        for name in gradients:
-            norms[name] = await self._team.learners[name].step(adam)
-            if not math.isfinite(norms[name]):
-                fix = "Try a lower algorithm.lr, or float32."
-                raise RunError(f"The gradient of step {step} is not finite. {fix}")
-            self._journal.weights_are_ahead = True
+        share = rate_share(it.schedule, step, self._manifest.train.steps, it.warmup_steps)
+        taken = []
+        for number, updates in enumerate(rounds):
+            gradients = [await planned.accumulate() for planned in updates] if number else first
+            for planned, gradient in zip(updates, gradients, strict=True):
+                adam = AdamStep(planned.lr * share, it.betas, it.eps, it.weight_decay, it.max_grad_norm)
+                if not math.isfinite(norm := await planned.learner.step(adam)):
+                    fix = "Try a lower algorithm.lr, or float32."
+                    raise RunError(f"The gradient of step {step} is not finite. {fix}")
+                self._journal.weights_are_ahead = True
+                taken.append(Taken(planned, gradient, norm))
         await self._publish(step)
-        update = Update(gradients, norms, lr, played - started, time.perf_counter() - played)
+        update = Update(
+            *summed_up(taken), (it.lr or 0.0) * share, played - started, time.perf_counter() - played
+        )
         self._display.step_finished(
             step, self._manifest.train.steps, self._journal.log_step(step, batch, update)
         )

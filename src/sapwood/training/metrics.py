@@ -38,7 +38,7 @@ def describe(step: int, batch: Batch, update: Update, failure_reward: float | No
         **{f"failed/{fault}": faults.count(fault) for fault in ("policy", "plumbing", "grader")},
         "retries": sum(len(rollout.retried) for rollout in rollouts),
         "restarts": sum(rollout.restarts for rollout in rollouts),
-        "flat_groups": sum(not any(roles.values()) for roles in signals),
+        "flat_groups": batch.flat_groups,
         "cut_off_replies": sum(call.finish_reason == "length" for it in rollouts for call in it.calls),
         "branches": sum(max(trace.branches - 1, 0) for trace in traces),
         "staleness": max((step - 1 - min(trace.versions) for trace in trained if trace.versions), default=0),

@@ -39,10 +39,14 @@ async def on_engine(
         await importing
         from sapwood.engine.assembly import start_engine
         from sapwood.engine.loading import open_model
+        from sapwood.engine.teacher import open_teacher
 
         files = await asyncio.to_thread(open_model, manifest.model)
         await asyncio.to_thread(inputs.check_prompt_lengths, files.template, files.context)
-        engine = await start_engine(manifest, files, checkpoint, resume, training="train" in inputs.tasks)
+        teacher = await asyncio.to_thread(open_teacher, inputs.teacher, files) if inputs.teacher else None
+        engine = await start_engine(
+            manifest, files, checkpoint, resume, training="train" in inputs.tasks, teacher=teacher
+        )
         if engine.sampler.context < files.context:
             await asyncio.to_thread(inputs.check_prompt_lengths, files.template, engine.sampler.context)
         gateway = Gateway(manifest.model.name)

@@ -1,0 +1,47 @@
+"""PPO's critic: an adapter of its own and a value head, on the policy's base model."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from sapwood.engine.backbone import Backbone
+from sapwood.engine.learner import BuiltinLearner
+from sapwood.engine.lora import Adapter
+from sapwood.engine.optimizer import Optimizer
+from sapwood.engine.packing import Pack
+from sapwood.engine.readings import Reading
+
+FILE = "value_head.safetensors"
+
+
+class Critic(BuiltinLearner):
+    """In place of a token's log-prob, it reads the value of the state before that token."""
+
+    def __init__(
+        self, backbone: Backbone, adapter: Adapter | None, micro_batch_tokens: int, name: str
+    ) -> None:
+        super().__init__(backbone, adapter, micro_batch_tokens, name)
+        sizes = {"value_head.weight": backbone.head.weight.shape[1], "value_head.bias": 1}
+        self._head = {
+            key: torch.zeros(size, device=backbone.device, requires_grad=True) for key, size in sizes.items()
+        }
+        self.parameters |= self._head
+        self._optimizer = Optimizer(self.parameters)
+
+    @torch.no_grad()
+    def load_weights(self, folder: Path) -> None:
+        super().load_weights(folder)
+        for key, saved in load_file(folder / FILE).items():
+            self._head[key].copy_(saved)
+
+    def _read(self, part: Pack, reading: Reading) -> Tensor:
+        weight, bias = self._head.values()
+        return (
+            self._hidden(part)[torch.from_numpy(part.rows).to(weight.device)].float() @ weight[:, None] + bias
+        )
+
+    def _save(self, folder: Path) -> None:
+        super()._save(folder)
+        save_file({key: tensor.detach().cpu() for key, tensor in self._head.items()}, folder / FILE)

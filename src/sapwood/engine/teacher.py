@@ -1,0 +1,40 @@
+"""The model that is distilled: checking that it reads the student's tokens, and loading it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from sapwood.contracts.errors import InputError
+from sapwood.engine.backbone import Backbone
+from sapwood.engine.learner import BuiltinLearner
+from sapwood.engine.loading import ModelFiles, open_model
+from sapwood.manifest.schema import Model
+
+_KEY = "algorithm.teacher"
+
+
+def open_teacher(settings: Model, student: ModelFiles) -> ModelFiles:
+    """Loads no weights."""
+    try:
+        files = open_model(settings)
+    except InputError as error:
+        raise InputError(error.problems[0].message, _KEY) from None
+    ours, theirs = student.tokenizer.get_vocab(), files.tokenizer.get_vocab()
+    if differing := sorted((id, token) for token, id in ours.items() if theirs.get(token) != id):
+        id, token = differing[0]
+        cause = f"{len(differing)} tokens differ, such as {token!r} (id {id} here, {theirs.get(token)} there)"
+        fix = "Choose a teacher from the student's family."
+        raise InputError(f"{settings.name} has another tokenizer than the student: {cause}. {fix}", _KEY)
+    if files.context < student.context:
+        fix = f"Set model.context to {files.context} or less."
+        raise InputError(f"{settings.name} reads fewer tokens than the student may write. {fix}", _KEY)
+    # Grammars must allow the teacher just the tokens that they allowed the student.
+    return replace(files, template=student.template)
+
+
+def load_teacher(files: ModelFiles, micro_batch_tokens: int) -> BuiltinLearner:
+    backbone, settings = Backbone(files), files.settings
+    assert backbone.layers and settings.lora
+    teacher = BuiltinLearner(backbone, backbone.layers.new_adapter(settings.lora, seed=0), micro_batch_tokens)
+    if settings.adapter:
+        teacher.load_weights(Path(settings.adapter))
+    return teacher

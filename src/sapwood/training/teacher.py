@@ -1,0 +1,35 @@
+"""From the name of a teacher to the settings that load it."""
+
+from pathlib import Path
+
+from sapwood.contracts.errors import InputError
+from sapwood.manifest.loading import RUN_MANIFEST, load_manifest
+from sapwood.manifest.model_name import check_model
+from sapwood.manifest.schema import Lora, Model
+from sapwood.runs.results import Run, is_run
+
+# The engine freezes and packs a model's weights only under an adapter. An untrained one changes nothing.
+_IDLE = Lora(rank=1)
+
+
+def find_teacher(name: str, student: Model) -> Model:
+    """It goes on the student's device. Loads no torch."""
+    try:
+        model = _trained(Run(Path(name))) if is_run(name) else Model(name=name, lora=_IDLE)
+        check_model(model, has_checkpoint=False)
+    except InputError as error:
+        raise InputError(error.problems[0].message, "algorithm.teacher") from None
+    return model.model_copy(update={"device": student.device, "dtype": student.dtype})
+
+
+def _trained(run: Run) -> Model:
+    manifest, checkpoint = load_manifest(run.path / RUN_MANIFEST), run.checkpoint
+    if checkpoint is None:
+        raise InputError(f"{run.path} has no checkpoint yet.")
+    if any(role.adapter == "own" and not role.frozen for role in manifest.roles.values()):
+        fix = "Name what `sapwood export --merge --role` writes for one of them."
+        raise InputError(f"the roles of {run.path} have different weights. {fix}")
+    weights = (
+        {"adapter": str(checkpoint)} if manifest.model.lora else {"name": str(checkpoint), "lora": _IDLE}
+    )
+    return manifest.model.model_copy(update={**weights, "context": None})

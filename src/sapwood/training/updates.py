@@ -1,0 +1,101 @@
+"""From a batch to the updates of a step, with what must be scored before any weight moves."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import zip_longest
+from statistics import fmean
+
+from sapwood.contracts.learning import Accumulated, Example, Learner, Loss, Team
+from sapwood.manifest.algorithms import Distill, Ppo
+from sapwood.manifest.schema import Manifest
+from sapwood.objectives.reinforcement import reinforcement_loss
+from sapwood.objectives.values import criticised, value_loss
+from sapwood.training.batches import Batch
+
+
+@dataclass(frozen=True)
+class Planned:
+    """One update of one learner, or of its critic."""
+
+    name: str
+    learner: Learner
+    examples: Sequence[Example]
+    loss: Loss
+    lr: float
+    """At the schedule's peak."""
+    temperature: float = 1.0
+    entropy: bool = False
+    is_critic: bool = False
+
+    async def accumulate(self) -> Accumulated:
+        return await self.learner.accumulate(self.examples, self.loss, self.temperature, entropy=self.entropy)
+
+
+@dataclass(frozen=True)
+class Taken:
+    planned: Planned
+    gradient: Accumulated
+    norm: float
+
+
+async def plan(batch: Batch, team: Team, manifest: Manifest, own_loss: Loss | None) -> list[list[Planned]]:
+    """Rounds, in each of which a learner has at most one update."""
+    algorithm, temperature, lr = manifest.rl, manifest.sampling.temperature, manifest.rl.lr or 0.0
+    loss = partial(
+        reinforcement_loss, algorithm=algorithm, is_stale=manifest.train.max_staleness > 0, own=own_loss
+    )
+    courses = []
+    for name, parts in batch.minibatches.items():
+        learner = team.learners[name]
+        if isinstance(algorithm, Ppo):
+            critic = team.critic(name)
+            values = [it for part in parts for it in await critic.score([each.trace for each in part])]
+            judged = iter(criticised([it for part in parts for it in part], values, algorithm))
+            parts = [[next(judged) for _ in part] for part in parts]
+            rate = lr if algorithm.critic_lr is None else algorithm.critic_lr
+            its_loss = partial(value_loss, clip=algorithm.value_clip)
+            courses.append([Planned(name, critic, part, its_loss, rate, is_critic=True) for part in parts])
+        scorers = {"reference_logprobs": team.reference(name)} if algorithm.needs_reference else {}
+        if isinstance(algorithm, Distill):
+            scorers["teacher_logprobs"] = team.teacher()
+        updates = []
+        for number, part in enumerate(parts):
+            # The first update's own forward pass is under the step's first weights.
+            old = {"old_logprobs": learner} if number or algorithm.epochs > 1 else {}
+            for column, scorer in (scorers | old).items():
+                part = await _with_scores(part, column, scorer, temperature)
+            updates.append(Planned(name, learner, part, loss, lr, temperature, algorithm.entropy_bonus > 0))
+        courses.append(updates)
+    return [list(filter(None, updates)) for updates in zip_longest(*courses)] * algorithm.epochs
+
+
+def summed_up(taken: Sequence[Taken]) -> tuple[dict[str, Accumulated], dict[str, float]]:
+    """Each learner's updates as one, and its gradient's norm: means, but for the tokens computed."""
+    gradients, norms = {}, {}
+    for name in dict.fromkeys(it.planned.name for it in taken):
+        own = [it for it in taken if it.planned.name == name]
+        policy = [it for it in own if not it.planned.is_critic]
+        sums: Counter[str] = Counter()
+        tokens: Counter[str] = Counter()
+        for it in own:
+            count = sum(len(example.trace.sampled) for example in it.planned.examples)
+            sums.update({key: value * count for key, value in it.gradient.metrics.items()})
+            tokens.update(dict.fromkeys(it.gradient.metrics, count))
+        loss, computed = (
+            fmean(it.gradient.loss for it in policy),
+            sum(it.gradient.tokens_computed for it in own),
+        )
+        gradients[name] = Accumulated(loss, {key: sums[key] / tokens[key] for key in sums}, computed)
+        norms[name] = fmean(it.norm for it in policy)
+    return gradients, norms
+
+
+async def _with_scores(
+    examples: Sequence[Example], column: str, scorer: Learner, temperature: float
+) -> list[Example]:
+    scores = await scorer.score([example.trace for example in examples], temperature)
+    return [
+        replace(it, columns={**it.columns, column: own}) for it, own in zip(examples, scores, strict=True)
+    ]
