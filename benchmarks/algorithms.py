@@ -1,0 +1,38 @@
+"""Trains the calculator example with each RL algorithm: `python benchmarks/algorithms.py [NAME ...]`.
+
+The example gives the learning rate, the group size and the length. All else is the algorithm's default.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from measuring import machine, measure
+
+from sapwood.examples.calculator import agent
+from sapwood.manifest.algorithms import ALGORITHMS, Rewarded
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--teacher", help="for distill; by default, the run of the first algorithm")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for every run")
+    arguments = parser.parse_args()
+    rewarded = [name for name, kind in ALGORITHMS.items() if issubclass(kind, Rewarded)]
+    names = arguments.names or [*rewarded, "distill"]
+    if names[0] == "distill" and not arguments.teacher:
+        parser.error("distill needs --teacher, or another algorithm before it.")
+    print(f"{machine()}\n\n| Algorithm | Before | After | Gain | Wall time | Peak memory |\n{'|---' * 6}|")
+    with tempfile.TemporaryDirectory() as runs:
+        for name in names:
+            teacher = {"teacher": arguments.teacher or f"{runs}/{names[0]}"} if name == "distill" else {}
+            settings = [f"algorithm={json.dumps({'name': name, **teacher})}", *arguments.set]
+            project = Path(agent.__file__).parent
+            done = measure("-m", "sapwood", "train", project, *settings, "--out", f"{runs}/{name}", "--json")
+            before, after = (done.result[key]["reward"] for key in ("baseline", "final"))
+            gain, cost = (
+                f"{100 * (after - before):+.0f} points",
+                f"{done.seconds:.0f} s | {done.gigabytes:.1f} GB",
+            )
+            print(f"| `{name}` | {before:.1%} | {after:.1%} | {gain} | {cost} |", flush=True)
