@@ -166,7 +166,7 @@ def test_what_backward_keeps_grows_linearly(model):
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             [[part]] = map(learner._packs, learner._micro_batches([chain(length)]))
-            learner._logprobs(part, learner._masks({0: chain(length)}), 1.0)
+            learner._read(part, learner._reading(part.branches, [chain(length)], 1.0))
         return saved.values()
 
     small, large = (sum(it.untyped_storage().nbytes() for it in kept(length)) for length in (1024, 8192))
