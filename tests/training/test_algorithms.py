@@ -83,21 +83,15 @@ def test_a_student_takes_on_what_a_run_has_learnt_without_a_reward(project):
         train(project, {"name": "distill", "teacher": teacher.path}, out="teacher", overwrite=True)
 
 
-def test_turn_rewards_teach_each_turn_its_own_reply(project):
-    async def agent(task, llm):
-        return [await say(llm, mark * 8) for mark in "?."]
-
-    def reward(task, result):
-        return sapwood.Reward(turns=[digits(task, result[0]), -digits(task, result[1])])
-
-    run = train(project, {"gamma": 0, "group_size": 8}, 14, agent=agent, reward=reward)
-    before, after = ends(run)
-    assert after > before + 0.25
-    row = episodes(run.path)[0]
-    assert row["reward"] == sum(row["turn_rewards"])
-    assert row["trees"]["agent"]["calls"] == [
-        at for at, it in enumerate(row["calls"]) for _ in range(it["reply_tokens"])
-    ]
+def test_a_turns_reward_reaches_its_own_tokens_from_a_running_agent(project):
+    run = train(project, {"gamma": 0}, 1, 1, agent=two_roles, reward=by_turn)
+    rows = episodes(run.path)
+    turns = torch.tensor([row["turn_rewards"] for row in rows])
+    assert [row["reward"] for row in rows] == turns.sum(1).tolist()
+    for row, (first, _, last) in zip(rows, (turns - turns.mean(0)).tolist(), strict=True):
+        assert row["advantages"]["a"] == ([first, last] if first != last else first)
+        assert row["trees"]["b"]["calls"] == [1] * row["calls"][1]["reply_tokens"]
+    assert any(isinstance(row["advantages"]["a"], list) for row in rows)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +139,8 @@ def test_the_critic_learns_what_an_episode_is_worth(project):
 
 def test_a_loss_in_a_file_is_found_from_the_manifest_and_again_from_the_run(project, monkeypatch):
     (project / "mine.py").write_text(
-        "import sapwood\ndef loss(batch):\n    return sapwood.LossOutput(batch.logprobs, {'step': batch.logprobs})"
+        "import sapwood\ndef loss(batch):\n"
+        "    return sapwood.LossOutput(batch.logprobs, {'step': batch.logprobs})"
     )
     run = train(project, {"loss": "mine.py:loss"}, 1)
     monkeypatch.chdir(run.path)

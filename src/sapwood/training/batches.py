@@ -106,7 +106,7 @@ def _credited(
     """For each group, a role's advantages and its examples. An episode that has neither is left out."""
     algorithm = manifest.rl
     traces = [
-        {at: own for at, it in group.items() if (own := it.traces.get(role)) and own.sampled}
+        {at: tree for at, it in group.items() if (tree := it.traces.get(role)) and tree.sampled}
         for group in played
     ]
     if not isinstance(algorithm, Rewarded):

@@ -57,7 +57,7 @@ def _estimate(function: Function, group: Sequence[Trajectory]) -> ByTurn:
     try:
         found = [
             [float(it) for it in own]
-            if isinstance(own, Iterable) and getattr(own, "ndim", 1)
+            if isinstance(own, Iterable) and getattr(own, "ndim", None) != 0
             else [float(own)] * size
             for own, size in zip(output, sizes, strict=True)
         ]
