@@ -123,6 +123,22 @@ def test_a_resumed_run_with_roles_is_the_unbroken_one(algorithm, project):
         assert whole.metrics[0]["roles/b/kl"] < whole.metrics[-1]["roles/b/kl"]
 
 
+def test_full_fine_tuning_keeps_its_teacher_and_reference_still_and_counts_versions_by_step(project, model):
+    algorithm = {
+        "name": "distill",
+        "teacher": model,
+        "kl": 0.1,
+        "epochs": 3,
+        "entropy_bonus": 1,
+        "lr": 1e-3,
+        "group_size": 2,
+    }
+    sizes = {"steps": 3, "tasks_per_step": 1, "max_staleness": 1}
+    run = train(project, algorithm, model={"lora": None}, train=sizes)
+    assert abs(run.metrics[0]["teacher_kl"]) < 1e-4 < run.metrics[-1]["kl"]
+    assert all(max(row["trees"]["agent"]["versions"]) < row["step"] for row in episodes(run.path))
+
+
 def test_resampling_is_bounded_and_masking_everything_is_warned_of(project, capsys):
     [row] = train(project, {"resample": 2, "group_size": 2}, 1, reward=lambda task, result: 1).metrics
     assert (row["episodes"], row["skipped"]) == (12, "every group is flat")
