@@ -9,6 +9,9 @@ import pytest
 from pydantic import BaseModel
 
 from sapwood.contracts.messages import Tool, ToolCall, assistant_message
+from sapwood.gateway.calls import Ask, complete
+from sapwood.trace.alignment import is_same_reply
+from sapwood.trace.demonstrating import Demonstrator
 from sapwood.trace.grammar import Demand, write_grammar
 from sapwood.trace.replies import ReplyReader
 from sapwood.trace.template import Setting
@@ -125,3 +128,20 @@ def test_what_models_write_is_read_though_their_templates_spell_it_otherwise(nam
         grammar = write_grammar(template, "undecided", Demand(conversations.TOOLS, many_calls=False))
         assert conversations.allows(template, grammar, template.vocabulary.encode(text))
     assert (call.name, call.arguments) == ("search", {"query": "7", "limit": 7})
+
+
+@pytest.mark.parametrize("name", NAMES)
+async def test_demonstrations_are_what_the_gateway_reads_back_and_captures(name):
+    template, first = load(name), 10 * NAMES.index(name)
+    for seed in (first, first + 1):
+        player = conversations.Player(template, seed)
+        messages, written = player.opening(), Demonstrator(template, 10**6, "template", player.tools)
+        for _ in range(3):
+            meant = player.intend(messages)
+            nodes = written.play(messages, [meant])
+            player.sampler.texts = [[written.trace().tokens[node] for node in sorted(nodes)]]
+            [call] = await complete(player.chat, Ask(messages, tools=player.tools))
+            assert is_same_reply(call.message, meant) and call.finish_reason != "length"
+            messages = [*messages, meant, *player.news(meant)]
+        [played], trace = player.chat.traces().values(), written.trace()
+        assert (trace.tokens, trace.parents, trace.sampled) == (played.tokens, played.parents, played.sampled)

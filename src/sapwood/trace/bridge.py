@@ -79,7 +79,7 @@ class Bridge:
 
     def chat(self, messages: Sequence[Message], setting: Setting, prefill: bool = False) -> Prompt:
         """Raises Refused if the template does, or if the text is far too long to fit."""
-        self._check_size(sum([len(message["content"]) + 4 for message in messages]))
+        self.check_size(sum([len(message["content"]) + 4 for message in messages]))
         start = messages[-1]["content"] if prefill else ""
         messages = tuple(messages[:-1] if prefill else messages)
         if not messages:
@@ -165,7 +165,7 @@ class Bridge:
         return kept, text[place:]
 
     def _extended(self, kept: list[Piece], text: str) -> tuple[Piece, ...]:
-        self._check_size(len(text))
+        self.check_size(len(text))
         if self._vocabulary.exceeds(text, self._context):
             raise overflow(f"{len(text)} characters", self._context)
         pieces = list(kept)
@@ -173,7 +173,7 @@ class Bridge:
             pieces.append(Piece(stretch, self._vocabulary.encode(stretch, continues=bool(pieces))))
         return tuple(pieces)
 
-    def _check_size(self, characters: int) -> None:
+    def check_size(self, characters: int) -> None:
         if characters > self._context * _MOST_CHARACTERS_A_TOKEN:
             raise overflow(f"{characters} characters", self._context)
 

@@ -17,18 +17,21 @@ class Capture:
 
     def record(
         self, prompt: Prompt, tokens: Sequence[Token], grammar: str | None = None, call: int = 0
-    ) -> None:
+    ) -> list[int]:
+        """Returns the tokens' nodes."""
         tree, pieces = self._tree, prompt.pieces
         known = next((count for count in range(len(pieces), 0, -1) if pieces[count - 1] in self._ends), 0)
         node = self._ends[pieces[known - 1]] if known else ROOT
         for piece in pieces[known:]:
             node = self._ends[piece] = tree.extend(node, piece.ids)
-        nodes = []
+        nodes, path = [], []
         for token in tokens:
             node = tree.add_sampled(node, token, call)
+            path.append(node)
             nodes.append(node if tree.sampled_as(node) is token else -1)
         if grammar and max(nodes) >= 0:
             self._constraints.append(Constraint(grammar, tuple(token.id for token in tokens), tuple(nodes)))
+        return path
 
     def trace(self, top: int = 0) -> Trace:
         return replace(self._tree.trace(top), constraints=tuple(self._constraints))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.messages import Message, Tool
@@ -21,6 +21,7 @@ from sapwood.trace.windows import is_local
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_Said = TypeVar("_Said", str, Message)
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _PROBE_TOOL = Tool(**probing.TOOLS[0]["function"])  # type: ignore[arg-type]
 
@@ -88,8 +89,8 @@ class ChatTemplate:
                 raise Refused(problem, "unsupported_parameter", "thinking")
         return {**switched, **self._escape(dict(given))}
 
-    def escape_reply(self, text: str) -> str:
-        return str(self._escape_own(text))
+    def escape_reply(self, said: _Said) -> _Said:
+        return cast(_Said, self._escape_own(said))
 
     def render(
         self, messages: Sequence[Message], setting: Setting = Setting(), *, prompt: bool = True
