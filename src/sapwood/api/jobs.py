@@ -2,19 +2,30 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.data.sources import keep
-from sapwood.manifest.loading import PROJECT_MANIFEST, RUN_MANIFEST, Source, load_manifest, manifest_file
+from sapwood.manifest.loading import (
+    PROJECT_MANIFEST,
+    RUN_MANIFEST,
+    Source,
+    load_manifest,
+    load_plan,
+    manifest_file,
+)
 from sapwood.manifest.schema import Manifest, Model
+from sapwood.manifest.stages import Plan, check_succession
 from sapwood.runs.folder import claim, numbered_folder
+from sapwood.runs.origins import with_origin
 from sapwood.runs.progress import open_display
 from sapwood.runs.results import Evaluation, Run, is_run
 from sapwood.training import jobs
 from sapwood.training.inputs import read_inputs
 from sapwood.training.interrupts import run_to_end
+from sapwood.training.stages import train_stages
 
 Overrides = Sequence[Mapping[str, Any]]
 
@@ -53,16 +64,18 @@ def train_with(
     overwrite: bool,
     quiet: bool,
 ) -> Run:
-    manifest = load_manifest(source, *overrides)
+    plan = _plan(source, overrides)
     path = Path(out).expanduser() if out else _default_folder(source, again=resume or overwrite)
-    inputs = read_inputs(
-        manifest, "train", has_checkpoint=resume and is_run(path) and bool(Run(path).checkpoint)
-    )
+    has_checkpoint = resume and is_run(path) and bool(Run(path).checkpoint)
+    stages = plan.each(lambda manifest: read_inputs(manifest, "train", has_checkpoint))
 
     async def job() -> None:
         # Held by the job itself, which may still be saving after a second Ctrl-C has ended the wait for it.
         with claim(path, resume=resume, overwrite=overwrite) as folder:
-            await jobs.train(inputs, folder, resume, display)
+            if plan.has_stages:
+                await train_stages(stages, folder, resume, display)
+            else:
+                await jobs.train(stages[0], folder, resume, display)
 
     with open_display(quiet) as display:
         run_to_end(job())
@@ -70,8 +83,10 @@ def train_with(
 
 
 def evaluate_with(source: Source, overrides: Overrides, *, quiet: bool) -> Evaluation:
-    manifest, run = load_manifest(source, *overrides), run_of(source)
-    checkpoint = checkpoint_of(run, load_manifest(source), manifest) if run else None
+    if run := run_of(source):
+        manifest, checkpoint = open_run(run, overrides)
+    else:
+        manifest, checkpoint = with_origin(load_manifest(source, *overrides)), None
     inputs = read_inputs(manifest, "eval", has_checkpoint=bool(checkpoint))
     with open_display(quiet) as display:
         return run_to_end(jobs.evaluate(inputs, checkpoint, display))
@@ -79,7 +94,10 @@ def evaluate_with(source: Source, overrides: Overrides, *, quiet: bool) -> Evalu
 
 def validate_with(source: Source, overrides: Overrides) -> None:
     """Raises InputError with every problem that shows without loading torch."""
-    manifest = load_manifest(source, *overrides)
+    _plan(source, overrides).each(_validate)
+
+
+def _validate(manifest: Manifest) -> None:
     cannot_train = manifest.tasks.train is None or manifest.model.base_url is not None
     only_evaluates = cannot_train and manifest.tasks.eval is not None
     problems: list[Problem] = []
@@ -101,6 +119,20 @@ def run_of(source: Source) -> Run | None:
         return None
     file = manifest_file(source)
     return Run(file.parent) if file.name == RUN_MANIFEST and is_run(file.parent) else None
+
+
+def open_run(run: Run, overrides: Overrides) -> tuple[Manifest, Path | None]:
+    """The settings and the checkpoint that a run stands for. With stages, they are those of the latest."""
+    run = run.latest
+    manifest = with_origin(load_manifest(run.path / RUN_MANIFEST, *overrides))
+    return manifest, checkpoint_of(run, load_manifest(run.path / RUN_MANIFEST), manifest)
+
+
+def _plan(source: Source, overrides: Overrides) -> Plan:
+    plan = load_plan(source, *overrides)
+    plan = replace(plan, manifests=plan.each(with_origin))
+    check_succession(plan.manifests)
+    return plan
 
 
 def trained_weights(run: Run) -> Path:
@@ -142,6 +174,8 @@ def _default_folder(source: Source, again: bool) -> Path:
 
 def _listed(keys: Mapping[str, Any], bare: str) -> Mapping[str, Any]:
     """Tasks may come as any iterable of rows, and without a section they are the `bare` split."""
+    if isinstance(stages := keys.get("stages"), list | tuple):
+        keys = {**keys, "stages": [_listed(it, bare) if isinstance(it, Mapping) else it for it in stages]}
     if (tasks := keys.get("tasks")) is None:
         return keys
     splits = tasks if isinstance(tasks, Mapping) else {bare: tasks}

@@ -1,19 +1,18 @@
 """From a run, an adapter or a model's name to the settings and weights that answer as it."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sapwood.api.jobs import Overrides, checkpoint_of, run_of
+from sapwood.api.jobs import Overrides, open_run, run_of
 from sapwood.contracts.errors import InputError, Problem
-from sapwood.contracts.text_files import read_text
 from sapwood.gateway.chat import ChatSettings, SampledChat
 from sapwood.manifest.loading import PROJECT_MANIFEST, RUN_MANIFEST, load_manifest
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.schema import Manifest
+from sapwood.runs.origins import with_origin
 from sapwood.runs.results import Run, is_run
 
 # The keys that still mean something when no episode is played and nothing is trained.
@@ -56,12 +55,10 @@ def find_weights(source: str | os.PathLike[str], overrides: Overrides = ()) -> W
         )
     checkpoint = None
     if is_run(path) or (path.name == RUN_MANIFEST and run_of(path)):
-        run = Run(path if path.is_dir() else path.parent)
-        manifest = load_manifest(run.path / RUN_MANIFEST, *overrides)
-        checkpoint = checkpoint_of(run, load_manifest(run.path / RUN_MANIFEST), manifest)
+        manifest, checkpoint = open_run(Run(path if path.is_dir() else path.parent), overrides)
     else:
         bare = {"tasks": {}, "reward": "", "sampling": {"max_tokens": _NO_CAP}}
-        manifest = load_manifest({**bare, "model": _model(source, path)}, *overrides)
+        manifest = with_origin(load_manifest({**bare, "model": _model(source, path)}, *overrides))
     if manifest.model.base_url:
         raise InputError("this is for evaluation only. Answering takes local weights.", "model.base_url")
     check_model(manifest.model, has_checkpoint=bool(checkpoint))
@@ -69,15 +66,8 @@ def find_weights(source: str | os.PathLike[str], overrides: Overrides = ()) -> W
 
 
 def _model(name: str | os.PathLike[str], path: Path) -> dict[str, Any]:
-    if (config := path / "adapter_config.json").is_file():
-        try:
-            saved = json.loads(read_text(config, max_megabytes=1))
-            base, lora = saved["base_model_name_or_path"], {"rank": saved["r"], "alpha": saved["lora_alpha"]}
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{config} does not describe a LoRA adapter ({error!r}).") from None
-        template = path / "chat_template.jinja"
-        own_template = template if template.is_file() else None
-        return {"name": base, "lora": lora, "adapter": path, "chat_template": own_template}
+    if (path / "adapter_config.json").is_file():
+        return {"name": path}
     if path.is_file() or ((path / PROJECT_MANIFEST).exists() and not (path / "config.json").exists()):
         raise InputError(f"{path} is neither a run nor a model. Name a folder that `sapwood train` wrote.")
     # The engine freezes and packs a model's weights only under an adapter. An untrained one changes nothing.

@@ -26,7 +26,10 @@ def train(
         run = train_with(source, overrides, out, resume=resume, overwrite=overwrite, quiet=quiet)
     result = run.result
     lines = [f"Trained for {result.steps} steps."]
-    if result.baseline and result.final:
+    if result.stages:
+        lines += [f"Before: {result.baseline.summary()}"] if result.baseline else []
+        lines += [f"After stage {n}: {it.final.summary()}" for n, it in enumerate(result.stages) if it.final]
+    elif result.baseline and result.final:
         lines += [f"Before: {result.baseline.summary()}", f"After:  {result.final.summary()}"]
     lines += [f"Weights: {run.checkpoint}"]
     report(as_json, {"path": str(run.path), **result.model_dump()}, "\n".join(lines))

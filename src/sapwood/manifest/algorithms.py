@@ -188,7 +188,30 @@ class Distill(Reinforcement):
         return True
 
 
-_KINDS: list[type[Algorithm]] = [Grpo, Cispo, Gspo, Rloo, Gigpo, Reinforce, Ppo, Distill]
+class Supervised(Algorithm):
+    """Those that learn from written replies, and play no episodes."""
+
+    skip_long_rows: bool = False
+    """Leave out and count rows that are longer than the context, which are otherwise an error."""
+
+
+class Sft(Supervised):
+    name: Literal["sft"] = "sft"
+
+
+class Dpo(Supervised):
+    name: Literal["dpo"] = "dpo"
+    beta: float = Field(default=0.1, gt=0)
+    """The scale of the log-ratios to the reference. Higher keeps the model nearer to it."""
+    nll: float = Field(default=0, ge=0)
+    """The weight of the chosen replies' SFT loss, added to the preference loss."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return True
+
+
+_KINDS: list[type[Algorithm]] = [Grpo, Cispo, Gspo, Rloo, Gigpo, Reinforce, Ppo, Distill, Sft, Dpo]
 ALGORITHMS: Mapping[str, type[Algorithm]] = {kind.model_fields["name"].default: kind for kind in _KINDS}
 
 

@@ -13,11 +13,21 @@ from sapwood.contracts.errors import InputError, Problem, suggest
 from sapwood.contracts.text_files import read_text
 from sapwood.manifest.algorithms import ALGORITHMS, Algorithm, carried_over, kind_of
 from sapwood.manifest.paths import anchor, place_command
-from sapwood.manifest.schema import Manifest
+from sapwood.manifest.schema import Manifest, Train
 from sapwood.manifest.section import Section
+from sapwood.manifest.stages import (
+    Plan,
+    checked_stage,
+    for_each_stage,
+    inherited,
+    listed_stages,
+    stage_number,
+)
 from sapwood.manifest.strict_yaml import parse_yaml
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
+Layers = list[Mapping[str, Any]]
+"""A manifest, and what is laid over it in turn."""
 PROJECT_MANIFEST = "sapwood.yaml"
 RUN_MANIFEST = "manifest.yaml"
 
@@ -34,6 +44,11 @@ def manifest_file(source: str | os.PathLike[str]) -> Path:
 
 
 def load_manifest(source: Source, *overrides: Mapping[str, Any]) -> Manifest:
+    """Of a manifest with stages, the last."""
+    return load_plan(source, *overrides).manifests[-1]
+
+
+def load_plan(source: Source, *overrides: Mapping[str, Any]) -> Plan:
     """Paths in a file are relative to that file; paths from anywhere else, to the working folder."""
     if source is None or isinstance(source, Mapping):
         settings = anchor(source or {}, Path.cwd())
@@ -46,7 +61,29 @@ def load_manifest(source: Source, *overrides: Mapping[str, Any]) -> Manifest:
             raise InputError(f"{path} {found}. `sapwood init` writes a manifest to start from.")
         folder = path.absolute().parent
         settings = place_command(anchor(settings, folder), folder)
-    settings = overridden(settings, [anchor(override, Path.cwd(), folder) for override in overrides])
+    rest, stages = _layers([settings, *(anchor(override, Path.cwd(), folder) for override in overrides)])
+    return Plan(for_each_stage(stages, _validated), True) if stages else Plan([_validated(rest)], False)
+
+
+def _layers(given: Layers) -> tuple[Layers, list[Layers]]:
+    """Those outside `stages`, and those of each stage. An override outside `stages` reaches every stage."""
+    rest: Layers = []
+    stages: list[Layers] = []
+    for layer in given:
+        outside = {key: value for key, value in layer.items() if key != "stages"}
+        for layers in (rest, *stages):
+            layers.append(outside)
+        if isinstance(some := layer.get("stages", {}), Mapping):
+            for key, change in some.items():
+                stages[stage_number(key, len(stages))].append(checked_stage(change, key))
+        else:
+            common = overridden(rest[0], rest[1:])
+            stages = [[_merge(inherited(common, it), it, Manifest)] for it in listed_stages(some)]
+    return rest, stages
+
+
+def _validated(layers: Layers) -> Manifest:
+    settings = overridden(layers[0], layers[1:])
     try:
         return Manifest.model_validate(place_command(settings, Path.cwd()))
     except ValidationError as error:
@@ -98,6 +135,8 @@ def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
         base, over = ({"name": value} if isinstance(value, str) else value for value in (base, over))
     if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
         return over
+    if section is Train and (over.get("epochs") or "steps" in over):  # each takes the other's place
+        base = {key: value for key, value in base.items() if key not in ("steps", "epochs")}
     return {**base, **{key: _merge(base.get(key), over[key], subsection(section, key)) for key in over}}
 
 
@@ -114,7 +153,8 @@ def _explain(error: ErrorDetails, settings: Any) -> Problem:
         owners = [name for name, kind in ALGORITHMS.items() if last in kind.model_fields]
         if owners and issubclass(section, Algorithm):
             name = section.model_fields["name"].default
-            return Problem(path, f"{name} has no such setting. It belongs to {', '.join(owners)}.")
+            hint = f" Did you mean train.{last}?" if last in Train.model_fields else ""
+            return Problem(path, f"{name} has no such setting. It belongs to {', '.join(owners)}.{hint}")
         homes = [home for home in _homes(Manifest, str(last)) if home != path]
         hint = f"Did you mean {' or '.join(homes)}?" if homes else suggest(str(last), section.model_fields)
         return Problem(path, f"unknown key. {hint}")

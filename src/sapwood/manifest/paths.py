@@ -1,14 +1,14 @@
 """Making a manifest's paths absolute, so that it means the same from any folder and in a run's copy."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 
 def anchor(settings: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
     """Each path goes under the first folder where it exists, or else under the first."""
-    anchored = dict(settings)
+    anchored = _in_stages(settings, lambda stage: anchor(stage, *folders))
     for key in {"agent", "reward"} & anchored.keys():
         anchored[key] = _function(anchored[key], folders)
     if isinstance(agent := anchored.get("agent"), Mapping) and "folder" in agent:
@@ -32,9 +32,23 @@ def anchor(settings: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
 
 def place_command(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Gives a command agent that has no folder yet this one."""
+    settings = _in_stages(settings, lambda stage: place_command(stage, folder))
     if isinstance(agent := settings.get("agent"), Mapping) and agent.get("folder") is None:
         return {**settings, "agent": {**agent, "folder": os.path.normpath(folder)}}
     return settings
+
+
+def _in_stages(settings: Mapping[str, Any], change: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    """`stages` is a list, or in an override some stages by their numbers."""
+
+    def changed(stage: Any) -> Any:
+        return change(stage) if isinstance(stage, Mapping) and "stages" not in stage else stage
+
+    if isinstance(stages := settings.get("stages"), Mapping):
+        return {**settings, "stages": {number: changed(stage) for number, stage in stages.items()}}
+    return (
+        {**settings, "stages": [*map(changed, stages)]} if isinstance(stages, list | tuple) else {**settings}
+    )
 
 
 def _file(value: Any, folders: Sequence[Path]) -> Any:

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from sapwood.contracts.episodes import ROLE_NAME, Task
-from sapwood.manifest.algorithms import AnyAlgorithm, Grpo, Reinforcement, Rewarded
+from sapwood.contracts.episodes import ROLE_NAME, Split, Task
+from sapwood.manifest.algorithms import AnyAlgorithm, Grpo, Reinforcement, Rewarded, Supervised
 from sapwood.manifest.section import NAME_IN_A_FILE, Function, Section
 
 TaskSource = Annotated[str | Iterable[Task], NAME_IN_A_FILE]
@@ -23,7 +23,7 @@ class Lora(Section):
 
 class Model(Section):
     name: str = Field(min_length=1)
-    """A Hugging Face model name, or a folder."""
+    """A Hugging Face model name, or the folder of a model, an earlier run or a PEFT adapter."""
     lora: Lora | None = Lora()
     """The adapter to train; null trains every weight."""
     adapter: str | None = None
@@ -156,8 +156,10 @@ class RolloutSettings(Section):
 class Train(Section):
     steps: int = Field(default=100, ge=1)
     """Steps, each of which learns from one batch."""
+    epochs: float | None = Field(default=None, gt=0, le=1e6)
+    """Passes over `tasks.train`, in place of `steps`. They are rounded up to whole steps."""
     tasks_per_step: int = Field(default=8, ge=1, le=100_000)
-    """Tasks, and so groups, in one step."""
+    """Tasks, and so groups, in one step. For `sft` and `dpo`, rows."""
     max_staleness: int = Field(default=0, ge=0, le=64)
     """How many steps ahead of the learner rollouts may run; 0 is synchronous."""
     micro_batch_tokens: int = Field(default=1024, ge=1)
@@ -167,8 +169,16 @@ class Train(Section):
     keep_checkpoints: int | None = Field(default=3, ge=1)
     """How many of the latest checkpoints to keep; null keeps all."""
 
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.epochs and "steps" in self.model_fields_set:
+            raise ValueError("steps and epochs both give the length. Keep one.")
+        return self
+
 
 class Eval(Section):
+    measure: Literal["auto", "reward", "loss"] = "auto"
+    """Play `tasks.eval` for its reward, or take its `sft` or `dpo` loss; auto plays if there is a reward."""
     every: int | None = Field(default=None, ge=1)
     """Also evaluate every this many steps."""
     samples: int = Field(default=1, ge=1, le=4096)
@@ -179,7 +189,11 @@ class Eval(Section):
     """The least reward that counts as a pass in pass@k."""
 
 
-class Manifest(Section):
+def _required_unless_staged(schema: dict[str, Any]) -> None:
+    schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["stages"]}]
+
+
+class Manifest(Section, json_schema_extra=_required_unless_staged):
     """A Sapwood run."""
 
     version: Literal[1] = 1
@@ -195,7 +209,7 @@ class Manifest(Section):
     agent: Command | Function | None = None
     """`file.py:name` of a function (task, llm) -> result, or a program; null sends each `prompt` once."""
     reward: Function | None = Field(default=None, validate_default=True)
-    """`file.py:name` of a function (task, result[, episode]) -> number. `distill` needs none."""
+    """`file.py:name` of a function (task, result[, episode]) -> number. Optional for sft, dpo and distill."""
     roles: dict[Annotated[str, Field(pattern=f"^{ROLE_NAME}$")], Role] = {}
     """The roles that `llm.role(name)` may name. With none listed, any name will do, on the shared adapter."""
     sampling: Sampling = Sampling()
@@ -208,6 +222,14 @@ class Manifest(Section):
     """The length and size of training."""
     eval: Eval = Eval()
     """How held-out tasks are played."""
+    stages: list[dict[str, Any]] | None = Field(default=None, exclude=True)
+    """Partial manifests, each laid over the rest and trained from the weights of the one before."""
+
+    def plays(self, split: Split) -> bool:
+        """Whether these tasks are for the agent. Otherwise they are demonstrations or preferences."""
+        if split == "eval" and self.eval.measure != "auto":
+            return self.eval.measure == "reward"
+        return not isinstance(self.algorithm, Supervised) or (split == "eval" and self.reward is not None)
 
     @property
     def rl(self) -> Reinforcement:

@@ -12,21 +12,25 @@ from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST
 from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.files import append_row, json_lines, read_record, read_rows, write_atomically
-from sapwood.runs.results import EVALS, METRICS, RESULT, Evaluation, Metrics, Result, Run, is_run
+from sapwood.runs.results import EVALS, METRICS, RESULT, STAGES, Evaluation, Metrics, Result, Run, is_run
 
 LOCK, LOG = ".lock", "run.log"
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = self.root = path
+        """For a stage, `root` is the whole run's."""
         self.checkpoints = Checkpoints(path)
         self.result = Result()
 
     def start(self, fingerprint: str) -> None:
         """Begins a new run, in place of any that is here. Files that are not a run's stay."""
         # Checkpoints go first: a crash in between must not leave them to be resumed as the new run's.
-        for folder in ("checkpoints", "episodes"):
+        # Stages are resumed only under a manifest.
+        if (self.path / STAGES).exists():
+            (self.path / RUN_MANIFEST).unlink(missing_ok=True)
+        for folder in ("checkpoints", "episodes", STAGES):
             if (self.path / folder).exists():
                 shutil.rmtree(self.path / folder)
         for name in (RUN_MANIFEST, METRICS, EVALS, LOG):

@@ -63,12 +63,15 @@ class Display(logging.Handler):
             self.bars.update(self._activity, completed=self._played, note=note)
 
     def step_finished(self, step: int, steps: int, metrics: Metrics) -> None:
-        seconds, tokens = float(metrics["seconds"] or 0), float(metrics["tokens_sampled"] or 0)
+        figure, counted = ("reward", "tokens_sampled") if "reward" in metrics else ("loss", "tokens_computed")
+        seconds, tokens = float(metrics["seconds"] or 0), float(metrics[counted] or 0)
+        if step == 1:  # of a stage, whose pace is its own
+            self._seconds.clear()
         self._seconds.append(seconds)
         left = round(fmean(self._seconds) * (steps - step))
-        reward = "none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
+        value = "none" if metrics[figure] is None else f"{metrics[figure]:.3f}"
         speed = f"{seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s"
-        note = f"reward {reward}  {speed}  {left // 60}:{left % 60:02d} left"
+        note = f"{figure} {value}  {speed}  {left // 60}:{left % 60:02d} left"
         self.bars.update(
             self._steps,
             description=f"step {step}/{steps}",
@@ -77,7 +80,8 @@ class Display(logging.Handler):
             note=note,
             visible=True,
         )
-        remarks = [f"{metrics['failed_episodes']} episodes failed"] if metrics["failed_episodes"] else []
+        remarks = [f"{metrics['failed_episodes']} episodes failed"] if metrics.get("failed_episodes") else []
+        remarks += [f"{metrics['long_rows']} rows too long"] if metrics.get("long_rows") else []
         remarks += [f"no update: {metrics['skipped']}"] if metrics.get("skipped") else []
         self._show(
             "  ".join([f"step {step:>{len(str(steps))}}/{steps}", note, *(f"({it})" for it in remarks)])

@@ -1,5 +1,6 @@
 """What a run reports, and reading it back."""
 
+import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.files import FORMAT, read_record, read_rows
 
 RESULT, METRICS, EVALS = "result.json", "metrics.jsonl", "evals.jsonl"
+STAGES = "stages"
 Metrics = dict[str, float | int | str | None]
 Status = Literal["running", "completed", "interrupted", "failed"]
 
@@ -26,12 +28,12 @@ class _Record(BaseModel):
 
 
 class Evaluation(_Record):
-    reward: float | None
+    reward: float | None = None
     """The mean over tasks, or None if no episode could be scored."""
-    interval: tuple[float, float] | None
+    interval: tuple[float, float] | None = None
     """A 95% confidence interval for the mean."""
-    episodes: int
-    failed_episodes: int
+    episodes: int = 0
+    failed_episodes: int = 0
     parts: dict[str, float] = {}
     roles: dict[str, float | None] = {}
     """Each role's mean reward, if the agent has roles."""
@@ -39,8 +41,16 @@ class Evaluation(_Record):
     """For each k, the chance that at least one of k episodes on a task passes."""
     pass_at_tasks: dict[int, int] = {}
     """For each k, the tasks that had k scored episodes. The others cannot count toward pass@k."""
+    rows: int | None = None
+    """In place of episodes: the demonstrations or preferences on which the next three were measured."""
+    loss: float | None = None
+    accuracy: float | None = None
+    margin: float | None = None
 
     def summary(self) -> str:
+        if self.rows is not None:
+            ranked = f", accuracy {self.accuracy:.3f}" if self.accuracy is not None else ""
+            return f"loss {_figure(self.loss)}{ranked} over {self.rows} rows"
         interval = " (95% interval {:.3f} to {:.3f})".format(*self.interval) if self.interval else ""
         failed = f", {self.failed_episodes} failed" if self.failed_episodes else ""
         roles = ", ".join(f"{role} {_figure(reward)}" for role, reward in self.roles.items())
@@ -69,6 +79,8 @@ class Result(_Record):
     final: Evaluation | None = None
     error: str | None = None
     tasks_fingerprint: str = ""
+    stages: tuple["Result", ...] = ()
+    """Those that have begun."""
 
 
 @dataclass(frozen=True)
@@ -96,8 +108,19 @@ class Run:
     @property
     def checkpoint(self) -> Path | None:
         """The latest whole checkpoint: a PEFT adapter, or a transformers model after full fine-tuning."""
-        latest = Checkpoints(self.path).latest()
+        latest = Checkpoints(self.latest.path).latest()
         return latest.path if latest else None
+
+    @property
+    def stages(self) -> list["Run"]:
+        """Those that have begun."""
+        folders = (self.path / STAGES / str(number) for number in itertools.count())
+        return [*map(Run, itertools.takewhile(is_run, folders))]
+
+    @property
+    def latest(self) -> "Run":
+        """The stage that has the latest weights, or else the run itself."""
+        return next((stage for stage in reversed(self.stages) if stage.checkpoint), self)
 
 
 def is_run(path: str | os.PathLike[str]) -> bool:

@@ -2,12 +2,13 @@
 
 import inspect
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from sapwood.contracts.errors import InputError
-from sapwood.manifest.loading import RUN_MANIFEST, load_manifest
+from sapwood.manifest.loading import RUN_MANIFEST, load_plan
 from sapwood.manifest.schema import Manifest, is_given_in_python
 from sapwood.manifest.strict_yaml import dump_yaml
 from sapwood.runs.files import json_lines, write_atomically
@@ -18,23 +19,40 @@ FROM_PYTHON = "<given in Python>"
 _FIXED = ("seed", "model.name", "model.lora", "algorithm.name", "roles", "train.tasks_per_step")
 
 
-def save_manifest(manifest: Manifest, run: Path) -> None:
+def save_manifest(manifest: Manifest, run: Path, root: Path) -> None:
+    settings = _with_tasks_saved(manifest, run)
+    for key in ("name", "adapter"):  # an earlier stage's weights move with the run
+        if Path(weights := settings["model"][key] or "").is_relative_to(os.path.normpath(root.absolute())):
+            settings["model"][key] = os.path.join(os.curdir, os.path.relpath(weights, run))  # noqa: PTH118
+    write_atomically(run / RUN_MANIFEST, dump_yaml(settings))
+
+
+def save_stages(manifests: Sequence[Manifest], run: Path) -> None:
+    stages = [_with_tasks_saved(it, run, f"-{number}") for number, it in enumerate(manifests)]
+    write_atomically(run / RUN_MANIFEST, dump_yaml({"version": manifests[0].version, "stages": stages}))
+
+
+def _with_tasks_saved(manifest: Manifest, run: Path, suffix: str = "") -> dict[str, Any]:
     settings = _settings(manifest)
     for split in ("train", "eval"):
         if is_given_in_python(rows := getattr(manifest.tasks, split)):
             (run / "tasks").mkdir(exist_ok=True)
             try:
-                write_atomically(run / "tasks" / f"{split}.jsonl", (json_lines([row]) for row in rows))
+                write_atomically(
+                    run / "tasks" / f"{split}{suffix}.jsonl", (json_lines([row]) for row in rows)
+                )
             except (TypeError, ValueError):
                 continue
-            settings["tasks"][split] = f"tasks/{split}.jsonl"
-    write_atomically(run / RUN_MANIFEST, dump_yaml(settings))
+            settings["tasks"][split] = f"tasks/{split}{suffix}.jsonl"
+    return settings
 
 
-def check_resumable(manifest: Manifest, run: Path) -> None:
+def check_resumable(manifest: Manifest, run: Path, also_fixed: tuple[str, ...] = ()) -> None:
     """Refuses a change that would make it another run, and mentions every other."""
-    for key, old, new in _changes(_settings(load_manifest(run / RUN_MANIFEST)), _settings(manifest)):
-        if key.startswith(_FIXED):
+    if (saved := load_plan(run / RUN_MANIFEST)).has_stages:
+        raise InputError(f"{run} was trained in stages, and cannot resume without.", "stages")
+    for key, old, new in _changes(_settings(saved.manifests[0]), _settings(manifest)):
+        if key.startswith(_FIXED + also_fixed):
             raise InputError(f"{run} was trained with {old!r}, and cannot resume with {new!r}.", key)
         if FROM_PYTHON not in (old, new):
             log.info("%s changes from %r to %r.", key, old, new)

@@ -1,5 +1,6 @@
 """Everything about a run's input that can be checked before the model's weights are loaded."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -13,9 +14,10 @@ from sapwood.gateway.chat import check_fits
 from sapwood.gateway.openai_chat import parse_request
 from sapwood.manifest.algorithms import Distill, Ppo
 from sapwood.manifest.model_name import check_model
-from sapwood.manifest.schema import Manifest, Model
+from sapwood.manifest.schema import Manifest, Model, Train
 from sapwood.runs.saved_manifest import FROM_PYTHON
 from sapwood.trace.template import ChatTemplate
+from sapwood.training.lessons import check_shapes, lesson_problems
 from sapwood.training.plugins import Plugins, load_plugins
 from sapwood.training.roles import role_problems
 from sapwood.training.teacher import find_teacher
@@ -28,20 +30,28 @@ class Inputs:
     plugins: Plugins = field(default_factory=Plugins)
     teacher: Model | None = None
 
+    @property
+    def plays(self) -> bool:
+        return any(map(self.manifest.plays, self.tasks))
+
     def fingerprint(self) -> str:
         return "-".join(tasks.fingerprint()[:16] for tasks in self.tasks.values())
 
     def check_prompt_lengths(self, template: ChatTemplate, context: int) -> None:
         """Only without an agent: what a user's own will send cannot be known beforehand."""
         if self.manifest.agent is None:
-            for tasks in self.tasks.values():
+            for tasks in (self.tasks[split] for split in self.tasks if self.manifest.plays(split)):
                 _check_prompts(tasks, lambda ask: check_fits(template, ask.messages, context, ask.tools))
 
 
 def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False) -> Inputs:
     """Reports every problem at once."""
     sources = {"train": manifest.tasks.train, "eval": manifest.tasks.eval}
-    problems = [*_setting_problems(manifest, purpose), *role_problems(manifest, purpose)]
+    problems = [
+        *_setting_problems(manifest, purpose),
+        *role_problems(manifest, purpose),
+        *lesson_problems(manifest),
+    ]
     tasks: dict[Split, TaskSet] = {}
     splits: list[Split] = ["train", "eval"] if purpose == "train" else ["eval"]
     for split in splits:
@@ -54,7 +64,9 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
             if source is not None:
                 sources[split] = keep(source, f"tasks.{split}")  # the run folder gets a copy later
                 tasks[split] = read_tasks(sources[split], f"tasks.{split}", manifest.tasks.fields)
-                if manifest.agent is None:
+                if not manifest.plays(split):
+                    check_shapes(tasks[split], manifest)
+                elif manifest.agent is None:
                     _check_prompts(tasks[split])
         except InputError as error:
             problems += error.problems
@@ -73,12 +85,22 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
         problems += error.problems
     if problems:
         raise InputError.of(problems)
-    manifest = manifest.model_copy(update={"tasks": manifest.tasks.model_copy(update=sources)})
+    train = _in_steps(manifest.train, len(tasks["train"])) if "train" in tasks else manifest.train
+    manifest = manifest.model_copy(
+        update={"tasks": manifest.tasks.model_copy(update=sources), "train": train}
+    )
     return Inputs(manifest, tasks, plugins, teacher)
 
 
+def _in_steps(train: Train, tasks: int) -> Train:
+    if not train.epochs:
+        return train
+    steps = math.ceil(round(train.epochs * tasks / train.tasks_per_step, 9))
+    return train.model_copy(update={"steps": max(steps, 1), "epochs": None})
+
+
 def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
-    if purpose == "train" and manifest.sampling.temperature == 0:
+    if purpose == "train" and manifest.plays("train") and manifest.sampling.temperature == 0:
         fix = "For greedy evaluation, set eval.temperature."
         yield Problem(
             "sampling.temperature", f"at 0 a group's episodes are all alike, and teach nothing. {fix}"
@@ -88,7 +110,7 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
         yield Problem("model.base_url", f"an endpoint can be evaluated, but not trained. {fix}")
     if purpose == "train" and isinstance(manifest.algorithm, Ppo) and not manifest.model.lora:
         yield Problem("model.lora", "llm_ppo's critic is an adapter on the frozen model. Set model.lora.")
-    if manifest.reward is None and manifest.tasks.eval is not None:
+    if manifest.reward is None and manifest.tasks.eval is not None and manifest.plays("eval"):
         yield Problem("reward", "tasks.eval is played for its reward. Name one, or remove tasks.eval.")
     for key in ("agent", "reward"):
         if getattr(manifest, key) == FROM_PYTHON:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from sapwood.contracts.errors import InputError
@@ -11,29 +12,42 @@ from sapwood.rollout.pool import open_pool
 from sapwood.runs.checkpoints import Checkpoint
 from sapwood.runs.folder import LOG, RunFolder
 from sapwood.runs.progress import Display
-from sapwood.runs.results import METRICS, Evaluation, Run
+from sapwood.runs.results import METRICS, STAGES, Evaluation, Run
 from sapwood.runs.saved_manifest import check_resumable, save_manifest
 from sapwood.training.evaluation import summarise
 from sapwood.training.inputs import Inputs
 from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal
 from sapwood.training.loop import Loop
-from sapwood.training.startup import on_endpoint, on_engine
+from sapwood.training.startup import on_course, on_endpoint, on_engine
+from sapwood.training.supervised import SupervisedLoop
 
 log = logging.getLogger(__name__)
 
 
-async def train(inputs: Inputs, folder: RunFolder, resume: bool, display: Display) -> None:
+async def train(
+    inputs: Inputs, folder: RunFolder, resume: bool, display: Display, is_checked: bool = False
+) -> None:
+    """`is_checked` says that every row is known to encode."""
     manifest = inputs.manifest
     if not resume:
-        _check_replaceable(inputs, folder)
+        check_replaceable(inputs, folder)
     elif not any((folder.path / name).exists() for name in (RUN_MANIFEST, METRICS, "checkpoints")):
         log.info("There is no run in %s to resume, so it starts from the beginning.", folder.path)
         resume = False
     checkpoint = _resume_point(inputs, folder) if resume else None
     step = checkpoint.step if checkpoint else 0
     weights = checkpoint.path if checkpoint else None
-    async with on_engine(inputs, display, weights, resume) as (games, team):
+    async with AsyncExitStack() as stack:
+        if manifest.plays("train"):
+            games, team = await stack.enter_async_context(on_engine(inputs, display, weights, resume))
+            journal = Journal(manifest, folder, team, step)
+            run = Loop(manifest, games, team, journal, display, inputs.plugins).run
+        else:
+            started = on_course(inputs, display, weights, resume, is_checked)
+            course, held_out, team = await stack.enter_async_context(started)
+            journal = Journal(manifest, folder, team, step)
+            run = SupervisedLoop(inputs, course, held_out, team, journal, display).run
         # The folder is touched only now that nothing in the input can still turn out to be wrong.
         if resume:
             folder.rewind(step)
@@ -43,16 +57,15 @@ async def train(inputs: Inputs, folder: RunFolder, resume: bool, display: Displa
         else:
             folder.start(inputs.fingerprint())
             log.info("Training in %s.", folder.path)
-        save_manifest(manifest, folder.path)
-        display.copy_to(folder.path / LOG)
-        journal = Journal(manifest, folder, team, step)
+        save_manifest(manifest, folder.path, folder.root)
+        display.copy_to(folder.root / LOG)
         try:
-            await Loop(manifest, games, team, journal, display, inputs.plugins).run()
+            await run()
         except asyncio.CancelledError:
             await uninterrupted(journal.save_checkpoint())
             folder.update(status="interrupted")
             log.warning(
-                "Stopped after step %d. Go on with: sapwood train %s --resume", journal.step, folder.path
+                "Stopped after step %d. Go on with: sapwood train %s --resume", journal.step, folder.root
             )
             raise
         except Exception as error:
@@ -64,6 +77,9 @@ async def train(inputs: Inputs, folder: RunFolder, resume: bool, display: Displa
 
 async def evaluate(inputs: Inputs, checkpoint: Path | None, display: Display) -> Evaluation:
     manifest = inputs.manifest
+    if not manifest.plays("eval"):
+        async with on_course(inputs, display, checkpoint) as (course, _, _):
+            return await course.measure()
     if manifest.model.base_url:
         async with on_endpoint(inputs, display) as games:
             groups = await games.for_evaluation(0)
@@ -74,33 +90,36 @@ async def evaluate(inputs: Inputs, checkpoint: Path | None, display: Display) ->
     return summarise(groups, manifest.rollout.failure_reward, manifest.eval.pass_reward)
 
 
-async def check_user_code(manifest: Manifest) -> None:
-    async with open_pool(manifest, only_to_check=True) as pool:
-        await pool.ready()
+async def check_user_code(manifest: Manifest, *, apart: bool = True) -> None:
+    """`apart` loads it in another process, even if it is to run inline."""
+    if manifest.plays("train") or manifest.plays("eval"):
+        async with open_pool(manifest, only_to_check=apart or manifest.rollout.mode != "inline") as pool:
+            await pool.ready()
 
 
-def _check_replaceable(inputs: Inputs, folder: RunFolder) -> None:
-    checkpoints, model, teacher = (
-        (folder.path / "checkpoints").resolve(),
-        inputs.manifest.model,
-        inputs.teacher,
-    )
+def check_replaceable(inputs: Inputs, folder: RunFolder) -> None:
+    cleared = [(folder.path / name).resolve() for name in ("checkpoints", STAGES)]
+    model, teacher = inputs.manifest.model, inputs.teacher
     taught = teacher and (teacher.adapter or teacher.name)
-    for key, path in (
-        ("model.name", model.name),
-        ("model.adapter", model.adapter),
-        ("algorithm.teacher", taught),
-    ):
-        if path and Path(path).is_absolute() and Path(path).resolve().is_relative_to(checkpoints):
+    for key, path in {
+        "model.name": model.name,
+        "model.adapter": model.adapter,
+        "algorithm.teacher": taught,
+    }.items():
+        if path and Path(path).is_absolute() and any(map(Path(path).resolve().is_relative_to, cleared)):
             raise InputError(f"overwriting {folder.path} would delete {path}. Choose another --out.", key)
 
 
-def _resume_point(inputs: Inputs, folder: RunFolder) -> Checkpoint | None:
-    check_resumable(inputs.manifest, folder.path)
+def check_same_run(inputs: Inputs, folder: RunFolder, also_fixed: tuple[str, ...] = ()) -> None:
+    check_resumable(inputs.manifest, folder.path, also_fixed)
     if Run(folder.path).result.tasks_fingerprint != inputs.fingerprint():
         raise InputError(
             f"they have changed since {folder.path} began. Restore them, or start a new run.", "tasks"
         )
+
+
+def _resume_point(inputs: Inputs, folder: RunFolder) -> Checkpoint | None:
+    check_same_run(inputs, folder)
     checkpoint = folder.checkpoints.latest()
     if checkpoint and checkpoint.step > inputs.manifest.train.steps:
         raise InputError(f"{folder.path} has already taken {checkpoint.step} steps.", "train.steps")

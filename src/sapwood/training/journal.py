@@ -43,9 +43,17 @@ class Journal:
         metrics = describe(step, batch, update, self._manifest.rollout.failure_reward)
         if self._manifest.reward is None:  # failures would otherwise make it 0
             metrics |= {key: None for key in metrics if key.rpartition("/")[2] == "reward"}
+        self.log_metrics(step, metrics)
+        return metrics
+
+    def log_metrics(self, step: int, metrics: Metrics) -> None:
         self._folder.log_step(step, metrics)
         self.step, self.weights_are_ahead = step, False
-        return metrics
+
+    async def save_checkpoint_if_due(self) -> None:
+        train = self._manifest.train
+        if self.step % train.checkpoint_every == 0 or self.step == train.steps:
+            await self.save_checkpoint()
 
     async def save_checkpoint(self) -> None:
         """Saves the present step, unless that has been done or tried."""
@@ -60,15 +68,21 @@ class Journal:
         self._folder.log_episodes("eval", self.step, rows)
 
     def log_evaluation(self, groups: Sequence[Group]) -> None:
-        evaluation = summarise(groups, self._manifest.rollout.failure_reward, self._manifest.eval.pass_reward)
+        manifest = self._manifest
+        self.keep_evaluation(summarise(groups, manifest.rollout.failure_reward, manifest.eval.pass_reward))
+
+    def keep_evaluation(self, evaluation: Evaluation) -> None:
         self._folder.log_evaluation(self.step, evaluation)
         self._report(evaluation)
 
-    def recall_evaluation(self) -> bool:
-        """Reports the present step's evaluation, if there was one before the run was resumed."""
+    def needs_evaluation(self) -> bool:
+        """Whether one is due now. One from before a resume, or from the stage before, is reported instead."""
+        every = self._manifest.eval.every
+        if self.step not in (0, self._manifest.train.steps) and not (every and self.step % every == 0):
+            return False
         if evaluation := self._folder.evaluation_at(self.step):
             self._report(evaluation)
-        return evaluation is not None
+        return evaluation is None
 
     def _report(self, evaluation: Evaluation) -> None:
         when = f"after step {self.step}" if self.step else "before training"

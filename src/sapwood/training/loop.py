@@ -1,15 +1,12 @@
 """The loop: play and score groups, take a step on their advantages, give the sampler the weights."""
 
 import asyncio
-import math
 import time
 from collections import deque
 
-from sapwood.contracts.errors import RunError
-from sapwood.contracts.learning import Accumulated, AdamStep, Team
+from sapwood.contracts.learning import Accumulated, Team
 from sapwood.manifest.algorithms import Grouped
 from sapwood.manifest.schema import Manifest
-from sapwood.objectives.schedules import rate_share
 from sapwood.runs.progress import Display
 from sapwood.training.batches import ALL_CUT_OFF, Batch, make_batch
 from sapwood.training.games import Games
@@ -17,6 +14,7 @@ from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal
 from sapwood.training.metrics import Update
 from sapwood.training.plugins import Plugins
+from sapwood.training.stepping import adam_at, take_step
 from sapwood.training.updates import Planned, Taken, plan, summed_up
 
 _FAILURES_SPARED = (
@@ -73,8 +71,7 @@ class Loop:
                 # Until the first weight moves, the step can still be given up.
                 first = [await planned.accumulate() for updates in rounds[:1] for planned in updates]
                 await uninterrupted(self._apply(step, batch, rounds, first, started, played))
-                if step % train.checkpoint_every == 0 or step == train.steps:
-                    await uninterrupted(journal.save_checkpoint())
+                await uninterrupted(journal.save_checkpoint_if_due())
                 await self._evaluate_if_due()
         finally:
             for rollouts in playing:
@@ -105,22 +102,16 @@ class Loop:
         played: float,
     ) -> None:
         """The weights and the log move together, so that a checkpoint always matches the log."""
-        it = self._manifest.algorithm
-        share = rate_share(it.schedule, step, self._manifest.train.steps, it.warmup_steps)
         taken = []
         for number, updates in enumerate(rounds):
             gradients = [await planned.accumulate() for planned in updates] if number else first
             for planned, gradient in zip(updates, gradients, strict=True):
-                adam = AdamStep(planned.lr * share, it.betas, it.eps, it.weight_decay, it.max_grad_norm)
-                if not math.isfinite(norm := await planned.learner.step(adam)):
-                    fix = "Try a lower algorithm.lr, or float32."
-                    raise RunError(f"The gradient of step {step} is not finite. {fix}")
-                self._journal.weights_are_ahead = True
+                adam = adam_at(self._manifest, step, planned.lr)
+                norm = await take_step(planned.learner, adam, step, self._journal)
                 taken.append(Taken(planned, gradient, norm))
         await self._publish(step)
-        update = Update(
-            *summed_up(taken), (it.lr or 0.0) * share, played - started, time.perf_counter() - played
-        )
+        lr = adam_at(self._manifest, step).lr
+        update = Update(*summed_up(taken), lr, played - started, time.perf_counter() - played)
         self._display.step_finished(
             step, self._manifest.train.steps, self._journal.log_step(step, batch, update)
         )
@@ -130,10 +121,8 @@ class Loop:
             await learner.publish(version)
 
     async def _evaluate_if_due(self) -> None:
-        step, every = self._journal.step, self._manifest.eval.every
-        is_due = step in (0, self._manifest.train.steps) or (every and step % every == 0)
-        if is_due and self._games.can_evaluate and not self._journal.recall_evaluation():
-            groups = await self._games.for_evaluation(step)
+        if self._games.can_evaluate and self._journal.needs_evaluation():
+            groups = await self._games.for_evaluation(self._journal.step)
             self._journal.log_evaluation_episodes(groups)
             self._games.health.check()
             self._journal.log_evaluation(groups)

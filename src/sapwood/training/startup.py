@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError
@@ -19,6 +20,11 @@ from sapwood.rollout.runner import Runner
 from sapwood.runs.progress import Display
 from sapwood.training.games import Games
 from sapwood.training.inputs import Inputs
+from sapwood.training.lessons import Lessons
+from sapwood.training.supervised import Course
+
+if TYPE_CHECKING:
+    from sapwood.engine.loading import ModelFiles
 
 # The client insists on a key, and a local server mostly takes any.
 _NO_KEY = "no-key-given"
@@ -54,6 +60,41 @@ async def on_engine(
             open_chat = partial(SampledChat, engine.sampler, files.template)
             runner = Runner(pool, gateway, open_chat, manifest.rollout)
             yield Games(inputs, runner, engine.adapters, display), engine
+
+
+@asynccontextmanager
+async def on_course(
+    inputs: Inputs, display: Display, checkpoint: Path | None, resume: bool = False, is_checked: bool = False
+) -> AsyncIterator[tuple[Course, Games | None, Team]]:
+    """For `sft` and `dpo`. Workers and a gateway start only if held-out tasks are played."""
+    display.activity("checking the rows")
+    files = await asyncio.to_thread(open_files, inputs, check=not is_checked)
+    lessons = Lessons(inputs.manifest, files.template, files.context)
+    if inputs.plays:
+        async with on_engine(inputs, display, checkpoint, resume) as (games, team):
+            yield Course(inputs, lessons, team), games, team
+    else:
+        from sapwood.engine.assembly import start_engine
+
+        display.activity("loading the model")
+        engine = await start_engine(inputs.manifest, files, checkpoint, resume)
+        yield Course(inputs, lessons, engine), None, engine
+
+
+def open_files(inputs: Inputs, check: bool) -> "ModelFiles":
+    """The model without its weights, which is all that it takes to check every prompt and row."""
+    from sapwood.engine.loading import open_model
+    from sapwood.engine.teacher import open_teacher
+
+    files = open_model(inputs.manifest.model)
+    if check:
+        if inputs.teacher:
+            open_teacher(inputs.teacher, files)
+        inputs.check_prompt_lengths(files.template, files.context)
+        for split, tasks in inputs.tasks.items():
+            if not inputs.manifest.plays(split):
+                Lessons(inputs.manifest, files.template, files.context).check(split, tasks)
+    return files
 
 
 @asynccontextmanager

@@ -15,7 +15,7 @@ _IDLE = Lora(rank=1)
 def find_teacher(name: str, student: Model) -> Model:
     """It goes on the student's device. Loads no torch."""
     try:
-        model = _trained(Run(Path(name))) if is_run(name) else Model(name=name, lora=_IDLE)
+        model = _trained(Run(Path(name)).latest) if is_run(name) else Model(name=name, lora=_IDLE)
         check_model(model, has_checkpoint=False)
     except InputError as error:
         raise InputError(error.problems[0].message, "algorithm.teacher") from None

@@ -1,0 +1,83 @@
+"""Starting from an earlier run, or from a PEFT adapter, that `model.name` names."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from sapwood.contracts.errors import InputError
+from sapwood.contracts.text_files import read_text
+from sapwood.manifest.loading import RUN_MANIFEST, load_manifest
+from sapwood.manifest.paths import anchor
+from sapwood.manifest.schema import Lora, Manifest, Model
+from sapwood.runs.results import Run, is_run
+
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+def with_origin(manifest: Manifest) -> Manifest:
+    """The manifest with a base model as its `model.name`, and the adapter to start from beside it."""
+    asked, folder = manifest.model, Path(manifest.model.name)
+    if asked.base_url or not folder.is_absolute() or (folder / "config.json").exists():
+        return manifest
+    if is_run(folder):
+        run = Run(folder).latest
+        if (checkpoint := run.checkpoint) is None:
+            raise InputError(f"{folder} has no checkpoint yet.", "model.name")
+        saved = load_manifest(run.path / RUN_MANIFEST).model
+        found = saved.model_dump(include={"name", "lora", "chat_template", "chat_template_kwargs"})
+        found = {**found, **weights_after(saved, checkpoint)}
+    elif (folder / _ADAPTER_CONFIG).is_file():
+        found = _describe_adapter(folder)
+    else:
+        return manifest
+    if asked.adapter:
+        raise InputError(f"model.name already gives the weights to start from, {folder}.", "model.adapter")
+    lora = _same_lora(asked, Lora.model_validate(found["lora"]), folder) if found["adapter"] else asked.lora
+    given = asked.model_dump(exclude_unset=True, exclude={"name", "adapter"})
+    return manifest.model_copy(update={"model": Model.model_validate({**found, **given, "lora": lora})})
+
+
+def weights_after(model: Model, checkpoint: Path) -> dict[str, str | None]:
+    """The keys of `model` with which to go on from one of its checkpoints."""
+    if model.lora:
+        return {"name": model.name, "adapter": str(checkpoint)}
+    return {"name": str(checkpoint), "adapter": None}
+
+
+def _same_lora(asked: Model, found: Lora, folder: Path) -> Lora:
+    if asked.lora is None or any(getattr(found, key) != value for key, value in _given(asked.lora)):
+        raise InputError(
+            f"{folder} holds an adapter of rank {found.rank} and alpha {found.alpha:g}, which goes on as it "
+            "is. Remove model.lora, or merge the adapter into its model first (`sapwood export --merge`).",
+            "model.lora",
+        )
+    return found
+
+
+def _given(lora: Lora) -> Any:
+    return lora.model_dump(exclude_unset=True).items()
+
+
+def _describe_adapter(folder: Path) -> dict[str, Any]:
+    try:
+        saved = json.loads(read_text(folder / _ADAPTER_CONFIG, 1, "model.name"))
+        with safe_open(folder / "adapter_model.safetensors", "numpy") as file:
+            names = [it.removeprefix("base_model.model.").partition(".lora_")[0] for it in file.keys()]  # noqa: SIM118
+        # The file says what was adapted. PEFT's own list may be a pattern, or be narrowed by other keys.
+        kinds = sorted({name.rpartition(".")[2] for name in names})
+        is_plain = not (saved.get("layers_to_transform") or saved.get("exclude_modules"))
+        is_whole = is_plain and set(kinds) <= set(saved["target_modules"])
+        lora = Lora(
+            rank=saved["r"], alpha=saved["lora_alpha"], targets=kinds if is_whole else sorted({*names})
+        )
+        base = Model.model_validate(anchor({"model": saved["base_model_name_or_path"]}, Path.cwd())["model"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(
+            f"{folder} does not hold a LoRA adapter and name its model ({reason}).", "model.name"
+        ) from None
+    template = folder / "chat_template.jinja"
+    own_template = str(template) if template.is_file() else None
+    return {"name": base.name, "lora": lora, "adapter": str(folder), "chat_template": own_template}

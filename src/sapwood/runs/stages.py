@@ -1,0 +1,79 @@
+"""A stage's folder: an ordinary run's, inside the whole run's, whose result and logs it keeps up to date."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sapwood.manifest.schema import Manifest
+from sapwood.runs.files import append_row, json_lines, read_rows, write_atomically
+from sapwood.runs.folder import RunFolder
+from sapwood.runs.results import EVALS, METRICS, STAGES, Evaluation, Metrics, Result, Run
+from sapwood.runs.saved_manifest import save_stages
+
+
+class StageFolder(RunFolder):
+    def __init__(
+        self,
+        whole: RunFolder,
+        manifests: Sequence[Manifest],
+        before: Sequence[Result],
+        known: Evaluation | None,
+    ) -> None:
+        """`before` has the earlier stages' results, and `known` this one's baseline, if they give it."""
+        super().__init__(whole.path / STAGES / str(len(before)))
+        self.root = whole.path
+        self._whole, self._manifests, self._before, self._known = whole, manifests, tuple(before), known
+        self._steps_before = sum(result.steps for result in before)
+
+    def start(self, fingerprint: str) -> None:
+        if not self._before:
+            self._whole.start("")
+        save_stages(self._manifests, self.root)
+        self.path.mkdir(parents=True, exist_ok=True)
+        super().start(fingerprint)
+        gather_logs(self.root)
+
+    def rewind(self, step: int) -> None:
+        save_stages(self._manifests, self.root)
+        super().rewind(step)
+        gather_logs(self.root)
+
+    def update(self, **changes: Any) -> None:
+        super().update(**changes)
+        results, own = (*self._before, self.result), self.result
+        is_last = len(results) == len(self._manifests)
+        self._whole.update(
+            status="running" if own.status == "completed" and not is_last else own.status,
+            steps=self._steps_before + own.steps,
+            baseline=results[0].baseline,
+            final=own.final if is_last else None,
+            error=own.error,
+            stages=results,
+        )
+
+    def log_step(self, step: int, metrics: Metrics) -> None:
+        append_row(self.root / METRICS, _placed(metrics, len(self._before), self._steps_before))
+        super().log_step(step, metrics)
+
+    def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        super().log_evaluation(step, evaluation)
+        gather_logs(self.root, EVALS)
+
+    def evaluation_at(self, step: int) -> Evaluation | None:
+        if step == 0 and self._known:
+            self.log_evaluation(0, self._known)
+        return super().evaluation_at(step)
+
+
+def gather_logs(whole: Path, *names: str) -> None:
+    """Writes the whole run's logs anew from those of its stages."""
+    for name in names or (METRICS, EVALS):
+        rows, steps = [], 0
+        for number, stage in enumerate(Run(whole).stages):
+            rows += [_placed(row, number, steps) for row in read_rows(stage.path / name)]
+            steps += stage.result.steps
+        write_atomically(whole / name, json_lines(rows))
+
+
+def _placed(row: dict[str, Any], stage: int, steps_before: int) -> dict[str, Any]:
+    return {"stage": stage, **row, "step": steps_before + row["step"], "stage_step": row["step"]}

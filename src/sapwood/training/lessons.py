@@ -1,0 +1,127 @@
+"""From rows of demonstrations or preferences to the examples that the learner trains on."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from sapwood.contracts.episodes import Split, Task, Trace
+from sapwood.contracts.errors import InputError, Problem, Refused
+from sapwood.contracts.learning import Example
+from sapwood.data.shapes import ShapeError, demonstration_of, preference_of
+from sapwood.data.tasks import TaskSet
+from sapwood.gateway.calls import Ask
+from sapwood.gateway.openai_chat import parse_request
+from sapwood.manifest.algorithms import Dpo, Supervised
+from sapwood.manifest.schema import Manifest
+from sapwood.trace.demonstrating import Demonstrator
+from sapwood.trace.template import ChatTemplate
+
+_TOO_LONG = "context_length_exceeded"
+
+
+@dataclass(frozen=True)
+class Lesson:
+    trace: Trace
+    replies: Sequence[set[int]]
+    """The nodes of the demonstration, or those of the chosen reply and those of the rejected one."""
+
+
+@dataclass(frozen=True)
+class Lessons:
+    manifest: Manifest
+    template: ChatTemplate
+    context: int
+
+    def encode(self, tasks: TaskSet, indices: Iterable[int]) -> Iterator[Lesson]:
+        """Raises InputError at a row that cannot be trained on."""
+        for index in indices:
+            with _naming(tasks, index):
+                try:
+                    yield self._lesson(tasks[index])
+                except Refused as refusal:
+                    if refusal.code != _TOO_LONG:
+                        raise
+                    if not (isinstance(it := self.manifest.algorithm, Supervised) and it.skip_long_rows):
+                        raise Refused(
+                            f"{refusal} Shorten the row, or set algorithm.skip_long_rows."
+                        ) from None
+
+    def check(self, split: Split, tasks: TaskSet) -> None:
+        """Encodes the rows that the run will take, and keeps none of them."""
+        train, indices = self.manifest.train, iter(range(len(tasks)))
+        if split == "train" and (count := train.steps * train.tasks_per_step) < len(tasks):
+            indices = (tasks.draw(self.manifest.seed, position, 1)[0] for position in range(count))
+        if not sum(1 for _ in self.encode(tasks, indices)):
+            raise InputError(f"every row is longer than the context of {self.context} tokens.", tasks.key)
+
+    def _lesson(self, row: Task) -> Lesson:
+        asks, start = _conversations(row, self.manifest)
+        player = Demonstrator(self.template, self.context, self.manifest.rollout.history, asks[0].tools)
+        replies = [player.play(ask.messages[:start], ask.messages[start:]) for ask in asks]
+        return Lesson(player.trace(), replies)
+
+
+def lesson_problems(manifest: Manifest) -> Iterator[Problem]:
+    name, measure = manifest.algorithm.name, manifest.eval.measure
+    if manifest.plays("train"):
+        if measure == "loss":
+            yield Problem(
+                "eval.measure", f"only sft and dpo have a held-out loss. {name} is judged by its reward."
+            )
+        return
+    if manifest.model.base_url and not manifest.plays("eval"):
+        yield Problem("model.base_url", "a loss takes local weights. An endpoint is judged by a reward.")
+    for role, settings in manifest.roles.items():
+        if settings.adapter == "own" and not settings.frozen:
+            problem = f"{name} trains only the shared adapter. Give the role its own in a later stage."
+            yield Problem(f"roles.{role}.adapter", problem)
+
+
+def check_shapes(tasks: TaskSet, manifest: Manifest) -> None:
+    """All that can be said of the rows without a tokenizer."""
+    for index, row in enumerate(tasks):
+        with _naming(tasks, index):
+            _conversations(row, manifest)
+
+
+def demonstrations(lessons: Sequence[Lesson]) -> list[Example]:
+    tokens = sum(len(lesson.trace.sampled) for lesson in lessons)
+    return [Example(lesson.trace, weight=1 / tokens) for lesson in lessons]
+
+
+def preferences(lessons: Sequence[Lesson], references: Sequence[Sequence[float]]) -> list[Example]:
+    """With the columns of `dpo_loss`."""
+    tokens = sum(len(lesson.trace.sampled) for lesson in lessons)
+    by_chosen = tokens / sum(len(lesson.replies[0]) for lesson in lessons)
+    examples = []
+    for lesson, reference in zip(lessons, references, strict=True):
+        nodes, (chosen, rejected) = lesson.trace.sampled, lesson.replies
+        columns = {
+            "reference": reference,
+            "side": [(node in chosen) - (node in rejected) for node in nodes],
+            "by_pair": [tokens / len(lessons) / len(nodes)] * len(nodes),
+            "by_chosen": [by_chosen * (node in chosen) for node in nodes],
+        }
+        examples.append(Example(lesson.trace, weight=1 / tokens, columns=columns))
+    return examples
+
+
+def _conversations(row: Task, manifest: Manifest) -> tuple[list[Ask], int]:
+    """A row's one or two, held to the gateway's rules, and how many of their messages are the prompt."""
+    if isinstance(manifest.algorithm, Dpo):
+        pair = preference_of(row)
+        found = [pair.chosen, pair.rejected]
+    else:
+        found = [demonstration_of(row)]
+    asks = [parse_request({"messages": it.messages, "tools": it.tools}) for it in found]
+    if asks[0].messages[0]["role"] == "assistant" and not found[0].trained_from:
+        raise ShapeError("the conversation begins with the assistant. Add the message that it replies to.")
+    return asks, found[0].trained_from
+
+
+@contextmanager
+def _naming(tasks: TaskSet, index: int) -> Iterator[None]:
+    try:
+        yield
+    except (ShapeError, Refused) as error:
+        raise InputError(f"{tasks.where(index)}: {error}", tasks.key) from None

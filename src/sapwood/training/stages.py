@@ -1,0 +1,119 @@
+"""Training in stages, each an ordinary run that starts from the weights of the one before."""
+
+import asyncio
+import gc
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from sapwood.contracts.errors import InputError
+from sapwood.manifest.algorithms import Sft
+from sapwood.manifest.loading import RUN_MANIFEST, load_plan
+from sapwood.manifest.stages import for_each_stage, in_stage
+from sapwood.runs.folder import RunFolder
+from sapwood.runs.origins import weights_after
+from sapwood.runs.progress import Display
+from sapwood.runs.results import Result, Run
+from sapwood.runs.stages import StageFolder
+from sapwood.training import jobs
+from sapwood.training.inputs import Inputs
+from sapwood.training.startup import open_files
+
+log = logging.getLogger(__name__)
+
+
+async def train_stages(stages: Sequence[Inputs], whole: RunFolder, resume: bool, display: Display) -> None:
+    begun = _begun(stages, whole, resume)
+    display.activity("checking the stages")
+    await _check(stages, max(begun - 1, 0))
+    manifests, inputs = [it.manifest for it in stages], stages[0]
+    results: list[Result] = []
+    for number in range(len(stages)):
+        is_known = results and _evaluates_alike(stages[number - 1], stages[number])
+        folder = StageFolder(whole, manifests, results, results[-1].final if is_known else None)
+        with in_stage(number):
+            if number < begun - 1:
+                # The next stage has built on it, so how it was trained cannot change any more.
+                jobs.check_same_run(inputs, folder, also_fixed=("algorithm", "train.steps"))
+            else:
+                log.info("Stage %d: %s.", number, inputs.manifest.algorithm.name)
+                await _train(inputs, folder, whole, number < begun, display)
+        run = Run(Path(os.path.normpath(folder.path.absolute())))
+        results.append(run.result)
+        if number + 1 < len(stages):
+            inputs = _following(stages[number + 1], inputs, run)
+
+
+async def _train(
+    inputs: Inputs, folder: StageFolder, whole: RunFolder, resume: bool, display: Display
+) -> None:
+    try:
+        await jobs.train(inputs, folder, resume, display, is_checked=True)
+    except BaseException as error:
+        # Until its model has loaded, a stage has no result of its own to say this in.
+        if whole.result.stages and whole.result.status == "running":
+            if isinstance(error, asyncio.CancelledError):
+                whole.update(status="interrupted")
+            else:
+                whole.update(status="failed", error=str(error) or repr(error))
+        raise
+    gc.collect()  # a model refers to itself, and would stay while the next one loads
+
+
+def _begun(stages: Sequence[Inputs], whole: RunFolder, resume: bool) -> int:
+    """How many stages there are to go on from."""
+    if not (resume and (whole.path / RUN_MANIFEST).exists()):
+        for_each_stage(stages, lambda inputs: jobs.check_replaceable(inputs, whole))
+        return 0
+    if not load_plan(whole.path / RUN_MANIFEST).has_stages:
+        raise InputError(
+            f"{whole.path} was trained without. Start a new run, with it as the model.", "stages"
+        )
+    begun = len(Run(whole.path).stages)
+    if begun > len(stages):
+        raise InputError(f"{whole.path} has already begun {begun} stages.", "stages")
+    return begun
+
+
+async def _check(stages: Sequence[Inputs], first: int) -> None:
+    checked = []
+    for number, inputs in enumerate(stages[first:], first):
+        with in_stage(number):
+            if inputs.plays and (code := (inputs.manifest.agent, inputs.manifest.reward)) not in checked:
+                await jobs.check_user_code(inputs.manifest, apart=False)
+                checked.append(code)
+    for number, inputs in enumerate(stages[first:], first):
+        with in_stage(number):
+            await asyncio.to_thread(open_files, inputs, check=True)
+
+
+def _following(stage: Inputs, before: Inputs, run: Run) -> Inputs:
+    if run.checkpoint is None:
+        raise InputError(f"{run.path} has lost its checkpoint, from which the next stage starts.")
+    model = stage.manifest.model.model_copy(update=weights_after(before.manifest.model, run.checkpoint))
+    return replace(stage, manifest=stage.manifest.model_copy(update={"model": model}))
+
+
+def _evaluates_alike(before: Inputs, after: Inputs) -> bool:
+    """Whether the same weights would get the same evaluation in both. DPO's depends on its reference."""
+
+    def settings(inputs: Inputs) -> tuple[object, ...]:
+        it, tasks = inputs.manifest, inputs.tasks.get("eval")
+        how = (
+            (it.agent, it.reward, it.roles, it.sampling, it.seed)
+            if it.plays("eval")
+            else (it.algorithm.name,)
+        )
+        return (
+            *how,
+            it.model,
+            it.rollout,
+            it.eval.model_copy(update={"every": None}),
+            tasks and tasks.fingerprint(),
+        )
+
+    is_absolute = after.manifest.plays("eval") or isinstance(after.manifest.algorithm, Sft)
+    has_frozen = any(role.frozen for role in after.manifest.roles.values())  # each stage freezes them anew
+    return is_absolute and not has_frozen and settings(before) == settings(after)

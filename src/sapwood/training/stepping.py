@@ -1,0 +1,26 @@
+"""The optimizer's step, as every loop takes it."""
+
+import math
+
+from sapwood.contracts.errors import RunError
+from sapwood.contracts.learning import AdamStep, Learner
+from sapwood.manifest.schema import Manifest
+from sapwood.objectives.schedules import rate_share
+from sapwood.training.journal import Journal
+
+
+def adam_at(manifest: Manifest, step: int, peak: float | None = None) -> AdamStep:
+    """`peak` is the learning rate at the schedule's peak, if not `algorithm.lr`."""
+    it = manifest.algorithm
+    peak = (it.lr or 0.0) if peak is None else peak
+    lr = peak * rate_share(it.schedule, step, manifest.train.steps, it.warmup_steps)
+    return AdamStep(lr, it.betas, it.eps, it.weight_decay, it.max_grad_norm)
+
+
+async def take_step(learner: Learner, adam: AdamStep, step: int, journal: Journal) -> float:
+    """Returns the gradient's norm."""
+    norm = await learner.step(adam)
+    if not math.isfinite(norm):
+        raise RunError(f"The gradient of step {step} is not finite. Try a lower algorithm.lr, or float32.")
+    journal.weights_are_ahead = True
+    return norm

@@ -1,0 +1,137 @@
+"""The loop for `sft` and `dpo`: encode a step's rows, and take a step on them."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from sapwood.contracts.episodes import Split
+from sapwood.contracts.learning import Accumulated, Example, Loss, LossInput, LossOutput, Team
+from sapwood.contracts.sampling import DEFAULT_ADAPTER
+from sapwood.manifest.algorithms import Dpo
+from sapwood.objectives.supervised import dpo_loss, sft_loss
+from sapwood.runs.progress import Display
+from sapwood.runs.results import Evaluation, Metrics
+from sapwood.training.games import Games
+from sapwood.training.inputs import Inputs
+from sapwood.training.interrupts import uninterrupted
+from sapwood.training.journal import Journal
+from sapwood.training.lessons import Lessons, demonstrations, preferences
+from sapwood.training.stepping import adam_at, take_step
+
+_ROWS_MEASURED_AT_ONCE = 64
+
+
+class Course:
+    """A run's rows, as examples and their loss."""
+
+    def __init__(self, inputs: Inputs, lessons: Lessons, team: Team) -> None:
+        self.tasks = inputs.tasks
+        self._algorithm, self._lessons, self._team = inputs.manifest.algorithm, lessons, team
+
+    async def examples(self, split: Split, indices: Sequence[int]) -> list[Example]:
+        lessons = await asyncio.to_thread(list, self._lessons.encode(self.tasks[split], indices))
+        if not (lessons and isinstance(self._algorithm, Dpo)):
+            return demonstrations(lessons)
+        scores = await self._team.reference(DEFAULT_ADAPTER).score([lesson.trace for lesson in lessons])
+        return preferences(lessons, scores)
+
+    def loss(self, split: Split) -> Loss:
+        if isinstance(it := self._algorithm, Dpo):
+            return partial(dpo_loss, beta=it.beta, nll=it.nll if split == "train" else 0.0)
+        return sft_loss
+
+    async def measure(self) -> Evaluation:
+        """The held-out loss, as a mean over all tokens, or over all pairs."""
+        sums: Counter[str] = Counter()
+        indices, rows, total = range(len(self.tasks["eval"])), 0, 0
+        for start in indices[::_ROWS_MEASURED_AT_ONCE]:
+            if examples := await self.examples("eval", indices[start : start + _ROWS_MEASURED_AT_ONCE]):
+                scores = await self._team.learners[DEFAULT_ADAPTER].score([it.trace for it in examples])
+                output = _applied(self.loss("eval"), examples, scores)
+                size = len(examples) if isinstance(self._algorithm, Dpo) else len(output.losses)
+                figures = {"loss": output.losses, **output.metrics}
+                sums.update({name: size * float(values.mean()) for name, values in figures.items()})
+                rows, total = rows + len(examples), total + size
+        means = {name: sums[name] / total for name in ("loss", "accuracy", "margin") if name in sums}
+        return Evaluation.model_validate({"rows": rows, **means})
+
+
+class SupervisedLoop:
+    def __init__(
+        self,
+        inputs: Inputs,
+        course: Course,
+        games: Games | None,
+        team: Team,
+        journal: Journal,
+        display: Display,
+    ) -> None:
+        """With `games`, held-out tasks are played. Without, their loss is measured."""
+        self._manifest, self._course, self._games = inputs.manifest, course, games
+        self._team, self._journal, self._display = team, journal, display
+        self._learner = team.learners[DEFAULT_ADAPTER]
+
+    async def run(self) -> None:
+        """Goes on from the journal's step to the last."""
+        manifest, journal, course = self._manifest, self._journal, self._course
+        count = manifest.train.tasks_per_step
+        await self._evaluate_if_due()
+        for step in range(journal.step + 1, manifest.train.steps + 1):
+            self._display.activity("learning")
+            started = time.perf_counter()
+            drawn = course.tasks["train"].draw(manifest.seed, (step - 1) * count, count)
+            examples = await course.examples("train", drawn)
+            gradient = await self._learner.accumulate(examples, course.loss("train")) if examples else None
+            await uninterrupted(self._apply(step, examples, gradient, started))
+            await uninterrupted(journal.save_checkpoint_if_due())
+            await self._evaluate_if_due()
+
+    async def _apply(
+        self, step: int, examples: Sequence[Example], gradient: Accumulated | None, started: float
+    ) -> None:
+        adam, train = adam_at(self._manifest, step), self._manifest.train
+        learnt: Metrics = {"loss": None, "skipped": "every row is too long"}
+        if gradient:
+            norm = await take_step(self._learner, adam, step, self._journal)
+            learnt = {"loss": gradient.loss, **gradient.metrics, "grad_norm": norm}
+        metrics: Metrics = {
+            "step": step,
+            "seconds": time.perf_counter() - started,
+            **learnt,
+            "lr": adam.lr,
+            "epoch": step * train.tasks_per_step / len(self._course.tasks["train"]),
+            "rows": len(examples),
+            "long_rows": train.tasks_per_step - len(examples),
+            "tokens": sum(len(it.trace.tokens) for it in examples),
+            "tokens_trained": sum(len(it.trace.sampled) for it in examples),
+            "tokens_computed": gradient.tokens_computed if gradient else 0,
+        }
+        self._journal.log_metrics(step, metrics)
+        self._display.step_finished(step, train.steps, metrics)
+
+    async def _evaluate_if_due(self) -> None:
+        journal = self._journal
+        if "eval" not in self._course.tasks or not journal.needs_evaluation():
+            return
+        if self._games:
+            await self._learner.publish(journal.step)
+            groups = await self._games.for_evaluation(journal.step)
+            journal.log_evaluation_episodes(groups)
+            journal.log_evaluation(groups)
+        else:
+            self._display.activity("evaluating")
+            journal.keep_evaluation(await self._course.measure())
+
+
+def _applied(loss: Loss, examples: Sequence[Example], scores: Sequence[Sequence[float]]) -> LossOutput:
+    import torch
+
+    logprobs = torch.tensor([score for row in scores for score in row])
+    episodes = torch.tensor([number for number, row in enumerate(scores) for _ in row])
+    columns = {
+        name: logprobs.new_tensor([value for it in examples for value in it.columns[name]])
+        for name in examples[0].columns
+    }
+    return loss(LossInput(logprobs, logprobs, torch.ones_like(logprobs), episodes, columns))
