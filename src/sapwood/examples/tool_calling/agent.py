@@ -1,0 +1,31 @@
+"""An assistant that turns a request into one tool call, through the `tools` parameter, and its reward."""
+
+import json
+from typing import Any
+
+import sapwood
+
+
+def tool(name: str, **types: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {key: {"type": kind} for key, kind in types.items()}}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+TOOLS = [
+    tool("weather", city="string"),
+    tool("alarm", hour="integer", minute="integer"),
+    tool("convert", amount="integer", source="string", target="string"),
+]
+
+
+async def solve(task: dict[str, Any], llm: sapwood.LLM) -> list[dict[str, Any]]:
+    response = await llm.async_openai().chat.completions.create(
+        model=llm.model, messages=[{"role": "user", "content": task["request"]}], tools=TOOLS
+    )
+    calls = response.choices[0].message.tool_calls or []
+    return [{"name": it.function.name, "arguments": json.loads(it.function.arguments)} for it in calls]
+
+
+def score(task: dict[str, Any], result: list[dict[str, Any]]) -> float:
+    """1 for exactly the right call. Nothing constrains the sampling, so malformed JSON is no call."""
+    return float(result == [task["call"]])
