@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-outside test-install lint bench constraints
 
@@ -8,10 +9,10 @@ demo: $(VENV)/.installed
 	$(BIN)/sapwood train src/sapwood/examples/calculator
 
 test: $(VENV)/.installed
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-outside: $(VENV)/.outside
-	$(BIN)/pytest -m outside
+	$(PYTEST) -m outside
 
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -m install

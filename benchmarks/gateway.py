@@ -4,7 +4,6 @@ Usage: python benchmarks/gateway.py [TEMPLATE.jinja]
 """
 
 import asyncio
-import gc
 import json
 import sys
 import time
@@ -24,8 +23,7 @@ from sapwood.gateway.openai_chat import parse_request
 from sapwood.gateway.server import Gateway
 from sapwood.trace.template import ChatTemplate
 
-EPISODES, TURNS = 500, 50
-SHOWN = {"3 to 7": slice(2, 7), "23 to 27": slice(22, 27), "46 to 50": slice(45, 50)}
+EPISODES, TURNS, TIMED = 500, 50, 5
 PARAMETERS = {"type": "object", "properties": {"page": {"type": "integer", "description": "Its number."}}}
 TOOLS = [
     {"type": "function", "function": {"name": "read", "description": "Reads.", "parameters": PARAMETERS}}
@@ -79,33 +77,40 @@ async def main() -> None:
     if sys.argv[1:]:
         tokenizer.chat_template = Path(sys.argv[1]).read_text()
     template, gateway = ChatTemplate(tokenizer), Gateway("scripted")
-    chats = [SampledChat(Scripted(template), template, ChatSettings(seed, 64)) for seed in range(EPISODES)]
-    whole, reading = [], []
-    gc.freeze()
+    chats = [
+        SampledChat(Scripted(template), template, ChatSettings(seed, 64)) for seed in range(2 * EPISODES)
+    ]
+    # The agents have a loop of their own, on other threads, so this thread's time is the gateway's.
+    theirs = asyncio.new_event_loop()
+
+    async def wave(agents: Sequence[Agent], action: str = "turn") -> tuple[float, float]:
+        """Milliseconds for each agent's call, and for reading its request."""
+        started = time.thread_time()
+        await asyncio.to_thread(theirs.run_until_complete, everyone(agents, action))
+        answered = time.thread_time()
+        for agent in agents if action == "turn" else ():
+            parse_request(agent.body)
+        return 1000 * (answered - started) / EPISODES, 1000 * (time.thread_time() - answered) / EPISODES
+
     async with gateway.serving():
         with ExitStack() as stack:
             keys = [stack.enter_context(gateway.admit(chat)) for chat in chats]
             agents = [Agent(gateway.base_url, key, number) for number, key in enumerate(keys)]
-            # The agents have a loop of their own, on other threads, so this thread's time is the gateway's.
-            theirs = asyncio.new_event_loop()
-            await asyncio.to_thread(theirs.run_until_complete, everyone(agents, "connect"))
-            for _ in range(TURNS):
-                started = time.thread_time()
-                await asyncio.to_thread(theirs.run_until_complete, everyone(agents, "turn"))
-                answered = time.thread_time()
-                for agent in agents:
-                    parse_request(agent.body)
-                whole.append((answered - started) / EPISODES)
-                reading.append((time.thread_time() - answered) / EPISODES)
+            young, old = agents[:EPISODES], agents[EPISODES:]
+            await wave(agents, "connect")
+            for crowd in [old] * (TURNS - TIMED) + [young] * 2:
+                await wave(crowd)
+            # In turns, since the machine's speed drifts.
+            timed = [await wave(crowd) for crowd in [young, old] * TIMED]
     for chat, agent in zip(chats, agents, strict=True):
-        assert chat.calls[-1].messages[0] == agent.messages[0] and len(chat.calls) == TURNS
-        assert chat.traces()["agent"].branches == 1
+        assert chat.calls[-1].messages[-1] == agent.messages[-3] and chat.traces()["agent"].branches == 1
     print(f"{machine()}\n\n| Turns | Prompt tokens | Whole call | Reading the request | The rest |")
     print("|---|---|---|---|---|")
-    for name, turns in SHOWN.items():
-        tokens = fmean(call.prompt_tokens for call in chats[0].calls[turns])
-        spent, read = 1000 * fmean(whole[turns]), 1000 * fmean(reading[turns])
-        print(f"| {name} | {tokens:,.0f} | {spent:.2f} ms | {read:.2f} ms | {spent - read:.2f} ms |")
+    for chat, waves in ((chats[0], timed[::2]), (chats[-1], timed[1::2])):
+        turns = f"{len(chat.calls) - TIMED + 1} to {len(chat.calls)}"
+        tokens = fmean(call.prompt_tokens for call in chat.calls[-TIMED:])
+        spent, read = map(fmean, zip(*waves, strict=True))
+        print(f"| {turns} | {tokens:,.0f} | {spent:.2f} ms | {read:.2f} ms | {spent - read:.2f} ms |")
 
 
 if __name__ == "__main__":

@@ -118,6 +118,39 @@ def test_each_role_exports_its_own_weights(model, tmp_path):
         assert failed.exit_code == 2 and message in failed.stderr
 
 
+def test_any_checkpoint_keeps_its_roles_wherever_it_is(model, tmp_path, capsys, caplog):
+    def agent(task, llm):
+        ask = {"model": llm.model, "messages": [{"role": "user", "content": task["prompt"]}]}
+        return llm.role("judge").openai().chat.completions.create(**ask).choices[0].message.content
+
+    roles = {"judge": {"adapter": "own"}, "user": {"frozen": True}}
+    steps = {"steps": 3, "tasks_per_step": 1, "checkpoint_every": 2}
+    run = train(model, tmp_path / "run", agent=agent, roles=roles, train=steps, lr=0.1)
+    earlier = run.path / "checkpoints" / "step-000002"
+    copy = shutil.copytree(earlier, tmp_path / "best")
+    assert export(earlier, tmp_path / "judge", "--role", "judge").exit_code == 0
+    replies = [
+        sapwood.load(it).chat("hi", role="judge", max_tokens=6) for it in (earlier, copy, tmp_path / "judge")
+    ]
+    assert len(set(replies)) == 1 and replies[0] != sapwood.load(model).chat("hi", max_tokens=6)
+    assert "Only these roles were trained: judge" in caplog.text + capsys.readouterr().err
+    assert find_weights(run, [{"model": {"adapter": copy}}]).checkpoint == copy
+    assert find_weights(run, [{"model": {"adapter": None}}]).checkpoint is None
+
+
+@pytest.mark.parametrize("lora", [{}, None])
+def test_an_earlier_checkpoint_exports(lora, model, tmp_path):
+    steps = {"steps": 2, "tasks_per_step": 1, "checkpoint_every": 1}
+    earlier = (
+        train({"name": model, "lora": lora}, tmp_path / "run", train=steps).path
+        / "checkpoints"
+        / "step-000001"
+    )
+    assert export(earlier, tmp_path / "out").exit_code == 0
+    [weights] = (tmp_path / "out").glob("*.safetensors")
+    assert weights.read_bytes() == (earlier / weights.name).read_bytes()
+
+
 def test_nothing_is_overwritten_and_a_failure_leaves_nothing(model, tmp_path, monkeypatch):
     run = train(model, tmp_path / "run")
     (tmp_path / "mine").mkdir()

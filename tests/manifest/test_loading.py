@@ -145,3 +145,9 @@ def test_the_json_schema_describes_every_key_and_accepts_what_the_loader_does():
         jsonschema.validate(parse_yaml(text, "it"), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(parse_yaml(MINIMAL + "train: {step: 1}", "it"), schema)
+
+
+def test_an_endpoints_model_is_not_taken_for_a_folder_of_the_same_name(project):
+    (project / "served").mkdir()
+    overrides = parse_overrides(["model.name=served", "model.base_url=http://127.0.0.1:1/v1"])
+    assert load_manifest(project, *overrides).model.name == "served"

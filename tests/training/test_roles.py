@@ -62,8 +62,9 @@ def test_two_roles_learn_opposite_replies_to_one_prompt_on_their_own_adapters(pr
 
 
 def test_two_roles_learn_on_one_shared_adapter(project):
-    run = train(project, 16, own_prompts)
-    assert min(gains(run).values()) > 0.2
+    run = train(project, 24, own_prompts, algorithm={"group_size": 8, "lr": 1e-2})
+    # A policy that answers both roles alike cannot have shares that add up to more than 1.
+    assert min(gains(run).values()) > 0.1 and sum(run.result.final.roles.values()) > 1
     assert not (run.checkpoint / "roles").exists()
 
 

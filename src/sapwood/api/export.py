@@ -5,25 +5,29 @@ import logging
 import tempfile
 from pathlib import Path
 
+from sapwood.api.trained import Overrides
 from sapwood.api.weights import find_weights
 from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError
+from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.files import flush
-from sapwood.runs.results import Run
+from sapwood.runs.results import is_run
 from sapwood.training.interrupts import uninterrupted
 
 log = logging.getLogger(__name__)
 
 
-async def export(run: Run, folder: Path, *, merge: bool, role: str | None) -> None:
+async def export(run: Path, folder: Path, overrides: Overrides, *, merge: bool, role: str | None) -> None:
     folder = folder.resolve()
     if folder == Path.cwd() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
         raise InputError(f"{folder} is already in use, and nothing is overwritten. Name a new folder.")
-    weights = find_weights(run, [{"model": {"device": "cpu"}}])
+    if not (is_run(run) or (run / MARKER).exists()):
+        raise InputError(f"{run} is not a run folder, nor one of a run's checkpoints.")
+    weights = find_weights(run, [*overrides, {"model": {"device": "cpu"}}])
     manifest = weights.manifest
     if not role and any(it.adapter == "own" and not it.frozen for it in manifest.roles.values()):
         known = ", ".join(manifest.roles)
-        raise InputError(f"the roles of {run.path} have different weights. Choose one with --role: {known}.")
+        raise InputError(f"the roles of {run} have different weights. Choose one with --role: {known}.")
     role = role or next((name for name, it in manifest.roles.items() if not it.frozen), DEFAULT_ROLE)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -34,10 +38,11 @@ async def export(run: Run, folder: Path, *, merge: bool, role: str | None) -> No
         from sapwood.engine.assembly import weights_of
         from sapwood.engine.export import write_export
 
-        assert weights.checkpoint
         source = weights_of(manifest, weights.checkpoint, role)
+        if source is None and not manifest.model.lora:
+            source = Path(manifest.model.name)
         if source is None:
-            raise InputError(f'"{role}" is frozen: its weights are {manifest.model.name}.')
+            raise InputError(f'"{role}" is frozen or has no adapter: its weights are {manifest.model.name}.')
         draft = Path(scratch.name, "draft")
         draft.mkdir()
         await uninterrupted(asyncio.to_thread(write_export, manifest.model, source, draft, merge))

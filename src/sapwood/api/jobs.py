@@ -1,11 +1,12 @@
 """`sapwood.train` and `sapwood.evaluate`, and the same for the command line."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sapwood.api.trained import Overrides, open_run, run_of
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.data.sources import keep
 from sapwood.manifest.loading import (
@@ -16,7 +17,7 @@ from sapwood.manifest.loading import (
     load_plan,
     manifest_file,
 )
-from sapwood.manifest.schema import Manifest, Model
+from sapwood.manifest.schema import Manifest
 from sapwood.manifest.stages import Plan, check_succession
 from sapwood.runs.folder import claim, numbered_folder
 from sapwood.runs.origins import with_origin
@@ -26,8 +27,6 @@ from sapwood.training import jobs
 from sapwood.training.inputs import read_inputs
 from sapwood.training.interrupts import run_to_end
 from sapwood.training.stages import train_stages
-
-Overrides = Sequence[Mapping[str, Any]]
 
 
 def train(
@@ -113,53 +112,11 @@ def _validate(manifest: Manifest) -> None:
         raise InputError.of(problems)
 
 
-def run_of(source: Source) -> Run | None:
-    """The run that a manifest belongs to, if it is a run's."""
-    if source is None or isinstance(source, Mapping):
-        return None
-    file = manifest_file(source)
-    return Run(file.parent) if file.name == RUN_MANIFEST and is_run(file.parent) else None
-
-
-def open_run(run: Run, overrides: Overrides) -> tuple[Manifest, Path | None]:
-    """The settings and the checkpoint that a run stands for. With stages, they are those of the latest."""
-    run = run.latest
-    manifest = with_origin(load_manifest(run.path / RUN_MANIFEST, *overrides))
-    return manifest, checkpoint_of(run, load_manifest(run.path / RUN_MANIFEST), manifest)
-
-
 def _plan(source: Source, overrides: Overrides) -> Plan:
     plan = load_plan(source, *overrides)
     plan = replace(plan, manifests=plan.each(with_origin))
     check_succession(plan.manifests)
     return plan
-
-
-def trained_weights(run: Run) -> Path:
-    if (checkpoint := run.checkpoint) is None:
-        raise InputError(f"{run.path} has no checkpoint yet.")
-    return checkpoint
-
-
-def checkpoint_of(run: Run, saved: Manifest, asked: Manifest) -> Path | None:
-    """A run stands for its latest checkpoint, unless an earlier one or other weights are asked for."""
-    model = asked.model
-    if model.base_url:
-        return None
-    if _weights(model) == _weights(saved.model):
-        checkpoint = trained_weights(run)
-    elif model.adapter and Path(model.adapter).resolve().parent == (run.path / "checkpoints").resolve():
-        # As a mere adapter to start from, it would also take the place of the frozen roles' weights.
-        checkpoint = Path(model.adapter)
-    else:
-        return None
-    if asked.roles != saved.roles:
-        raise InputError(f"the checkpoints of {run.path} hold the roles that it was trained with.", "roles")
-    return checkpoint
-
-
-def _weights(model: Model) -> str | None:
-    return model.adapter if model.lora else model.name
 
 
 def _default_folder(source: Source, again: bool) -> Path:

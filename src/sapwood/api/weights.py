@@ -1,23 +1,28 @@
 """From a run, an adapter or a model's name to the settings and weights that answer as it."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sapwood.api.jobs import Overrides, open_run, run_of
+from safetensors import safe_open
+
+from sapwood.api.trained import Overrides, open_run, run_of
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.gateway.chat import ChatSettings, SampledChat
 from sapwood.manifest.loading import PROJECT_MANIFEST, RUN_MANIFEST, load_manifest
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.schema import Manifest
+from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.origins import with_origin
 from sapwood.runs.results import Run, is_run
 
 # The keys that still mean something when no episode is played and nothing is trained.
 _SETTINGS = ("model.", "sampler.", "sampling.", "roles.", "rollout.history.")
 _NO_CAP = 1 << 30
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,10 @@ class Weights:
         from sapwood.engine.loading import open_model
 
         manifest, sampling = self.manifest, self.manifest.sampling
+        own = [name for name, role in manifest.roles.items() if role.adapter == "own" and not role.frozen]
+        if own and not _has_learned(self.checkpoint or manifest.model.adapter):
+            hint = "Name one with --role, llm.role(NAME) or the URL /roles/NAME/v1."
+            log.warning("Only these roles were trained: %s. %s", ", ".join(own), hint)
         files = await compute(open_model, manifest.model)
         engine = await start_engine(manifest, files, self.checkpoint, training=False)
         settings = ChatSettings(
@@ -56,13 +65,25 @@ def find_weights(source: str | os.PathLike[str], overrides: Overrides = ()) -> W
     checkpoint = None
     if is_run(path) or (path.name == RUN_MANIFEST and run_of(path)):
         manifest, checkpoint = open_run(Run(path if path.is_dir() else path.parent), overrides)
+    elif (path / MARKER).exists() and is_run(home := path.resolve().parent.parent):
+        key = "adapter" if (path / "adapter_config.json").exists() else "name"
+        manifest, checkpoint = open_run(Run(home), [{"model": {key: path}}, *overrides])
     else:
-        bare = {"tasks": {}, "reward": "", "sampling": {"max_tokens": _NO_CAP}}
+        roles = {role.name: {"adapter": "own"} for role in path.glob("roles/*/")}
+        bare = {"tasks": {}, "reward": "", "roles": roles, "sampling": {"max_tokens": _NO_CAP}}
         manifest = with_origin(load_manifest({**bare, "model": _model(source, path)}, *overrides))
     if manifest.model.base_url:
         raise InputError("this is for evaluation only. Answering takes local weights.", "model.base_url")
     check_model(manifest.model, has_checkpoint=bool(checkpoint))
     return Weights(manifest, checkpoint)
+
+
+def _has_learned(checkpoint: Path | str | None) -> bool:
+    """Whether the shared adapter ever took a step, as far as its optimizer tells."""
+    if not (checkpoint and (file := Path(checkpoint, "optimizer.safetensors")).exists()):
+        return True
+    with safe_open(file, "numpy") as state:
+        return bool(state.keys())
 
 
 def _model(name: str | os.PathLike[str], path: Path) -> dict[str, Any]:

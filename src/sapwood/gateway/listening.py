@@ -1,6 +1,7 @@
 """Running an ASGI app on a socket, inside an event loop that has other work too."""
 
 import asyncio
+import gc
 import resource
 import socket
 from collections.abc import AsyncIterator, Iterator
@@ -47,12 +48,24 @@ async def listening(app: ASGIApp, host: str, port: int) -> AsyncIterator[str]:
         except (OSError, OverflowError, TypeError) as error:
             reason = getattr(error, "strerror", None) or error
             raise InputError(f"Cannot listen on {host!r}, port {port}: {reason}. Choose another.") from None
+        stack.enter_context(_collecting_seldom())
         running = asyncio.create_task(server.serve([listener]))
         try:
             yield f"http://{f'[{host}]' if is_v6 else host}:{listener.getsockname()[1]}"
         finally:
             server.should_exit = True
             await running
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """By default, the messages of waiting requests look long-lived, and set off scans of every episode."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], 200_000), *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _allow_many_connections() -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -51,8 +51,7 @@ def load_manifest(source: Source, *overrides: Mapping[str, Any]) -> Manifest:
 def load_plan(source: Source, *overrides: Mapping[str, Any]) -> Plan:
     """Paths in a file are relative to that file; paths from anywhere else, to the working folder."""
     if source is None or isinstance(source, Mapping):
-        settings = anchor(source or {}, Path.cwd())
-        folder = Path.cwd()
+        settings, folder = dict(source or {}), Path.cwd()
     else:
         path = manifest_file(source)
         settings = parse_yaml(read_text(path, max_megabytes=1), str(path))
@@ -60,8 +59,11 @@ def load_plan(source: Source, *overrides: Mapping[str, Any]) -> Plan:
             found = "is empty" if settings is None else "is not a set of `key: value` lines"
             raise InputError(f"{path} {found}. `sapwood init` writes a manifest to start from.")
         folder = path.absolute().parent
-        settings = place_command(anchor(settings, folder), folder)
-    rest, stages = _layers([settings, *(anchor(override, Path.cwd(), folder) for override in overrides)])
+    models = [layer.get("model") for layer in (settings, *overrides)]
+    urls = [it["base_url"] for it in models if isinstance(it, Mapping) and "base_url" in it]
+    placed = partial(anchor, is_remote=any(urls[-1:]))
+    first = place_command(placed(settings, folder), folder)
+    rest, stages = _layers([first, *(placed(override, Path.cwd(), folder) for override in overrides)])
     return Plan(for_each_stage(stages, _validated), True) if stages else Plan([_validated(rest)], False)
 
 

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 
-def anchor(settings: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
-    """Each path goes under the first folder where it exists, or else under the first."""
+def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False) -> dict[str, Any]:
+    """Each path goes under the first folder where it exists, or else under the first.
+
+    `is_remote` says that the model's name is an endpoint's, and no path.
+    """
     anchored = _in_stages(settings, lambda stage: anchor(stage, *folders))
     for key in {"agent", "reward"} & anchored.keys():
         anchored[key] = _function(anchored[key], folders)
@@ -20,6 +23,8 @@ def anchor(settings: Mapping[str, Any], *folders: Path) -> dict[str, Any]:
         anchored["algorithm"] = {
             key: places[key](it, folders) if key in places else it for key, it in algorithm.items()
         }
+    if is_remote:
+        return anchored
     if isinstance(model := anchored.get("model"), Mapping):
         rules = {"name": _model, "adapter": _file, "chat_template": _file}
         anchored["model"] = {

@@ -25,7 +25,7 @@ class Transcriber:
         self._speller = Speller(
             template.vocabulary, prompt.ids if prompt.stage == "raw" or prompt.prefill else ()
         )
-        self._scanner = Scanner()
+        self._vocabulary, self._scanner = template.vocabulary, Scanner()
         self._text = ""
         self._lengths = {0: 0}
         """By a count of tokens that ends between characters, the length of their text."""
@@ -60,7 +60,7 @@ class Transcriber:
         count = max(count for count, length in self._lengths.items() if length <= len(self._text))
         is_whole = self._lengths[count] == len(self._text)
         return Said(
-            ids=tuple(token.id for token in self.tokens[:count]),
+            ids=self._vocabulary.shared(token.id for token in self.tokens[:count]),
             text=self._text[: self._lengths[count]],
             call_text=reader.call_text if is_whole else "",
             message=assistant_message(

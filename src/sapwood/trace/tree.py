@@ -1,5 +1,6 @@
 """The token tree of one episode, as it grows."""
 
+from array import array
 from collections.abc import Iterable
 
 from sapwood.contracts.episodes import Trace
@@ -12,19 +13,22 @@ class TokenTree:
     """A prefix tree of token ids. A node is a number, and stands for the path that ends in it."""
 
     def __init__(self) -> None:
-        self._tokens: list[int] = []
-        self._parents: list[int] = []
-        self._children: dict[tuple[int, int], int] = {}
+        self._tokens, self._parents = array("q"), array("q")
+        self._forks: dict[tuple[int, int], int] = {}
+        """By parent and token, the nodes that do not come straight after their parent."""
         self._sampled: dict[int, Token] = {}
         self._calls: dict[int, int] = {}
 
     def extend(self, node: int, tokens: Iterable[int]) -> int:
         """Follows or adds the tokens below a node, and returns the last one's node."""
+        known, parents = self._tokens, self._parents
         for token in tokens:
-            child = self._children.setdefault((node, token), len(self._tokens))
-            if child == len(self._tokens):
-                self._tokens.append(token)
-                self._parents.append(node)
+            child = node + 1
+            if child < len(known) and (parents[child], known[child]) != (node, token):
+                child = self._forks.setdefault((node, token), len(known))
+            if child == len(known):
+                known.append(token)
+                parents.append(node)
             node = child
         return node
 

@@ -25,6 +25,8 @@ class Vocabulary:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template_source: str) -> None:
         self.tokenizer = tokenizer
         self.size = len(tokenizer)
+        # One object for each id. A long prompt is then a few hundred objects, not thousands far apart.
+        self._shared: dict[int, int] = {}
         bos = tokenizer.bos_token_id
         self.start = (bos,) if bos is not None and tokenizer.encode("a")[:1] == [bos] else ()
         """What the tokenizer puts before a text that has no chat template."""
@@ -65,12 +67,15 @@ class Vocabulary:
         )
         return any(total > limit for total in accumulate(counts))
 
+    def shared(self, ids: Iterable[int]) -> tuple[int, ...]:
+        return tuple([self._shared.setdefault(id, id) for id in ids])
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._decode(list(ids)))
 
     def _encode_marked(self, text: str, continues: bool) -> tuple[int, ...]:
         parts = enumerate(text.split(MARK))
-        return tuple(id for index, part in parts for id in self._ids(part, continues or index > 0))
+        return self.shared(id for index, part in parts for id in self._ids(part, continues or index > 0))
 
     def _ids(self, text: str, continues: bool) -> list[int]:
         encode: Callable[[str], list[int]] = partial(

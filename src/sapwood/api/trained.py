@@ -1,0 +1,55 @@
+"""Which of a run's weights are meant, when it is evaluated, served or exported."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.errors import InputError
+from sapwood.manifest.loading import RUN_MANIFEST, Source, load_manifest, manifest_file
+from sapwood.manifest.schema import Manifest, Model
+from sapwood.runs.checkpoints import MARKER
+from sapwood.runs.origins import with_origin
+from sapwood.runs.results import Run, is_run
+
+Overrides = Sequence[Mapping[str, Any]]
+log = logging.getLogger(__name__)
+
+
+def run_of(source: Source) -> Run | None:
+    """The run that a manifest belongs to, if it is a run's."""
+    if source is None or isinstance(source, Mapping):
+        return None
+    file = manifest_file(source)
+    return Run(file.parent) if file.name == RUN_MANIFEST and is_run(file.parent) else None
+
+
+def open_run(run: Run, overrides: Overrides) -> tuple[Manifest, Path | None]:
+    """The settings and the checkpoint that a run stands for. With stages, they are those of the latest."""
+    run = run.latest
+    saved = load_manifest(run.path / RUN_MANIFEST)
+    asked = with_origin(load_manifest(run.path / RUN_MANIFEST, *overrides))
+    models = [it["model"] for it in overrides if isinstance(it.get("model"), Mapping)]
+    wants_base = asked.model.lora and asked.model.adapter is None and any("adapter" in it for it in models)
+    checkpoint = None if asked.model.base_url or wants_base else _checkpoint(run, saved, asked)
+    if checkpoint and asked.roles != saved.roles:
+        raise InputError(f"the checkpoints of {run.path} hold the roles that it was trained with.", "roles")
+    if checkpoint and asked.model.name != saved.model.name:
+        names = (checkpoint, saved.model.name, asked.model.name)
+        log.warning("%s was trained on %s, and is put on %s. model.adapter=null leaves it off.", *names)
+    return asked, checkpoint
+
+
+def _checkpoint(run: Run, saved: Manifest, asked: Manifest) -> Path | None:
+    """A run stands for its latest checkpoint, unless another one or other weights are asked for."""
+    if _weights(asked.model) == _weights(saved.model):
+        if run.checkpoint is None:
+            raise InputError(f"{run.path} has no checkpoint yet.")
+        return run.checkpoint
+    # As a mere adapter to start from, a checkpoint would also take the place of the frozen roles' weights.
+    adapter = Path(asked.model.adapter) if asked.model.adapter else None
+    return adapter if adapter and saved.roles and (adapter / MARKER).exists() else None
+
+
+def _weights(model: Model) -> str | None:
+    return model.adapter if model.lora else model.name
