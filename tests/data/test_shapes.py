@@ -114,3 +114,33 @@ def test_a_row_of_no_known_shape_says_what_is_wrong(read, row, message):
     with pytest.raises(ShapeError) as error:
         read(row)
     assert message in str(error.value)
+
+
+def test_a_reply_that_repeats_the_prompt_keeps_its_system_message_and_trains_every_later_turn():
+    system, asked, call, result, answer, other = (
+        {"role": role, "content": str(number)}
+        for number, role in enumerate(("system", "user", "assistant", "tool", "assistant", "assistant"))
+    )
+    found = demonstration_of({"prompt": [system, asked], "completion": [asked, call, result, answer]})
+    assert (found.messages, found.trained_from) == ([system, asked, call, result, answer], 2)
+    for row in (
+        {"prompt": [system, asked], "chosen": [asked, answer], "rejected": [asked, other]},
+        {"prompt": "1", "messages": [system, asked, answer], "chosen": "4", "rejected": "5"},
+    ):
+        assert preference_of(row).rejected.messages == [system, asked, other]
+
+
+def test_sharegpt_keeps_calls_and_reasoning_that_stand_beside_a_value():
+    calls = [{"function": {"name": "f", "arguments": {}}}]
+    turns = [
+        {"from": "human", "value": "a"},
+        {"from": "gpt", "value": "", "tool_calls": calls, "thinking": "b"},
+    ]
+    reply = demonstration_of({"conversations": turns}).messages[1]
+    assert (reply["tool_calls"], reply["reasoning_content"]) == (calls, "b")
+
+
+@pytest.mark.parametrize(("extra", "cause"), [({"label": False}, "bad one"), ({"prompt": "a\ud83d"}, "half")])
+def test_a_bad_completion_or_half_a_character_is_refused(extra, cause):
+    with pytest.raises(ShapeError, match=cause):
+        demonstration_of({"prompt": "a", "completion": "b", **extra})

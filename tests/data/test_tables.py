@@ -75,6 +75,7 @@ def test_a_column_is_found_by_the_headers_spelling_too_and_a_row_by_its_line(rea
         ('a,b\n"x\ny",1\nz\n', "line 4: the row has 1 cell,"),
         ('a,b\nx,y\n"x,y\nu,v\n', "line 3: a quote never closes"),
         ('a\tb\n"x" y\tz\n', "line 2: text follows a closing quote"),
+        ('a\tb\nq\t"Hi\nr\ts\nt\tit is 6"\n', "line 2: a cell begins with a quote"),
         ("prompt,Prompt\nx,y\n", 'line 1: two columns are named "prompt"'),
         ("a,,b\nx,y,z\n", "line 2: column 2 holds 'y', but has no name"),
         ("a,b;c\nx,y;z\n", "line 1: cells may be separated by ',' or by ';'"),

@@ -88,3 +88,12 @@ def test_an_adapter_that_peft_saved_gives_pefts_outputs(model, tmp_path):
     )
     with pytest.raises(InputError, match=r"Set model.lora to \{rank: 4, alpha: 8\}"):
         make_engine(model, adapter=tmp_path, lora={"rank": 8})
+
+
+def test_an_adapter_that_changed_its_base_model_is_refused(model, tmp_path):
+    settings = peft.LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj"], init_lora_weights="pissa")
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), settings).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(InputError, match="pissa"):
+        make_engine(model, adapter=tmp_path)

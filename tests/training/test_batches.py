@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
 
@@ -6,8 +7,8 @@ from scripted import END, reply
 from tiny import trace_of
 
 from sapwood import RunError
-from sapwood.contracts.episodes import Failure, Rollout
-from sapwood.manifest.algorithms import Grpo
+from sapwood.contracts.episodes import Call, Failure, Rollout
+from sapwood.manifest.algorithms import Gigpo, Grpo, Reinforce
 from sapwood.manifest.schema import Manifest
 from sapwood.rollout.health import Health
 from sapwood.training import batches
@@ -33,6 +34,18 @@ def test_the_policys_failure_gets_the_groups_lowest_reward_and_others_are_left_o
     batch = make_batch([group], Grpo(), -2.0)
     assert batch.advantages == [{"agent": {0: 3, 1: 0, 2: -3}}]
     assert [it.weight for it in batch.examples["policy"]] == [1 / 6] * 3
+
+
+@pytest.mark.parametrize("algorithm", [Gigpo(), Grpo(gamma=0.9), Reinforce()], ids=lambda it: it.name)
+@pytest.mark.parametrize("reward", [1.0, -1.0])
+def test_failing_early_is_never_better_than_finishing_late(algorithm, reward):
+    def played(outcome, turns):
+        return replace(
+            rollout(outcome), calls=(Call(({"role": "user", "content": "a"},), "b", "stop", 1, 1),) * turns
+        )
+
+    groups = [[played(reward, 3)] * 3 + [played("policy", 1)], [played(0.0, 1)] * 4]
+    assert make_batch(groups, algorithm, None).advantages[0]["agent"][3] <= 0
 
 
 def test_without_roles_an_episode_that_made_no_call_is_in_the_baseline():

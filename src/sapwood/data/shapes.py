@@ -1,5 +1,6 @@
 """Finding a prompt, a demonstration or a preference in a row, whichever usual shape the row has."""
 
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -43,11 +44,17 @@ def prompt_of(row: Task) -> Conversation:
 def demonstration_of(row: Task) -> Conversation:
     whole = _whole(row)
     if _has(row, "completion"):
+        if str(row.get("label")).lower() == "false":
+            fix = "Leave such rows out; or, to imitate them too, set tasks.fields: {label: null}."
+            raise ShapeError(f'its "label" says that the completion is a bad one. {fix}')
         if (prompt := _prompt(row)) is None:
             raise _missing(row, '"prompt"', "prompt")
         reply = _reply(row, "completion")
         if _stands_alone(reply, prompt):
-            return _conversation(row, *_split(reply, reply, prompt)[:2])
+            left_out, end = _repeated(reply, prompt)
+            if not any(message["role"] == "assistant" for message in reply[end:]):
+                raise ShapeError('"completion" has no assistant message after the prompt.')
+            return _conversation(row, left_out + reply[:end], reply[end:])
         if whole and whole not in (prompt, prompt + reply):
             fix = "Set the one to leave out to null in tasks.fields."
             raise ShapeError(f'the row has both a "completion" and a conversation, which differ. {fix}')
@@ -68,7 +75,11 @@ def preference_of(row: Task) -> Preference:
     else:
         chosen, rejected = _reply(row, "chosen"), _reply(row, "rejected")
         if _stands_alone(chosen, prompt) or _stands_alone(rejected, prompt):
-            prompt, chosen, rejected = _split(chosen, rejected, prompt)
+            left_out = _repeated(chosen, prompt)[0]
+            prompt, chosen, rejected = _split(left_out + chosen, left_out + rejected)
+        elif (whole := _whole(row)) and prompt[-1] in whole:
+            left_out, end = _repeated(whole, prompt)
+            prompt = left_out + whole[:end]
     return Preference(_conversation(row, prompt, chosen), _conversation(row, prompt, rejected))
 
 
@@ -123,9 +134,19 @@ def _stands_alone(reply: list[Json], prompt: list[Json]) -> bool:
     return reply[0]["role"] in ("system", "user") and prompt[-1]["role"] != "assistant"
 
 
-def _split(
-    chosen: list[Json], rejected: list[Json], stated: list[Json] | None = None
-) -> tuple[list[Json], list[Json], list[Json]]:
+def _repeated(whole: list[Json], prompt: list[Json]) -> tuple[list[Json], int]:
+    """The start of a prompt that a conversation leaves out, and where in it the prompt ends."""
+    for end in range(1, len(whole) + 1):
+        shared = min(end, len(prompt))
+        # Only a system message may be missing: a prompt's last turn may also be an earlier one's text.
+        left_out = prompt[:-shared]
+        if whole[end - shared : end] == prompt[-shared:] and all(it["role"] == "system" for it in left_out):
+            return left_out, end
+    fix = "If the conversation is right, set tasks.fields: {prompt: null}."
+    raise ShapeError(f'the row has a whole conversation, which does not hold the row\'s "prompt". {fix}')
+
+
+def _split(chosen: list[Json], rejected: list[Json]) -> tuple[list[Json], list[Json], list[Json]]:
     """The prompt that two whole conversations share, and the rest of each."""
     pairs = enumerate(zip(chosen, rejected, strict=False))
     shared = next((at for at, (one, other) in pairs if one != other), min(len(chosen), len(rejected)))
@@ -137,9 +158,6 @@ def _split(
     cut = min(shared, *last_replies)
     if not cut or chosen[cut]["role"] != "assistant" or rejected[cut]["role"] != "assistant":
         raise ShapeError('"chosen" and "rejected" should share a prompt, and differ first in a reply to it.')
-    if stated and stated[-1] not in chosen[:cut]:
-        fix = "If the conversation is right, set tasks.fields: {prompt: null}."
-        raise ShapeError(f'the reply is a whole conversation, which does not hold the row\'s "prompt". {fix}')
     return chosen[:cut], chosen[cut:], rejected[cut:]
 
 
@@ -170,4 +188,10 @@ def _conversation(row: Task, prompt: list[Json], rest: list[Json]) -> Conversati
         elif messages[0].get("content") != row["system"]:
             fix = "If the message is right, set tasks.fields: {system: null}."
             raise ShapeError(f'"system" differs from the conversation\'s own system message. {fix}')
-    return Conversation(messages, tools_in(row["tools"]) if _has(row, "tools") else [], trained_from)
+    tools = tools_in(row["tools"]) if _has(row, "tools") else []
+    try:
+        json.dumps([messages, tools], ensure_ascii=False, default=str, skipkeys=True).encode()
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        raise ShapeError(f"the text holds {half}, which is half of a character. Remove it.") from None
+    return Conversation(messages, tools, trained_from)

@@ -109,6 +109,8 @@ class TableRows:
             raise LineError(
                 line, f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, but {header}. {fix}"
             )
+        if self._layout.delimiter == "\t" and any(_holds_rows(cell, len(names)) for cell in cells):
+            raise LineError(line, f"a cell begins with a quote, and runs on over later rows. {_QUOTING}")
         if "" in names:
             for at, (name, cell) in enumerate(zip(names, cells, strict=False)):
                 # pandas and R number the rows in a first column without a name.
@@ -119,6 +121,12 @@ class TableRows:
         row = TableRow(zip(self._names, cells, strict=False))
         row.pop("", None)
         return row
+
+
+def _holds_rows(cell: str, columns: int) -> bool:
+    """Much TSV is written without quoting, so that a quote in it is only text."""
+    later = cell.split("\n")[1:]
+    return bool(later) and all(it.count("\t") == columns - 1 and not it.startswith("\t") for it in later)
 
 
 def _check_ends(first: Found, last: Found) -> None:

@@ -14,6 +14,7 @@ _SPEAKERS = {
     "system": "system",
     "function_call": "function_call",
 }
+_ALSO_IN_SHAREGPT = ("tool_calls", "tool_call_id", "reasoning_content", "weight")
 # Narrow, because a reply may well be JSON of another kind, and has to stay text.
 _WRITTEN_OUT = re.compile(
     rf"""\s*\[\s*\{{(?=\s*["'](role|content|from|value|tool_calls)["'])
@@ -41,6 +42,8 @@ def messages_in(value: Any, field: str) -> list[Json]:
     unanswered: list[str] = []
     for number, turn in enumerate(_objects(value, f'"{field}"', "chat messages"), 1):
         place = f'message {number} of "{field}"'
+        if isinstance(turn.get("thinking"), str):
+            turn = {"reasoning_content": turn["thinking"], **turn}
         if "role" in turn:
             messages.append(turn)
             continue
@@ -56,7 +59,8 @@ def messages_in(value: Any, field: str) -> list[Json]:
             messages.append({"role": "assistant", "content": "", "tool_calls": calls})
         else:
             link = {"tool_call_id": unanswered.pop(0)} if role == "tool" and unanswered else {}
-            messages.append({"role": role, "content": turn["value"], **link})
+            kept = {key: turn[key] for key in _ALSO_IN_SHAREGPT if turn.get(key) is not None}
+            messages.append({"role": role, "content": turn["value"], **link, **kept})
     return messages
 
 

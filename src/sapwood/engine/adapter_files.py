@@ -11,6 +11,7 @@ from sapwood.contracts.errors import InputError
 from sapwood.engine.lora import Adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _OTHER_MATHEMATICS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
 
 
@@ -35,7 +36,10 @@ def load_adapter(adapter: Adapter, folder: Path) -> None:
         config, saved = json.loads((folder / CONFIG).read_bytes()), load_file(folder / WEIGHTS)
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"cannot read the adapter in {folder}: {error}") from None
-    if special := [key for key in _OTHER_MATHEMATICS if config.get(key)]:
+    special = [key for key in _OTHER_MATHEMATICS if config.get(key)]
+    if str(start := config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+        special.append(f"init_lora_weights to {start}, which changes the base model too")
+    if special:
         raise InputError(f"the adapter in {folder} sets {special[0]}. Only plain LoRA can be loaded.")
     rank, alpha = config.get("r"), config.get("lora_alpha")
     if (rank, alpha) != (adapter.rank, adapter.alpha):

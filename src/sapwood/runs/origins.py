@@ -1,6 +1,7 @@
 """Starting from an earlier run, or from a PEFT adapter, that `model.name` names."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ from sapwood.contracts.errors import InputError
 from sapwood.contracts.text_files import read_text
 from sapwood.manifest.loading import RUN_MANIFEST, load_manifest
 from sapwood.manifest.paths import anchor
-from sapwood.manifest.schema import Lora, Manifest, Model
+from sapwood.manifest.schema import Lora, Manifest, Model, Role
+from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.results import Run, is_run
 
 _ADAPTER_CONFIG = "adapter_config.json"
+log = logging.getLogger(__name__)
 
 
 def with_origin(manifest: Manifest) -> Manifest:
@@ -21,11 +24,18 @@ def with_origin(manifest: Manifest) -> Manifest:
     asked, folder = manifest.model, Path(manifest.model.name)
     if asked.base_url or not folder.is_absolute() or (folder / "config.json").exists():
         return manifest
-    if is_run(folder):
-        run = Run(folder).latest
-        if (checkpoint := run.checkpoint) is None:
+    is_checkpoint = (folder / MARKER).exists() and is_run(folder.parent.parent)
+    if is_checkpoint or is_run(folder):
+        run = Run(folder.parent.parent) if is_checkpoint else Run(folder).latest
+        if (checkpoint := folder if is_checkpoint else run.checkpoint) is None:
             raise InputError(f"{folder} has no checkpoint yet.", "model.name")
-        saved = load_manifest(run.path / RUN_MANIFEST).model
+        earlier = load_manifest(run.path / RUN_MANIFEST)
+        saved = earlier.model
+        for name, role in earlier.roles.items():
+            if role.adapter == "own" and manifest.roles.get(name, Role()).adapter != "own":
+                log.warning(
+                    "What %s taught the role %s is left out: set roles.%s.adapter=own.", folder, name, name
+                )
         found = saved.model_dump(include={"name", "lora", "chat_template", "chat_template_kwargs"})
         found = {**found, **weights_after(saved, checkpoint)}
     elif (folder / _ADAPTER_CONFIG).is_file():

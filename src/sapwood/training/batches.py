@@ -112,7 +112,7 @@ def _credited(
     if not isinstance(algorithm, Rewarded):
         yield from ((None, {at: Example(trace) for at, trace in group.items()}) for group in traces)
         return
-    scored = trajectories(played, role, manifest.rollout.failure_reward)
+    scored = trajectories(played, role, manifest.rollout.failure_reward, algorithm)
     if isinstance(algorithm, Ppo):
         for group, own, paths in zip(played, traces, scored, strict=True):
             rewards = {at: token_rewards(group[at], role, paths[at]) for at in paths if at in own}
@@ -121,9 +121,12 @@ def _credited(
     listed = [list(paths.values()) for paths in scored]
     estimates = list(map(estimator, listed)) if estimator else estimate(listed, algorithm)
     for group, own, paths, found in zip(played, traces, scored, estimates, strict=True):
-        values = {
-            at: turns if len(set(turns)) > 1 else turns[0] for at, turns in zip(paths, found, strict=True)
-        }
+        values: dict[int, float | list[float]] = {}
+        for at, turns in zip(paths, found, strict=True):
+            # A discount shrinks a negative stand-in reward too, which must not put a failure ahead.
+            if group[at].failure and manifest.rollout.failure_reward is None and not estimator:
+                turns = [min(turn, 0.0) for turn in turns]
+            values[at] = turns if len(set(turns)) > 1 else turns[0]
         examples = {
             at: Example(own[at], token_advantages(group[at], role, it) if isinstance(it, list) else it)
             for at, it in values.items()

@@ -5,10 +5,11 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 
 from sapwood.contracts.episodes import Rollout, Trajectory
+from sapwood.manifest.algorithms import Grouped, Rewarded
 
 
 def trajectories(
-    groups: Sequence[Mapping[int, Rollout]], role: str, failure_reward: float | None
+    groups: Sequence[Mapping[int, Rollout]], role: str, failure_reward: float | None, algorithm: Rewarded
 ) -> list[dict[int, Trajectory]]:
     """By their place in each group. An episode that could not be scored is left out."""
 
@@ -21,13 +22,18 @@ def trajectories(
     # The least from any turn on, so that no turn of a failed episode is ahead of another's.
     least = [
         min(
-            (value for it in scored(group, None).values() for value in (*it.returns(), it.outcome)),
+            (
+                value
+                for it in scored(group, None).values()
+                for value in (*it.returns(algorithm.gamma), it.outcome)
+            ),
             default=None,
         )
         for group in groups
     ]
     of_batch = min((it for it in least if it is not None), default=0.0)
-    return [scored(group, of_batch if it is None else it) for group, it in zip(groups, least, strict=True)]
+    floors = [it if it is not None and isinstance(algorithm, Grouped) else of_batch for it in least]
+    return list(map(scored, groups, floors))
 
 
 def token_advantages(rollout: Rollout, role: str, by_turn: Sequence[float]) -> list[float]:

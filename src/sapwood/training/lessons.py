@@ -113,6 +113,17 @@ def _conversations(row: Task, manifest: Manifest) -> tuple[list[Ask], int]:
         found = [pair.chosen, pair.rejected]
     else:
         found = [demonstration_of(row)]
+    for reply in (
+        it for one in found for it in one.messages[one.trained_from :] if it["role"] == "assistant"
+    ):
+        if reply.get("weight") not in (None, 1):
+            fix = "Put the turns that are not to be trained in a prompt, and the rest in a completion."
+            raise ShapeError(
+                f"an assistant message has the weight {reply['weight']!r:.20}, which is not applied. {fix}"
+            )
+        if reply.get("content") is None and not (reply.get("tool_calls") or reply.get("reasoning_content")):
+            found_keys = ", ".join(map(str, reply))
+            raise ShapeError(f"an assistant message has no content or tool_calls (found: {found_keys:.200}).")
     asks = [parse_request({"messages": it.messages, "tools": it.tools}) for it in found]
     if asks[0].messages[0]["role"] == "assistant" and not found[0].trained_from:
         raise ShapeError("the conversation begins with the assistant. Add the message that it replies to.")

@@ -1,7 +1,7 @@
 """The user's own loss and estimator: finding them, and checking what they return."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -61,7 +61,12 @@ def _estimate(function: Function, group: Sequence[Trajectory]) -> ByTurn:
             else [float(own)] * size
             for own, size in zip(output, sizes, strict=True)
         ]
-        if list(map(len, found)) == sizes and all(math.isfinite(it) for own in found for it in own):
+        is_ordered = not isinstance(output, Mapping | Set | str)
+        if (
+            is_ordered
+            and list(map(len, found)) == sizes
+            and all(math.isfinite(it) for own in found for it in own)
+        ):
             return found
     except (TypeError, ValueError):
         pass
