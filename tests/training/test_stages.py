@@ -103,7 +103,7 @@ def test_stages_are_one_run(unbroken):
 
 
 def test_export_takes_the_latest_weights(unbroken, tmp_path):
-    asyncio.run(export(unbroken, tmp_path / "adapter", merge=False, role=None))
+    asyncio.run(export(unbroken.path, tmp_path / "adapter", [], merge=False, role=None))
     assert weights(tmp_path / "adapter").equal(weights(unbroken.stages[2].checkpoint))
 
 
