@@ -14,8 +14,8 @@ from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal
 from sapwood.training.metrics import Update
 from sapwood.training.plugins import Plugins
-from sapwood.training.stepping import adam_at, take_step
-from sapwood.training.updates import Planned, Taken, plan, summed_up
+from sapwood.training.stepping import adam_at, take_rounds
+from sapwood.training.updates import Planned, plan, summed_up
 
 _FAILURES_SPARED = (
     "A failed episode got its group's lowest reward, which was also its highest, so it went unpunished. "
@@ -102,13 +102,7 @@ class Loop:
         played: float,
     ) -> None:
         """The weights and the log move together, so that a checkpoint always matches the log."""
-        taken = []
-        for number, updates in enumerate(rounds):
-            gradients = [await planned.accumulate() for planned in updates] if number else first
-            for planned, gradient in zip(updates, gradients, strict=True):
-                adam = adam_at(self._manifest, step, planned.lr)
-                norm = await take_step(planned.learner, adam, step, self._journal)
-                taken.append(Taken(planned, gradient, norm))
+        taken = await take_rounds(rounds, first, self._manifest, step, self._journal)
         await self._publish(step)
         lr = adam_at(self._manifest, step).lr
         update = Update(*summed_up(taken), lr, played - started, time.perf_counter() - played)

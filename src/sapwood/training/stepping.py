@@ -1,12 +1,14 @@
 """The optimizer's step, as every loop takes it."""
 
 import math
+from collections.abc import Sequence
 
 from sapwood.contracts.errors import RunError
-from sapwood.contracts.learning import AdamStep, Learner
+from sapwood.contracts.learning import Accumulated, AdamStep, Learner
 from sapwood.manifest.schema import Manifest
 from sapwood.objectives.schedules import rate_share
 from sapwood.training.journal import Journal
+from sapwood.training.updates import Planned, Taken
 
 
 def adam_at(manifest: Manifest, step: int, peak: float | None = None) -> AdamStep:
@@ -24,3 +26,20 @@ async def take_step(learner: Learner, adam: AdamStep, step: int, journal: Journa
         raise RunError(f"The gradient of step {step} is not finite. Try a lower algorithm.lr, or float32.")
     journal.weights_are_ahead = True
     return norm
+
+
+async def take_rounds(
+    rounds: Sequence[Sequence[Planned]],
+    first: Sequence[Accumulated],
+    manifest: Manifest,
+    step: int,
+    journal: Journal,
+) -> list[Taken]:
+    """`first` has the gradients of the first round, which are accumulated already."""
+    taken = []
+    for number, updates in enumerate(rounds):
+        gradients = [await planned.accumulate() for planned in updates] if number else first
+        for planned, gradient in zip(updates, gradients, strict=True):
+            norm = await take_step(planned.learner, adam_at(manifest, step, planned.lr), step, journal)
+            taken.append(Taken(planned, gradient, norm))
+    return taken
