@@ -23,6 +23,7 @@ class RunFolder:
         """For a stage, `root` is the whole run's."""
         self.checkpoints = Checkpoints(path)
         self.result = Result()
+        self._last_evaluation: dict[int, Evaluation] = {}
 
     def start(self, fingerprint: str) -> None:
         """Begins a new run, in place of any that is here. Files that are not a run's stay."""
@@ -35,7 +36,7 @@ class RunFolder:
                 shutil.rmtree(self.path / folder)
         for name in (RUN_MANIFEST, METRICS, EVALS, LOG):
             (self.path / name).unlink(missing_ok=True)
-        self.result = Result(tasks_fingerprint=fingerprint)
+        self.result, self._last_evaluation = Result(tasks_fingerprint=fingerprint), {}
         self.update()
 
     def rewind(self, step: int) -> None:
@@ -45,6 +46,8 @@ class RunFolder:
         for name in (METRICS, EVALS):
             rows = [row for row in read_rows(self.path / name) if row["step"] <= step]
             write_atomically(self.path / name, json_lines(rows))
+        last = read_rows(self.path / EVALS)[-1:]
+        self._last_evaluation = {row["step"]: Evaluation.model_validate(row) for row in last}
         for file in self.path.glob("episodes/*-*.jsonl"):
             number = file.stem.rpartition("-")[2]
             if number.isdecimal() and int(number) > step:
@@ -60,12 +63,12 @@ class RunFolder:
         self.update(steps=step)
 
     def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
-        rows = [row for row in read_rows(self.path / EVALS) if row["step"] != step]
-        write_atomically(self.path / EVALS, json_lines([*rows, {"step": step, **evaluation.model_dump()}]))
+        append_row(self.path / EVALS, {"step": step, **evaluation.model_dump()})
+        self._last_evaluation = {step: evaluation}
 
     def evaluation_at(self, step: int) -> Evaluation | None:
-        rows = read_rows(self.path / EVALS)
-        return next((Evaluation.model_validate(row) for row in rows if row["step"] == step), None)
+        """`step` is the one that the run has reached."""
+        return self._last_evaluation.get(step)
 
     def log_episodes(self, split: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
         (self.path / "episodes").mkdir(exist_ok=True)

@@ -56,18 +56,19 @@ class StageFolder(RunFolder):
         super().log_step(step, metrics)
 
     def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        row = {"step": step, **evaluation.model_dump()}
+        append_row(self.root / EVALS, _placed(row, len(self._before), self._steps_before))
         super().log_evaluation(step, evaluation)
-        gather_logs(self.root, EVALS)
 
     def evaluation_at(self, step: int) -> Evaluation | None:
-        if step == 0 and self._known:
+        if step == 0 and self._known and not super().evaluation_at(0):
             self.log_evaluation(0, self._known)
         return super().evaluation_at(step)
 
 
-def gather_logs(whole: Path, *names: str) -> None:
+def gather_logs(whole: Path) -> None:
     """Writes the whole run's logs anew from those of its stages."""
-    for name in names or (METRICS, EVALS):
+    for name in (METRICS, EVALS):
         rows, steps = [], 0
         for number, stage in enumerate(Run(whole).stages):
             rows += [_placed(row, number, steps) for row in read_rows(stage.path / name)]
