@@ -22,6 +22,7 @@ from sapwood.engine.masks import replay
 from sapwood.engine.optimizer import Optimizer
 from sapwood.engine.packing import Branch, Pack, branches_of, cut, pack
 from sapwood.engine.readings import Reading
+from sapwood.engine.sharing import share
 
 
 class BuiltinLearner:
@@ -47,7 +48,7 @@ class BuiltinLearner:
         scores = [np.empty(len(trace.sampled)) for trace in traces]
         for batch in await compute(self._micro_batches, traces):
             reading = await compute(self._reading, batch, traces, temperature)
-            found = (await compute(self._scored, self._packs(batch), reading))[:, 0].cpu()
+            found = (await share().learn(self._scored, self._packs(batch), reading))[:, 0].cpu()
             for branch, values in zip(batch, found.split([len(it.terms) for it in batch]), strict=True):
                 scores[branch.trace][branch.terms] = values.numpy()
         return [values.tolist() for values in scores]
@@ -64,7 +65,7 @@ class BuiltinLearner:
             reading = replace(
                 await compute(self._reading, batch, traces, temperature), top=top, entropy=entropy
             )
-            done = await compute(self._backward, batch, examples, loss, reading)
+            done = await share().learn(self._backward, batch, examples, loss, reading)
             sums.update(done.metrics)
             total, computed = total + done.loss, computed + done.tokens_computed
         count = sum(len(example.trace.sampled) for example in examples)

@@ -20,6 +20,7 @@ from sapwood.engine.choosing import Draw, choose_tokens
 from sapwood.engine.decoding import Caught, Decoder, Generation, PlainDecoder, TreeDecoder
 from sapwood.engine.loading import free_memory
 from sapwood.engine.masks import Follower
+from sapwood.engine.sharing import share
 from sapwood.manifest.schema import SamplerSettings
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class BuiltinSampler:
         generation = Generation(replace(request, max_tokens=min(request.max_tokens, room)))
         queue = self._running[generation] = asyncio.Queue()
         if self._driver is None or self._driver.done():
-            self._driver = asyncio.create_task(self._drive())
+            self._driver = share().sample(self._drive())
         try:
             while True:
                 token = await queue.get()
