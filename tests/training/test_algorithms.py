@@ -94,6 +94,18 @@ def test_a_turns_reward_reaches_its_own_tokens_from_a_running_agent(project):
     assert any(isinstance(row["advantages"]["a"], list) for row in rows)
 
 
+def test_a_turn_learns_from_its_own_reward_though_every_episode_sums_to_zero(project):
+    async def two_turns(task, llm):
+        return [await say(llm, text) for text in (task["prompt"], "bye")]
+
+    def paid_back(task, result):
+        return sapwood.Reward(turns=[digits(task, result[0]), -digits(task, result[0])])
+
+    run = train(project, {"gamma": 0, "group_size": 8}, 11, agent=two_turns, reward=paid_back)
+    written = [row["turn_rewards"][0] for row in episodes(run.path)]
+    assert {row["reward"] for row in run.metrics} == {0} and fmean(written[-32:]) > fmean(written[:32]) + 0.25
+
+
 @pytest.mark.parametrize(
     "algorithm",
     [

@@ -136,7 +136,7 @@ class RolloutSettings(Section):
     workers: int | None = Field(default=None, ge=1, le=256)
     """Worker processes; null is one for every four cores, from 2 to 8."""
     concurrency: int = Field(default=64, ge=1, le=10_000)
-    """The most episodes running at once."""
+    """The most episodes running at once, over all the steps that `train.max_staleness` lets run."""
     timeout: float | None = Field(default=300, gt=0)
     """Seconds that the agent has for one episode, and the reward after it; null is no limit."""
     reward_timeout: float | None = Field(default=None, gt=0)

@@ -16,6 +16,7 @@ from sapwood.gateway.server import Gateway
 from sapwood.manifest.schema import RolloutSettings
 from sapwood.rollout.llm import LLM
 from sapwood.rollout.orders import Done, Play, Score
+from sapwood.rollout.places import Places
 from sapwood.rollout.pool import Pool
 from sapwood.rollout.worker import Displaced, Worker
 
@@ -46,12 +47,12 @@ class Runner:
         self._gateway = gateway
         self._open_chat = open_chat
         self._settings = settings
-        self._places = asyncio.Semaphore(settings.concurrency)
+        self._places = Places(settings.concurrency)
         self._ids = itertools.count()
 
     async def play(self, assignment: Assignment) -> Rollout:
         retried: list[Failure] = []
-        async with self._places:
+        async with self._places.taken(assignment.step):
             started = time.perf_counter()
             while True:
                 rollout = await self._attempt(assignment, len(retried))

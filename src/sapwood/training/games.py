@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from sapwood.contracts.episodes import Rollout, Split
@@ -25,6 +26,15 @@ class Games:
         self._runner = runner
         self._adapters = adapters
         self._display = display
+        self._shown: tuple[Split, int] | None = None
+        self._finished_early: Counter[int] = Counter()
+
+    def show(self, step: int) -> None:
+        """Makes the display count this step's episodes, some of which may have ended already."""
+        self._shown = ("train", step)
+        self._display.activity("playing", self._manifest.train.tasks_per_step * self._manifest.rl.group_size)
+        for _ in range(self._finished_early.pop(step, 0)):
+            self._display.episode_finished()
 
     async def for_training(self, step: int) -> list[Group]:
         manifest = self._manifest
@@ -46,6 +56,7 @@ class Games:
         temperature = (
             self._manifest.sampling.temperature if settings.temperature is None else settings.temperature
         )
+        self._shown = ("eval", step)
         self._display.activity("evaluating", count * settings.samples)
         return await self._play("eval", step, range(count), settings.samples, temperature)
 
@@ -71,7 +82,10 @@ class Games:
                 top_logprobs=top,
             )
             rollout = await self._runner.play(Assignment(tasks[index], index, member, split, step, chat))
-            self._display.episode_finished()
+            if self._shown == (split, step):
+                self._display.episode_finished()
+            else:
+                self._finished_early[step] += 1
             return rollout
 
         try:

@@ -1,6 +1,7 @@
 """The loop: play and score groups, take a step on their advantages, give the sampler the weights."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 
@@ -17,6 +18,11 @@ from sapwood.training.plugins import Plugins
 from sapwood.training.stepping import adam_at, take_rounds
 from sapwood.training.updates import Planned, plan, summed_up
 
+log = logging.getLogger(__name__)
+_HELD_BACK = (
+    "train.max_staleness would let %d episodes run at once, and rollout.concurrency lets %d. "
+    "Raise it if they mostly wait for tools."
+)
 _FAILURES_SPARED = (
     "A failed episode got its group's lowest reward, which was also its highest, so it went unpunished. "
     "Set rollout.failure_reward to punish failures."
@@ -49,6 +55,9 @@ class Loop:
         manifest, journal = self._manifest, self._journal
         train = manifest.train
         playing: deque[asyncio.Task[Batch]] = deque()
+        at_once = (train.max_staleness + 1) * train.tasks_per_step * manifest.rl.group_size
+        if train.max_staleness and at_once > manifest.rollout.concurrency:
+            log.info(_HELD_BACK, at_once, manifest.rollout.concurrency)
         await self._publish(journal.step)
         try:
             await self._evaluate_if_due()
@@ -57,7 +66,7 @@ class Loop:
                 # Staleness is bounded by when a step's rollouts may start, so slow ones are never dropped.
                 while step + len(playing) <= min(step + train.max_staleness, train.steps):
                     playing.append(asyncio.create_task(self._play(step + len(playing))))
-                self._display.activity("playing", train.tasks_per_step * manifest.rl.group_size)
+                self._games.show(step)
                 batch = await playing.popleft()
                 journal.log_batch(step, batch)
                 self._games.health.check(at_end=step == train.steps)

@@ -1,0 +1,43 @@
+import asyncio
+
+from sapwood.rollout.places import Places
+
+
+async def settle():
+    for _ in range(5):
+        await asyncio.sleep(0)
+
+
+async def test_a_place_goes_to_the_earliest_step_and_in_it_to_the_first_that_asked():
+    places, order = Places(1), []
+
+    async def play(step, name):
+        async with places.taken(step):
+            order.append(name)
+            await settle()
+
+    await asyncio.gather(*map(play, (3, 3, 2, 1, 2, 1), "abcdef"))
+    assert "".join(order) == "adfceb"
+
+
+async def test_no_place_is_lost_or_gained_by_a_cancellation():
+    places, inside = Places(1), []
+
+    async def stay(name):
+        async with places.taken(1):
+            inside.append(name)
+            await asyncio.Event().wait()
+
+    async with places.taken(1):
+        tasks = {
+            name: asyncio.create_task(stay(name)) for name in ("waiting", "given", "inside", "next", "last")
+        }
+        await settle()
+        tasks["waiting"].cancel()
+    tasks["given"].cancel()  # it has the place, but has not run yet
+    await settle()
+    tasks["inside"].cancel()
+    await settle()
+    assert inside == ["inside", "next"]
+    for task in tasks.values():
+        task.cancel()
