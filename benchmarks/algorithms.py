@@ -1,6 +1,6 @@
 """Trains the calculator example with each RL algorithm: `python benchmarks/algorithms.py [NAME ...]`.
 
-The example gives the learning rate, the group size and the length. All else is the algorithm's default.
+Every setting of the algorithm is its default, the learning rate too. The example gives the rest.
 """
 
 import argparse
@@ -17,6 +17,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--teacher", help="for distill; by default, the run of the first algorithm")
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for every run")
     arguments = parser.parse_args()
     rewarded = [name for name, kind in ALGORITHMS.items() if issubclass(kind, Rewarded)]
@@ -27,7 +28,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as runs:
         for name in names:
             teacher = {"teacher": arguments.teacher or f"{runs}/{names[0]}"} if name == "distill" else {}
-            settings = [f"algorithm={json.dumps({'name': name, **teacher})}", *arguments.set]
+            algorithm = json.dumps({"name": name, "lr": None, **teacher})
+            settings = [f"algorithm={algorithm}", f"train.steps={arguments.steps}", *arguments.set]
             project = Path(agent.__file__).parent
             done = measure("-m", "sapwood", "train", project, *settings, "--out", f"{runs}/{name}", "--json")
             before, after = (done.result[key]["reward"] for key in ("baseline", "final"))
