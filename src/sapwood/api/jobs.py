@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sapwood.api import classic
 from sapwood.api.trained import Overrides, open_run, run_of
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.data.sources import keep
@@ -13,6 +14,7 @@ from sapwood.manifest.loading import (
     PROJECT_MANIFEST,
     RUN_MANIFEST,
     Source,
+    load_classic,
     load_manifest,
     load_plan,
     manifest_file,
@@ -63,8 +65,11 @@ def train_with(
     overwrite: bool,
     quiet: bool,
 ) -> Run:
-    plan = _plan(source, overrides)
+    manifest = load_classic(source, *overrides)
     path = Path(out).expanduser() if out else _default_folder(source, again=resume or overwrite)
+    if manifest:
+        return classic.train(manifest, path, resume=resume, overwrite=overwrite, quiet=quiet)
+    plan = _plan(source, overrides)
     has_checkpoint = resume and is_run(path) and bool(Run(path).checkpoint)
     stages = plan.each(lambda manifest: read_inputs(manifest, "train", has_checkpoint))
 
@@ -82,6 +87,8 @@ def train_with(
 
 
 def evaluate_with(source: Source, overrides: Overrides, *, quiet: bool) -> Evaluation:
+    if found := classic.find_classic(source, overrides):
+        return classic.evaluate(*found, quiet=quiet)
     if run := run_of(source):
         manifest, checkpoint = open_run(run, overrides)
     else:
@@ -93,7 +100,10 @@ def evaluate_with(source: Source, overrides: Overrides, *, quiet: bool) -> Evalu
 
 def validate_with(source: Source, overrides: Overrides) -> None:
     """Raises InputError with every problem that shows without loading torch."""
-    _plan(source, overrides).each(_validate)
+    if manifest := load_classic(source, *overrides):
+        classic.validate(manifest)
+    else:
+        _plan(source, overrides).each(_validate)
 
 
 def _validate(manifest: Manifest) -> None:

@@ -1,10 +1,13 @@
-"""`sapwood.load`: a run's trained model, to talk to."""
+"""`sapwood.load`: a run's trained policy, to talk to or to act with."""
 
 import math
 import os
 import threading
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from sapwood.api import classic
 from sapwood.api.weights import find_weights
 from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError, Refused
@@ -15,13 +18,30 @@ from sapwood.rollout.prompt_agent import prompt_messages
 from sapwood.runs.results import Run
 from sapwood.training.interrupts import run_to_end
 
+if TYPE_CHECKING:
+    from sapwood.classic.actor import Actor
+
 
 class Policy:
     """A trained model. `sapwood.load` makes one."""
 
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
+    def __init__(self, model: "Chat | None", actor: "Actor | None" = None) -> None:
+        self._chat, self._actor = model, actor
         self._turn = threading.Lock()  # each call runs an event loop of its own, and the sampler serves one
+
+    def act(
+        self, observation: Any, mask: Any = None, *, agent: Any = None, deterministic: bool = True
+    ) -> Any:
+        """A classic policy's action. With several agents, name one, or give a dictionary of them by agent."""
+        if self._actor is None:
+            raise InputError("this is a language model. Use chat().")
+        with self._turn:
+            return self._actor.act(observation, mask, agent, deterministic)
+
+    def reset(self) -> None:
+        """Starts a new episode, for a policy that has memory."""
+        if self._actor:
+            self._actor.reset()
 
     def chat(
         self,
@@ -32,6 +52,8 @@ class Policy:
         max_tokens: int | None = None,
     ) -> str:
         """The reply to a user's text, or to a conversation. It is greedy unless given a temperature."""
+        if self._chat is None:
+            raise InputError("this is no language model. Use act().")
         if not 0 <= temperature < math.inf:
             raise InputError(f"temperature should be 0 or more, not {temperature}.")
         if max_tokens is not None and max_tokens < 1:
@@ -48,4 +70,6 @@ class Policy:
 
 def load(run: Run | str | os.PathLike[str], *, device: str = "auto") -> Policy:
     """The policy of a run's latest checkpoint. An exported folder or a model's name will do too."""
+    if actor := classic.load(Path(os.path.expanduser(run)), [{"train": {"device": device}}]):  # noqa: PTH111
+        return Policy(None, actor)
     return Policy(run_to_end(find_weights(run, [{"model": {"device": device}}]).open_chat()))

@@ -21,7 +21,7 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Write a working project: a manifest, an agent, a reward and tasks."""
-    from sapwood.rollout.user_code import REQUIREMENTS
+    from sapwood.manifest.functions import REQUIREMENTS
 
     with handling_errors(as_json):
         if template not in TEMPLATES:

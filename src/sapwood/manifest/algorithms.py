@@ -1,19 +1,17 @@
 """The settings of each algorithm. To add one, add its class to `_KINDS`."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, Union
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
-from sapwood.contracts.errors import suggest
+from sapwood.manifest.families import Chosen, Family
 from sapwood.manifest.section import Function, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
-DEFAULT_ALGORITHM = "grpo"
 
 
-class Algorithm(Section):
+class Algorithm(Chosen):
     """The optimizer's settings, which every algorithm has."""
 
     name: str
@@ -37,16 +35,6 @@ class Algorithm(Section):
     def needs_reference(self) -> bool:
         """Whether it scores tokens under the weights that training began with."""
         return False
-
-    @classmethod
-    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
-        reference = handler(core_schema)
-        schema, name = handler.resolve_ref_schema(reference), cls.model_fields["name"].default
-        for key, field in schema["properties"].items():
-            field["description"] = cls.meaning(key)
-        if name != DEFAULT_ALGORITHM:
-            schema["required"] = sorted({"name", *schema.get("required", ())})
-        return reference
 
 
 class Reinforcement(Algorithm):
@@ -212,45 +200,6 @@ class Dpo(Supervised):
 
 
 _KINDS: list[type[Algorithm]] = [Grpo, Cispo, Gspo, Rloo, Gigpo, Reinforce, Ppo, Distill, Sft, Dpo]
-ALGORITHMS: Mapping[str, type[Algorithm]] = {kind.model_fields["name"].default: kind for kind in _KINDS}
-
-
-class _Name(Section, extra="ignore"):
-    name: str = DEFAULT_ALGORITHM
-
-    @field_validator("name")
-    @classmethod
-    def _check_known(cls, name: str) -> str:
-        if name not in ALGORITHMS:
-            meant = prefixed if (prefixed := f"llm_{name.lower()}") in ALGORITHMS else name
-            raise ValueError(f'there is no algorithm "{name:.60}". {suggest(meant, ALGORITHMS)}')
-        return name
-
-
-def kind_of(settings: Any) -> type[Algorithm] | None:
-    """The class that unchecked settings ask for, if there is one."""
-    name = settings.get("name", DEFAULT_ALGORITHM) if isinstance(settings, Mapping) else settings
-    return ALGORITHMS.get(name) if isinstance(name, str) else None
-
-
-def carried_over(settings: Any, new: type[Algorithm] | None) -> Any:
-    """Settings under another name: those that the new one lacks, or gives another default, are dropped."""
-    old = kind_of(settings)
-    if not (old and new and isinstance(settings, Mapping)):
-        return settings
-    defaults = {key: field.default for key, field in new.model_fields.items()}
-    dropped = {key for key, field in old.model_fields.items() if defaults.get(key, ...) != field.default}
-    return {key: value for key, value in settings.items() if key not in dropped}
-
-
-def _choose(value: Any) -> Algorithm:
-    # Not a tagged union, whose tags would show in the paths of errors.
-    if isinstance(value, Algorithm):
-        return value
-    return ALGORITHMS[_Name.model_validate(value).name].model_validate(value)
-
-
-_IN_A_FILE: Any = Union[Literal[*ALGORITHMS], *ALGORITHMS.values()]
-AnyAlgorithm = Annotated[
-    SerializeAsAny[Algorithm], BeforeValidator(_choose, json_schema_input_type=_IN_A_FILE)
-]
+LANGUAGE = Family(_KINDS)
+ALGORITHMS = LANGUAGE.kinds
+AnyAlgorithm = Annotated[SerializeAsAny[Algorithm], LANGUAGE.validator()]

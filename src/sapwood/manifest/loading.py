@@ -4,17 +4,20 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from sapwood.contracts.errors import InputError, Problem, suggest
 from sapwood.contracts.text_files import read_text
-from sapwood.manifest.algorithms import ALGORITHMS, Algorithm, carried_over, kind_of
+from sapwood.manifest.algorithms import LANGUAGE, Algorithm
+from sapwood.manifest.classic import ClassicManifest, is_classic
+from sapwood.manifest.classic_algorithms import CLASSIC, ClassicAlgorithm
+from sapwood.manifest.families import Family
 from sapwood.manifest.paths import anchor, place_command
 from sapwood.manifest.schema import Manifest, Train
-from sapwood.manifest.section import Section
+from sapwood.manifest.section import Section, spelt_out
 from sapwood.manifest.stages import (
     Plan,
     checked_stage,
@@ -30,6 +33,8 @@ Layers = list[Mapping[str, Any]]
 """A manifest, and what is laid over it in turn."""
 PROJECT_MANIFEST = "sapwood.yaml"
 RUN_MANIFEST = "manifest.yaml"
+_FAMILIES: Mapping[type[Section] | None, Family] = {Algorithm: LANGUAGE, ClassicAlgorithm: CLASSIC}
+S = TypeVar("S", bound=Section)
 
 
 def manifest_file(source: str | os.PathLike[str]) -> Path:
@@ -49,6 +54,22 @@ def load_manifest(source: Source, *overrides: Mapping[str, Any]) -> Manifest:
 
 
 def load_plan(source: Source, *overrides: Mapping[str, Any]) -> Plan:
+    """A language model's."""
+    given = _read(source, overrides)
+    if is_classic(given[:1]):
+        raise InputError(f"{source} trains no language model. Use `sapwood eval` or sapwood.load on its run.")
+    rest, stages = _layers(given)
+    validated = partial(_validated, Manifest)
+    return Plan(for_each_stage(stages, validated), True) if stages else Plan([validated(rest)], False)
+
+
+def load_classic(source: Source, *overrides: Mapping[str, Any]) -> ClassicManifest | None:
+    """None if it is a language model's."""
+    given = _read(source, overrides)
+    return _validated(ClassicManifest, given) if is_classic(given) else None
+
+
+def _read(source: Source, overrides: Sequence[Mapping[str, Any]]) -> Layers:
     """Paths in a file are relative to that file; paths from anywhere else, to the working folder."""
     if source is None or isinstance(source, Mapping):
         settings, folder = dict(source or {}), Path.cwd()
@@ -63,8 +84,7 @@ def load_plan(source: Source, *overrides: Mapping[str, Any]) -> Plan:
     urls = [it["base_url"] for it in models if isinstance(it, Mapping) and "base_url" in it]
     placed = partial(anchor, is_remote=any(urls[-1:]))
     first = place_command(placed(settings, folder), folder)
-    rest, stages = _layers([first, *(placed(override, Path.cwd(), folder) for override in overrides)])
-    return Plan(for_each_stage(stages, _validated), True) if stages else Plan([_validated(rest)], False)
+    return [first, *(placed(override, Path.cwd(), folder) for override in overrides)]
 
 
 def _layers(given: Layers) -> tuple[Layers, list[Layers]]:
@@ -84,23 +104,26 @@ def _layers(given: Layers) -> tuple[Layers, list[Layers]]:
     return rest, stages
 
 
-def _validated(layers: Layers) -> Manifest:
-    settings = overridden(layers[0], layers[1:])
+def _validated(root: type[S], layers: Layers) -> S:
+    settings = overridden(layers[0], layers[1:], root)
     try:
-        return Manifest.model_validate(place_command(settings, Path.cwd()))
+        return root.model_validate(place_command(settings, Path.cwd()))
     except ValidationError as error:
-        raise InputError.of(_explain(it, settings) for it in error.errors()) from None
+        raise InputError.of(_explain(it, settings, root) for it in error.errors()) from None
 
 
-def overridden(settings: Mapping[str, Any], overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def overridden(
+    settings: Mapping[str, Any], overrides: Sequence[Mapping[str, Any]], root: type[Section] = Manifest
+) -> dict[str, Any]:
     """Lays each override over the settings in turn."""
 
     def over(base: Mapping[str, Any]) -> dict[str, Any]:
-        return reduce(lambda merged, override: _merge(merged, override, Manifest), overrides, dict(base))
+        return reduce(lambda merged, override: _merge(merged, override, root), overrides, dict(base))
 
     if "algorithm" in settings:
-        kind = kind_of(over(settings)["algorithm"])
-        settings = {**settings, "algorithm": carried_over(settings["algorithm"], kind)}
+        family = _FAMILIES[subsection(root, "algorithm")]
+        kind = family.kind_of(over(settings)["algorithm"])
+        settings = {**settings, "algorithm": family.carried_over(settings["algorithm"], kind)}
     return over(settings)
 
 
@@ -129,12 +152,12 @@ def subsection(section: type[Section] | None, key: object, *, named: bool = Fals
 
 def variants(section: type[Section]) -> list[type[Section]]:
     """The classes that a section may be."""
-    return [*ALGORITHMS.values()] if section is Algorithm else [section]
+    return [*_FAMILIES[section].kinds.values()] if section in _FAMILIES else [section]
 
 
 def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
     if section and "name" in section.model_fields:
-        base, over = ({"name": value} if isinstance(value, str) else value for value in (base, over))
+        base, over = spelt_out(base), spelt_out(over)
     if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
         return over
     if section is Train and (over.get("epochs") or "steps" in over):  # each takes the other's place
@@ -142,22 +165,24 @@ def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
     return {**base, **{key: _merge(base.get(key), over[key], subsection(section, key)) for key in over}}
 
 
-def _explain(error: ErrorDetails, settings: Any) -> Problem:
+def _explain(error: ErrorDetails, settings: Any, root: type[Section]) -> Problem:
     *parents, last = error["loc"] or ("",)
-    section: type[Section] | None = Manifest
-    each = None
+    section: type[Section] | None = root
+    each = family = None
     for key in parents:
+        if isinstance(key, int):  # a place in a list of sections
+            continue
         section, each = each or subsection(section, key), subsection(section, key, named=True)
         settings = settings.get(key) if isinstance(settings, Mapping) else None
-        section = kind_of(settings) if section is Algorithm else section
+        if family := _FAMILIES.get(section):
+            section = family.kind_of(settings)
     path, inner = ".".join(map(str, error["loc"])), each or subsection(section, last)
     if error["type"] == "extra_forbidden" and section:
-        owners = [name for name, kind in ALGORITHMS.items() if last in kind.model_fields]
-        if owners and issubclass(section, Algorithm):
+        homes = [home for home in _homes(root, str(last)) if home != path]
+        if family and (owners := [name for name, it in family.kinds.items() if last in it.model_fields]):
             name = section.model_fields["name"].default
-            hint = f" Did you mean train.{last}?" if last in Train.model_fields else ""
+            hint = f" Did you mean train.{last}?" if f"train.{last}" in homes else ""
             return Problem(path, f"{name} has no such setting. It belongs to {', '.join(owners)}.{hint}")
-        homes = [home for home in _homes(Manifest, str(last)) if home != path]
         hint = f"Did you mean {' or '.join(homes)}?" if homes else suggest(str(last), section.model_fields)
         return Problem(path, f"unknown key. {hint}")
     if error["type"] == "missing" and section:

@@ -23,6 +23,7 @@ def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False)
         anchored["algorithm"] = {
             key: places[key](it, folders) if key in places else it for key, it in algorithm.items()
         }
+    anchored |= {key: _code(anchored[key], folders) for key in {"env", "network"} & anchored.keys()}
     if is_remote:
         return anchored
     if isinstance(model := anchored.get("model"), Mapping):
@@ -78,6 +79,13 @@ def _model(name: Any, folders: Sequence[Path]) -> Any:
     if isinstance(name, str) and not name.startswith((".", "/", "~")):
         return path if name and os.path.isdir(path) else name  # noqa: PTH112
     return path
+
+
+def _code(value: Any, folders: Sequence[Path]) -> Any:
+    """The functions that a classic section names, however deep. Options are the user's own."""
+    if isinstance(value, Mapping):
+        return {key: it if key == "options" else _code(it, folders) for key, it in value.items()}
+    return [_code(it, folders) for it in value] if isinstance(value, list) else _function(value, folders)
 
 
 def _function(value: Any, folders: Sequence[Path]) -> Any:

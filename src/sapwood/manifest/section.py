@@ -20,6 +20,11 @@ NAME_IN_A_FILE = GetPydanticSchema(
 Function = Annotated[str | Callable[..., Any], NAME_IN_A_FILE]
 
 
+def spelt_out(value: Any) -> Any:
+    """A bare name, or the function that it would stand for, as a section."""
+    return {"name": value} if isinstance(value, str) or callable(value) else value
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
@@ -31,7 +36,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _accept_shorthand(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) and "name" in cls.model_fields else value
+        return spelt_out(value) if "name" in cls.model_fields else value
 
     @field_validator("*", mode="before")
     @classmethod

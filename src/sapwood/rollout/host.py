@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from sapwood.contracts.errors import InputError
+from sapwood.manifest.functions import Function
 from sapwood.rollout.loop_watch import LoopWatch, current_episode
 from sapwood.rollout.orders import Blocker, Done, Order, Play, Ready, Report, Score, Stop, Stopping, WhoBlocks
 from sapwood.rollout.outcomes import NotAReward, blame, for_transcript, scored
 from sapwood.rollout.signal_watch import install_signal_watch, watching_signals
-from sapwood.rollout.user_code import Function, UserCode
+from sapwood.rollout.user_code import UserCode
 
 
 class Host:

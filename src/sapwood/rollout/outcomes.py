@@ -8,8 +8,8 @@ from typing import Any
 
 from sapwood.contracts.episodes import OWNERS, Call, Failure, Fault, Phase, Reward
 from sapwood.contracts.errors import Retry
+from sapwood.manifest.functions import user_traceback
 from sapwood.rollout.orders import Done
-from sapwood.rollout.user_code import user_traceback
 
 MAX_RESULT_CHARACTERS = 100_000
 # By name, so that it holds for openai, anthropic, httpx, requests and aiohttp without importing them.

@@ -10,9 +10,10 @@ import threading
 from typing import Any, BinaryIO
 
 from sapwood.contracts.errors import InputError
+from sapwood.manifest.functions import user_traceback
 from sapwood.rollout.host import Host
 from sapwood.rollout.orders import Report
-from sapwood.rollout.user_code import UserCode, load_user_code, user_traceback
+from sapwood.rollout.user_code import UserCode, load_user_code
 
 HEADER = 8
 

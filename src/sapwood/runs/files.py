@@ -55,6 +55,10 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT, **record}, allow_nan=False))
+
+
 def read_record(path: Path) -> dict[str, Any]:
     """A JSON object that carries a format number, which must be one that this version knows."""
     try:

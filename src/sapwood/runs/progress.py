@@ -64,13 +64,16 @@ class Display(logging.Handler):
 
     def step_finished(self, step: int, steps: int, metrics: Metrics) -> None:
         figure, counted = ("reward", "tokens_sampled") if "reward" in metrics else ("loss", "tokens_computed")
-        seconds, tokens = float(metrics["seconds"] or 0), float(metrics[counted] or 0)
+        seconds = float(metrics["seconds"] or 0)
         if step == 1:  # of a stage, whose pace is its own
             self._seconds.clear()
         self._seconds.append(seconds)
         left = round(fmean(self._seconds) * (steps - step))
         value = "none" if metrics[figure] is None else f"{metrics[figure]:.3f}"
-        speed = f"{seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s"
+        if unit := next((it for it in ("env_steps", "updates") if it in metrics), None):
+            speed = f"{metrics[unit]:,} {unit.replace('_', ' ')}  {metrics['steps_per_second']:,.0f}/s"
+        else:
+            speed = f"{seconds:.1f} s/step  {float(metrics[counted] or 0) / seconds:.0f} tokens/s"
         note = f"{figure} {value}  {speed}  {left // 60}:{left % 60:02d} left"
         self.bars.update(
             self._steps,

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.contracts.errors import InputError
-from sapwood.manifest.loading import RUN_MANIFEST, load_plan
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.loading import RUN_MANIFEST, load_classic, load_plan
 from sapwood.manifest.schema import Manifest, is_given_in_python
+from sapwood.manifest.section import Section
 from sapwood.manifest.strict_yaml import dump_yaml
 from sapwood.runs.files import json_lines, write_atomically
 
@@ -17,6 +19,11 @@ log = logging.getLogger(__name__)
 FROM_PYTHON = "<given in Python>"
 # With another value for one of these, the checkpoint would not be that of the run which is asked for.
 _FIXED = ("seed", "model.name", "model.lora", "algorithm.name", "roles", "train.tasks_per_step")
+_FIXED_IN_CLASSIC = (
+    "seed",
+    *(f"network.{key}" for key in ("name", "hidden", "activation", "channels")),
+    *(f"algorithm.{key}" for key in ("name", "buffer_size", "prioritized", "normalize", "dueling")),
+)
 
 
 def save_manifest(manifest: Manifest, run: Path, root: Path) -> None:
@@ -51,8 +58,47 @@ def check_resumable(manifest: Manifest, run: Path, also_fixed: tuple[str, ...] =
     """Refuses a change that would make it another run, and mentions every other."""
     if (saved := load_plan(run / RUN_MANIFEST)).has_stages:
         raise InputError(f"{run} was trained in stages, and cannot resume without.", "stages")
-    for key, old, new in _changes(_settings(saved.manifests[0]), _settings(manifest)):
-        if key.startswith(_FIXED + also_fixed):
+    _check_changes(_settings(saved.manifests[0]), _settings(manifest), _FIXED + also_fixed, run)
+
+
+def save_classic(manifest: ClassicManifest, run: Path) -> None:
+    write_atomically(run / RUN_MANIFEST, dump_yaml(_plain(manifest)))
+
+
+def check_classic_resumable(manifest: ClassicManifest, run: Path) -> None:
+    if (saved := load_classic(run / RUN_MANIFEST)) is None:
+        raise InputError(f"{run} is a language model's run. Choose another --out.")
+    _check_changes(_plain(saved), _plain(manifest), _FIXED_IN_CLASSIC, run)
+
+
+def check_nothing_from_python(manifest: ClassicManifest, within: str = "") -> None:
+    """A run's manifest has a mark in place of what could not be written down."""
+    for key, value in _values(manifest):
+        if key.startswith(within) and isinstance(value, str) and value == FROM_PYTHON:
+            raise InputError("this was given in Python, and the run could not keep it. Give it again.", key)
+
+
+def _values(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Section | dict | list):
+        for name, it in enumerate(value) if isinstance(value, list) else dict(value).items():
+            yield from _values(it, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Section | dict):
+        return {key: _plain(it) for key, it in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    if type(value) in (str, int, float, bool, type(None)):
+        return value
+    return _name(value) if callable(value) else FROM_PYTHON
+
+
+def _check_changes(saved: dict[str, Any], asked: dict[str, Any], fixed: tuple[str, ...], run: Path) -> None:
+    for key, old, new in _changes(saved, asked):
+        if key.startswith(fixed):
             raise InputError(f"{run} was trained with {old!r}, and cannot resume with {new!r}.", key)
         if FROM_PYTHON not in (old, new):
             log.info("%s changes from %r to %r.", key, old, new)

@@ -3,15 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 
 from sapwood.contracts.episodes import Rollout
+from sapwood.runs.intervals import student, wilson
 from sapwood.runs.results import Evaluation
 from sapwood.training.games import Group
 from sapwood.training.roles import roles_in
-
-_Z = 1.959964
-_STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
 
 
 def summarise(groups: Sequence[Group], failure_reward: float | None, pass_reward: float = 1.0) -> Evaluation:
@@ -34,7 +32,7 @@ def summarise(groups: Sequence[Group], failure_reward: float | None, pass_reward
     chances = _pass_chances(list(map(len, scored)), passes, max(map(len, groups)))
     return Evaluation(
         reward=_mean(means),
-        interval=_wilson(means) if means and is_pass_or_fail else _student(means),
+        interval=wilson(means) if means and is_pass_or_fail else student(means),
         episodes=len(rollouts),
         failed_episodes=sum(rollout.failure is not None for rollout in rollouts),
         parts={name: fmean(values) for name, values in parts.items()},
@@ -59,20 +57,3 @@ def _pass_chances(scored: Sequence[int], passes: Sequence[int], samples: int) ->
     return {
         k: [1 - math.comb(n - passed, k) / math.comb(n, k) for n, passed in tasks if n >= k] for k in sizes
     }
-
-
-def _wilson(rates: Sequence[float]) -> tuple[float, float]:
-    """Unlike the usual interval, it does not shrink to a point when every task passes or every task fails."""
-    count, rate = len(rates), fmean(rates)
-    centre = (count * rate + _Z**2 / 2) / (count + _Z**2)
-    reach = _Z * math.sqrt(count * rate * (1 - rate) + _Z**2 / 4) / (count + _Z**2)
-    return max(min(centre - reach, rate), 0.0), min(max(centre + reach, rate), 1.0)
-
-
-def _student(means: Sequence[float]) -> tuple[float, float] | None:
-    freedom = len(means) - 1
-    if freedom < 1:
-        return None
-    series = _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
-    reach = _STUDENT.get(freedom, series) * stdev(means) / math.sqrt(len(means))
-    return fmean(means) - reach, fmean(means) + reach

@@ -5,9 +5,9 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -32,6 +32,27 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
         raise
 
 
+@contextmanager
+def signals_deferred(stop: Callable[[], object] = lambda: None) -> Iterator[Callable[[], bool]]:
+    """Yields whether a signal came. The first calls `stop` and is raised at the end; a second, at once."""
+    signals: list[tuple[int, float]] = []
+
+    def on_signal(number: int, _frame: object) -> None:
+        signals.append((number, time.monotonic()))
+        if len(signals) == 1:
+            stop()
+        elif signals[-1][1] - signals[0][1] > _ECHO_SECONDS:
+            raise Interrupted(number, forced=True)
+
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                undo.callback(signal.signal, number, signal.signal(number, on_signal) or signal.SIG_DFL)
+        yield lambda: bool(signals)
+    if signals:
+        raise Interrupted(signals[0][0])
+
+
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     """A first signal cancels the work and waits for it to tidy up; a second stops waiting.
 
@@ -40,7 +61,6 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     outcome: Future[T] = Future()
     loop = asyncio.new_event_loop()
     task = loop.create_task(work)
-    signals: list[tuple[int, float]] = []
 
     async def wait() -> T:
         return await task
@@ -57,22 +77,15 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
         log.warning("Stopping. Press Ctrl-C again to leave at once.")
         task.cancel()
 
-    def on_signal(number: int, _frame: object) -> None:
-        signals.append((number, time.monotonic()))
-        if len(signals) == 1:
-            with suppress(RuntimeError):  # it has just ended
-                loop.call_soon_threadsafe(stop)
-        elif signals[-1][1] - signals[0][1] > _ECHO_SECONDS:
-            raise Interrupted(number, forced=True)
+    def on_signal() -> None:
+        with suppress(RuntimeError):  # it has just ended
+            loop.call_soon_threadsafe(stop)
 
     thread = threading.Thread(target=run, name="sapwood-loop", daemon=True)
-    with ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                undo.callback(signal.signal, number, signal.signal(number, on_signal) or signal.SIG_DFL)
+    with signals_deferred(on_signal) as stopping:
         thread.start()
         while thread.is_alive():
             thread.join(0.1)  # a signal that went to another thread is handled only when this one wakes
-    if signals and (task.cancelled() or outcome.exception() is None):
-        raise Interrupted(signals[0][0])
+        if not (stopping() and task.cancelled()):
+            outcome.result()  # its own error comes before the signal
     return outcome.result()

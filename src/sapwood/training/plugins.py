@@ -10,8 +10,9 @@ from sapwood.contracts.episodes import Trajectory
 from sapwood.contracts.errors import InputError, RunError
 from sapwood.contracts.learning import Loss, LossInput, LossOutput
 from sapwood.manifest.algorithms import Algorithm
+from sapwood.manifest.functions import Function, user_traceback
 from sapwood.objectives.advantages import ByTurn, Estimator
-from sapwood.rollout.user_code import Function, load_function, user_traceback
+from sapwood.rollout.user_code import load_function
 from sapwood.runs.saved_manifest import FROM_PYTHON
 
 

@@ -1,0 +1,1 @@
+"""Classic deep RL: small networks that learn in Gymnasium and PettingZoo environments."""

@@ -1,0 +1,79 @@
+"""Deep Q-learning (Mnih et al. 2015), double and dueling."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sapwood.classic.agent import Agent, Spec, as_rows
+from sapwood.classic.envs.spaces import Array
+from sapwood.classic.envs.ticks import Move, Tick
+from sapwood.classic.experience import Batch, Experience
+from sapwood.classic.networks.choices import Choices
+from sapwood.classic.networks.distributions import legal
+from sapwood.classic.networks.encoders import Inputs
+from sapwood.classic.networks.network import Network
+from sapwood.classic.networks.weights import Adam, Target
+from sapwood.manifest import classic_algorithms as settings
+
+
+class Dqn(Agent[settings.Dqn]):
+    def __init__(self, spec: Spec[settings.Dqn]) -> None:
+        super().__init__(spec)
+        self.choices = Choices(self.team.actions)
+        outputs = self.choices.count + self.settings.dueling
+        self.network = Network(self.members, self.team.observations, spec.network, outputs)
+        self.optimizer = Adam(self.network, self.members)
+        self.target = Target(self.network, self.optimizer)
+        self.experience = Experience(self)
+
+    def values(self, network: Network, seen: Inputs) -> Tensor:
+        """[members, batch, choices]."""
+        outputs: Tensor = network(seen)
+        if not self.settings.dueling:
+            return outputs
+        value, gains = outputs.tensor_split([1], -1)
+        return gains + (value - gains.mean(-1, keepdim=True))
+
+    def best(self, seen: Inputs) -> Tensor:
+        """[members, batch, 1]. A state's own value is the same for every action, and can be left out."""
+        gains = self.network(seen)[..., -self.choices.count :]
+        return legal(gains, self.choices.allowed(seen["mask"])).argmax(-1, keepdim=True)
+
+    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
+        actions = self.choices.actions(self.best(seen)[..., 0])
+        return actions if deterministic else self._strayed(actions, seen, self.tuned.epsilon_end), memory
+
+    def explore(self, tick: Tick) -> Array:
+        seen = self.inputs(tick.seen)
+        if not self.experience.is_warm:
+            return as_rows(self.at_random(seen))
+        left = max(1 - self.progress / share, 0) if (share := self.settings.exploration_share) else 0
+        epsilon = self.tuned.epsilon_end * (1 - left) + left if left else self.tuned.epsilon_end
+        return as_rows(self._strayed(self.choices.actions(self.best(seen)[..., 0]), seen, epsilon))
+
+    def observe(self, moves: Mapping[str, Move]) -> None:
+        for batch in self.experience.after(moves[self.spec.name]):
+            self.learn(batch)
+
+    @torch.no_grad()
+    def targets(self, batch: Batch) -> Tensor:
+        values = self.values(self.target.network, batch.ahead)
+        if self.settings.double:
+            ahead = values.gather(-1, self.best(batch.ahead))[..., 0]
+        else:
+            ahead = legal(values, self.choices.allowed(batch.ahead["mask"])).amax(-1)
+        return torch.addcmul(batch.reward, batch.discount, ahead)
+
+    def learn(self, batch: Batch) -> None:
+        targets = self.targets(batch)
+        taken = self.values(self.network, batch.seen).gather(-1, self.choices.index(batch.actions))[..., 0]
+        losses = functional.huber_loss(taken, targets, reduction="none")
+        self.descend(self.optimizer, self.experience.mean(batch, losses, taken.detach() - targets))
+        self.target.follow(self.tuned.tau)
+        self.note(value=targets.mean(1))
+
+    def _strayed(self, actions: Tensor, seen: Inputs, epsilon: Tensor) -> Tensor:
+        strays = torch.rand_like(actions[..., 0]) < epsilon
+        return torch.where(strays[..., None], self.at_random(seen), actions) if strays.any() else actions

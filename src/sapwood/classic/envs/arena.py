@@ -1,0 +1,106 @@
+"""Copies of an environment that are stepped in this process."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from sapwood.classic.envs.games import AllAtOnce, Game, InTurns, Solo
+from sapwood.classic.envs.making import make_env, teams_of
+from sapwood.classic.envs.observations import Misfit, check_finite
+from sapwood.classic.envs.seats import Board, Seat
+from sapwood.classic.envs.spaces import Array
+from sapwood.classic.envs.ticks import Frame, Team, Tick
+from sapwood.classic.envs.vectors import Batched
+from sapwood.contracts.errors import RunError
+from sapwood.manifest.classic import Env
+from sapwood.manifest.functions import user_traceback
+
+
+class Copies:
+    def __init__(self, settings: Env, count: int, **options: Any) -> None:
+        first = make_env(settings, count, **options)
+        self.count = count
+        self.teams: Mapping[str, Team] = teams_of(first, settings.share_policies)
+        self._boards = {name: Board(team, count * len(team.seats)) for name, team in self.teams.items()}
+        seats = [
+            {
+                agent: Seat(self._boards[name], copy * len(team.seats) + number)
+                for name, team in self.teams.items()
+                for number, agent in enumerate(team.seats)
+            }
+            for copy in range(count)
+        ]
+        self.envs = [first]
+        self._game: Batched | _Separate
+        if isinstance(first, gymnasium.vector.VectorEnv):
+            self._game = Batched(first, [seat for own in seats for seat in own.values()])
+        else:
+            self.envs += [make_env(settings, **options) for _ in range(count - 1)]
+            kind = (
+                Solo if isinstance(first, gymnasium.Env) else InTurns if hasattr(first, "last") else AllAtOnce
+            )
+            self._game = _Separate([kind(env, own) for env, own in zip(self.envs, seats, strict=True)])
+
+    def reset(self, seeds: Sequence[int], once: bool = False) -> Frame:
+        with self._writing():
+            self._game.reset(seeds, once)
+            return self._frame(np.zeros(self.count, bool), 0)
+
+    def step(self, actions: Mapping[str, Array]) -> Frame:
+        for name, board in self._boards.items():
+            if board.team.actions.continuous and not np.isfinite(actions[name]).all():
+                raise RunError("The policy has diverged: an action is not finite. Try a lower algorithm.lr.")
+            board.actions = board.team.actions.decode(actions[name])
+        over = np.zeros(self.count, bool)
+        with self._writing():
+            return self._frame(over, self._game.step(over))
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        for board in self._boards.values():
+            board.tick = Tick.blank(board.team, board.lanes)
+        try:
+            yield
+        except Misfit as misfit:
+            raise RunError(f"The environment is at fault: {misfit}.") from None
+        except Exception as error:
+            raise RunError(f"The environment failed:\n{user_traceback(error).rstrip()}") from None
+
+    def _frame(self, over: Array, steps: int) -> Frame:
+        ticks = {name: board.tick for name, board in self._boards.items()}
+        for tick in ticks.values():
+            check_finite(tick.seen)
+            check_finite(tick.last or {})
+            if not np.isfinite(tick.reward).all():
+                raise Misfit(f"a reward is {tick.reward[~np.isfinite(tick.reward)][0]}")
+        return Frame(ticks, over, steps)
+
+
+class _Separate:
+    def __init__(self, games: Sequence[Game]) -> None:
+        self._games = games
+        self._playing: dict[int, Game] = {}
+        self._once = False
+
+    def reset(self, seeds: Sequence[int], once: bool) -> None:
+        self._playing, self._once = dict(enumerate(self._games)), once
+        for game, seed in zip(self._games, seeds, strict=True):
+            game.reset(seed)
+
+    def step(self, over: Array) -> int:
+        playing = list(self._playing.items())
+        for number, game in playing:
+            if game.step():
+                over[number] = True
+                if self._once:
+                    del self._playing[number]
+                else:
+                    game.reset(None)
+        return len(playing)

@@ -1,0 +1,112 @@
+"""From the manifest's `env` to an environment, and from that to its teams."""
+
+import inspect
+import re
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+import gymnasium
+
+from sapwood.classic.envs.actions import Actions
+from sapwood.classic.envs.observations import Observations
+from sapwood.classic.envs.ticks import Team
+from sapwood.contracts.episodes import DEFAULT_ROLE
+from sapwood.contracts.errors import InputError, suggest
+from sapwood.manifest.classic import Env
+from sapwood.manifest.functions import Function, find_function, user_traceback
+
+# Packages that register environments when they are imported.
+_REGISTRARS = {"ALE": "ale_py", "mpe": "mpe2"}
+_PETTINGZOO = ("atari", "butterfly", "classic", "mpe", "sisl")
+
+
+def make_env(settings: Env, count: int = 1, **options: Any) -> Any:
+    """A function that takes `num_envs` gets `count`, and should return a Gymnasium vector environment."""
+    make = _maker(settings.name)
+    with suppress(ValueError):
+        if "num_envs" in inspect.signature(make).parameters:
+            options["num_envs"] = count
+    env = _called(make, "env", **(settings.options | options))
+    for number, wrapper in enumerate(settings.wrappers):
+        key = f"env.wrappers.{number}"
+        env = _called(_wrapper(wrapper.name, key), key, env, **wrapper.options)
+    if not (isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv) or hasattr(env, "possible_agents")):
+        raise InputError(f"expected a Gymnasium or PettingZoo environment, got {env!r:.60}.", "env")
+    return env
+
+
+def teams_of(env: Any, share: bool) -> dict[str, Team]:
+    if not hasattr(env, "possible_agents"):
+        prefix = "single_" if isinstance(env, gymnasium.vector.VectorEnv) else ""
+        found = [getattr(env, f"{prefix}{it}_space", None) for it in ("observation", "action")]
+        seen, done = found
+        if seen is None or done is None:
+            raise InputError("it must have an observation_space and an action_space.", "env")
+        return {DEFAULT_ROLE: Team((DEFAULT_ROLE,), Observations(seen), Actions(done))}
+    spaces = {it: (env.observation_space(it), env.action_space(it)) for it in env.possible_agents}
+    alike = defaultdict(list)
+    for agent in spaces:
+        alike[re.sub(r"[_-]?[0-9]+$", "", str(agent)) or DEFAULT_ROLE].append(agent)
+    seats: dict[str, list[Any]] = {}
+    for stem, agents in alike.items():
+        is_team = share and all(spaces[it] == spaces[agents[0]] for it in agents)
+        seats |= {stem: agents} if is_team else {str(it): [it] for it in agents}
+    return {
+        name: Team(tuple(own), Observations(spaces[own[0]][0]), Actions(spaces[own[0]][1]))
+        for name, own in seats.items()
+    }
+
+
+def _maker(name: str | Function) -> Function:
+    if not isinstance(name, str):
+        return name
+    place, _, last = name.rpartition(":")
+    if place and all(word.isidentifier() for word in last.split(".")):
+        return find_function(name, "env")
+    if name.endswith(".py"):
+        raise InputError(f'name the function that makes the environment, as in "{name}:make_env".', "env")
+    family = last.partition("/")[0]
+
+    def make(**options: Any) -> Any:
+        if module := place or _REGISTRARS.get(family):
+            import_module(module)
+        if family not in _PETTINGZOO and not _is_pettingzoos(last):
+            return gymnasium.make(last, **{"disable_env_checker": True, **options})
+        zoo = import_module("pettingzoo")
+        at_once = any(it.startswith(re.sub(r"[-_]v[0-9]+$", "", last)) for it in zoo.parallel_registry)
+        return zoo.make("parallel" if at_once else "aec", last, **options)
+
+    return make
+
+
+def _is_pettingzoos(name: str) -> bool:
+    zoo = sys.modules.get("pettingzoo")
+    return zoo is not None and (name in zoo.aec_registry or name in zoo.parallel_registry)
+
+
+def _wrapper(name: str | Function, key: str) -> Function:
+    if not isinstance(name, str) or ":" in name:
+        return find_function(name, key)
+    if name not in gymnasium.wrappers.__all__:
+        raise InputError(
+            f'Gymnasium has no wrapper "{name}". {suggest(name, gymnasium.wrappers.__all__)}', key
+        )
+    return getattr(gymnasium.wrappers, name)  # type: ignore[no-any-return]
+
+
+def _called(function: Function, key: str, /, *arguments: Any, **options: Any) -> Any:
+    try:
+        return function(*arguments, **options)
+    except InputError:
+        raise
+    except gymnasium.error.Error as error:
+        raise InputError(str(error), key) from None
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in ("pettingzoo", "mpe2"):
+            raise InputError("it needs PettingZoo. Install Sapwood's `pettingzoo` extra.", key) from None
+        if type(error).__module__.startswith("pettingzoo"):
+            raise InputError(str(error), key) from None
+        raise InputError(f"making it failed:\n{user_traceback(error).rstrip()}", key) from None

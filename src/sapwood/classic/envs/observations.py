@@ -1,0 +1,108 @@
+"""Observations of any space as one vector and some images."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sapwood.classic.envs.spaces import Array, Leaf, Place, Space, choices, leaves
+from sapwood.contracts.errors import InputError
+
+MASK_KEY = "action_mask"
+MOST_FEATURES = 1_000_000
+_LEAST_SIDE = 10
+Seen = dict[str, Array]
+"""Rows of observations: `vector`, each `imageN` as [channels, height, width], and any action `mask`."""
+
+
+class Misfit(ValueError):
+    """An observation or a mask is not what its space says."""
+
+
+@dataclass(frozen=True)
+class Part:
+    place: Place
+    space: Leaf
+    key: str
+    columns: slice
+    """Where it lies in the vector, unless it is an image."""
+    channels_last: bool = False
+
+
+class Observations:
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.parts: list[Part] = []
+        self.images: dict[str, tuple[int, int, int]] = {}
+        self.size = 0
+        for place, leaf in leaves(space):
+            if place != (MASK_KEY,):
+                self.parts.append(self._place(place, leaf))
+        if self.size > MOST_FEATURES:
+            raise InputError(f"an observation has {self.size:,} features, over {MOST_FEATURES:,}.", "env")
+        self._dtypes = {it.key: np.uint8 if it.space.dtype == np.uint8 else np.float32 for it in self.parts}
+
+    def _place(self, place: Place, leaf: Leaf) -> Part:
+        if isinstance(leaf, spaces.Box) and (image := _as_image(leaf)):
+            key = f"image{len(self.images)}"
+            self.images[key], channels_last = image
+            return Part(place, leaf, key, slice(0), channels_last)
+        is_flat = isinstance(leaf, spaces.Box | spaces.MultiBinary)
+        start = self.size
+        self.size += math.prod(leaf.shape or ()) if is_flat else int(choices(leaf)[1].sum())
+        return Part(place, leaf, "vector", slice(start, self.size))
+
+    def blank(self, rows: int) -> Seen:
+        seen = {"vector": np.zeros((rows, self.size), np.float32)}
+        for key, shape in self.images.items():
+            seen[key] = np.zeros((rows, *shape), self._dtypes[key])
+        return seen
+
+    def write(self, observation: Any, seen: Seen, row: int) -> None:
+        """The row must be blank."""
+        for part in self.parts:
+            value, space = observation, part.space
+            try:
+                for key in part.place:
+                    value = value[key]
+                value = np.asarray(value)
+            except (LookupError, TypeError, ValueError):
+                raise Misfit(f"{_named(part)} is missing or ragged in {observation!r:.80}") from None
+            if value.shape != space.shape or value.dtype.kind not in "biuf":
+                found = f"has the shape {value.shape}" if value.dtype.kind in "biuf" else f"is {value!r:.60}"
+                raise Misfit(f"{_named(part)} {found}, but its space has numbers of the shape {space.shape}")
+            if part.key != "vector":
+                image = np.moveaxis(value, -1, -3) if part.channels_last else value
+                seen[part.key][row] = image.reshape(self.images[part.key])
+            elif isinstance(space, spaces.Box | spaces.MultiBinary):
+                seen["vector"][row, part.columns] = value.ravel()
+            else:
+                starts, sizes = choices(space)
+                index = value.ravel() - starts
+                if not ((index >= 0) & (index < sizes)).all():
+                    raise Misfit(f"{_named(part)} is {value}, which is outside its space {space}")
+                seen["vector"][row, part.columns][index.astype(int) + sizes.cumsum() - sizes] = 1
+
+
+def check_finite(seen: Seen) -> None:
+    for rows in seen.values():
+        if rows.dtype.kind == "f" and not np.isfinite(rows).all():
+            raise Misfit(f"an observation holds {rows[~np.isfinite(rows)][0]}")
+
+
+def _named(part: Part) -> str:
+    return "the observation" + "".join(f"[{key!r}]" for key in part.place)
+
+
+def _as_image(box: spaces.Box) -> tuple[tuple[int, int, int], bool] | None:
+    """Its channels, height and width, and whether channels come last. Stacked frames count as channels."""
+    shape = box.shape
+    if len(shape) < 3 and not (len(shape) == 2 and box.dtype == np.uint8):
+        return None
+    channels_last = len(shape) > 2 and shape[-1] < min(shape[-3:-1])
+    height, width = shape[-3:-1] if channels_last else shape[-2:]
+    if min(height, width) < _LEAST_SIDE:
+        return None
+    return (math.prod(shape) // (height * width), height, width), channels_last

@@ -1,0 +1,75 @@
+"""Walking Gymnasium's spaces, and keeping them as JSON."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sapwood.contracts.errors import InputError
+
+Array = np.ndarray[Any, Any]
+Space = spaces.Space[Any]
+Leaf = spaces.Box | spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary
+Place = tuple[str | int, ...]
+
+
+def leaves(space: Space, place: Place = ()) -> Iterator[tuple[Place, Leaf]]:
+    """The spaces inside Dicts and Tuples, each with the keys that lead to it."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(inner, (*place, key))
+    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        yield place, space
+    else:
+        known = "Box, Discrete, MultiDiscrete, MultiBinary, and Dicts and Tuples of them"
+        raise InputError(f"its space {space!r:.80} is not one of {known}. Wrap it into one.", "env")
+
+
+def choices(leaf: Leaf) -> tuple[Array, Array]:
+    """For each number in a discrete space, its least value and how many values it has."""
+    if isinstance(leaf, spaces.Discrete):
+        return np.array([leaf.start], np.int64), np.array([leaf.n], np.int64)
+    if isinstance(leaf, spaces.MultiDiscrete):
+        return leaf.start.ravel().astype(np.int64), leaf.nvec.ravel().astype(np.int64)
+    count = int(np.prod(leaf.shape))
+    return np.zeros(count, np.int64), np.full(count, 2)
+
+
+def to_json(space: Space) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "spaces": [[key, to_json(inner)] for key, inner in space.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [to_json(inner) for inner in space]}
+    if isinstance(space, spaces.Box):
+        # As text, since JSON has no infinity. One number stands for a bound that is the same throughout.
+        low, high = (
+            (it if (it != it.flat[0]).any() else it.ravel()[:1]).ravel().astype(float).astype(str).tolist()
+            for it in (space.low, space.high)
+        )
+        return {"type": "Box", "shape": [*space.shape], "dtype": str(space.dtype), "low": low, "high": high}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    assert isinstance(space, spaces.MultiBinary)
+    return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+
+
+def from_json(record: dict[str, Any]) -> Space:
+    match record["type"]:
+        case "Dict":
+            return spaces.Dict([(key, from_json(inner)) for key, inner in record["spaces"]])
+        case "Tuple":
+            return spaces.Tuple(map(from_json, record["spaces"]))
+        case "Box":
+            shape, dtype = record["shape"], np.dtype(record["dtype"])
+            low, high = (np.resize(np.array(record[key], float), shape) for key in ("low", "high"))
+            if dtype.kind in "iu":  # the ends of int64 round outward as floats
+                low, high = (it.clip(-(2**62), 2**62) for it in (low, high))
+            return spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype.type)
+        case "Discrete":
+            return spaces.Discrete(record["n"], start=record["start"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(record["nvec"], start=record["start"])
+    return spaces.MultiBinary(record["n"])

@@ -1,0 +1,115 @@
+"""Copies of an environment that are shared among subprocesses. Run as a module, this is one of them."""
+
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+import cloudpickle
+
+from sapwood.classic.envs.arena import Copies
+from sapwood.classic.envs.spaces import Array
+from sapwood.classic.envs.ticks import Arena, Frame, Team, joined
+from sapwood.contracts.errors import InputError, RunError
+from sapwood.manifest.classic import Env
+
+_SECONDS_TO_CLOSE = 5
+
+
+def open_arena(settings: Env, count: int) -> Arena:
+    return Workers(settings, count) if settings.workers else Copies(settings, count)
+
+
+class Workers:
+    def __init__(self, settings: Env, count: int) -> None:
+        self.count, workers = count, min(settings.workers, count)
+        self._shares = list(pairwise(count * number // workers for number in range(workers + 1)))
+        self._workers: list[tuple[subprocess.Popen[bytes], Connection]] = []
+        try:
+            packed = cloudpickle.dumps(settings)
+        except Exception as error:
+            raise InputError(
+                f"the environment cannot be sent to a subprocess: {error}.", "env.workers"
+            ) from None
+        try:
+            for _ in self._shares:
+                ours, theirs = Pipe()
+                with theirs:
+                    command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+                    # In a session of its own, so that Ctrl-C reaches only the run, which then saves.
+                    process = subprocess.Popen(
+                        command, pass_fds=[theirs.fileno()], stdout=2, start_new_session=True
+                    )
+                self._workers.append((process, ours))
+            self.teams: Mapping[str, Team] = self._ask([(sys.path, packed, b - a) for a, b in self._shares])[
+                0
+            ]
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self, seeds: Sequence[int], once: bool = False) -> Frame:
+        return joined(self._ask([("reset", seeds[start:stop], once) for start, stop in self._shares]))
+
+    def step(self, actions: Mapping[str, Array]) -> Frame:
+        seats = {name: len(team.seats) for name, team in self.teams.items()}
+        shares = [{name: actions[name][a * n : b * n] for name, n in seats.items()} for a, b in self._shares]
+        return joined(self._ask([("step", share) for share in shares]))
+
+    def close(self) -> None:
+        for _, pipe in self._workers:
+            pipe.close()
+        for process, _ in self._workers:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_SECONDS_TO_CLOSE)
+            process.kill()
+            process.wait()
+
+    def _ask(self, orders: Sequence[object]) -> list[Any]:
+        for (_, pipe), order in zip(self._workers, orders, strict=True):
+            with suppress(OSError):  # reading finds out why
+                pipe.send(order)
+        return [_answer(*worker) for worker in self._workers]
+
+
+def _answer(process: "subprocess.Popen[bytes]", pipe: Connection) -> Any:
+    try:
+        # A process that the environment has forked would hold the pipe open after the worker's death.
+        while not pipe.poll(1):
+            if process.poll() is not None:
+                raise EOFError
+        answer = pipe.recv()
+    except (EOFError, OSError):
+        code = process.wait()
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        raise RunError(
+            f"An environment's subprocess {how}. With env.workers=0 it runs in this one."
+        ) from None
+    if isinstance(answer, InputError | RunError):
+        raise answer
+    return answer
+
+
+def _serve(pipe: Connection) -> None:
+    """Ends when the pipe closes, as it does if the run is killed."""
+    sys.path[:], packed, count = pipe.recv()
+    try:
+        arena = Copies(cloudpickle.loads(packed), count)
+        try:
+            pipe.send_bytes(cloudpickle.dumps(arena.teams))
+            while True:
+                method, *arguments = pipe.recv()
+                pipe.send(getattr(arena, method)(*arguments))
+        finally:
+            arena.close()
+    except (InputError, RunError) as error:
+        pipe.send(error)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(int(sys.argv[1])))

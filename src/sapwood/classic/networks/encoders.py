@@ -1,0 +1,105 @@
+"""From an observation to one vector of features: by convolutions for each image, or the user's module."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from sapwood.classic.envs.observations import MASK_KEY, Observations, Part
+from sapwood.classic.envs.spaces import Space
+from sapwood.classic.networks.layers import ACTIVATIONS, Convolution
+from sapwood.contracts.errors import InputError
+from sapwood.manifest.classic import Network
+from sapwood.manifest.functions import Function, find_function, user_traceback
+
+Inputs = Mapping[str, Tensor]
+"""Observations as tensors of [members, batch, ...]."""
+# Kernel, stride and padding. Those of Mnih et al. 2015 would leave nothing of a smaller image.
+_LARGE, _LEAST_LARGE = [(8, 4, 0), (4, 2, 0), (3, 1, 0)], 36
+
+
+class Encoder(nn.Module):
+    def __init__(self, members: int, observations: Observations, settings: Network) -> None:
+        super().__init__()
+        self.images = nn.ModuleDict()
+        self.width = observations.size
+        self._parts = {part.key: part for part in observations.parts if part.key != "vector"}
+        self._activate = ACTIVATIONS[settings.activation]
+        for key, (channels, *sides) in observations.images.items():
+            plan = _LARGE if min(sides) >= _LEAST_LARGE else [(3, 1, 1), (3, 2, 1), (3, 2, 1)]
+            self.images[key] = layers = nn.ModuleList()
+            for number, outputs in enumerate(settings.channels):
+                kernel, stride, padding = plan[number] if number < len(plan) else (3, 1, 1)
+                layers.append(Convolution(members, channels, outputs, kernel, stride, padding))
+                channels, sides = outputs, [(it + 2 * padding - kernel) // stride + 1 for it in sides]
+            self.width += channels * sides[0] * sides[1]
+
+    def forward(self, seen: Inputs) -> Tensor:
+        features = [seen["vector"]]
+        for key, part in self._parts.items():
+            members, batch = seen[key].shape[:2]
+            x = _scaled(seen[key], part).transpose(0, 1).flatten(1, 2)
+            for layer in self.images[key].children():
+                x = self._activate(layer(x))
+            features.append(x.reshape(batch, members, -1).transpose(0, 1))
+        return torch.cat(features, -1) if self._parts else features[0]
+
+
+class OwnEncoder(nn.Module):
+    """Each member's weights are a row of stacked ones, which the user's one module is run on in turn."""
+
+    def __init__(self, members: int, observations: Observations, source: str | Function) -> None:
+        super().__init__()
+        make, self._observations = find_function(source, "network.encoder"), observations
+        try:
+            copies = [make(observations.space).eval() for _ in range(members)]
+            self._module = (copies[0],)  # in a tuple, so that its own weights are not taken for ours
+            self._names = [name for name, it in copies[0].named_parameters() if it.requires_grad]
+            self.weights = nn.ParameterList(
+                torch.stack([it.get_parameter(name).detach() for it in copies]) for name in self._names
+            )
+            named = [*copies[0].named_parameters(), *copies[0].named_buffers()]
+            self._fixed = [name for name, _ in named if name not in self._names]
+            for number, value in enumerate(it for name, it in named if name in self._fixed):
+                self.register_buffer(f"fixed{number}", value.detach())
+            blank = observations.blank(2).items()
+            features = self({key: torch.as_tensor(it).expand(members, *it.shape) for key, it in blank})
+        except Exception as error:
+            raise InputError(f"it failed:\n{user_traceback(error).rstrip()}", "network.encoder") from None
+        if features.ndim != 3 or features.shape[1] != 2:
+            found = list(features.shape[1:])
+            raise InputError(f"it must return [batch, features], but gave {found} for 2.", "network.encoder")
+        self.width: int = features.shape[-1]
+
+    def forward(self, seen: Inputs) -> Tensor:
+        fixed = {name: self.get_buffer(f"fixed{number}") for number, name in enumerate(self._fixed)}
+        features = []
+        for member in range(len(seen["vector"])):
+            parts = (
+                seen["vector"][member, :, it.columns]
+                if it.key == "vector"
+                else _scaled(seen[it.key][member], it)
+                for it in self._observations.parts
+            )
+            own = {name: it[member] for name, it in zip(self._names, self.weights, strict=True)}
+            given = _structured(self._observations.space, parts, is_top=True)
+            features.append(functional_call(self._module[0], fixed | own, (given,)))
+        return torch.stack(features)
+
+
+def _scaled(image: Tensor, part: Part) -> Tensor:
+    assert isinstance(part.space, spaces.Box)
+    high = float(part.space.high.max())
+    return image.float() / high if 0 < high <= 65_535 else image.float()
+
+
+def _structured(space: Space, parts: Iterator[Tensor], is_top: bool = False) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _structured(it, parts) for key, it in space.items() if not (is_top and key == MASK_KEY)}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_structured(it, parts) for it in space)
+    part = next(parts)
+    return part.reshape(len(part), *space.shape) if isinstance(space, spaces.Box) and part.ndim == 2 else part

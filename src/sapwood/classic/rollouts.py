@@ -1,0 +1,45 @@
+"""The on-policy loop's arithmetic: advantages over a stretch of ticks, and minibatches of it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from sapwood.classic.envs.spaces import Array
+
+
+def advantages(
+    values: Array, acting: Array, reward: Array, ended: Array, at_end: Array, gamma: Array, smoothing: Array
+) -> tuple[Array, Array]:
+    """GAE, and where it counts. A lane that is waiting when the ticks run out has no next value yet.
+
+    values, acting: [ticks + 1, lanes]. reward, ended, at_end: [ticks, lanes], of what followed each tick;
+    `at_end` is what the future is worth where an episode ended. gamma, smoothing: [lanes].
+    """
+    found, counts = np.zeros_like(reward), np.zeros_like(ended)
+    ahead, is_known = values[-1], acting[-1]
+    trace = gathered = np.zeros_like(ahead)
+    for tick in reversed(range(len(reward))):
+        acts, ends = acting[tick], ended[tick]
+        ahead, is_known = np.where(ends, at_end[tick], ahead), is_known | ends
+        trace, gathered = trace * ~ends, gathered * ~ends + reward[tick]
+        counts[tick] = acts & is_known
+        found[tick] = (gathered + gamma * (ahead + smoothing * trace) - values[tick]) * counts[tick]
+        ahead, is_known = np.where(acts, values[tick], ahead), is_known | acts
+        trace, gathered = np.where(acts, found[tick], trace), gathered * ~acts
+    return found, counts
+
+
+def minibatches(counts: Array, members: int, length: int, size: int) -> Iterator[Array]:
+    """One shuffled pass, as indices into the flattened [ticks, lanes]: each is [members, length, sequences].
+
+    Sequences in which nothing counts come last, and are left out as far as all members have them.
+    """
+    places = np.arange(counts.size).reshape(len(counts) // length, length, members, -1)
+    places = places.transpose(2, 1, 0, 3).reshape(members, length, -1)
+    matters = counts.ravel()[places].any(1)
+    order = (torch.rand(matters.shape).numpy() - matters).argsort(1)[:, : matters.sum(1).max()]
+    if order.size:
+        for own in np.array_split(order, max(round(order.shape[1] * length / size), 1), 1):
+            if own.size:
+                yield np.take_along_axis(places, own[:, None], 2)

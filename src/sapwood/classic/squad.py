@@ -1,0 +1,109 @@
+"""The agents of all teams, and their files in a checkpoint."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+from sapwood.classic.agent import Agent, Player, Spec
+from sapwood.classic.algorithms.dqn import Dqn
+from sapwood.classic.algorithms.ppo import Ppo
+from sapwood.classic.algorithms.td3 import Td3
+from sapwood.classic.envs.actions import Actions
+from sapwood.classic.envs.observations import Observations
+from sapwood.classic.envs.spaces import from_json, to_json
+from sapwood.classic.envs.ticks import Team
+from sapwood.contracts.errors import InputError
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.classic_algorithms import ClassicAlgorithm
+from sapwood.runs.files import read_record, write_record
+
+AGENTS, TEAMS = "agents.safetensors", "teams.json"
+_KINDS: Mapping[str, Callable[[Spec[Any]], Agent[Any]]] = {
+    "ppo": Ppo,
+    "ippo": Ppo,
+    "dqn": Dqn,
+    "ddpg": Td3,
+    "td3": Td3,
+}
+
+
+class Squad:
+    def __init__(
+        self, manifest: ClassicManifest, teams: Mapping[str, Team], members: Sequence[ClassicAlgorithm] = ()
+    ) -> None:
+        """`members` are the settings of each member of a population. Without, it is a population of one."""
+        self.teams, members = teams, members or [manifest.algorithm]
+        self.members, self.device = len(members), _device(manifest.train.device, has_images(teams))
+        self.agents: dict[str, Agent[Any]] = {}
+        with self.device:
+            for name in teams:
+                spec = Spec(name, teams, members, manifest.network, self.device, self.agents)
+                self.agents[name] = _KINDS[manifest.algorithm.name](spec)
+
+    def players(self, deterministic: bool) -> dict[str, Player]:
+        return {name: Player(agent, deterministic) for name, agent in self.agents.items()}
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """Weights, targets, optimizers and running statistics, in place."""
+        teams = enumerate(self.agents.values())
+        return {f"{n}/{key}": it for n, agent in teams for key, it in agent.state_dict().items()}
+
+    def save(self, folder: Path) -> None:
+        write_record(folder / TEAMS, {"teams": described(self.teams)})
+        copies = {
+            key: it.cpu().clone(memory_format=torch.contiguous_format) for key, it in self.state().items()
+        }
+        safetensors.torch.save_file(copies, folder / AGENTS)
+        for number, agent in enumerate(self.agents.values()):
+            if agent.replay:
+                safetensors.numpy.save_file(agent.replay.state(), folder / f"replay-{number}.safetensors")
+
+    def load(self, folder: Path, *, replay: bool) -> None:
+        if described(read_teams(folder)) != described(self.teams):
+            raise InputError(f"its agents or their spaces are not those that {folder} was trained on.", "env")
+        saved, own = safetensors.torch.load_file(folder / AGENTS), self.state()
+        if {key: it.shape for key, it in saved.items()} != {key: it.shape for key, it in own.items()}:
+            raise InputError(f"{folder} was trained with other networks. Restore their settings.", "network")
+        for key, it in own.items():
+            it.copy_(saved[key])
+        for number, agent in enumerate(self.agents.values()):
+            if replay and agent.replay:
+                agent.replay.restore(safetensors.numpy.load_file(folder / f"replay-{number}.safetensors"))
+
+
+def read_teams(folder: Path) -> dict[str, Team]:
+    return {
+        name: Team(tuple(it["agents"]), Observations(from_json(it["sees"])), Actions(from_json(it["does"])))
+        for name, it in read_record(folder / TEAMS)["teams"].items()
+    }
+
+
+def described(teams: Mapping[str, Team]) -> dict[str, Any]:
+    def stable(space: Any) -> dict[str, Any]:
+        return to_json(from_json(to_json(space)))
+
+    return {
+        name: {
+            "agents": [*map(str, it.seats)],
+            "sees": stable(it.observations.space),
+            "does": stable(it.actions.space),
+        }
+        for name, it in teams.items()
+    }
+
+
+def has_images(teams: Mapping[str, Team]) -> bool:
+    return any(team.observations.images for team in teams.values())
+
+
+def _device(name: str, has_images: bool) -> torch.device:
+    device = torch.device(
+        ("cuda" if has_images and torch.cuda.is_available() else "cpu") if name == "auto" else name
+    )
+    if device.type != "cpu" and (device.index or 0) >= getattr(torch, device.type).device_count():
+        raise InputError(f"this machine has no {name} device.", "train.device")
+    return device

@@ -1,0 +1,137 @@
+"""The settings of each classic algorithm. To add one, add its class to `CLASSIC`."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, SerializeAsAny
+
+from sapwood.manifest.families import Chosen, Family
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Actions = Literal["discrete", "continuous", "either", "bounded", "any"]
+
+
+class ClassicAlgorithm(Chosen):
+    actions: ClassVar[Actions] = "any"
+    """The action spaces that it can learn in."""
+    usual_envs: ClassVar[int] = 1
+    usual_hidden: ClassVar[tuple[int, ...]] = (128, 128)
+    """These two stand in where the manifest leaves `env.count` and `network.hidden` null."""
+
+    name: str
+    """The algorithm."""
+    lr: float = Field(default=1e-3, ge=0)
+    """Adam's learning rate at the start."""
+    schedule: Literal["constant", "linear"] = "constant"
+    """Whether the learning rate falls to zero over the run."""
+    max_grad_norm: float | None = Field(default=10.0, gt=0)
+    """The gradient is clipped to this norm; null does not clip."""
+    batch_size: int = Field(default=128, ge=1, le=1_000_000)
+    """Transitions in one update."""
+    normalize_observations: bool = False
+    """Standardise Box observations, but not images, by their running mean and deviation."""
+
+
+class Sequential(ClassicAlgorithm):
+    gamma: Share = 0.99
+    """The discount of a reward for each action that it lies ahead."""
+    normalize_rewards: bool = False
+    """Learn from rewards divided by the running deviation of the return. Reports are never scaled."""
+
+
+class ClassicPpo(Sequential):
+    usual_envs = 8
+    usual_hidden = (64, 64)
+
+    name: Literal["ppo"] = "ppo"
+    schedule: Literal["constant", "linear"] = "linear"
+    max_grad_norm: float | None = Field(default=0.5, gt=0)
+    batch_size: int = Field(default=256, ge=1, le=1_000_000)
+    normalize_observations: bool = True
+    normalize_rewards: bool = True
+    rollout_steps: int = Field(default=256, ge=2, le=1_000_000)
+    """Steps of each environment between rounds of updates."""
+    epochs: int = Field(default=8, ge=1, le=1000)
+    """Passes over each rollout."""
+    gae_lambda: Share = 0.95
+    """At 0 an advantage trusts the critic's next value, and at 1 only the rewards."""
+    clip: float = Field(default=0.2, gt=0)
+    """How far from 1 the ratio to the policy that acted is clipped."""
+    entropy_bonus: float = Field(default=0.01, ge=0)
+    """The weight of a bonus for the policy's entropy."""
+    value_weight: float = Field(default=0.5, ge=0)
+    """The weight of the critic's squared error."""
+    sequence_length: int = Field(default=16, ge=1, le=100_000)
+    """With an LSTM, the steps that a gradient goes back through."""
+
+
+class Ippo(ClassicPpo):
+    name: Literal["ippo"] = "ippo"  # type: ignore[assignment]
+
+
+class Replayed(Sequential):
+    """Learns from a buffer of past transitions."""
+
+    buffer_size: int = Field(default=200_000, ge=2, le=1_000_000_000)
+    """The most transitions kept."""
+    learning_starts: int = Field(default=1000, ge=0)
+    """Transitions played at random before the first update."""
+    updates_per_step: float = Field(default=1.0, gt=0, le=1000)
+    """Updates for each transition played."""
+    n_step: int = Field(default=1, ge=1, le=100)
+    """Rewards in a target before it takes the network's own estimate."""
+    tau: float = Field(default=0.005, gt=0, le=1)
+    """How far the target networks move toward the trained ones in one update."""
+    prioritized: bool = False
+    """Replay transitions more often the larger their last error was."""
+    priority_alpha: Share = 0.5
+    """The power of the error that is a transition's priority."""
+    priority_beta: Share = 0.4
+    """The strength of the correction for prioritised replay at the start. It rises to 1."""
+
+
+class Dqn(Replayed):
+    actions = "discrete"
+
+    name: Literal["dqn"] = "dqn"
+    schedule: Literal["constant", "linear"] = "linear"
+    updates_per_step: float = Field(default=0.25, gt=0, le=1000)
+    n_step: int = Field(default=3, ge=1, le=100)
+    tau: float = Field(default=0.02, gt=0, le=1)
+    double: bool = True
+    """Choose the next action with the trained network, and value it with the target."""
+    dueling: bool = True
+    """Learn a state's value and its actions' advantages apart."""
+    epsilon_end: Share = 0.05
+    """The chance of a random action, once it has fallen from 1."""
+    exploration_share: Share = 0.15
+    """The share of the run over which that chance falls."""
+
+
+class Ddpg(Replayed):
+    actions = "continuous"
+
+    name: Literal["ddpg"] = "ddpg"
+    exploration_noise: float = Field(default=0.1, ge=0)
+    """The deviation of the noise on actions in training, where the bounds are -1 and 1."""
+
+
+class Td3(Ddpg):
+    name: Literal["td3"] = "td3"  # type: ignore[assignment]
+    policy_delay: int = Field(default=2, ge=1, le=1000)
+    """Updates of the critics for each of the actor."""
+    target_noise: float = Field(default=0.2, ge=0)
+    """The deviation of the noise on the next action in a target."""
+    target_noise_clip: float = Field(default=0.5, ge=0)
+    """The bound on that noise."""
+
+
+CLASSIC = Family(
+    [
+        ClassicPpo,
+        Ippo,
+        Dqn,
+        Ddpg,
+        Td3,
+    ]
+)
+AnyClassicAlgorithm = Annotated[SerializeAsAny[ClassicAlgorithm], CLASSIC.validator()]

@@ -1,0 +1,69 @@
+"""Sections whose `name` chooses their class, as an algorithm's does."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Union
+
+from pydantic import BeforeValidator, ValidationInfo, field_validator
+
+from sapwood.contracts.errors import suggest
+from sapwood.manifest.section import Section
+
+
+class Family:
+    def __init__(self, kinds: Iterable[type[Section]]) -> None:
+        """The first is the default."""
+        self.kinds: Mapping[str, type[Section]] = {it.model_fields["name"].default: it for it in kinds}
+        self.default = next(iter(self.kinds))
+
+    def kind_of(self, settings: Any) -> type[Section] | None:
+        """The class that unchecked settings ask for, if there is one."""
+        name = settings.get("name", self.default) if isinstance(settings, Mapping) else settings
+        return self.kinds.get(name) if isinstance(name, str) else None
+
+    def carried_over(self, settings: Any, new: type[Section] | None) -> Any:
+        """Settings under another name, less those that the new one lacks or gives another default."""
+        old = self.kind_of(settings)
+        if not (old and new and isinstance(settings, Mapping)):
+            return settings
+        defaults = {key: field.default for key, field in new.model_fields.items()}
+        dropped = {key for key, field in old.model_fields.items() if defaults.get(key, ...) != field.default}
+        return {key: value for key, value in settings.items() if key not in dropped}
+
+    def validator(self) -> BeforeValidator:
+        """Not a tagged union, whose tags would show in the paths of errors."""
+
+        def choose(value: Any) -> Section:
+            if isinstance(value, tuple(self.kinds.values())):
+                return value
+            name = _Name.model_validate(value, context=self.kinds).name
+            return self.kinds[name or self.default].model_validate(value)
+
+        in_a_file: Any = Union[Literal[*self.kinds], *self.kinds.values()]
+        return BeforeValidator(choose, json_schema_input_type=in_a_file)
+
+
+class Chosen(Section):
+    """A member of a family."""
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        reference = handler(core_schema)
+        schema = handler.resolve_ref_schema(reference)
+        for key, field in schema["properties"].items():
+            field["description"] = cls.meaning(key)
+        if cls.model_fields["name"].default not in ("grpo", "ppo"):
+            schema["required"] = sorted({"name", *schema.get("required", ())})
+        return reference
+
+
+class _Name(Section, extra="ignore"):
+    name: str = ""
+
+    @field_validator("name")
+    @classmethod
+    def _check_known(cls, name: str, info: ValidationInfo) -> str:
+        known = info.context or {}
+        if name not in known:
+            meant = prefixed if (prefixed := f"llm_{name.lower()}") in known else name
+            raise ValueError(f'there is no algorithm "{name:.60}". {suggest(meant, known)}')
+        return name
