@@ -13,16 +13,18 @@ HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 
 
 def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
-    """Each key once, with the algorithms that have it unless all do."""
+    """Each key once for each meaning, with the algorithms that have it unless all do."""
     kinds = variants(section)
     for key in dict.fromkeys(key for kind in kinds for key in kind.model_fields):
         owners = [kind for kind in kinds if key in kind.model_fields]
-        inner, meaning = subsection(owners[0], key), owners[0].meaning(key)
+        inner = subsection(owners[0], key)
         if len(kinds) > 1 and key == "name":
             yield f"| `{prefix}name` | {default(kinds[0], key)} | One of {names(kinds)}. |\n"
             continue
-        only = f" For {names(owners)}." if owners != kinds else ""
-        yield f"| `{prefix}{key}` | {defaults(owners, key)} | {meaning}{only} |\n"
+        for meaning in dict.fromkeys(kind.meaning(key) for kind in owners):
+            alike = [kind for kind in owners if kind.meaning(key) == meaning]
+            only = f" For {names(alike)}." if alike != kinds else ""
+            yield f"| `{prefix}{key}` | {defaults(alike, key)} | {meaning}{only} |\n"
         if inner:
             yield from rows(inner, f"{prefix}{key}.")
         elif each := subsection(owners[0], key, named=True):

@@ -230,7 +230,7 @@ def test_only_the_rows_that_are_drawn_are_encoded(model, tmp_path, monkeypatch):
         ),
         (
             {"algorithm": "grpo", "reward": "a:b", "eval": {"measure": "loss"}},
-            "eval.measure: only sft and dpo",
+            "eval.measure: only sft, dpo and ilql",
         ),
         ({"algorithm": "grpo"}, "reward: required"),
         ({"roles": {"judge": {"adapter": "own"}}}, "roles.judge.adapter: sft trains only the shared"),

@@ -46,6 +46,10 @@ class Policy:
         return call.reply
 
 
-def load(run: Run | str | os.PathLike[str], *, device: str = "auto") -> Policy:
-    """The policy of a run's latest checkpoint. An exported folder or a model's name will do too."""
-    return Policy(run_to_end(find_weights(run, [{"model": {"device": device}}]).open_chat()))
+def load(run: Run | str | os.PathLike[str], *, device: str = "auto", beta: float | None = None) -> Policy:
+    """The policy of a run's latest checkpoint. An exported folder or a model's name will do too.
+
+    `beta` is how far a run of ilql follows its values, if not as far as its manifest says.
+    """
+    guidance = {} if beta is None else {"algorithm": {"beta": beta}}
+    return Policy(run_to_end(find_weights(run, [{"model": {"device": device}, **guidance}]).open_chat()))

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from sapwood.api.trained import Overrides, open_run, run_of
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.manifest.algorithms import Ilql
 from sapwood.manifest.loading import PROJECT_MANIFEST, RUN_MANIFEST, load_manifest
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.schema import Manifest
@@ -20,7 +21,7 @@ from sapwood.runs.origins import with_origin
 from sapwood.runs.results import Run, is_run
 
 # The keys that still mean something when no episode is played and nothing is trained.
-_SETTINGS = ("model.", "sampler.", "sampling.", "roles.", "rollout.history.")
+_SETTINGS = ("model.", "sampler.", "sampling.", "roles.", "rollout.history.", "algorithm.beta.")
 _NO_CAP = 1 << 30
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,8 @@ def find_weights(source: str | os.PathLike[str], overrides: Overrides = ()) -> W
         roles = {role.name: {"adapter": "own"} for role in path.glob("roles/*/")}
         bare = {"tasks": {}, "reward": "", "roles": roles, "sampling": {"max_tokens": _NO_CAP}}
         manifest = with_origin(load_manifest({**bare, "model": _model(source, path)}, *overrides))
+    if not isinstance(manifest.algorithm, Ilql) and any("algorithm" in over for over in overrides):
+        raise InputError("only a run of ilql has value heads to guide its sampling.", "algorithm.beta")
     if manifest.model.base_url:
         raise InputError("this is for evaluation only. Answering takes local weights.", "model.base_url")
     check_model(manifest.model, has_checkpoint=bool(checkpoint))

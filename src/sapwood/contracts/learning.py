@@ -26,6 +26,19 @@ class Example:
 
 
 @dataclass(frozen=True)
+class Values:
+    """What ILQL's heads make of each sampled token."""
+
+    v: Tensor
+    """[tokens]: the value of the state before it."""
+    target_q: Tensor
+    """[tokens]: the lesser of its two target Qs."""
+    q: Tensor
+    q_logprobs: Tensor
+    """Both are [tokens, 2]: its twin Qs, and their log-softmax over the vocabulary."""
+
+
+@dataclass(frozen=True)
 class LossInput:
     """The sampled tokens of some whole episodes. Tensors are [tokens]."""
 
@@ -40,6 +53,8 @@ class LossInput:
     top_logprobs: Tensor | None = None
     sampler_top_logprobs: Tensor | None = None
     """These two are [tokens, k], for the traces' `tops` if they have any. The sampler's fill up with -inf."""
+    values: Values | None = None
+    """From a learner with value heads."""
 
     @property
     def old_logprobs(self) -> Tensor:
@@ -72,6 +87,8 @@ class AdamStep:
     eps: float = 1e-8
     weight_decay: float = 0.0
     max_grad_norm: float | None = None
+    head_lr: float = 0.0
+    """In place of `lr`, for a learner's value heads."""
 
 
 class Learner(Protocol):
@@ -82,6 +99,9 @@ class Learner(Protocol):
         self, examples: Sequence[Example], loss: Loss, temperature: float = 1.0, *, entropy: bool = False
     ) -> Accumulated:
         """Adds the gradient of the weighted sum of the token losses to what is there."""
+
+    async def measure(self, examples: Sequence[Example], loss: Loss) -> Accumulated:
+        """What `accumulate` would report, without gradients."""
 
     async def step(self, adam: AdamStep) -> float:
         """Applies and clears the gradient, and returns its norm. One that is not finite is not applied."""

@@ -1,14 +1,25 @@
 """Finding a prompt, a demonstration or a preference in a row, whichever usual shape the row has."""
 
 import json
+import math
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sapwood.contracts.episodes import Task
 from sapwood.data.turns import Json, ShapeError, messages_in, text_or_messages, tools_in, transcript_in
 
-__all__ = ["Conversation", "Preference", "ShapeError", "demonstration_of", "preference_of", "prompt_of"]
+__all__ = [
+    "Conversation",
+    "Preference",
+    "ShapeError",
+    "demonstration_of",
+    "preference_of",
+    "prompt_of",
+    "reward_of",
+]
+_LARGEST_REWARD = 1e6
 _WHOLE = ("messages", "conversations")
 _LIKE_A_PROMPT = ("question", "instruction", "input", "query", "problem", "context")
 
@@ -41,10 +52,10 @@ def prompt_of(row: Task) -> Conversation:
     return _conversation(row, prompt, [])
 
 
-def demonstration_of(row: Task) -> Conversation:
+def demonstration_of(row: Task, *, may_be_bad: bool = False) -> Conversation:
     whole = _whole(row)
     if _has(row, "completion"):
-        if str(row.get("label")).lower() == "false":
+        if not may_be_bad and str(row.get("label")).lower() == "false":
             fix = "Leave such rows out; or, to imitate them too, set tasks.fields: {label: null}."
             raise ShapeError(f'its "label" says that the completion is a bad one. {fix}')
         if (prompt := _prompt(row)) is None:
@@ -81,6 +92,21 @@ def preference_of(row: Task) -> Preference:
             left_out, end = _repeated(whole, prompt)
             prompt = left_out + whole[:end]
     return Preference(_conversation(row, prompt, chosen), _conversation(row, prompt, rejected))
+
+
+def reward_of(row: Task) -> float:
+    """A table's cells are text, so a number may be too. True is 1 and false is 0."""
+    if not _has(row, "reward"):
+        raise _missing(row, '"reward"', "reward")
+    value, reward = row["reward"], math.nan
+    with suppress(TypeError, ValueError, OverflowError):
+        reward = float(
+            {"true": 1, "false": 0}.get(value.strip().lower(), value) if type(value) is str else value
+        )
+    if not abs(reward) <= _LARGEST_REWARD:
+        wanted = f"one number from -{_LARGEST_REWARD:,.0f} to {_LARGEST_REWARD:,.0f}, such as 0.5"
+        raise ShapeError(f'"reward" is {value!r:.60}. It should be {wanted}.')
+    return reward
 
 
 def _has(row: Task, field: str) -> bool:

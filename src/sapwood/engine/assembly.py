@@ -1,7 +1,8 @@
 """Putting together the built-in sampler and the learners that a manifest describes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from sapwood.contracts.episodes import DEFAULT_ROLE
@@ -10,12 +11,15 @@ from sapwood.contracts.sampling import DEFAULT_ADAPTER
 from sapwood.contracts.seeds import derive_seed
 from sapwood.engine.backbone import Backbone, compute
 from sapwood.engine.critic import Critic
+from sapwood.engine.guided import GuidedLearner, warn_if_unguided
 from sapwood.engine.learner import BuiltinLearner
 from sapwood.engine.loading import ModelFiles
 from sapwood.engine.sampler import BuiltinSampler
 from sapwood.engine.teacher import load_teacher
-from sapwood.manifest.algorithms import Ppo
+from sapwood.manifest.algorithms import Ilql, Ppo
 from sapwood.manifest.schema import Manifest, Role
+
+_Kind = Callable[..., BuiltinLearner]
 
 
 @dataclass(frozen=True)
@@ -78,23 +82,26 @@ async def start_engine(
         weights: Path | None,
         *seed: str,
         on: Backbone = backbone,
-        kind: type[BuiltinLearner] = BuiltinLearner,
+        kind: _Kind = BuiltinLearner,
     ) -> BuiltinLearner:
         adapter = None
         if on.layers and lora:
             adapter = await compute(on.layers.new_adapter, lora, derive_seed(manifest.seed, "adapter", *seed))
-        learner = kind(on, adapter, manifest.train.micro_batch_tokens, name)
+        learner = await compute(kind, on, adapter, manifest.train.micro_batch_tokens, name)
         if weights:
             is_saved = resume and checkpoint and weights.is_relative_to(checkpoint)
             await (learner.load(weights) if is_saved else compute(learner.load_weights, weights))
         return learner
 
-    async def start(name: str, weights: Path | None, *seed: str) -> BuiltinLearner:
-        learner = await make(name, weights, *seed)
+    async def start(
+        name: str, weights: Path | None, *seed: str, kind: _Kind = BuiltinLearner
+    ) -> BuiltinLearner:
+        learner = await make(name, weights, *seed, kind=kind)
         await learner.publish(0)
         return learner
 
-    learners = {DEFAULT_ADAPTER: await start(DEFAULT_ADAPTER, checkpoint or _first_adapter(manifest))}
+    shared = checkpoint or _first_adapter(manifest)
+    learners = {DEFAULT_ADAPTER: await start(DEFAULT_ADAPTER, shared, kind=_kind_of_policy(manifest, shared))}
     frozen: dict[str, BuiltinLearner] = {}
     adapters: dict[str, str | None] = {DEFAULT_ROLE: DEFAULT_ADAPTER}
     for role, settings in manifest.roles.items():
@@ -143,3 +150,12 @@ def weights_of(manifest: Manifest, checkpoint: Path | None, role: str) -> Path |
 
 def _first_adapter(manifest: Manifest) -> Path | None:
     return Path(manifest.model.adapter) if manifest.model.adapter else None
+
+
+def _kind_of_policy(manifest: Manifest, weights: Path | None) -> _Kind:
+    origin = weights or Path(manifest.model.name)  # after full fine-tuning, a checkpoint is the model
+    if isinstance(manifest.algorithm, Ilql):
+        seed = derive_seed(manifest.seed, "heads")
+        return partial(GuidedLearner, settings=manifest.algorithm, seed=seed, origin=origin)
+    warn_if_unguided(origin)
+    return BuiltinLearner

@@ -16,6 +16,7 @@ from sapwood.engine.head import Head
 from sapwood.engine.loading import ModelFiles, free_memory, load_weights
 from sapwood.engine.lora import ALL_ROWS, AdaptedLayers, Adapter, Route
 from sapwood.engine.tree_fit import Misfit, check_head, switch_to_tree
+from sapwood.engine.value_heads import Guide
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Published:
 
     version: int
     adapter: Adapter | None = None
+    guide: Guide | None = None
 
 
 class Backbone:

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from sapwood.contracts.errors import InputError
 from sapwood.engine import adapter_files
+from sapwood.engine.guided import warn_if_unguided
 from sapwood.engine.loading import load_weights, open_model
 from sapwood.engine.lora import AdaptedLayers, Adapter
 from sapwood.manifest.schema import Model
@@ -20,6 +21,7 @@ _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "
 def write_export(settings: Model, weights: Path, folder: Path, merge: bool) -> None:
     """`weights` holds an adapter, or after full fine-tuning a whole model."""
     files = open_model(settings)
+    warn_if_unguided(weights)
     if merge and settings.lora:
         # Also saved as float32: most of an adapter's updates are smaller than bfloat16 can tell apart.
         model = load_weights(files).float()

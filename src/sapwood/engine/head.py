@@ -35,6 +35,23 @@ class Head:
         hidden = hidden.float()
         return self._finish(self._frozen(hidden) if self._frozen else linear(hidden, self.weight, self._bias))
 
+    def products(self, vectors: Tensor) -> Tensor:
+        """[R, H] to [R, V]: each vector times each token's embedding, which learns nothing from it."""
+        if self._frozen and self._bias is None:
+            return self._frozen(vectors)
+        return linear(vectors, self.weight.detach())
+
+    def log_total(self, vectors: Tensor) -> Tensor:
+        """[N, H] to [N]: the log-sum-exp of each vector's `products`."""
+
+        def of_chunk(chunk: Tensor) -> Tensor:
+            return self.products(chunk).logsumexp(-1)
+
+        chunks = vectors.split(self.chunk_rows)
+        return torch.cat(
+            [_SlopeKept.apply(it, of_chunk) if it.requires_grad else of_chunk(it) for it in chunks]
+        )
+
     def logprobs(
         self,
         hidden: Tensor,

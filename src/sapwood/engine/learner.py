@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sapwood.contracts.episodes import Trace
-from sapwood.contracts.learning import Accumulated, AdamStep, Example, Loss
+from sapwood.contracts.learning import Accumulated, AdamStep, Example, Loss, LossOutput
 from sapwood.contracts.sampling import DEFAULT_ADAPTER
 from sapwood.engine.adapter_files import load_adapter, save_adapter
 from sapwood.engine.attention import TreePass
@@ -22,6 +22,8 @@ from sapwood.engine.masks import replay
 from sapwood.engine.optimizer import Optimizer
 from sapwood.engine.packing import Branch, Pack, branches_of, cut, pack
 from sapwood.engine.readings import Reading
+
+_Job = Callable[[Sequence[Branch], Sequence[Example], Loss, Reading], Accumulated]
 
 
 class BuiltinLearner:
@@ -55,6 +57,14 @@ class BuiltinLearner:
     async def accumulate(
         self, examples: Sequence[Example], loss: Loss, temperature: float = 1.0, *, entropy: bool = False
     ) -> Accumulated:
+        return await self._summed(self._backward, examples, loss, temperature, entropy)
+
+    async def measure(self, examples: Sequence[Example], loss: Loss) -> Accumulated:
+        return await self._summed(self._forward, examples, loss, 1.0, False)
+
+    async def _summed(
+        self, job: _Job, examples: Sequence[Example], loss: Loss, temperature: float, entropy: bool
+    ) -> Accumulated:
         sums: Counter[str] = Counter()
         total, computed = 0.0, 0
         traces = [example.trace for example in examples]
@@ -64,7 +74,7 @@ class BuiltinLearner:
             reading = replace(
                 await compute(self._reading, batch, traces, temperature), top=top, entropy=entropy
             )
-            done = await compute(self._backward, batch, examples, loss, reading)
+            done = await compute(job, batch, examples, loss, reading)
             sums.update(done.metrics)
             total, computed = total + done.loss, computed + done.tokens_computed
         count = sum(len(example.trace.sampled) for example in examples)
@@ -130,10 +140,16 @@ class BuiltinLearner:
     def _scored(self, parts: Sequence[Pack], reading: Reading) -> Tensor:
         return torch.cat([self._read(part, reading) for part in parts])
 
+    def _forward(
+        self, batch: Sequence[Branch], examples: Sequence[Example], loss: Loss, reading: Reading
+    ) -> Accumulated:
+        parts = self._packs(batch)
+        inputs, weights = reading.for_loss(batch, examples, self._scored(parts, reading))
+        return _report(loss(inputs), weights, parts)
+
     def _backward(
         self, batch: Sequence[Branch], examples: Sequence[Example], loss: Loss, reading: Reading
     ) -> Accumulated:
-        """Its metrics are sums over tokens."""
         parts = self._packs(batch)
         is_split = len(parts) > 1
         # A loss may need all of an episode at once. If that does not fit, take the loss's slope from a
@@ -141,14 +157,12 @@ class BuiltinLearner:
         read = self._scored(parts, reading).requires_grad_() if is_split else self._read(parts[0], reading)
         inputs, weights = reading.for_loss(batch, examples, read)
         output = loss(inputs)
-        total = (output.losses * weights).sum()
-        total.backward()
+        (output.losses * weights).sum().backward()
         if is_split:
             assert read.grad is not None
             for part, slope in zip(parts, read.grad.split([len(it.rows) for it in parts]), strict=True):
                 self._read(part, reading).backward(slope)
-        sums = {name: float(values.detach().sum()) for name, values in output.metrics.items()}
-        return Accumulated(float(total.detach()), sums, sum(len(part.tokens) for part in parts))
+        return _report(output, weights, parts)
 
     def _step(self, adam: AdamStep) -> float:
         norm = self._optimizer.step(adam)
@@ -169,3 +183,10 @@ class BuiltinLearner:
             backbone.model.save_pretrained(folder)
             backbone.files.tokenizer.save_pretrained(folder)
         self._optimizer.save(folder)
+
+
+@torch.no_grad()
+def _report(output: LossOutput, weights: Tensor, parts: Sequence[Pack]) -> Accumulated:
+    """Its metrics are sums over tokens."""
+    sums = {name: float(values.sum()) for name, values in output.metrics.items()}
+    return Accumulated(float((output.losses * weights).sum()), sums, sum(len(part.tokens) for part in parts))

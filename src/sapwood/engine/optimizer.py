@@ -14,9 +14,11 @@ FILE = "optimizer.safetensors"
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
-        self._parameters = parameters
-        self._adam = torch.optim.AdamW(parameters.values(), fused=True)
+    def __init__(self, parameters: Mapping[str, Tensor], heads: Mapping[str, Tensor] | None = None) -> None:
+        """`heads` have a learning rate of their own."""
+        self._parameters = {**parameters, **(heads or {})}
+        groups = [{"params": list(group.values())} for group in (parameters, heads) if group]
+        self._adam = torch.optim.AdamW(groups, fused=True)
 
     def step(self, settings: AdamStep) -> float:
         """Returns the gradient's norm before clipping."""
@@ -25,9 +27,10 @@ class Optimizer:
         if math.isfinite(norm):
             if settings.max_grad_norm and norm > settings.max_grad_norm:
                 torch.nn.utils.clip_grads_with_norm_(parameters, settings.max_grad_norm, torch.tensor(norm))
-            self._adam.param_groups[0].update(
-                lr=settings.lr, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay
-            )
+            for group, lr in zip(self._adam.param_groups, (settings.lr, settings.head_lr), strict=False):
+                group.update(
+                    lr=lr, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay
+                )
             self._adam.step()
         self._adam.zero_grad()
         return norm

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sapwood.contracts.episodes import Trace
-from sapwood.contracts.learning import Example, LossInput
+from sapwood.contracts.learning import Example, LossInput, Values
 from sapwood.engine.head import Head
 from sapwood.engine.masks import Masks
 from sapwood.engine.packing import Branch, Pack
@@ -17,7 +17,10 @@ from sapwood.engine.packing import Branch, Pack
 
 @dataclass(frozen=True)
 class Reading:
-    """A row for each token: its log-prob, those of the sampler's `top` tokens, and perhaps the entropy."""
+    """A row for each token: its log-prob, those of the sampler's `top` tokens, and perhaps the entropy.
+
+    A learner with value heads puts their columns after these.
+    """
 
     traces: Mapping[int, Trace]
     masks: Masks
@@ -51,6 +54,8 @@ class Reading:
         read = read[torch.from_numpy(order).to(read.device)]
         tops = [[it for _, it in self._filled(top)] for own in present if self.top for top in own.trace.tops]
 
+        read, heads = read.tensor_split([1 + self.top + self.entropy], dim=1)
+
         def column(values: Iterable[float | Sequence[float]]) -> Tensor:
             pairs = zip(values, present, strict=True)
             return read.new_tensor(
@@ -66,6 +71,7 @@ class Reading:
             entropy=read[:, -1] if self.entropy else None,
             top_logprobs=read[:, 1 : 1 + self.top] if self.top else None,
             sampler_top_logprobs=read.new_tensor(tops) if self.top else None,
+            values=Values(heads[:, 0], heads[:, 1], heads[:, 2:4], heads[:, 4:]) if heads.numel() else None,
         )
         return inputs, column(example.weight for example in present)
 

@@ -20,6 +20,7 @@ from sapwood.engine.choosing import Draw, choose_tokens
 from sapwood.engine.decoding import Caught, Decoder, Generation, PlainDecoder, TreeDecoder
 from sapwood.engine.loading import free_memory
 from sapwood.engine.masks import Follower
+from sapwood.engine.value_heads import Guide
 from sapwood.manifest.schema import SamplerSettings
 
 log = logging.getLogger(__name__)
@@ -123,19 +124,20 @@ class BuiltinSampler:
         started, computed = time.perf_counter(), self.decoder.tokens_computed
         caught, hidden = self.decoder.advance(running)
         most = self._backbone.head.chunk_rows
-        by_temperature: dict[float, list[Caught]] = defaultdict(list)
+        alike: dict[tuple[float, Guide | None], list[Caught]] = defaultdict(list)
         for entry in sorted(caught, key=lambda entry: entry.row):
-            by_temperature[entry.generation.request.temperature].append(entry)
+            request = entry.generation.request
+            alike[request.temperature, self._backbone.published[request.adapter].guide].append(entry)
         sampled: list[tuple[Generation, Token | Refused]] = []
-        for temperature, entries in by_temperature.items():
+        for (temperature, guide), entries in alike.items():
             for start in range(0, len(entries), most):
-                sampled += self._choose(entries[start : start + most], hidden, temperature)
+                sampled += self._choose(entries[start : start + most], hidden, temperature, guide)
         if self.decoder.tokens_computed > computed:
             self._quickest_pass = min(self._quickest_pass, time.perf_counter() - started)
         return sampled
 
     def _choose(
-        self, entries: Sequence[Caught], hidden: Tensor, temperature: float
+        self, entries: Sequence[Caught], hidden: Tensor, temperature: float, guide: Guide | None
     ) -> Iterator[tuple[Generation, Token | Refused]]:
         distinct: dict[int, int] = {}
         draws = {}
@@ -149,7 +151,10 @@ class BuiltinSampler:
                 row = distinct.setdefault(entry.row, len(distinct))
                 draws[generation] = Draw(generation.request, row, generation.noise, entry.version, allowed)
         if draws:
-            logits = self._backbone.head.logits(hidden[list(distinct)])
+            states = hidden[list(distinct)]
+            logits = self._backbone.head.logits(states)
+            if guide:
+                logits += guide.shift(states)
             tokens = choose_tokens(logits, list(draws.values()), temperature)
             if not all(math.isfinite(token.logprob) for token in tokens):
                 raise RunError("The model's outputs are not finite. Try a lower algorithm.lr, or float32.")

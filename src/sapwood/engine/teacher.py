@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sapwood.contracts.errors import InputError
 from sapwood.engine.backbone import Backbone
+from sapwood.engine.guided import warn_if_unguided
 from sapwood.engine.learner import BuiltinLearner
 from sapwood.engine.loading import ModelFiles, open_model
 from sapwood.manifest.schema import Model
@@ -35,6 +36,7 @@ def load_teacher(files: ModelFiles, micro_batch_tokens: int) -> BuiltinLearner:
     backbone, settings = Backbone(files), files.settings
     assert backbone.layers and settings.lora
     teacher = BuiltinLearner(backbone, backbone.layers.new_adapter(settings.lora, seed=0), micro_batch_tokens)
+    warn_if_unguided(Path(settings.adapter or settings.name))
     if settings.adapter:
         teacher.load_weights(Path(settings.adapter))
     return teacher

@@ -211,7 +211,27 @@ class Dpo(Supervised):
         return True
 
 
-_KINDS: list[type[Algorithm]] = [Grpo, Cispo, Gspo, Rloo, Gigpo, Reinforce, Ppo, Distill, Sft, Dpo]
+class Ilql(Supervised):
+    name: Literal["ilql"] = "ilql"
+    beta: float = Field(default=8.0, ge=0, le=1e4)
+    """How far sampling follows the values: logits are shifted by beta times Q - V. Training ignores it."""
+    gamma: Share = 1.0
+    """The discount of a row's reward for each trained token that it lies ahead."""
+    td_lambda: Share = 0.95
+    """At 0 a Q learns from the next state's value, and at 1 only from the reward."""
+    expectile: float = Field(default=0.6, gt=0, lt=1)
+    """The expectile of a state's Qs that its value learns: 0.5 is their mean, and near 1 the best."""
+    cql: float = Field(default=0.01, ge=0)
+    """The weight of the term that lowers the Qs of tokens which the rows do not take."""
+    nll: float = Field(default=1.0, ge=0)
+    """The weight of the SFT loss, on all rows whatever their reward."""
+    polyak: float = Field(default=0.1, gt=0, le=1)
+    """The share of the way that the target Qs move toward the trained ones in each step."""
+    head_lr: float = Field(default=3e-4, ge=0)
+    """The peak learning rate of the value heads."""
+
+
+_KINDS: list[type[Algorithm]] = [Grpo, Cispo, Gspo, Rloo, Gigpo, Reinforce, Ppo, Distill, Sft, Dpo, Ilql]
 ALGORITHMS: Mapping[str, type[Algorithm]] = {kind.model_fields["name"].default: kind for kind in _KINDS}
 
 

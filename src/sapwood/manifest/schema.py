@@ -159,7 +159,7 @@ class Train(Section):
     epochs: float | None = Field(default=None, gt=0, le=1e6)
     """Passes over `tasks.train`, in place of `steps`. They are rounded up to whole steps."""
     tasks_per_step: int = Field(default=8, ge=1, le=100_000)
-    """Tasks, and so groups, in one step. For `sft` and `dpo`, rows."""
+    """Tasks, and so groups, in one step. For `sft`, `dpo` and `ilql`, rows."""
     max_staleness: int = Field(default=0, ge=0, le=64)
     """How many steps ahead of the learner rollouts may run; 0 is synchronous."""
     micro_batch_tokens: int = Field(default=1024, ge=1)
@@ -178,7 +178,7 @@ class Train(Section):
 
 class Eval(Section):
     measure: Literal["auto", "reward", "loss"] = "auto"
-    """Play `tasks.eval` for its reward, or take its `sft` or `dpo` loss; auto plays if there is a reward."""
+    """Play `tasks.eval` for its reward, or take the loss of its rows; auto plays if there is a reward."""
     every: int | None = Field(default=None, ge=1)
     """Also evaluate every this many steps."""
     samples: int = Field(default=1, ge=1, le=4096)
@@ -209,7 +209,7 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     agent: Command | Function | None = None
     """`file.py:name` of a function (task, llm) -> result, or a program; null sends each `prompt` once."""
     reward: Function | None = Field(default=None, validate_default=True)
-    """`file.py:name` of a function (task, result[, episode]) -> number. Optional for sft, dpo and distill."""
+    """`file.py:name` of a function (task, result[, episode]) -> number. Optional offline, and for distill."""
     roles: dict[Annotated[str, Field(pattern=f"^{ROLE_NAME}$")], Role] = {}
     """The roles that `llm.role(name)` may name. With none listed, any name will do, on the shared adapter."""
     sampling: Sampling = Sampling()

@@ -1,22 +1,26 @@
-"""From rows of demonstrations or preferences to the examples that the learner trains on."""
+"""From rows of demonstrations, preferences or scored replies to the examples that the learner trains on."""
 
+import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sapwood.contracts.episodes import Split, Task, Trace
 from sapwood.contracts.errors import InputError, Problem, Refused
 from sapwood.contracts.learning import Example
-from sapwood.data.shapes import ShapeError, demonstration_of, preference_of
+from sapwood.data.shapes import ShapeError, demonstration_of, preference_of, reward_of
 from sapwood.data.tasks import TaskSet
 from sapwood.gateway.calls import Ask
 from sapwood.gateway.openai_chat import parse_request
-from sapwood.manifest.algorithms import Dpo, Supervised
+from sapwood.manifest.algorithms import Dpo, Ilql, Supervised
 from sapwood.manifest.schema import Manifest
 from sapwood.trace.demonstrating import Demonstrator
 from sapwood.trace.template import ChatTemplate
 
 _TOO_LONG = "context_length_exceeded"
+_WIDE_REWARDS = 10
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Lesson:
     trace: Trace
     replies: Sequence[set[int]]
     """The nodes of the demonstration, or those of the chosen reply and those of the rejected one."""
+    reward: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,8 @@ class Lessons:
         asks, start = _conversations(row, self.manifest)
         player = Demonstrator(self.template, self.context, self.manifest.rollout.history, asks[0].tools)
         replies = [player.play(ask.messages[:start], ask.messages[start:]) for ask in asks]
-        return Lesson(player.trace(), replies)
+        reward = reward_of(row) if isinstance(self.manifest.algorithm, Ilql) else 0.0
+        return Lesson(player.trace(), replies, reward)
 
 
 def lesson_problems(manifest: Manifest) -> Iterator[Problem]:
@@ -66,7 +72,8 @@ def lesson_problems(manifest: Manifest) -> Iterator[Problem]:
     if manifest.plays("train"):
         if measure == "loss":
             yield Problem(
-                "eval.measure", f"only sft and dpo have a held-out loss. {name} is judged by its reward."
+                "eval.measure",
+                f"only sft, dpo and ilql have a held-out loss. {name} is judged by its reward.",
             )
         return
     if manifest.model.base_url and not manifest.plays("eval"):
@@ -79,14 +86,30 @@ def lesson_problems(manifest: Manifest) -> Iterator[Problem]:
 
 def check_shapes(tasks: TaskSet, manifest: Manifest) -> None:
     """All that can be said of the rows without a tokenizer."""
+    least, most = math.inf, -math.inf
     for index, row in enumerate(tasks):
         with _naming(tasks, index):
             _conversations(row, manifest)
+            if isinstance(manifest.algorithm, Ilql):
+                least, most = min(least, reward := reward_of(row)), max(most, reward)
+    if least == most:
+        log.warning("%s: every reward is %g, so nothing tells good rows from bad.", tasks.key, most)
+    elif max(-least, most) > _WIDE_REWARDS:
+        fix = "ilql's defaults suit rewards of about 0 to 1: rescale them."
+        log.warning("%s: rewards run from %g to %g. %s", tasks.key, least, most, fix)
 
 
 def demonstrations(lessons: Sequence[Lesson]) -> list[Example]:
     tokens = sum(len(lesson.trace.sampled) for lesson in lessons)
     return [Example(lesson.trace, weight=1 / tokens) for lesson in lessons]
+
+
+def rewarded(lessons: Sequence[Lesson]) -> list[Example]:
+    """With the column of `ilql_loss`: a row's last token earns its reward."""
+    return [
+        replace(example, columns={"rewards": [0.0] * (len(lesson.trace.sampled) - 1) + [lesson.reward]})
+        for example, lesson in zip(demonstrations(lessons), lessons, strict=True)
+    ]
 
 
 def preferences(lessons: Sequence[Lesson], references: Sequence[Sequence[float]]) -> list[Example]:
@@ -112,7 +135,7 @@ def _conversations(row: Task, manifest: Manifest) -> tuple[list[Ask], int]:
         pair = preference_of(row)
         found = [pair.chosen, pair.rejected]
     else:
-        found = [demonstration_of(row)]
+        found = [demonstration_of(row, may_be_bad=isinstance(manifest.algorithm, Ilql))]
     for reply in (
         it for one in found for it in one.messages[one.trained_from :] if it["role"] == "assistant"
     ):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sapwood.contracts.errors import InputError
-from sapwood.manifest.algorithms import Sft
+from sapwood.manifest.algorithms import Ilql, Sft
 from sapwood.manifest.loading import RUN_MANIFEST, load_plan
 from sapwood.manifest.stages import for_each_stage, in_stage
 from sapwood.runs.folder import RunFolder
@@ -116,4 +116,5 @@ def _evaluates_alike(before: Inputs, after: Inputs) -> bool:
 
     is_absolute = after.manifest.plays("eval") or isinstance(after.manifest.algorithm, Sft)
     has_frozen = any(role.frozen for role in after.manifest.roles.values())  # each stage freezes them anew
-    return is_absolute and not has_frozen and settings(before) == settings(after)
+    was_guided = isinstance(before.manifest.algorithm, Ilql)
+    return is_absolute and not (has_frozen or was_guided) and settings(before) == settings(after)

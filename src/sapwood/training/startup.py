@@ -66,7 +66,7 @@ async def on_engine(
 async def on_course(
     inputs: Inputs, display: Display, checkpoint: Path | None, resume: bool = False, is_checked: bool = False
 ) -> AsyncIterator[tuple[Course, Games | None, Team]]:
-    """For `sft` and `dpo`. Workers and a gateway start only if held-out tasks are played."""
+    """For `sft`, `dpo` and `ilql`. Workers and a gateway start only if held-out tasks are played."""
     display.activity("checking the rows")
     files = await asyncio.to_thread(open_files, inputs, check=not is_checked)
     lessons = Lessons(inputs.manifest, files.template, files.context)

@@ -1,15 +1,17 @@
-"""The loop for `sft` and `dpo`: encode a step's rows, and take a step on them."""
+"""The loop for `sft`, `dpo` and `ilql`: encode a step's rows, and take a step on them."""
 
 import asyncio
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from sapwood.contracts.episodes import Split
-from sapwood.contracts.learning import Accumulated, Example, Loss, LossInput, LossOutput, Team
+from sapwood.contracts.learning import Accumulated, Example, Loss, Team
 from sapwood.contracts.sampling import DEFAULT_ADAPTER
-from sapwood.manifest.algorithms import Dpo
+from sapwood.manifest.algorithms import Dpo, Ilql
+from sapwood.objectives.ilql import ilql_loss
 from sapwood.objectives.supervised import dpo_loss, sft_loss
 from sapwood.runs.progress import Display
 from sapwood.runs.results import Evaluation, Metrics
@@ -17,7 +19,7 @@ from sapwood.training.games import Games
 from sapwood.training.inputs import Inputs
 from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal
-from sapwood.training.lessons import Lessons, demonstrations, preferences
+from sapwood.training.lessons import Lessons, demonstrations, preferences, rewarded
 from sapwood.training.stepping import adam_at, take_step
 
 _ROWS_MEASURED_AT_ONCE = 64
@@ -32,6 +34,8 @@ class Course:
 
     async def examples(self, split: Split, indices: Sequence[int]) -> list[Example]:
         lessons = await asyncio.to_thread(list, self._lessons.encode(self.tasks[split], indices))
+        if isinstance(self._algorithm, Ilql):
+            return rewarded(lessons)
         if not (lessons and isinstance(self._algorithm, Dpo)):
             return demonstrations(lessons)
         scores = await self._team.reference(DEFAULT_ADAPTER).score([lesson.trace for lesson in lessons])
@@ -40,7 +44,7 @@ class Course:
     def loss(self, split: Split) -> Loss:
         if isinstance(it := self._algorithm, Dpo):
             return partial(dpo_loss, beta=it.beta, nll=it.nll if split == "train" else 0.0)
-        return sft_loss
+        return partial(ilql_loss, settings=it) if isinstance(it, Ilql) else sft_loss
 
     async def measure(self) -> Evaluation:
         """The held-out loss, as a mean over all tokens, or over all pairs."""
@@ -48,11 +52,10 @@ class Course:
         indices, rows, total = range(len(self.tasks["eval"])), 0, 0
         for start in indices[::_ROWS_MEASURED_AT_ONCE]:
             if examples := await self.examples("eval", indices[start : start + _ROWS_MEASURED_AT_ONCE]):
-                scores = await self._team.learners[DEFAULT_ADAPTER].score([it.trace for it in examples])
-                output = _applied(self.loss("eval"), examples, scores)
-                size = len(examples) if isinstance(self._algorithm, Dpo) else len(output.losses)
-                figures = {"loss": output.losses, **output.metrics}
-                sums.update({name: size * float(values.mean()) for name, values in figures.items()})
+                found = await self._team.learners[DEFAULT_ADAPTER].measure(examples, self.loss("eval"))
+                tokens = sum(len(it.trace.sampled) for it in examples)
+                size = len(examples) if isinstance(self._algorithm, Dpo) else tokens
+                sums.update({name: size * it for name, it in {"loss": found.loss, **found.metrics}.items()})
                 rows, total = rows + len(examples), total + size
         means = {name: sums[name] / total for name in ("loss", "accuracy", "margin") if name in sums}
         return Evaluation.model_validate({"rows": rows, **means})
@@ -92,6 +95,8 @@ class SupervisedLoop:
         self, step: int, examples: Sequence[Example], gradient: Accumulated | None, started: float
     ) -> None:
         adam, train = adam_at(self._manifest, step), self._manifest.train
+        if isinstance(it := self._manifest.algorithm, Ilql):
+            adam = replace(adam, head_lr=adam_at(self._manifest, step, it.head_lr).lr)
         learnt: Metrics = {"loss": None, "skipped": "every row is too long"}
         if gradient:
             norm = await take_step(self._learner, adam, step, self._journal)
@@ -123,15 +128,3 @@ class SupervisedLoop:
         else:
             self._display.activity("evaluating")
             journal.keep_evaluation(await self._course.measure())
-
-
-def _applied(loss: Loss, examples: Sequence[Example], scores: Sequence[Sequence[float]]) -> LossOutput:
-    import torch
-
-    logprobs = torch.tensor([score for row in scores for score in row])
-    episodes = torch.tensor([number for number, row in enumerate(scores) for _ in row])
-    columns = {
-        name: logprobs.new_tensor([value for it in examples for value in it.columns[name]])
-        for name in examples[0].columns
-    }
-    return loss(LossInput(logprobs, logprobs, torch.ones_like(logprobs), episodes, columns))

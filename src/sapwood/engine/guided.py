@@ -1,0 +1,77 @@
+"""ILQL's learner: the policy and its value heads train together, and are published together."""
+
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sapwood.contracts.learning import AdamStep
+from sapwood.engine.backbone import Backbone, compute
+from sapwood.engine.learner import BuiltinLearner
+from sapwood.engine.lora import Adapter
+from sapwood.engine.optimizer import Optimizer
+from sapwood.engine.packing import Pack
+from sapwood.engine.readings import Reading
+from sapwood.engine.value_heads import FILE, ValueHeads
+from sapwood.manifest.algorithms import Ilql
+
+log = logging.getLogger(__name__)
+
+
+class GuidedLearner(BuiltinLearner):
+    def __init__(
+        self,
+        backbone: Backbone,
+        adapter: Adapter | None,
+        micro_batch_tokens: int,
+        name: str,
+        *,
+        settings: Ilql,
+        seed: int,
+        origin: Path,
+    ) -> None:
+        """`origin` is where the first weights are from. It goes on with any heads that are there."""
+        super().__init__(backbone, adapter, micro_batch_tokens, name)
+        self.heads, self._settings = ValueHeads(backbone.head, seed), settings
+        self._optimizer = Optimizer(self.parameters, self.heads.trained)
+        self.parameters = self.parameters | self.heads.trained
+        if (origin / FILE).exists():
+            self.heads.load(origin)
+
+    async def load(self, folder: Path) -> None:
+        await super().load(folder)
+        await compute(self.heads.load, folder)
+
+    def _read(self, part: Pack, reading: Reading) -> Tensor:
+        hidden = self._hidden(part)
+        rows, tokens = (torch.from_numpy(it).to(hidden.device) for it in (part.rows, part.targets))
+        return torch.cat(
+            [reading.of(self._backbone.head, hidden, part), self.heads.read(hidden, rows, tokens)], 1
+        )
+
+    def _step(self, adam: AdamStep) -> float:
+        norm = super()._step(adam)
+        if math.isfinite(norm):
+            self.heads.move_targets(self._settings.polyak)
+        return norm
+
+    def _publish(self, version: int) -> None:
+        super()._publish(version)
+        if beta := self._settings.beta:
+            published = self._backbone.published
+            published[self._name] = replace(published[self._name], guide=self.heads.guide(beta))
+
+    def _save(self, folder: Path) -> None:
+        super()._save(folder)
+        self.heads.save(folder)
+
+
+def warn_if_unguided(folder: Path) -> None:
+    """For weights that are used without the heads that they may have been trained with."""
+    if (folder / FILE).exists():
+        log.warning(
+            "The value heads in %s are left out, so the model imitates its good and bad rows alike.", folder
+        )

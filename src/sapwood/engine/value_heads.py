@@ -1,0 +1,128 @@
+"""ILQL's heads on the last hidden state: V, twin Qs with their targets, and the guidance that they give."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn.functional import gelu, layer_norm, linear
+
+from sapwood.contracts.errors import InputError
+from sapwood.engine.head import Head
+
+FILE = "ilql_heads.safetensors"
+_FORMAT = "1"
+_WIDTH = 512
+_TWINS = ("q1", "q2")
+
+
+class ValueHeads:
+    """Each is a small network. A Q gives a level, and a vector that each token's embedding is scored against.
+
+    An output layer of its own would cost as much as the model's, eight times over with targets and moments,
+    and would learn nothing about a token from those like it.
+    """
+
+    def __init__(self, head: Head, seed: int) -> None:
+        self._head = head
+        embeddings, generator = head.weight.detach(), torch.Generator().manual_seed(seed)
+        size, device = embeddings.shape[1], embeddings.device
+        self.trained: dict[str, Tensor] = {}
+        for name, outputs in {"v": 1, **dict.fromkeys(_TWINS, 1 + size)}.items():
+            first = {
+                "hidden.weight": torch.randn(_WIDTH, size, generator=generator) / math.sqrt(size),
+                "hidden.bias": torch.zeros(_WIDTH),
+                # Every value starts at 0, so untrained heads leave sampling as it is.
+                "output.weight": torch.zeros(outputs, _WIDTH),
+                "output.bias": torch.zeros(outputs),
+            }
+            self.trained |= {f"{name}.{key}": it.to(device).requires_grad_() for key, it in first.items()}
+        targets = {f"target_{key}": it.detach().clone() for key, it in self.trained.items() if key[0] == "q"}
+        # Models' embeddings differ in offset and size, which would make a learning rate suit only some.
+        spread, centre = torch.var_mean(embeddings, 0)
+        scale = spread.sum().rsqrt()
+        self.tensors = {**self.trained, **targets, "embeddings.centre": centre, "embeddings.scale": scale}
+
+    def read(self, hidden: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        """[N, 6]: the fields of `Values`, for each tokens[i] after hidden[rows[i]]. hidden is [T, H]."""
+        distinct, inverse = rows.unique(return_inverse=True)
+        states, embedded = hidden[distinct], self._head.weight.detach()[tokens]
+
+        def parts(name: str) -> tuple[Tensor, Tensor, Tensor]:
+            level, vector = _level_and_vector(self.tensors, name, states)
+            return level[inverse], vector, (vector[inverse] * embedded).sum(-1)
+
+        with torch.no_grad():
+            targets = [level + score for level, _, score in (parts(f"target_{it}") for it in _TWINS)]
+        twins = [parts(name) for name in _TWINS]
+        return torch.column_stack(
+            [
+                _network(self.tensors, "v", states)[inverse],
+                torch.minimum(*targets),
+                *(level + score for level, _, score in twins),
+                *(score - self._head.log_total(vector)[inverse] for _, vector, score in twins),
+            ]
+        )
+
+    @torch.no_grad()
+    def move_targets(self, share: float) -> None:
+        for key, tensor in self.trained.items():
+            if (target := self.tensors.get(f"target_{key}")) is not None:
+                target.lerp_(tensor, share)
+
+    def guide(self, beta: float) -> "Guide":
+        kept = {key: it.clone() for key, it in self.tensors.items() if key not in self.trained}
+        return Guide(self._head, kept, beta)
+
+    def save(self, folder: Path) -> None:
+        tensors = {key: it.detach().cpu() for key, it in self.tensors.items()}
+        save_file(tensors, folder / FILE, {"format": _FORMAT})
+
+    @torch.no_grad()
+    def load(self, folder: Path) -> None:
+        try:
+            with safe_open(folder / FILE, "pt") as file:
+                version = (file.metadata() or {}).get("format")
+            saved = load_file(folder / FILE)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"cannot read {folder / FILE}: {error}") from None
+        if version != _FORMAT:
+            raise InputError(f"{folder / FILE} has format {version!s:.20}. Upgrade Sapwood to open it.")
+        if {key: it.shape for key, it in saved.items()} != {
+            key: it.shape for key, it in self.tensors.items()
+        }:
+            raise InputError(f"{folder / FILE} does not fit this model. Name the one that it was trained on.")
+        for key, tensor in saved.items():
+            self.tensors[key].copy_(tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Guide:
+    """The target heads as they were published."""
+
+    head: Head
+    tensors: Mapping[str, Tensor]
+    beta: float
+
+    def shift(self, hidden: Tensor) -> Tensor:
+        """[R, H] to [R, V]: β(Q - V), without V, which is the same for all tokens and so changes no draw."""
+        twins = (_level_and_vector(self.tensors, f"target_{name}", hidden) for name in _TWINS)
+        return self.beta * torch.minimum(*(level[:, None] + self.head.products(it) for level, it in twins))
+
+
+def _level_and_vector(tensors: Mapping[str, Tensor], name: str, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """[R] and [R, H], from hidden [R, H]. A token's Q is the level, plus the vector times its embedding."""
+    output = _network(tensors, name, hidden)
+    vector = output[:, 1:] * tensors["embeddings.scale"]
+    return output[:, 0] - vector @ tensors["embeddings.centre"], vector
+
+
+def _network(tensors: Mapping[str, Tensor], name: str, hidden: Tensor) -> Tensor:
+    first, last = (
+        (tensors[f"{name}.{layer}.weight"], tensors[f"{name}.{layer}.bias"]) for layer in ("hidden", "output")
+    )
+    return linear(gelu(linear(layer_norm(hidden.float(), hidden.shape[-1:]), *first)), *last)
