@@ -5,6 +5,7 @@ The example gives the learning rate. All else is the algorithm's default.
 
 import argparse
 import json
+import os
 import random
 import tempfile
 from pathlib import Path
@@ -67,10 +68,11 @@ if __name__ == "__main__":
             *arguments.set,
         ]
         done = measure("-m", "sapwood", "train", PROJECT, *settings, "--out", run, "--json")
+        cpu_seconds = os.times().children_user + os.times().children_system
         unguided = measure("-m", "sapwood", "eval", run, "algorithm.beta=0", "--json")
     share = sum(row["reward"] for row in rows) / len(rows)
     print(f"{machine()}\n{len(rows)} transcripts, of which {share:.1%} are right.")
-    print(f"Training took {done.seconds:.0f} s and {done.gigabytes:.1f} GB.\n")
+    print(f"Training took {done.seconds:.0f} s ({cpu_seconds:.0f} s of CPU) and {done.gigabytes:.1f} GB.\n")
     print("| Sampled from | Held-out reward | 95% interval |\n|---|---|---|")
     results = {
         "Before": done.result["baseline"],

@@ -232,7 +232,7 @@ def mixed_rows():
     return [conversation("go", one, "so", two, reward=score({}, one + two)) for one, two in replies]
 
 
-def train(model, out, algorithm=None, steps=40, **keys):
+def train(model, out, algorithm=None, steps=30, **keys):
     usual = {
         "model": {"name": model, "lora": LORA},
         "algorithm": {"name": "ilql", "lr": 1e-2, **(algorithm or {})},

@@ -209,7 +209,7 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     agent: Command | Function | None = None
     """`file.py:name` of a function (task, llm) -> result, or a program; null sends each `prompt` once."""
     reward: Function | None = Field(default=None, validate_default=True)
-    """`file.py:name` of a function (task, result[, episode]) -> number. Optional offline, and for distill."""
+    """`file.py:name` of a function (task, result[, episode]) -> number. Optional: sft, dpo, ilql, distill."""
     roles: dict[Annotated[str, Field(pattern=f"^{ROLE_NAME}$")], Role] = {}
     """The roles that `llm.role(name)` may name. With none listed, any name will do, on the shared adapter."""
     sampling: Sampling = Sampling()
