@@ -68,8 +68,12 @@ class Policy:
         return call.reply
 
 
-def load(run: Run | str | os.PathLike[str], *, device: str = "auto") -> Policy:
-    """The policy of a run's latest checkpoint. An exported folder or a model's name will do too."""
-    if actor := classic.load(Path(os.path.expanduser(run)), [{"train": {"device": device}}]):  # noqa: PTH111
+def load(run: Run | str | os.PathLike[str], *, device: str = "auto", beta: float | None = None) -> Policy:
+    """The policy of a run's latest checkpoint. An exported folder or a model's name will do too.
+
+    `beta` is how far a run of ilql follows its values, if not as far as its manifest says.
+    """
+    guidance = {} if beta is None else {"algorithm": {"beta": beta}}
+    if actor := classic.load(Path(os.path.expanduser(run)), [{"train": {"device": device}, **guidance}]):  # noqa: PTH111
         return Policy(None, actor)
-    return Policy(run_to_end(find_weights(run, [{"model": {"device": device}}]).open_chat()))
+    return Policy(run_to_end(find_weights(run, [{"model": {"device": device}, **guidance}]).open_chat()))
