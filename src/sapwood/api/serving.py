@@ -18,14 +18,17 @@ def check_address(host: str, key: str | None) -> None:
         raise InputError(f'"{host}" is not a loopback address, so the server needs a key. {fix}')
 
 
+async def check_port(host: str, port: int) -> None:
+    """A trial finds a taken port before the model loads. Holding on would make /health answer too early."""
+    async with Gateway("").serving(host, port):
+        pass
+
+
 async def serve(
     weights: Weights, host: str, port: int, key: str | None, announce: Callable[[Gateway], None]
 ) -> None:
-    name = weights.manifest.model.name
-    # A trial finds a taken port before the model loads. Holding on would make /health answer too early.
-    async with Gateway(name).serving(host, port):
-        pass
-    gateway = Gateway(name)
+    await check_port(host, port)
+    gateway = Gateway(weights.manifest.model.name)
     gateway.open_to(await weights.open_chat(), key)
     async with gateway.serving(host, port):
         announce(gateway)

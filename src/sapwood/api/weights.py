@@ -2,10 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
@@ -20,8 +21,11 @@ from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.origins import with_origin
 from sapwood.runs.results import Run, is_run
 
+if TYPE_CHECKING:
+    from sapwood.engine.assembly import Engine
+
 # The keys that still mean something when no episode is played and nothing is trained.
-_SETTINGS = ("model.", "sampler.", "sampling.", "roles.", "rollout.history.", "algorithm.beta.")
+SETTINGS = ("model.", "sampler.", "sampling.", "roles.", "rollout.history.")
 _NO_CAP = 1 << 30
 log = logging.getLogger(__name__)
 
@@ -31,19 +35,30 @@ class Weights:
     manifest: Manifest
     checkpoint: Path | None
 
+    def check(self) -> None:
+        if self.manifest.model.base_url:
+            raise InputError("this is for evaluation only. Answering takes local weights.", "model.base_url")
+        check_model(self.manifest.model, has_checkpoint=bool(self.checkpoint))
+
     async def open_chat(self) -> SampledChat:
         """Loads the model. The chat records nothing, and takes the manifest's sampling as its defaults."""
+        manifest = self.manifest
+        own = [name for name, role in manifest.roles.items() if role.adapter == "own" and not role.frozen]
+        if own and not _has_learned(self.checkpoint or manifest.model.adapter):
+            hint = "Name one with --role, llm.role(NAME) or the URL /roles/NAME/v1."
+            log.warning("Only these roles were trained: %s. %s", ", ".join(own), hint)
+        _, open_chat = await self.load(training=False)
+        return open_chat()
+
+    async def load(self, training: bool) -> tuple["Engine", Callable[[], SampledChat]]:
+        """The engine, and a maker of chats on it. `training` restores the checkpoint's optimizers too."""
         from sapwood.engine.assembly import start_engine
         from sapwood.engine.backbone import compute
         from sapwood.engine.loading import open_model
 
         manifest, sampling = self.manifest, self.manifest.sampling
-        own = [name for name, role in manifest.roles.items() if role.adapter == "own" and not role.frozen]
-        if own and not _has_learned(self.checkpoint or manifest.model.adapter):
-            hint = "Name one with --role, llm.role(NAME) or the URL /roles/NAME/v1."
-            log.warning("Only these roles were trained: %s. %s", ", ".join(own), hint)
         files = await compute(open_model, manifest.model)
-        engine = await start_engine(manifest, files, self.checkpoint, training=False)
+        engine = await start_engine(manifest, files, self.checkpoint, resume=training, training=training)
         settings = ChatSettings(
             manifest.seed,
             sampling.max_tokens,
@@ -52,17 +67,28 @@ class Weights:
             adapters=engine.adapters,
             history=manifest.rollout.history,
             serving=True,
+            top_logprobs=manifest.rl.top_logprobs if training and manifest.rl.score_centering else 0,
         )
-        return SampledChat(engine.sampler, files.template, settings)
+        return engine, partial(SampledChat, engine.sampler, files.template, settings)
 
 
 def find_weights(source: str | os.PathLike[str], overrides: Overrides = ()) -> Weights:
     """Loads no torch, and needs none of a run's code or tasks."""
+    check_keys(overrides, (*SETTINGS, "algorithm.beta."), "a model that only answers")
+    weights = locate_weights(source, overrides)
+    if not isinstance(weights.manifest.algorithm, Ilql) and any("algorithm" in over for over in overrides):
+        raise InputError("only a run of ilql has value heads to guide its sampling.", "algorithm.beta")
+    weights.check()
+    return weights
+
+
+def check_keys(overrides: Overrides, known: tuple[str, ...], what: str) -> None:
+    if unused := [key for over in overrides for key in _keys(over) if not f"{key}.".startswith(known)]:
+        raise InputError.of(Problem(key, f"this has no effect on {what}.") for key in unused)
+
+
+def locate_weights(source: str | os.PathLike[str], overrides: Overrides = ()) -> Weights:
     path = Path(os.path.expanduser(source))  # noqa: PTH111
-    if unused := [key for over in overrides for key in _keys(over) if not f"{key}.".startswith(_SETTINGS)]:
-        raise InputError.of(
-            Problem(key, "this has no effect on a model that only answers.") for key in unused
-        )
     checkpoint = None
     if is_run(path) or (path.name == RUN_MANIFEST and run_of(path)):
         manifest, checkpoint = open_run(Run(path if path.is_dir() else path.parent), overrides)
@@ -73,11 +99,6 @@ def find_weights(source: str | os.PathLike[str], overrides: Overrides = ()) -> W
         roles = {role.name: {"adapter": "own"} for role in path.glob("roles/*/")}
         bare = {"tasks": {}, "reward": "", "roles": roles, "sampling": {"max_tokens": _NO_CAP}}
         manifest = with_origin(load_manifest({**bare, "model": _model(source, path)}, *overrides))
-    if not isinstance(manifest.algorithm, Ilql) and any("algorithm" in over for over in overrides):
-        raise InputError("only a run of ilql has value heads to guide its sampling.", "algorithm.beta")
-    if manifest.model.base_url:
-        raise InputError("this is for evaluation only. Answering takes local weights.", "model.base_url")
-    check_model(manifest.model, has_checkpoint=bool(checkpoint))
     return Weights(manifest, checkpoint)
 
 

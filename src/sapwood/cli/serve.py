@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,12 +22,20 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(envvar="SAPWOOD_API_KEY", help="The key that clients must send.")
     ] = None,
+    learn: Annotated[bool, typer.Option("--learn", help="Learn from rewards that clients post.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="With --learn: the run folder.", show_default="runs/live-N")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="With --learn: go on from the run's last checkpoint.")
+    ] = False,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
     """Serve a model, or a run's latest checkpoint, over the OpenAI and Anthropic APIs."""
-    from sapwood.api import serving
+    from sapwood.api import live, serving
     from sapwood.api.weights import find_weights
+    from sapwood.contracts.errors import InputError
     from sapwood.manifest.loading import parse_overrides
     from sapwood.runs.progress import open_display
     from sapwood.training.interrupts import Interrupted, run_to_end
@@ -35,16 +44,26 @@ def serve(
 
     def announce(gateway: "Gateway") -> None:
         display.bars.stop()
-        text = f"Serving {weights.checkpoint or source} at {gateway.base_url}"
+        text = f"Serving {served} at {gateway.base_url}"
         with redirect_stdout(stdout):
-            report(as_json, {"base_url": gateway.base_url, "model": gateway.model}, text, indent=None)
+            report(as_json, {"base_url": gateway.base_url, "model": gateway.model, **more}, text, indent=None)
 
     with handling_errors(as_json), open_display(quiet) as display:
         serving.check_address(host, api_key)
-        weights = find_weights(source, parse_overrides(assignments or ()))
+        overrides = parse_overrides(assignments or ())
+        if learn:
+            run = live.plan_run(source, overrides, out, resume)
+            served, more = run.path, {"path": str(run.path.absolute())}
+            server = live.serve(run, host, port, api_key, display, announce)
+        elif out or resume:
+            raise InputError("--out and --resume are for a server that learns. Add --learn.")
+        else:
+            weights = find_weights(source, overrides)
+            served, more = weights.checkpoint or Path(source), {}
+            server = serving.serve(weights, host, port, api_key, announce)
         display.activity("loading the model")
         try:
-            run_to_end(serving.serve(weights, host, port, api_key, announce))
+            run_to_end(server)
         except Interrupted as interruption:
             if interruption.forced:  # otherwise this is how a server ends
                 raise

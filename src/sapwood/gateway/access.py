@@ -12,19 +12,20 @@ from starlette.types import Receive
 
 from sapwood.gateway.calls import Chat
 from sapwood.gateway.exchange import Rejected
+from sapwood.gateway.learning import Learning
 from sapwood.gateway.response_store import ResponseStore
 
 
 class Admitted:
     """What one key opens: a chat, the responses that it gave, and the calls that are running."""
 
-    def __init__(self, chat: Chat) -> None:
-        self.chat = chat
+    def __init__(self, chat: Chat, learning: Learning | None = None) -> None:
+        self.chat, self.learning = chat, learning
         self.store = ResponseStore()
         self._calls: set[asyncio.Task[None]] = set()
         self._ended: Rejected | None = None
 
-    async def run(self, answer: Callable[[Chat], Coroutine[None, None, None]], receive: Receive) -> None:
+    async def run(self, answer: Callable[[], Coroutine[None, None, None]], receive: Receive) -> None:
         """Answers a request whose body has been read, unless its client hangs up or its key ends first."""
         if self._ended:  # while the body came in
             raise self._ended
@@ -34,7 +35,7 @@ class Admitted:
                 pass
             call.cancel()
 
-        watching, call = asyncio.create_task(watch()), asyncio.create_task(answer(self.chat))
+        watching, call = asyncio.create_task(watch()), asyncio.create_task(answer())
         self._calls.add(call)
         try:
             await asyncio.wait([call])

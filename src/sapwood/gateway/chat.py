@@ -1,10 +1,11 @@
 """The internal call, answered by a sampler. In training it keeps every token that reached the agent."""
 
 import asyncio
+import copy
 import re
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
@@ -43,6 +44,15 @@ class ChatSettings:
     """How many of the likeliest tokens a trace keeps beside each sampled one."""
 
 
+@dataclass(frozen=True)
+class Turn:
+    """A reply, with exactly how it was sampled."""
+
+    call: Call
+    request: SampleRequest
+    tokens: Sequence[Token]
+
+
 class SampledChat:
     def __init__(self, sampler: Sampler, template: ChatTemplate, settings: ChatSettings) -> None:
         self.settings = settings
@@ -52,6 +62,13 @@ class SampledChat:
         self._bridge = Bridge(template, sampler.context, settings.history, memory)
         self._captures: dict[str, Capture] = defaultdict(Capture)
         self._asked: Counter[int] = Counter()
+        self._witness: Callable[[Turn], None] | None = None
+
+    def witnessed_by(self, witness: Callable[[Turn], None]) -> "SampledChat":
+        """The same conversations. `witness` gets each reply to this chat, before its last bytes go."""
+        chat = copy.copy(self)
+        chat._witness = witness
+        return chat
 
     def traces(self) -> dict[str, Trace]:
         return {role: capture.trace(self.settings.top_logprobs) for role, capture in self._captures.items()}
@@ -83,6 +100,9 @@ class SampledChat:
                 if words.reasoning or words.content or logprobs:
                     yield Delta(index, words.reasoning, words.content, logprobs)
         calls = tuple(self._keep(ask.role, choice, grammar) for choice in choices)
+        if self._witness:
+            for call, request, choice in zip(calls, requests, choices, strict=True):
+                self._witness(Turn(call, request, choice.tokens))
         yield Finished(calls, tuple(choice.stop_string for choice in choices))
 
     def _prompts(self, ask: Ask) -> list[Prompt]:

@@ -18,6 +18,7 @@ from sapwood.gateway.anthropic_reply import MessagesExchange
 from sapwood.gateway.calls import Chat
 from sapwood.gateway.delivery import Delivery
 from sapwood.gateway.exchange import Exchange, Incoming, Rejected, status_of
+from sapwood.gateway.learning import LEARNING_ROUTES, Learning, answer_learning, episode_named, not_learning
 from sapwood.gateway.listening import listening
 from sapwood.gateway.openai_chat_reply import ChatExchange
 from sapwood.gateway.openai_completions import CompletionExchange
@@ -27,7 +28,7 @@ MAX_BODY_MEGABYTES = 32
 log = logging.getLogger(__name__)
 
 # Anthropic's clients add a /v1 of their own to the base URL.
-_PATH = re.compile(r"(?:/roles/(?P<role>[^/]*))?(?:/v1){1,2}/(?P<route>.*)")
+_PATH = re.compile(r"(?:/episodes/(?P<episode>[^/]*))?(?:/roles/(?P<role>[^/]*))?(?:/v1){1,2}/(?P<route>.*)")
 _COUNT = "messages/count_tokens"
 _EXCHANGES: Mapping[str, Callable[[Incoming], Exchange]] = {
     "chat/completions": ChatExchange,
@@ -58,11 +59,11 @@ class Gateway:
                 if self._opening:
                     self._opening.admitted.end(Rejected(503, "The server is shutting down."))
 
-    def open_to(self, chat: Chat, key: str | None) -> None:
+    def open_to(self, chat: Chat, key: str | None, learning: Learning | None = None) -> None:
         """Makes `chat` answer whoever has the key. Without one, it answers any program on this machine."""
         if key == "":
             raise InputError("The API key is empty.")
-        self._opening = Opening(Admitted(chat), key)
+        self._opening = Opening(Admitted(chat, learning), key)
 
     @contextmanager
     def admit(self, chat: Chat) -> Iterator[str]:
@@ -91,14 +92,20 @@ class Gateway:
             await delivery.json({"status": "ok"})
             return
         path = _PATH.fullmatch(scope["path"])
-        role, route = path.group("role", "route") if path else (None, "")
+        episode, role, route = path.group("episode", "role", "route") if path else (None, None, "")
         is_anthropic = route.startswith("messages") or "anthropic-version" in request.headers
         api = anthropic_reply if is_anthropic else openai_shapes
         try:
             is_models = route == "models" or route.startswith("models/")
-            _check_route(request, "GET" if is_models else "POST" if route in _EXCHANGES else None, role)
+            method = "GET" if is_models else "POST" if route in _EXCHANGES else LEARNING_ROUTES.get(route)
+            _check_route(request, method, role)
             admitted = self._admitted(request.headers)
-            if route == "models":
+            learning = admitted.learning
+            if not learning and (route in LEARNING_ROUTES or episode is not None):
+                raise not_learning()
+            if learning and route in LEARNING_ROUTES:
+                await delivery.json(await answer_learning(learning, route, await _read_body(request)))
+            elif route == "models":
                 await delivery.json(api.model_list(self.model))
             elif is_models:
                 await delivery.json(api.model_entry(self._known(route.removeprefix("models/"))))
@@ -111,7 +118,10 @@ class Gateway:
                     await delivery.json({"input_tokens": admitted.chat.count(exchange.ask)})
                 else:
                     self._say_once(*admitted.chat.overruled(exchange.ask), *exchange.notices)
-                    await admitted.run(partial(delivery.answer, exchange), receive)
+                    chat = admitted.chat
+                    if learning:
+                        chat = learning.chat(episode_named(episode, request.headers), exchange.id)
+                    await admitted.run(partial(delivery.answer, exchange, chat), receive)
         except ClientDisconnect:
             pass
         except Exception as error:

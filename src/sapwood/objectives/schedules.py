@@ -10,7 +10,7 @@ def rate_share(
     """The share of the peak rate at a step, counted from 1. No step is wasted on a rate of zero."""
     if step <= warmup:
         return step / warmup
-    progress = (step - warmup - 1) / (steps - warmup)
+    progress = (step - warmup - 1) / max(steps - warmup, 1)
     return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
         schedule
     ]

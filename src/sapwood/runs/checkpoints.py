@@ -41,6 +41,9 @@ class Checkpoints:
         whole[-1].verify()
         return whole[-1]
 
+    def kept(self) -> list[Checkpoint]:
+        return self._list(whole=True)
+
     def begin(self, step: int) -> Checkpoint:
         """An empty folder to write into."""
         checkpoint = Checkpoint(self._root / f"step-{step:06d}", step)
@@ -59,7 +62,8 @@ class Checkpoints:
         write_atomically(checkpoint.path / MARKER, json.dumps(marker, indent=2))
         flush(checkpoint.path)
         flush(self._root)
-        for old in self._list(whole=True)[:-keep] if keep else []:
+        # Only a server that learns saves step 0, so that it can always go back to how it began.
+        for old in [it for it in self.kept() if it.step][:-keep] if keep else []:
             _remove(old)
 
     def discard_unfinished(self) -> None:

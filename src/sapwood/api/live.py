@@ -1,0 +1,131 @@
+"""`sapwood serve --learn`: its settings, its run folder, and the server."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sapwood.api.serving import check_port
+from sapwood.api.trained import Overrides
+from sapwood.api.weights import SETTINGS, Weights, check_keys, locate_weights
+from sapwood.contracts.errors import InputError, Problem
+from sapwood.gateway.server import Gateway
+from sapwood.live.desk import Desk
+from sapwood.live.ledger import Ledger
+from sapwood.live.trainer import Trainer, rewards_used
+from sapwood.manifest.loading import RUN_MANIFEST, load_manifest
+from sapwood.manifest.schema import Manifest
+from sapwood.runs.files import flush
+from sapwood.runs.folder import LOG, RunFolder, claim, numbered_folder
+from sapwood.runs.origins import weights_after, with_origin
+from sapwood.runs.progress import Display
+from sapwood.runs.results import Run, is_run
+from sapwood.runs.saved_manifest import check_resumable, save_manifest
+from sapwood.training.plugins import load_plugins
+from sapwood.training.roles import role_problems
+
+# In place of the fingerprint of a run's tasks.
+_LIVE = "live traffic"
+_TRAIN = ("tasks_per_step", "micro_batch_tokens", "checkpoint_every", "keep_checkpoints")
+_SETTINGS = (*SETTINGS, "seed.", "algorithm.", *(f"train.{key}." for key in _TRAIN))
+_DEFAULTS = {
+    "algorithm": {"name": "llm_reinforce", "group_size": 1, "correction": "truncate"},
+    "train": {"tasks_per_step": 32, "keep_checkpoints": 10},
+}
+
+
+@dataclass(frozen=True)
+class LiveRun:
+    manifest: Manifest
+    path: Path
+    resume: bool
+
+
+def plan_run(source: str, overrides: Overrides, out: Path | None, resume: bool) -> LiveRun:
+    """Loads no torch, and writes nothing."""
+    check_keys(overrides, _SETTINGS, "a server that learns")
+    origin = Path(source).expanduser()
+    in_place = resume and _is_live(origin) and (out is None or out.expanduser().resolve() == origin.resolve())
+    path = origin if in_place else out.expanduser() if out else numbered_folder("live", latest=resume)
+    if is_run(path) and not (resume and _is_live(path)):
+        fix = "Continue it with --resume, or choose" if _is_live(path) else "Choose"
+        raise InputError(f"{path} already holds a run. {fix} another folder with --out.")
+    manifest = with_origin(load_manifest(path / RUN_MANIFEST if in_place else _settings(source), *overrides))
+    if problems := [*_problems(manifest), *role_problems(manifest, "train")]:
+        raise InputError.of(problems)
+    if manifest.rl.correction == "auto":  # live traffic is always stale
+        algorithm = manifest.algorithm.model_copy(update={"correction": "truncate"})
+        manifest = manifest.model_copy(update={"algorithm": algorithm})
+    return LiveRun(manifest, path, resume)
+
+
+async def serve(
+    run: LiveRun, host: str, port: int, key: str | None, display: Display, announce: Callable[[Gateway], None]
+) -> None:
+    await check_port(host, port)
+    with claim(run.path, resume=run.resume, overwrite=False) as folder:
+        desk, trainer = await _start(run.manifest, folder)
+        display.copy_to(folder.path / LOG)
+        gateway = Gateway(run.manifest.model.name)
+        gateway.open_to(desk.unnamed, key, desk)
+        training = asyncio.create_task(trainer.run())
+        try:
+            async with gateway.serving(host, port):
+                announce(gateway)
+                await asyncio.shield(training)
+        finally:  # only now, so that no reward or rollback comes after the last checkpoint
+            training.cancel()
+            await asyncio.wait([training])
+            folder.update(status="interrupted")
+
+
+async def _start(manifest: Manifest, folder: RunFolder) -> tuple[Desk, Trainer]:
+    if checkpoint := folder.checkpoints.latest():
+        check_resumable(manifest, folder.path, also_fixed=("algorithm.score_centering",))
+    weights = Weights(manifest, checkpoint.path if checkpoint else None)
+    weights.check()
+    loss = load_plugins(manifest.algorithm).loss
+    engine, open_chat = await weights.load(training=True)
+    if checkpoint:
+        folder.rewind(checkpoint.step)
+    else:
+        folder.start(_LIVE)
+        flush(folder.path.absolute().parent)
+    save_manifest(manifest, folder.path, folder.root)
+    used = rewards_used(checkpoint.path) if checkpoint else 0
+    ledger = Ledger(folder.path, used, open_chat().settings.top_logprobs)
+    trainer = Trainer(manifest, folder, engine, ledger, loss)
+    await trainer.start()
+    return Desk(open_chat, ledger, trainer), trainer
+
+
+def _is_live(path: Path) -> bool:
+    return is_run(path) and Run(path).result.tasks_fingerprint == _LIVE
+
+
+def _settings(source: str) -> dict[str, Any]:
+    """A run's agent, reward and tasks are kept, so that the new run can be evaluated as that one was."""
+    weights = locate_weights(source)
+    settings, model = weights.manifest.model_dump(mode="json"), weights.manifest.model
+    if weights.checkpoint:
+        settings["model"] |= weights_after(model, weights.checkpoint)
+    if not settings["model"]["adapter"]:
+        del settings["model"]["lora"]
+    return {**settings, **_DEFAULTS, "reward": settings["reward"] or ""}
+
+
+def _problems(manifest: Manifest) -> Iterator[Problem]:
+    algorithm = manifest.algorithm
+    if algorithm.name != "llm_reinforce":
+        yield Problem("algorithm.name", "live traffic has one episode a task, and takes llm_reinforce.")
+    elif manifest.rl.group_size != 1:
+        yield Problem("algorithm.group_size", "live traffic has one episode a task. Leave it at 1.")
+    if algorithm.schedule != "constant":
+        yield Problem("algorithm.schedule", "a server has no last step to decay toward. Leave it constant.")
+    if manifest.train.tasks_per_step < 2:
+        yield Problem("train.tasks_per_step", "a step compares its rewards, so it needs at least 2.")
+    if manifest.sampling.temperature == 0:
+        yield Problem("sampling.temperature", "greedy replies teach nothing. Set it above 0.")
+    if manifest.model.lora is None:
+        yield Problem("model.lora", "only an adapter can be trained apart from what is served. Keep one.")

@@ -1,0 +1,1 @@
+"""Learning from the traffic that a server answers, and the rewards that are posted for it."""

@@ -1,0 +1,161 @@
+"""The rewards that were acknowledged, numbered in that order. A checkpoint says how many it has used."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sapwood.contracts.episodes import Rollout
+from sapwood.contracts.errors import InputError
+from sapwood.gateway.exchange import Rejected
+from sapwood.live.served import MAX_OPEN_EPISODES, Served, append_at, key_of
+from sapwood.live.turns import rollout_of
+from sapwood.runs.files import FORMAT, flush, json_lines, read_rows, write_atomically
+
+TRAFFIC = "traffic"
+MAX_PENDING = REMEMBERED = 100_000
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Entry:
+    number: int
+    episode: str
+    reward: float
+    format: int = FORMAT
+
+
+class Ledger:
+    def __init__(self, run: Path, used: int, top: int) -> None:
+        """`used` is the count in the checkpoint that the run goes on from."""
+        self._file, self._top = run / TRAFFIC / "rewards.jsonl", top
+        episodes = run / TRAFFIC / "episodes"
+        episodes.mkdir(parents=True, exist_ok=True)
+        self._keep([Entry(**row) for row in read_rows(self._file)])  # without a last line that was cut short
+        flush(run)
+        self.served = Served(episodes, self._by_key, top)
+        self._released = self._first
+        self._writing = asyncio.Lock()
+        self._arriving: str | None = None
+        self._arrived = asyncio.Event()
+        self.used = 0
+        """The rewards that the learner's weights have been through. The rest are pending."""
+        self.rewind(used)
+
+    @property
+    def total(self) -> int:
+        return self._first + len(self._entries)
+
+    @property
+    def _first(self) -> int:
+        return self._entries[0].number if self._entries else 0
+
+    @property
+    def pending(self) -> int:
+        return self.total - self.used
+
+    def takes_calls(self, key: str) -> bool:
+        return not (key in self._by_key or key == self._arriving or self.served.is_full(key))
+
+    async def post(self, episode: str, reward: float) -> bool:
+        """Returns once the reward and its episode are on the disk: whether the reward is new."""
+        key = key_of(episode)
+        async with self._writing:
+            if known := self._by_key.get(key):
+                if known.reward != reward:
+                    message = f"This episode has the reward {known.reward} already, which cannot change."
+                    raise Rejected(409, message, "reward_conflict")
+                return False
+            if key not in self.served:
+                raise _unknown(episode)
+            if self.pending >= MAX_PENDING:
+                message = f"{MAX_PENDING} rewards are waiting for the learner. Post this one again later."
+                raise Rejected(429, message, "too_many_pending_rewards")
+            entry, size, self._arriving = Entry(self.total, episode, reward), self.served.close(key), key
+            try:
+                await asyncio.to_thread(self._write, entry)
+            except Exception:
+                self.served.reopen(key, size)
+                raise
+            finally:
+                self._arriving = None
+            self._entries.append(entry)
+            self._by_key[key] = entry
+            self._arrived.set()
+            return True
+
+    async def wait_for(self, count: int) -> None:
+        while self.pending < count:
+            self._arrived.clear()
+            await self._arrived.wait()
+
+    async def upcoming(self, count: int) -> list[Rollout]:
+        """The oldest pending episodes."""
+        start = self.used - self._first
+        return await asyncio.to_thread(list, map(self._rollout, self._entries[start : start + count]))
+
+    async def release(self, count: int) -> None:
+        """Deletes the episodes of the first `count` rewards, which a checkpoint now holds."""
+        async with self._writing:
+            done = self._entries[self._released - self._first : count - self._first]
+            await asyncio.to_thread(self._delete, done)
+            self._released = count
+            if count - self._first >= 2 * REMEMBERED:
+                self._keep(self._entries[count - self._first - REMEMBERED :])
+
+    def rewind(self, used: int) -> None:
+        """To a checkpoint's count. If a later one was removed, the episodes that it had used are gone."""
+        if used > self.total:
+            raise InputError(f"{self._file} should have {used} rewards, and has {self.total}. Restore it.")
+        left = (it for it in self._entries[max(used - self._first, 0) :] if self._episode(it).exists())
+        self.used = next((it.number for it in left), self.total)
+        if lost := self.used - used:
+            log.warning("%d rewards went into a checkpoint that is gone, and are not trained again.", lost)
+
+    def _episode(self, entry: Entry) -> Path:
+        return self.served.file(key_of(entry.episode))
+
+    def _rollout(self, entry: Entry) -> Rollout:
+        rollout = rollout_of(read_rows(self._episode(entry)), self._top)
+        return replace(rollout, task_index=entry.number, result=entry.episode, reward=entry.reward)
+
+    def _write(self, entry: Entry) -> None:
+        file = self._episode(entry)
+        try:
+            rows = read_rows(file)
+        except InputError:  # the power failed before the system had written it out
+            rows = []
+        if not rows:
+            raise _unknown(entry.episode)
+        if not any(row["is_fair_draw"] for row in rows):
+            message = (
+                "Every reply of this episode was greedy, or narrowed by top_p or top_k, so nothing can be "
+                "learned from it. Sample at a temperature above 0, without those."
+            )
+            raise Rejected(422, message, "episode_not_trainable")
+        flush(file)
+        flush(file.parent)
+        line = json_lines([vars(entry)]).encode()
+        append_at(self._file, self._size, line)
+        flush(self._file)
+        self._size += len(line)
+
+    def _keep(self, entries: list[Entry]) -> None:
+        text = json_lines(map(vars, entries))
+        write_atomically(self._file, text)
+        self._entries, self._size = entries, len(text)
+        self._by_key = {key_of(it.episode): it for it in entries}
+        flush(self._file.parent)
+
+    def _delete(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self._episode(entry).unlink(missing_ok=True)
+
+
+def _unknown(episode: str) -> Rejected:
+    message = (
+        f"There is no episode {episode!r}: it had no whole reply, or it expired (the latest "
+        f"{MAX_OPEN_EPISODES} without a reward are kept). A call in a named episode goes by that name."
+    )
+    return Rejected(404, message, "episode_not_found")

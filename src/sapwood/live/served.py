@@ -1,0 +1,79 @@
+"""The episodes that were served, a file each. Those without a reward are forgotten, the idlest first."""
+
+import hashlib
+import os
+import re
+from collections import OrderedDict
+from collections.abc import Container
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from sapwood.gateway.chat import Turn
+from sapwood.live.turns import line_of
+
+MAX_OPEN_EPISODES, MAX_OPEN_MEGABYTES, MAX_EPISODE_MEGABYTES = 100_000, 2048, 16
+# Each API puts a prefix of its own before a response's id.
+_PREFIX = re.compile(r"^(chatcmpl-|cmpl-|msg_|resp_)(?=[0-9a-f]{24}$)")
+
+
+def key_of(episode: str) -> str:
+    """Clients choose names, and some file systems ignore case."""
+    return hashlib.sha256(_PREFIX.sub("", episode).encode()).hexdigest()[:32]
+
+
+class Served:
+    def __init__(self, folder: Path, rewarded: Container[str], top: int) -> None:
+        """`rewarded` has the keys of the episodes that are not open."""
+        self.folder, self._top = folder, top
+        found = [(file.stat(), file.stem) for file in folder.glob("*.jsonl") if file.stem not in rewarded]
+        found.sort(key=lambda it: it[0].st_mtime_ns)
+        self._sizes = OrderedDict((key, stat.st_size) for stat, key in found)
+        self._total = sum(self._sizes.values())
+        self._last: WeakValueDictionary[str, Turn] = WeakValueDictionary()
+        """The turn on each file's last line, for as long as its chat holds it."""
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._sizes
+
+    def file(self, key: str) -> Path:
+        return self.folder / f"{key}.jsonl"
+
+    def is_full(self, key: str) -> bool:
+        return self._sizes.get(key, 0) >= MAX_EPISODE_MEGABYTES << 20
+
+    def add(self, key: str, turn: Turn) -> None:
+        """Written at once, so that it outlives the process. Only a reward waits for the disk itself."""
+        file, before = self.file(key), self._last.get(key)
+        line = line_of(turn, before, self._top)
+        if before is None:  # a crash may have cut the last line short
+            size = file.read_bytes().rfind(b"\n") + 1 if key in self else 0
+        else:
+            size = self._sizes[key]
+        append_at(file, size, line)
+        self.close(key)
+        self.reopen(key, size + len(line))
+        self._last[key] = turn
+        while len(self) > MAX_OPEN_EPISODES or self._total > MAX_OPEN_MEGABYTES << 20:
+            self.close(idlest := next(iter(self._sizes)))
+            self.file(idlest).unlink(missing_ok=True)
+
+    def close(self, key: str) -> int:
+        """Its file is now the caller's. Returns its size."""
+        self._last.pop(key, None)
+        size = self._sizes.pop(key, 0)
+        self._total -= size
+        return size
+
+    def reopen(self, key: str, size: int) -> None:
+        self._sizes[key] = size
+        self._total += size
+
+
+def append_at(path: Path, size: int, line: bytes) -> None:
+    """Writes after the first `size` bytes, over whatever a failed write left there."""
+    with path.open("ab") as file:
+        os.ftruncate(file.fileno(), size)
+        file.write(line)

@@ -1,0 +1,67 @@
+"""A served episode as rows of JSON, one for each reply, and the way back from them to a token tree."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from sapwood.contracts.episodes import Call, Rollout
+from sapwood.contracts.messages import Message
+from sapwood.contracts.sampling import SampleRequest, Token
+from sapwood.gateway.chat import Turn
+from sapwood.runs.files import FORMAT
+from sapwood.trace.bridge import Piece, Prompt
+from sapwood.trace.capture import Capture
+
+_CALL = TypeAdapter(Call)
+
+
+def is_fair_draw(request: SampleRequest) -> bool:
+    """Whether the log-probs are those of the draw, as an importance weight needs them to be."""
+    return request.temperature > 0 and request.top_p == 1 and request.top_k is None
+
+
+def line_of(turn: Turn, before: Turn | None, top: int) -> bytes:
+    """What repeats the turn on the line `before` is only counted. `top` is how many likeliest ids to keep."""
+    prompt, messages = turn.request.prompt, turn.call.messages
+    kept_ids = kept_messages = 0
+    if before:
+        kept_ids = _shared(prompt, [*before.request.prompt, *(token.id for token in before.tokens)])
+        kept_messages = _shared(messages, [*before.call.messages, before.call.message])
+    row = {
+        "format": FORMAT,
+        "kept_messages": kept_messages,
+        "call": asdict(replace(turn.call, messages=messages[kept_messages:])),
+        "kept_ids": kept_ids,
+        "prompt": prompt[kept_ids:],
+        "tokens": [(it.id, it.logprob, it.version, it.top[:top]) for it in turn.tokens],
+        "grammar": turn.request.grammar,
+        "is_fair_draw": is_fair_draw(turn.request),
+    }
+    return json.dumps(row).encode() + b"\n"
+
+
+def rollout_of(rows: Iterable[dict[str, Any]], top: int) -> Rollout:
+    """A reply that was no fair draw is only context for later ones."""
+    captures: dict[str, Capture] = defaultdict(Capture)
+    calls: list[Call] = []
+    ids: list[int] = []
+    messages: list[Message] = []
+    for row in rows:
+        call = _CALL.validate_python(row["call"])
+        call = replace(call, messages=(*messages[: row["kept_messages"]], *call.messages))
+        prompt = (*ids[: row["kept_ids"]], *row["prompt"])
+        tokens = [Token(*drawn, top=tuple(map(tuple, tops))) for *drawn, tops in row["tokens"]]
+        if row["is_fair_draw"]:
+            captures[call.role].record(Prompt((Piece("", prompt),)), tokens, row["grammar"], len(calls))
+        calls.append(call)
+        ids, messages = [*prompt, *(token.id for token in tokens)], [*call.messages, call.message]
+    return Rollout(0, 0, {role: capture.trace(top) for role, capture in captures.items()}, tuple(calls))
+
+
+def _shared(one: Sequence[object], other: Sequence[object]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
