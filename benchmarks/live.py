@@ -25,17 +25,17 @@ MODEL, CLIENTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
 SETTINGS = ["algorithm.lr=3e-4", "sampling.max_tokens=12", f"train.tasks_per_step={CLIENTS}"]
 
 
-def tasks(split):
+def tasks(split: str) -> list[dict[str, str]]:
     lines = Path(agent.__file__).with_name(f"{split}.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
 
 
-async def held_out(llm):
+async def held_out(llm: sapwood.LLM) -> float:
     results = await asyncio.gather(*(agent.solve(task, llm) for task in tasks("eval")))
     return fmean(it.strip() == task["answer"] for it, task in zip(results, tasks("eval"), strict=True))
 
 
-async def reward_of(task, llm):
+async def reward_of(task: dict[str, str], llm: sapwood.LLM) -> float:
     """The example's: 1 for the answer, and 0.1 for a well-formed call, which is what gets a second turn."""
     client, messages = llm.async_openai(), [*agent.OPENING, {"role": "user", "content": task["question"]}]
     reply = await client.chat.completions.create(model=llm.model, messages=messages)
@@ -47,8 +47,8 @@ async def reward_of(task, llm):
     return 1.0 if text.strip() == task["answer"] else 0.1 if result else 0.0
 
 
-async def main(llm, seconds):
-    async def user():
+async def main(llm: sapwood.LLM, seconds: float) -> None:
+    async def user() -> None:
         while time.perf_counter() < end:
             number, task = next(stream)
             named = replace(llm, base_url=llm.base_url.replace("/v1", f"/episodes/{number}/v1"))

@@ -1,56 +1,88 @@
 """Training, evaluating and loading classic runs, for Python and the command line alike."""
 
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sapwood.api.trained import Overrides, run_of
+from sapwood.api.trained import Overrides
+from sapwood.classic.trained import open_trained
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.classic import ClassicManifest
-from sapwood.manifest.loading import RUN_MANIFEST, Source, load_classic
-from sapwood.runs.checkpoints import MARKER, Checkpoint
+from sapwood.manifest.loading import Source, load_classic
+from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.folder import claim
-from sapwood.runs.progress import open_display
-from sapwood.runs.results import Evaluation, Run, is_run
+from sapwood.runs.progress import Display, open_display
+from sapwood.runs.results import Evaluation, Run
 from sapwood.runs.saved_manifest import check_nothing_from_python
 from sapwood.training.interrupts import signals_deferred
 
 if TYPE_CHECKING:
     from sapwood.classic.actor import Actor
 
+File = str | os.PathLike[str] | None
+
 
 def find_classic(source: Source, overrides: Overrides) -> tuple[ClassicManifest, Path | None] | None:
     """The settings, and the checkpoint if it is a run or a checkpoint. None for a language model."""
-    named = None
-    if isinstance(source, str | Path) and (Path(source).expanduser() / MARKER).exists():
-        named = Path(source).expanduser().resolve()
-        if not is_run(source := named.parent.parent):
+    if isinstance(source, str | os.PathLike):
+        if found := open_trained(Path(source), *overrides):
+            return found
+        if (Path(source).expanduser() / MARKER).exists():
             return None
-    if (manifest := load_classic(source, *overrides)) is None:
-        return None
-    if named:
-        Checkpoint(named, 0).verify()
-    elif (run := run_of(source)) and not (named := run.checkpoint):
-        raise InputError(f"{run.path} has no checkpoint yet.")
-    return manifest, named
+    manifest = load_classic(source, *overrides)
+    return (manifest, None) if manifest else None
 
 
 def train(manifest: ClassicManifest, path: Path, *, resume: bool, overwrite: bool, quiet: bool) -> Run:
     check_nothing_from_python(manifest)
-    with open_display(quiet) as display, claim(path, resume=resume, overwrite=overwrite) as folder:
-        from sapwood.classic import jobs
-
-        with signals_deferred() as stopping:
-            jobs.train(manifest, folder, resume, display, stopping)
+    with open_display(quiet) as display, signals_deferred() as stopping:
+        _train(manifest, path, resume, overwrite, display, stopping)
     return Run(path.absolute())
 
 
-def evaluate(manifest: ClassicManifest, checkpoint: Path | None, *, quiet: bool) -> Evaluation:
+def _train(
+    manifest: ClassicManifest,
+    path: Path,
+    resume: bool,
+    overwrite: bool,
+    display: Display,
+    stopping: Callable[[], bool],
+) -> None:
+    """A skill that is given as a manifest is trained first, in a run beside this one."""
+    with claim(path, resume=resume, overwrite=overwrite) as folder:
+        from sapwood.classic import checks, jobs
+
+        skills, home = {}, path.absolute()
+        if manifest.skills and not (resume and folder.checkpoints.latest()):
+            checks.validate(manifest)
+            for name, own in checks.untrained_skills(manifest).items():
+                skills[name] = home.with_name(f"{home.name}.{name}")
+                _train(own, skills[name], resume, overwrite, display, stopping)
+                display.copy_to(None)
+                if stopping():
+                    return
+        jobs.train(manifest, folder, resume, display, stopping, skills)
+
+
+def evaluate(
+    manifest: ClassicManifest, checkpoint: Path | None, *, quiet: bool, video: File, record: File
+) -> Evaluation:
     from sapwood.classic import jobs
+    from sapwood.classic.video import check_video
 
     check_nothing_from_python(manifest)
+    film, data = (Path(it).expanduser() if it else None for it in (video, record))
+    if film:
+        check_video(film)
+    if data and data.exists():
+        raise InputError(f"{data} exists already. Remove it, or give --record another file.")
+    for file in filter(None, (film, data)):
+        if file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
+            raise InputError(f"cannot write {file}. Name a file in a folder that may be written to.")
     with open_display(quiet) as display:
         display.activity("evaluating")
-        return jobs.evaluate(manifest, checkpoint)
+        return jobs.evaluate(manifest, checkpoint, film, data)
 
 
 def validate(manifest: ClassicManifest) -> None:
@@ -62,12 +94,9 @@ def validate(manifest: ClassicManifest) -> None:
 
 def load(path: Path, overrides: Overrides) -> "Actor | None":
     """None if the path is not that of a classic run, or of one of its checkpoints."""
-    homes = (path, path.resolve().parent.parent) if (path / MARKER).exists() else (path,)
-    if not any(is_run(it) and load_classic(it / RUN_MANIFEST) for it in homes):
+    if (found := open_trained(path, *overrides)) is None:
         return None
-    from sapwood.classic.actor import Actor, load_squad
+    from sapwood.classic.actor import Actor
 
-    found = find_classic(path, overrides)
-    assert found and found[1]
     check_nothing_from_python(found[0], "network")
-    return Actor(load_squad(found[0], found[1]))
+    return Actor(*found)

@@ -51,9 +51,19 @@ def train(
     )
 
 
-def evaluate(manifest: Source | Run = None, *, quiet: bool = False, **manifest_keys: Any) -> Evaluation:
-    """Plays `tasks.eval` with a manifest's model as it is, or with a run's latest checkpoint."""
-    return evaluate_with(manifest, [_listed(manifest_keys, "eval")], quiet=quiet)
+def evaluate(
+    manifest: Source | Run = None,
+    *,
+    quiet: bool = False,
+    video: classic.File = None,
+    record: classic.File = None,
+    **manifest_keys: Any,
+) -> Evaluation:
+    """Plays `tasks.eval` or `env` with a manifest's model as it is, or with a run's latest checkpoint.
+
+    A classic policy's first episodes can go to a `video`, and all its steps to a `record` for `cql`.
+    """
+    return evaluate_with(manifest, [_listed(manifest_keys, "eval")], quiet=quiet, video=video, record=record)
 
 
 def train_with(
@@ -86,9 +96,18 @@ def train_with(
     return Run(path.absolute())
 
 
-def evaluate_with(source: Source, overrides: Overrides, *, quiet: bool) -> Evaluation:
+def evaluate_with(
+    source: Source,
+    overrides: Overrides,
+    *,
+    quiet: bool,
+    video: classic.File = None,
+    record: classic.File = None,
+) -> Evaluation:
     if found := classic.find_classic(source, overrides):
-        return classic.evaluate(*found, quiet=quiet)
+        return classic.evaluate(*found, quiet=quiet, video=video, record=record)
+    if video or record:
+        raise InputError("--video and --record are for classic runs, and this is a language model's.")
     if run := run_of(source):
         manifest, checkpoint = open_run(run, overrides)
     else:

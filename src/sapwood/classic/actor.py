@@ -4,58 +4,71 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from sapwood.classic.agent import Player
-from sapwood.classic.envs.observations import Misfit, check_finite
+from sapwood.classic.envs.observations import check_finite
 from sapwood.classic.envs.seats import Board, Seat
-from sapwood.classic.squad import Squad, read_teams
+from sapwood.classic.envs.ticks import Team, Tick
+from sapwood.classic.skills import Dispatch, Repertoire
+from sapwood.classic.squad import load_squad
+from sapwood.classic.world import read_columns
 from sapwood.contracts.errors import InputError, suggest
 from sapwood.manifest.classic import ClassicManifest
 
 
-def load_squad(manifest: ClassicManifest, checkpoint: Path) -> Squad:
-    """It needs no environment."""
-    with torch.random.fork_rng():
-        squad = Squad(manifest, read_teams(checkpoint))
-    squad.load(checkpoint, replay=False)
-    return squad
-
-
 class Actor:
-    def __init__(self, squad: Squad) -> None:
-        self._squad = squad
-        self._teams = {seat: name for name, team in squad.teams.items() for seat in team.seats}
-        self._players: dict[str, Player] = {}
+    def __init__(self, manifest: ClassicManifest, checkpoint: Path) -> None:
+        self._squad = load_squad(manifest, checkpoint)
+        self._columns = read_columns(checkpoint) if manifest.table else None
+        self._repertoire = Repertoire(manifest, checkpoint, {}) if manifest.skills else None
+        self._teams = (self._repertoire or self._squad).teams
+        self._seats = {seat: name for name, team in self._teams.items() for seat in team.seats}
+        self._episode: dict[str, tuple[Player, Dispatch | None]] = {}
 
     def reset(self) -> None:
-        self._players.clear()
+        self._episode.clear()
 
     def act(self, observation: Any, mask: Any, agent: Any, deterministic: bool) -> Any:
-        if agent is not None or len(self._teams) == 1:
-            return self._act(
-                observation, mask, next(iter(self._teams)) if agent is None else str(agent), deterministic
-            )
-        if not (isinstance(observation, Mapping) and all(str(it) in self._teams for it in observation)):
-            agents = ", ".join(self._teams)
+        if agent is not None:
+            return self._act(observation, mask, str(agent), deterministic)
+        if (
+            len(self._seats) > 1
+            and isinstance(observation, Mapping)
+            and {*map(str, observation)} <= {*self._seats}
+        ):
+            return {
+                it: self._act(own, (mask or {}).get(it), str(it), deterministic)
+                for it, own in observation.items()
+            }
+        if len(self._teams) > 1:
+            agents = ", ".join(self._seats)
             raise InputError(f"this run has the agents {agents}. Name one, or give a dictionary by agent.")
-        return {
-            it: self._act(own, (mask or {}).get(it), str(it), deterministic)
-            for it, own in observation.items()
-        }
+        return self._act(observation, mask, next(iter(self._seats)), deterministic)
 
     def _act(self, observation: Any, mask: Any, seat: str, deterministic: bool) -> Any:
-        if seat not in self._teams:
-            raise InputError(f'this run has no agent "{seat}". {suggest(seat, self._teams)}')
-        agent = self._squad.agents[self._teams[seat]]
-        if mask is not None and not agent.team.actions.options:
-            raise InputError(f"a mask needs discrete actions, and these are {agent.team.actions.space}.")
-        board = Board(agent.team, 1)
-        try:
-            Seat(board, 0).see(observation, {"action_mask": mask})
-            check_finite(board.tick.seen)
-        except Misfit as misfit:
-            raise InputError(f"{misfit}.") from None
-        player = self._players.setdefault(seat, Player(agent, deterministic))
+        if seat not in self._seats:
+            raise InputError(f'this run has no agent "{seat}". {suggest(seat, self._seats)}')
+        team = self._teams[name := self._seats[seat]]
+        if seat not in self._episode:
+            dispatch = self._repertoire.dispatch(name) if self._repertoire else None
+            self._episode[seat] = (Player(self._squad.agents[name], deterministic), dispatch)
+        (player, dispatch), tick = self._episode[seat], self._tick(team, observation, mask)
         player.deterministic = deterministic
-        return agent.team.actions.decode(player.act(board.tick))[0]
+        [action] = team.actions.decode(
+            dispatch.act(player.act(dispatch.show(tick))) if dispatch else player.act(tick)
+        )
+        return self._columns.labels[action] if self._columns else action
+
+    def _tick(self, team: Team, observation: Any, mask: Any) -> Tick:
+        if mask is not None and not team.actions.options:
+            raise InputError(f"a mask needs discrete actions, and these are {team.actions.space}.")
+        if self._columns and not hasattr(observation, "items"):
+            raise InputError(f"give a row as a dictionary with {', '.join(self._columns.features):.200}.")
+        board = Board(team, 1)
+        try:
+            Seat(board, 0).see(
+                self._columns.encode(observation) if self._columns else observation, {"action_mask": mask}
+            )
+            check_finite(board.tick.seen)
+        except ValueError as misfit:
+            raise InputError(f"{misfit}.") from None
+        return board.tick

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,13 +12,13 @@ from torch import Tensor, nn
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array
 from sapwood.classic.envs.ticks import Move, Team, Tick
-from sapwood.classic.networks.distributions import gumbel_like, legal
+from sapwood.classic.experience import Batch, Experience
+from sapwood.classic.networks.distributions import at_random, strayed
 from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.weights import Adam
-from sapwood.classic.replay import Replay
 from sapwood.classic.scaling import ObservationScale, RewardScale
 from sapwood.manifest.classic import Network
-from sapwood.manifest.classic_algorithms import ClassicAlgorithm, Sequential
+from sapwood.manifest.classic_algorithms import Buffered, ClassicAlgorithm, Sequential
 
 A = TypeVar("A", bound=ClassicAlgorithm, covariant=True)
 
@@ -47,10 +48,12 @@ class Tuned:
 
 
 class Agent(nn.Module, Generic[A]):
-    """Arrays have a row for each lane, member by member. Tensors are [members, lanes or batch, ...]."""
+    """Arrays have a row for each lane, member by member. Tensors are [members, lanes or batch, ...].
+
+    An off-policy algorithm only has to `decide` and `learn`. An on-policy one also explores and observes.
+    """
 
     memory_size = 0
-    replay: Replay | None = None
 
     def __init__(self, spec: Spec[A]) -> None:
         super().__init__()
@@ -69,20 +72,37 @@ class Agent(nn.Module, Generic[A]):
         """The policy's actions, [members, lanes, width], and its memory after them."""
         raise NotImplementedError
 
+    def learn(self, batch: Batch) -> None:
+        raise NotImplementedError
+
+    @cached_property
+    def experience(self) -> Experience:
+        return Experience(self, self.team.blank(0), self.team.actions.width)
+
+    @property
+    def has_replay(self) -> bool:
+        return isinstance(self.settings, Buffered)
+
     def explore(self, tick: Tick) -> Array:
         """The actions to play in training, [lanes, width]. It is called without gradients."""
-        raise NotImplementedError
+        seen = self.inputs(tick.seen)
+        return as_rows(self.venture(seen) if self.experience.is_warm else at_random(self.team.actions, seen))
+
+    def venture(self, seen: Inputs) -> Tensor:
+        """The actions to play once learning has begun."""
+        return self.decide(seen, seen["vector"][..., :0], deterministic=False)[0]
 
     def observe(self, moves: Mapping[str, Move]) -> None:
         """Takes in every team's step, and learns if that is due."""
-        raise NotImplementedError
+        for batch in self.experience.after(moves[self.spec.name]):
+            self.learn(batch)
 
     def restart(self) -> None:
         """The episodes under way have been given up."""
         if self.reward_scale:
             self.reward_scale.returns = 0.0
-        if self.replay:
-            self.replay.open.clear()
+        if self.has_replay:
+            self.experience.replay.open.clear()
 
     def watch(self, move: Move) -> None:
         """Adds a step to the running statistics."""
@@ -99,15 +119,6 @@ class Agent(nn.Module, Generic[A]):
         if self.scale:
             seen = {**seen, "vector": self.scale(seen["vector"])}
         return {key: self.tensor(rows) for key, rows in seen.items()}
-
-    def at_random(self, seen: Inputs) -> Tensor:
-        """Legal actions, all equally likely."""
-        actions = self.team.actions
-        parts = [torch.rand(*seen["vector"].shape[:2], actions.continuous, device=self.spec.device) * 2 - 1]
-        if actions.sizes:
-            scores = legal(gumbel_like(seen["mask"].float()), seen["mask"])
-            parts[:0] = [it.argmax(-1, keepdim=True).float() for it in scores.split(actions.sizes, -1)]
-        return torch.cat(parts, -1)
 
     def descend(self, optimizer: Adam, losses: Tensor, lr: Tensor | None = None, name: str = "") -> None:
         """One update on losses of [members]. `name` tells a second optimizer's metrics apart."""
@@ -135,8 +146,8 @@ def as_rows(actions: Tensor) -> Array:
 class Player:
     """Plays an agent's policy on some lanes, and keeps their memory."""
 
-    def __init__(self, agent: Agent[Any], deterministic: bool) -> None:
-        self._agent, self.deterministic = agent, deterministic
+    def __init__(self, agent: Agent[Any], deterministic: bool, random_share: float = 0.0) -> None:
+        self._agent, self.deterministic, self._random_share = agent, deterministic, random_share
         self.memory = torch.zeros(agent.members, 1, agent.memory_size, device=agent.spec.device)
 
     def recall(self, tick: Tick) -> Tensor:
@@ -148,7 +159,10 @@ class Player:
     @torch.no_grad()
     def act(self, tick: Tick) -> Array:
         agent, before = self._agent, self.recall(tick)
-        actions, after = agent.decide(agent.inputs(tick.seen), before, self.deterministic)
+        seen = agent.inputs(tick.seen)
+        actions, after = agent.decide(seen, before, self.deterministic)
+        if self._random_share:
+            actions = strayed(actions, agent.team.actions, seen, self._random_share)
         if agent.memory_size:
             self.memory = torch.where(agent.tensor(tick.acting)[..., None], after, before)
         return as_rows(actions)

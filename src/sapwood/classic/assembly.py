@@ -1,21 +1,58 @@
 """From a manifest to the environments, agents and course of a run."""
 
+import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from sapwood.classic.checks import check_fit
-from sapwood.classic.envs.ticks import Arena, Team
-from sapwood.classic.envs.workers import open_arena
+from sapwood.classic.curriculum import Curriculum
+from sapwood.classic.envs.ticks import Team
+from sapwood.classic.evaluation import Examination
+from sapwood.classic.offline.dataset import read_dataset
+from sapwood.classic.offline.study import Study
 from sapwood.classic.play import Course, Play
+from sapwood.classic.self_play import Pool, SelfPlay
 from sapwood.classic.squad import Squad, has_images
-from sapwood.manifest.classic import ClassicManifest
+from sapwood.classic.world import World
+from sapwood.contracts.seeds import derive_seed
+from sapwood.manifest.classic import ClassicManifest, Lesson
+
+log = logging.getLogger(__name__)
 
 
-def evaluation_arena(manifest: ClassicManifest) -> Arena:
-    return open_arena(manifest.env, min(manifest.eval.episodes, manifest.env.count or 1))
+@dataclass(frozen=True)
+class School:
+    world: World
+    squad: Squad
+    course: Course
+    examination: Examination | None
+    """None where there is data but no environment."""
+
+
+@contextmanager
+def open_school(
+    manifest: ClassicManifest, checkpoint: Path | None, done: int, skills: Mapping[str, Path]
+) -> Iterator[School]:
+    seed, world = derive_seed(manifest.seed, done), World(manifest, checkpoint, skills)
+    with ExitStack() as stack:
+        arena = stack.enter_context(closing(world.for_evaluation())) if world.has_env else None
+        teams, dataset = arena.teams if arena else None, None
+        if manifest.data and not manifest.table:
+            dataset = read_dataset(manifest.data.sources, teams)
+            teams = dataset.teams
+            log.info("The data has %s.", dataset.summary())
+        assert teams
+        squad = stack.enter_context(open_squad(manifest, teams, seed, checkpoint, resume=True))
+        course: Course
+        if dataset:
+            course = Study(squad, dataset, is_new=not checkpoint)
+        else:
+            course = stack.enter_context(closing(_online(manifest, world, squad, seed, checkpoint, done)))
+        yield School(world, squad, course, Examination(manifest, arena, world.episodes) if arena else None)
 
 
 @contextmanager
@@ -37,10 +74,20 @@ def open_squad(
         yield squad
 
 
-def open_course(manifest: ClassicManifest, squad: Squad, seed: int, checkpoint: Path | None) -> Course:
-    arena = open_arena(manifest.env, manifest.env.count or 1)
-    try:
-        return Play(squad, arena, seed)
-    except BaseException:
-        arena.close()
-        raise
+def _online(
+    manifest: ClassicManifest, world: World, squad: Squad, seed: int, checkpoint: Path | None, done: int
+) -> Course:
+    pool = Pool(manifest, squad, checkpoint) if manifest.self_play else None
+
+    def open_play(lesson: Lesson | None) -> Play:
+        arena = world.for_training(lesson, pool.draw if pool else None)
+        try:
+            return Play(squad, arena, seed)
+        except BaseException:
+            arena.close()
+            raise
+
+    course: Course = (
+        Curriculum(manifest.curriculum, open_play, checkpoint) if manifest.curriculum else open_play(None)
+    )
+    return SelfPlay(course, pool, done) if pool else course

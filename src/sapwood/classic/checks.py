@@ -3,18 +3,27 @@
 import math
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from gymnasium import spaces
 
 from sapwood.classic.envs.actions import Actions
-from sapwood.classic.envs.ticks import Team
+from sapwood.classic.envs.tables import Table
+from sapwood.classic.envs.ticks import Team, described
 from sapwood.classic.envs.workers import open_arena
-from sapwood.contracts.errors import InputError, RunError
-from sapwood.manifest.classic import ClassicManifest
-from sapwood.manifest.classic_algorithms import CLASSIC, ClassicAlgorithm
+from sapwood.classic.offline.dataset import read_dataset
+from sapwood.classic.trained import find_trained
+from sapwood.contracts.errors import InputError, Problem, RunError
+from sapwood.manifest.classic import ClassicManifest, Env
+from sapwood.manifest.classic_algorithms import CLASSIC, ClassicAlgorithm, Maddpg
 from sapwood.manifest.functions import find_function
+from sapwood.manifest.loading import load_classic
+from sapwood.runs.checkpoints import MARKER
+from sapwood.runs.results import is_run
 
-MOST_COMBINATIONS = 65_536
 _NEEDS = {
-    "discrete": f"discrete actions, with at most {MOST_COMBINATIONS:,} combinations",
+    "discrete": "discrete actions, with at most {:,} combinations",
     "continuous": "Box actions with finite bounds",
     "bounded": "finite bounds on Box actions",
     "either": "actions that are all discrete, or all Box with finite bounds",
@@ -22,14 +31,66 @@ _NEEDS = {
 
 
 def validate(manifest: ClassicManifest) -> None:
-    with closing(open_arena(manifest.env, 1)) as arena:
-        check_fit(manifest.algorithm, arena.teams)
-        try:
-            arena.reset([0])
-        except RunError as error:
-            raise InputError(str(error), "env") from None
+    env, teams = manifest.env, None
+    if manifest.table:
+        env = env.model_copy(update={"name": Table(manifest.table).maker(held_out=False)})
+    if env.name:
+        check_alike(manifest, teams := _tried(env))
+    if manifest.data and not manifest.table:
+        teams = read_dataset(manifest.data.sources, teams).teams
+    assert teams
+    if manifest.skills:
+        untrained = untrained_skills(manifest)
+        for name, source in manifest.skills.policies.items():
+            validate(untrained[name]) if name in untrained else find_trained(
+                source, f"skills.policies.{name}"
+            )
+        teams = selectors(teams, len(manifest.skills.policies))
+    if manifest.self_play:
+        check_self_play(manifest, teams)
+        if manifest.self_play.eval_against:
+            find_trained(manifest.self_play.eval_against, "self_play.eval_against")
+    check_fit(manifest.algorithm, teams)
     if manifest.network.encoder:
         find_function(manifest.network.encoder, "network.encoder")
+
+
+def untrained_skills(manifest: ClassicManifest) -> dict[str, ClassicManifest]:
+    """Those that are given as manifests."""
+    found = {}
+    for name, source in manifest.skills.policies.items() if manifest.skills else ():
+        if not (is_run(source) or is_run(Path(source).parent) or Path(source, MARKER).exists()):
+            try:
+                own = load_classic(source)
+            except InputError as error:
+                raise _within(f"skills.policies.{name}", error) from None
+            if own is None or own.skills:
+                problem = "a skill is a classic policy that has no skills of its own."
+                raise InputError(problem, f"skills.policies.{name}")
+            found[name] = own
+    return found
+
+
+def selectors(teams: Mapping[str, Team], skills: int) -> dict[str, Team]:
+    return {name: replace(team, actions=Actions(spaces.Discrete(skills))) for name, team in teams.items()}
+
+
+def check_alike(manifest: ClassicManifest, teams: Mapping[str, Team]) -> None:
+    for number, lesson in enumerate(manifest.curriculum):
+        try:
+            own = _tried(lesson.laid_over(manifest.env))
+        except InputError as error:
+            raise _within(f"curriculum.{number}", error) from None
+        if described(own) != described(teams):
+            raise InputError("a lesson must have the agents and spaces that env has.", f"curriculum.{number}")
+
+
+def check_self_play(manifest: ClassicManifest, teams: Mapping[str, Team]) -> None:
+    if len(teams) > 1 or len(next(iter(teams.values())).seats) < 2:
+        needed = "a PettingZoo game whose players share one policy, as player_0 and player_1 do"
+        raise InputError(f"it needs {needed}. This one has {', '.join(teams)}.", "self_play")
+    if isinstance(manifest.algorithm, Maddpg):
+        raise InputError(f"it hides the other seats, which {manifest.algorithm.name} must see.", "self_play")
 
 
 def check_fit(algorithm: ClassicAlgorithm, teams: Mapping[str, Team]) -> None:
@@ -42,14 +103,26 @@ def check_fit(algorithm: ClassicAlgorithm, teams: Mapping[str, Team]) -> None:
                 if issubclass(kind, ClassicAlgorithm)
                 and all(_fits(kind, it.actions) for it in teams.values())
             ]
-            found = (
-                f"{algorithm.name} needs {_NEEDS[algorithm.actions]}, and {whose} are {team.actions.space}."
-            )
+            needs = _NEEDS[algorithm.actions].format(algorithm.most_combinations)
+            found = f"{algorithm.name} needs {needs}, and {whose} are {team.actions.space}."
             raise InputError(f"{found} These fit: {', '.join(others)}.", "algorithm.name")
 
 
 def _fits(kind: type[ClassicAlgorithm], actions: Actions) -> bool:
-    discrete = not actions.continuous and math.prod(actions.sizes) <= MOST_COMBINATIONS
+    discrete = not actions.continuous and math.prod(actions.sizes) <= kind.most_combinations
     continuous = not actions.sizes and actions.is_bounded
     fits = {"discrete": discrete, "continuous": continuous, "either": discrete or continuous}
     return (fits | {"bounded": actions.is_bounded, "any": True})[kind.actions]
+
+
+def _tried(env: Env) -> Mapping[str, Team]:
+    with closing(open_arena(env, 1)) as arena:
+        try:
+            arena.reset([0])
+        except RunError as error:
+            raise InputError(str(error), "env") from None
+        return arena.teams
+
+
+def _within(key: str, error: InputError) -> InputError:
+    return InputError.of(Problem(f"{key}.{it.path}".rstrip("."), it.message) for it in error.problems)

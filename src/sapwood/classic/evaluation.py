@@ -1,67 +1,86 @@
 """Measuring a policy. Each episode has a seed of its own, which is the same in every evaluation."""
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from statistics import fmean
+from typing import Protocol
 
 import numpy as np
 import torch
 
+from sapwood.classic.envs.spaces import Array
 from sapwood.classic.envs.ticks import Arena, Move
 from sapwood.classic.play import env_seed
 from sapwood.classic.scores import Score, Scores
 from sapwood.classic.squad import Squad
 from sapwood.contracts.seeds import derive_seed
-from sapwood.manifest.classic import ClassicEval
-from sapwood.runs.intervals import student
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.runs.intervals import student, wilson
 from sapwood.runs.results import Evaluation
 
 log = logging.getLogger(__name__)
-Watcher = Callable[[Mapping[str, Move]], None]
 
 
-def play_episodes(
-    squad: Squad, arena: Arena, settings: ClassicEval, seed: int, watcher: Watcher | None = None
-) -> list[list[Score]]:
-    """Each member's scores. Every episode is played out, so that short ones are not favoured."""
-    width, cut_off = arena.count // squad.members, 0
-    found: list[list[Score]] = [[] for _ in range(squad.members)]
-    with torch.random.fork_rng():
-        torch.manual_seed(derive_seed(seed, "eval"))
-        for first in range(0, settings.episodes, width):
-            seeds = [env_seed(seed, "eval", first + copy) for copy in range(width)]
-            frame = arena.reset(seeds * squad.members, once=True)
-            players, scores = squad.players(settings.deterministic), Scores(frame)
-            waited_for = np.tile(np.arange(width) + first < settings.episodes, squad.members)
-            for _ in range(settings.max_steps):
-                before = frame.ticks
-                actions = {name: player.act(before[name]) for name, player in players.items()}
-                frame = arena.step(actions)
-                scores.add(frame)
+class Watcher(Protocol):
+    def watch(self, moves: Mapping[str, Move], counting: Array) -> None:
+        """`counting` says for each copy whether this step is of one of the evaluation's episodes."""
+
+    def end_round(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Examination:
+    manifest: ClassicManifest
+    arena: Arena
+    episodes: int
+
+    def evaluate(self, squad: Squad, watcher: Watcher | None = None) -> Evaluation:
+        return self.summarise(self.play(squad, self.manifest.seed, watcher)[0])
+
+    def play(self, squad: Squad, seed: int, watcher: Watcher | None = None) -> list[list[Score]]:
+        """Each member's scores. Every episode is played out, so that short ones are not favoured."""
+        settings, width, cut_off = self.manifest.eval, self.arena.count // squad.members, 0
+        found: list[list[Score]] = [[] for _ in range(squad.members)]
+        with torch.random.fork_rng():
+            torch.manual_seed(derive_seed(seed, "eval"))
+            for first in range(0, self.episodes, width):
+                numbers = np.tile(first + np.arange(width), squad.members)
+                frame = self.arena.reset((env_seed(seed, "eval") + numbers).tolist(), once=True)
+                players, scores = squad.players(settings.deterministic, settings.random_share), Scores(frame)
+                counting = numbers < self.episodes
+                for _ in range(settings.max_steps):
+                    before = frame.ticks
+                    actions = {name: player.act(before[name]) for name, player in players.items()}
+                    scores.add(frame := self.arena.step(actions))
+                    if watcher:
+                        watcher.watch(
+                            {it: Move(before[it], actions[it], frame.ticks[it]) for it in actions}, counting
+                        )
+                    if not (counting := counting & ~frame.over).any():
+                        break
                 if watcher:
-                    watcher({name: Move(before[name], it, frame.ticks[name]) for name, it in actions.items()})
-                if not (waited_for := waited_for & ~frame.over).any():
-                    break
-            for copy in np.flatnonzero(waited_for).tolist():
-                scores.finish(copy)
-                cut_off += 1
-            for score in sorted(scores.finished, key=lambda score: score.copy):
-                member, copy = divmod(score.copy, width)
-                found[member] += [replace(score, copy=first + copy)] * (first + copy < settings.episodes)
-    if cut_off:
-        log.warning(
-            "%d episodes were cut off by eval.max_steps, after %d steps.", cut_off, settings.max_steps
+                    watcher.end_round()
+                for copy in np.flatnonzero(counting).tolist():
+                    scores.finish(copy)
+                    cut_off += 1
+                for score in sorted(scores.finished, key=lambda score: score.copy):
+                    if numbers[score.copy] < self.episodes:
+                        found[score.copy // width].append(score)
+        if cut_off:
+            log.warning(
+                "%d episodes were cut off by eval.max_steps, at %d steps.", cut_off, settings.max_steps
+            )
+        return found
+
+    def summarise(self, scores: list[Score]) -> Evaluation:
+        rewards, teams = [it.reward for it in scores], sorted({name for it in scores for name in it.teams})
+        roles = {name: fmean(it.teams[name] for it in scores if name in it.teams) for name in teams}
+        outcomes = {"won": 1, "drawn": 0, "lost": -1} if self.manifest.self_play else {}
+        return Evaluation(
+            reward=fmean(rewards),
+            interval=wilson(rewards) if {*rewards} <= {0, 1} else student(rewards),
+            episodes=len(scores),
+            parts={name: float(np.mean(np.sign(rewards) == sign)) for name, sign in outcomes.items()},
+            roles={**roles} if len(roles) > 1 else {},
         )
-    return found
-
-
-def summarise(scores: list[Score]) -> Evaluation:
-    rewards, teams = [it.reward for it in scores], sorted({name for it in scores for name in it.teams})
-    roles = {name: fmean(it.teams[name] for it in scores if name in it.teams) for name in teams}
-    return Evaluation(
-        reward=fmean(rewards),
-        interval=student(rewards),
-        episodes=len(scores),
-        roles=roles if roles.keys() - teams[:1] else {},
-    )

@@ -2,22 +2,34 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.classic.agent import Agent
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array
 from sapwood.classic.envs.ticks import Move
 from sapwood.classic.networks.encoders import Inputs
-from sapwood.classic.replay import Replay
+from sapwood.classic.replay import Priorities, Replay
 from sapwood.contracts.errors import InputError
-from sapwood.manifest.classic_algorithms import Replayed
+
+if TYPE_CHECKING:
+    from sapwood.classic.agent import Agent
 
 _ROWS_A_LANE = 4
 _LEAST_ERROR = 1e-6
+
+
+@dataclass(slots=True)
+class Ranking:
+    """Where a batch's rows were drawn by priority."""
+
+    priorities: Priorities
+    rows: Array
+    alpha: float
+    weights: Tensor
 
 
 @dataclass(slots=True)
@@ -29,28 +41,56 @@ class Batch:
     reward: Tensor
     discount: Tensor
     ahead: Inputs
-    rows: Array
+    ranking: Ranking | None = None
+
+    def mean(self, losses: Tensor, errors: Tensor) -> Tensor:
+        """Of losses [members, batch], corrected for their priorities. The errors become the new ones."""
+        if not (ranking := self.ranking):
+            return losses.mean(1)
+        sizes = errors.detach().abs().flatten().nan_to_num().cpu().numpy().astype(np.float64)
+        ranking.priorities.set(ranking.rows, (sizes + _LEAST_ERROR) ** ranking.alpha)
+        return (losses * ranking.weights).mean(1) / ranking.weights.amax(1)
+
+
+class Batches:
+    def __init__(self, agent: "Agent[Any]", replay: Replay) -> None:
+        self._agent, self.replay = agent, replay
+        self._chance = np.random.default_rng(int(torch.randint(2**62, ())))
+
+    def draw(self) -> Batch:
+        agent, settings, replay = self._agent, self._agent.settings, self.replay
+        gamma = np.array([it.gamma for it in agent.spec.members], np.float32).repeat(settings.batch_size)
+        rows = replay.draw(len(gamma), self._chance)
+        reward, discount, ahead = replay.returns(rows, settings.n_step, gamma)
+        for scale in filter(None, (agent.scale, agent.reward_scale)):
+            scale.commit()
+        reward = agent.reward_scale(reward) if agent.reward_scale else reward
+        actions, reward_, discount_ = map(agent.tensor, (replay.actions.take(rows, 0), reward, discount))
+        seen, then = agent.inputs(replay.seen_at(rows)), agent.inputs(replay.seen_at(ahead))
+        batch = Batch(seen, actions, reward_, discount_, then)
+        if priorities := replay.priorities:
+            beta = settings.priority_beta + (1 - settings.priority_beta) * agent.progress
+            weights = agent.tensor(priorities.values[rows].astype(np.float32)) ** -beta
+            batch.ranking = Ranking(priorities, rows, settings.priority_alpha, weights)
+        return batch
 
 
 class Experience:
-    def __init__(self, agent: Agent[Replayed], blank: Seen | None = None, width: int | None = None) -> None:
-        """`blank` and `width` are the shapes of a row's observation and action, if not the team's."""
+    def __init__(self, agent: "Agent[Any]", blank: Seen, width: int) -> None:
+        """`blank` and `width` are the shapes of a row's observation and action."""
         self._agent, self._settings = agent, agent.settings
-        blank, width = blank or agent.team.blank(0), width or agent.team.actions.width
         try:
-            self.replay = Replay(self._settings.buffer_size, blank, width, self._settings.prioritized)
+            prioritized = getattr(self._settings, "prioritized", False)
+            self.replay = Replay(self._settings.buffer_size, blank, width, prioritized)
         except MemoryError as error:
-            raise InputError(
-                f"there is not enough memory for it. {error}.", "algorithm.buffer_size"
-            ) from None
-        agent.replay = self.replay
-        self._gamma = np.float32([it.gamma for it in agent.spec.members]).repeat(self._settings.batch_size)
-        self._chance = np.random.default_rng(int(torch.randint(2**62, ())))
+            problem = f"there is not enough memory for it. {error}."
+            raise InputError(problem, "algorithm.buffer_size") from None
+        self.batches = Batches(agent, self.replay)
         self._owed = 0.0
 
     @property
     def is_warm(self) -> bool:
-        return self.replay.transitions >= max(self._settings.learning_starts, 1)
+        return bool(self.replay.transitions >= max(self._settings.learning_starts, 1))
 
     def after(self, move: Move) -> Iterator[Batch]:
         replay, before = self.replay, self.replay.transitions
@@ -62,25 +102,4 @@ class Experience:
             self._owed += (replay.transitions - before) * self._settings.updates_per_step
             due, self._owed = divmod(self._owed, self._agent.members)
             for _ in range(int(due)):
-                yield self.sample()
-
-    def sample(self) -> Batch:
-        agent, replay = self._agent, self.replay
-        rows = replay.draw(len(self._gamma), self._chance)
-        reward, discount, ahead = replay.returns(rows, self._settings.n_step, self._gamma)
-        for scale in filter(None, (agent.scale, agent.reward_scale)):
-            scale.commit()
-        reward = agent.reward_scale(reward) if agent.reward_scale else reward
-        actions, reward_, discount_ = map(agent.tensor, (replay.actions.take(rows, 0), reward, discount))
-        seen, then = agent.inputs(replay.seen_at(rows)), agent.inputs(replay.seen_at(ahead))
-        return Batch(seen, actions, reward_, discount_, then, rows)
-
-    def mean(self, batch: Batch, losses: Tensor, errors: Tensor) -> Tensor:
-        """Of losses [members, batch], corrected for their priorities. The errors become the new ones."""
-        if not (priorities := self.replay.priorities):
-            return losses.mean(1)
-        beta = self._settings.priority_beta + (1 - self._settings.priority_beta) * self._agent.progress
-        weights = self._agent.tensor(priorities.values[batch.rows].astype(np.float32)) ** -beta
-        sizes = errors.detach().abs().flatten().nan_to_num().cpu().numpy().astype(np.float64)
-        priorities.set(batch.rows, (sizes + _LEAST_ERROR) ** self._settings.priority_alpha)
-        return (losses * weights).mean(1) / weights.amax(1)
+                yield self.batches.draw()

@@ -91,7 +91,11 @@ class Replay:
             self.priorities.recount()
 
     def _columns(self) -> dict[str, Array]:
-        columns = {"actions": self.actions, "rewards": self.rewards, "following": self.following}
+        columns: dict[str, Array] = {
+            "actions": self.actions,
+            "rewards": self.rewards,
+            "following": self.following,
+        }
         columns |= {"priorities": self.priorities.values} if self.priorities else {}
         return columns | {f"seen/{key}": it for key, it in self.seen.items()}
 

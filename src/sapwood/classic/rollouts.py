@@ -35,7 +35,7 @@ def minibatches(counts: Array, members: int, length: int, size: int) -> Iterator
 
     Sequences in which nothing counts come last, and are left out as far as all members have them.
     """
-    places = np.arange(counts.size).reshape(len(counts) // length, length, members, -1)
+    places: Array = np.arange(counts.size).reshape(len(counts) // length, length, members, -1)
     places = places.transpose(2, 1, 0, 3).reshape(members, length, -1)
     matters = counts.ravel()[places].any(1)
     order = (torch.rand(matters.shape).numpy() - matters).argsort(1)[:, : matters.sum(1).max()]

@@ -1,6 +1,6 @@
 """The agents of all teams, and their files in a checkpoint."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,19 @@ import safetensors.torch
 import torch
 
 from sapwood.classic.agent import Agent, Player, Spec
+from sapwood.classic.algorithms.bandits import Bandit
+from sapwood.classic.algorithms.cql import cql
 from sapwood.classic.algorithms.dqn import Dqn
+from sapwood.classic.algorithms.maddpg import Maddpg
 from sapwood.classic.algorithms.ppo import Ppo
+from sapwood.classic.algorithms.rainbow import Rainbow
+from sapwood.classic.algorithms.sac import Sac
 from sapwood.classic.algorithms.td3 import Td3
 from sapwood.classic.envs.actions import Actions
 from sapwood.classic.envs.observations import Observations
-from sapwood.classic.envs.spaces import from_json, to_json
-from sapwood.classic.envs.ticks import Team
+from sapwood.classic.envs.spaces import from_json
+from sapwood.classic.envs.ticks import Team, described
+from sapwood.classic.replay import Replay
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.classic_algorithms import ClassicAlgorithm
@@ -28,6 +34,13 @@ _KINDS: Mapping[str, Callable[[Spec[Any]], Agent[Any]]] = {
     "dqn": Dqn,
     "ddpg": Td3,
     "td3": Td3,
+    "rainbow": Rainbow,
+    "sac": Sac,
+    "cql": cql,
+    "maddpg": Maddpg,
+    "matd3": Maddpg,
+    "neural_ucb": Bandit,
+    "neural_ts": Bandit,
 }
 
 
@@ -36,7 +49,8 @@ class Squad:
         self, manifest: ClassicManifest, teams: Mapping[str, Team], members: Sequence[ClassicAlgorithm] = ()
     ) -> None:
         """`members` are the settings of each member of a population. Without, it is a population of one."""
-        self.teams, members = teams, members or [manifest.algorithm]
+        self.teams = teams
+        self.settings = members = members or [manifest.algorithm]
         self.members, self.device = len(members), _device(manifest.train.device, has_images(teams))
         self.agents: dict[str, Agent[Any]] = {}
         with self.device:
@@ -44,23 +58,23 @@ class Squad:
                 spec = Spec(name, teams, members, manifest.network, self.device, self.agents)
                 self.agents[name] = _KINDS[manifest.algorithm.name](spec)
 
-    def players(self, deterministic: bool) -> dict[str, Player]:
-        return {name: Player(agent, deterministic) for name, agent in self.agents.items()}
+    def players(self, deterministic: bool, random_share: float = 0.0) -> dict[str, Player]:
+        return {name: Player(agent, deterministic, random_share) for name, agent in self.agents.items()}
 
     def state(self) -> dict[str, torch.Tensor]:
         """Weights, targets, optimizers and running statistics, in place."""
         teams = enumerate(self.agents.values())
         return {f"{n}/{key}": it for n, agent in teams for key, it in agent.state_dict().items()}
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, *, replay: bool) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         write_record(folder / TEAMS, {"teams": described(self.teams)})
         copies = {
             key: it.cpu().clone(memory_format=torch.contiguous_format) for key, it in self.state().items()
         }
         safetensors.torch.save_file(copies, folder / AGENTS)
-        for number, agent in enumerate(self.agents.values()):
-            if agent.replay:
-                safetensors.numpy.save_file(agent.replay.state(), folder / f"replay-{number}.safetensors")
+        for file, buffer in self._buffers(folder) if replay else ():
+            safetensors.numpy.save_file(buffer.state(), file)
 
     def load(self, folder: Path, *, replay: bool) -> None:
         if described(read_teams(folder)) != described(self.teams):
@@ -68,31 +82,32 @@ class Squad:
         saved, own = safetensors.torch.load_file(folder / AGENTS), self.state()
         if {key: it.shape for key, it in saved.items()} != {key: it.shape for key, it in own.items()}:
             raise InputError(f"{folder} was trained with other networks. Restore their settings.", "network")
-        for key, it in own.items():
-            it.copy_(saved[key])
+        self.take(saved)
+        for file, buffer in self._buffers(folder) if replay else ():
+            buffer.restore(safetensors.numpy.load_file(file))
+
+    def take(self, state: Mapping[str, torch.Tensor]) -> None:
+        for key, it in self.state().items():
+            it.copy_(state[key])
+
+    def _buffers(self, folder: Path) -> Iterator[tuple[Path, Replay]]:
         for number, agent in enumerate(self.agents.values()):
-            if replay and agent.replay:
-                agent.replay.restore(safetensors.numpy.load_file(folder / f"replay-{number}.safetensors"))
+            if agent.has_replay:
+                yield folder / f"replay-{number}.safetensors", agent.experience.replay
+
+
+def load_squad(manifest: ClassicManifest, checkpoint: Path) -> Squad:
+    """To act with. It needs no environment."""
+    with torch.random.fork_rng():
+        squad = Squad(manifest, read_teams(checkpoint))
+    squad.load(checkpoint, replay=False)
+    return squad
 
 
 def read_teams(folder: Path) -> dict[str, Team]:
     return {
         name: Team(tuple(it["agents"]), Observations(from_json(it["sees"])), Actions(from_json(it["does"])))
         for name, it in read_record(folder / TEAMS)["teams"].items()
-    }
-
-
-def described(teams: Mapping[str, Team]) -> dict[str, Any]:
-    def stable(space: Any) -> dict[str, Any]:
-        return to_json(from_json(to_json(space)))
-
-    return {
-        name: {
-            "agents": [*map(str, it.seats)],
-            "sees": stable(it.observations.space),
-            "does": stable(it.actions.space),
-        }
-        for name, it in teams.items()
     }
 
 

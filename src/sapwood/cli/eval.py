@@ -1,16 +1,28 @@
 """`sapwood eval`."""
 
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 from sapwood.cli.arguments import AsJson, Assignments, Manifest, Quiet, source_and_overrides
 from sapwood.cli.reporting import handling_errors, report
 
 
 def evaluate(
-    manifest: Manifest = ".", assignments: Assignments = None, quiet: Quiet = False, as_json: AsJson = False
+    manifest: Manifest = ".",
+    assignments: Assignments = None,
+    video: Annotated[Path | None, typer.Option(help="Classic: film three episodes, as .mp4 or .gif.")] = None,
+    record: Annotated[Path | None, typer.Option(help="Classic: write every step to an HDF5 file.")] = None,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Play the held-out tasks with a manifest's model, or with a run's latest checkpoint."""
+    """Play the held-out tasks or the environment with a manifest's model, or a run's latest checkpoint."""
     from sapwood.api.jobs import evaluate_with
 
     with handling_errors(as_json):
-        evaluation = evaluate_with(*source_and_overrides(manifest, assignments), quiet=quiet)
+        evaluation = evaluate_with(
+            *source_and_overrides(manifest, assignments), quiet=quiet, video=video, record=record
+        )
     parts = [f"  {name} {value:.3f}" for name, value in evaluation.parts.items()]
     report(as_json, evaluation.model_dump(), "\n".join([evaluation.summary(), *parts]))

@@ -47,11 +47,11 @@ class TaskSet:
         return [task_at(position, len(self), seed) for position in range(start, start + count)]
 
 
-def read_tasks(source: Any, key: str, fields: Fields | None = None) -> TaskSet:
-    """`source` is a value of `tasks.train` or `tasks.eval`, and `fields` that of `tasks.fields`."""
+def read_tasks(source: Any, key: str, fields: Fields | None = None, columns: Sequence[str] = ()) -> TaskSet:
+    """`source` is as `tasks.train`, and `fields` as `tasks.fields`. `columns` help to find a header."""
     fields = fields or {}
     unseen = {name: theirs for name, theirs in fields.items() if theirs}
-    opened, digest = open_source(source, key, unseen.values()), hashlib.sha256()
+    opened, digest = open_source(source, key, [*unseen.values(), *columns]), hashlib.sha256()
     encode = json.JSONEncoder(skipkeys=True, default=_stand_in).encode
     for index, row in enumerate(opened.first_pass):
         if not isinstance(row, dict):

@@ -54,7 +54,10 @@ def rollout_of(rows: Iterable[dict[str, Any]], top: int) -> Rollout:
         call = _CALL.validate_python(row["call"])
         call = replace(call, messages=(*messages[: row["kept_messages"]], *call.messages))
         prompt = (*ids[: row["kept_ids"]], *row["prompt"])
-        tokens = [Token(*drawn, top=tuple(map(tuple, tops))) for *drawn, tops in row["tokens"]]
+        tokens = [
+            Token(id_, logprob, version, top=tuple(map(tuple, tops)))
+            for id_, logprob, version, tops in row["tokens"]
+        ]
         if row["is_fair_draw"]:
             captures[call.role].record(Prompt((Piece("", prompt),)), tokens, row["grammar"], len(calls))
         calls.append(call)

@@ -1,11 +1,11 @@
 """Every setting of a classic run: small networks that learn in a Gymnasium or PettingZoo environment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from sapwood.manifest.classic_algorithms import CLASSIC, AnyClassicAlgorithm, ClassicPpo
+from sapwood.manifest.classic_algorithms import CLASSIC, AnyClassicAlgorithm, ClassicPpo, Cql, NeuralUcb
 from sapwood.manifest.section import Function, Section
 
 Width = Annotated[int, Field(ge=1, le=65_536)]
@@ -27,14 +27,14 @@ class Wrapper(Section):
 
 
 class Env(Section):
-    name: Function
+    name: Function | None = None
     """A Gymnasium or PettingZoo id, or `file.py:name` of a function that returns such an environment."""
     options: dict[str, Any] = {}
     """Keyword arguments for making it."""
     wrappers: list[Wrapper] = []
     """Put around it, innermost first."""
     count: int | None = Field(default=None, ge=1, le=65_536)
-    """Copies that are played side by side; null is 8 for `ppo` and `ippo`, and otherwise 1."""
+    """Copies that are played side by side; null is 8 for `ppo` and multi-agent methods, and otherwise 1."""
     workers: int = Field(default=0, ge=0, le=1024)
     """Subprocesses that share the copies; 0 steps them in this process."""
     share_policies: bool = True
@@ -43,14 +43,14 @@ class Env(Section):
     @field_validator("name")
     @classmethod
     def _check_name(cls, value: Any) -> Any:
-        return _checked_function(value)
+        return value if value is None else _checked_function(value)
 
 
 class Network(Section):
     name: Literal["mlp", "simba", "lstm"] = "mlp"
     """Plain layers; SimBa's normalised residual blocks; or, for `ppo` and `ippo`, layers and an LSTM."""
     hidden: list[Width] | None = Field(default=None, max_length=64)
-    """The width of each layer or block; null is [64, 64] for `ppo` and `ippo`, and otherwise [128, 128]."""
+    """The width of each layer or block; null is the algorithm's own choice."""
     activation: Literal["relu", "tanh", "elu", "gelu", "silu"] = "relu"
     """Between layers."""
     channels: list[Width] = Field(default=[32, 64, 64], min_length=1, max_length=16)
@@ -69,9 +69,61 @@ class Network(Section):
         return self
 
 
+class Data(Section):
+    name: str | list[str] = Field(min_length=1)
+    """For `cql`, an HDF5 file or a Minari data set, or a list of them. For a bandit, a labelled table."""
+    label: str = "label"
+    """The table's column of right answers."""
+    ignore: list[str] = []
+    """The table's columns that are no features, such as an id."""
+    held_out: float = Field(default=0.2, gt=0, lt=1)
+    """The share of the table's rows that only evaluation sees."""
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.name] if isinstance(self.name, str) else self.name
+
+
+class Lesson(Section):
+    options: dict[str, Any] = {}
+    """Laid over `env.options`."""
+    wrappers: list[Wrapper] = []
+    """Put around those of `env`, as for a shaped reward."""
+    promote_at: float
+    """The mean return at which the next lesson begins."""
+    episodes: int = Field(default=50, ge=1, le=1_000_000)
+    """How many of the latest episodes that mean is taken over."""
+
+    def laid_over(self, env: Env) -> Env:
+        changes = {"options": env.options | self.options, "wrappers": [*env.wrappers, *self.wrappers]}
+        return env.model_copy(update=changes)
+
+
+class SelfPlay(Section):
+    pool: int = Field(default=8, ge=1, le=1000)
+    """How many past selves are kept as opponents."""
+    every: int = Field(default=10_000, ge=1)
+    """Environment steps between additions to the pool."""
+    latest: float = Field(default=0.25, ge=0, le=1)
+    """The share of episodes that are played against the policy as it is."""
+    eval_against: str | None = None
+    """The run whose policy is the opponent in evaluation; null is one that plays at random."""
+
+
+class Skills(Section):
+    policies: dict[Annotated[str, Field(pattern=r"^\w[\w-]{0,63}$")], str] = Field(
+        min_length=2, max_length=256
+    )
+    """By name, each skill's run, or a manifest that is trained first."""
+    steps: int = Field(default=10, ge=1)
+    """How many actions a skill takes each time that it is chosen."""
+
+
 class ClassicTrain(Section):
-    env_steps: int = Field(default=100_000, ge=1, le=10**12)
-    """Steps of the environment, summed over its copies."""
+    env_steps: int | None = Field(default=None, ge=1, le=10**12)
+    """Steps of the environment, summed over its copies; null is 100,000."""
+    updates: int | None = Field(default=None, ge=1, le=10**12)
+    """For `cql`, the run's length, and the unit of the settings in steps; null is 20,000."""
     log_every: int | None = Field(default=None, ge=1)
     """Environment steps in one row of metrics; null is a fiftieth of the run."""
     checkpoint_every: int | None = Field(default=None, ge=1)
@@ -85,12 +137,14 @@ class ClassicTrain(Section):
 
 
 class ClassicEval(Section):
-    episodes: int = Field(default=20, ge=1, le=1_000_000)
-    """Episodes in one evaluation."""
+    episodes: int | None = Field(default=None, ge=1, le=1_000_000)
+    """Episodes in one evaluation; null is 20, or one for each held-out row of a table."""
     every: int | None = Field(default=None, ge=1)
     """Also evaluate every this many environment steps."""
     deterministic: bool = True
     """Take the policy's best action, and not one drawn from it."""
+    random_share: float = Field(default=0.0, ge=0, le=1)
+    """The chance that a random legal action takes the place of the policy's."""
     max_steps: int = Field(default=100_000, ge=1)
     """An episode of an evaluation is cut off after this many steps."""
 
@@ -104,8 +158,16 @@ class ClassicManifest(Section):
     """Fixes the first weights, the environments and every draw."""
     algorithm: AnyClassicAlgorithm = ClassicPpo()
     """What learns, and how."""
-    env: Env
+    env: Env = Env()
     """The environment."""
+    data: Data | None = None
+    """What `cql` learns from, or a bandit in place of an environment."""
+    curriculum: list[Lesson] = Field(default=[], max_length=1000)
+    """Easier forms of the environment, which are learnt in turn before it."""
+    self_play: SelfPlay | None = None
+    """Learn one seat of a game, against past selves in the others."""
+    skills: Skills | None = None
+    """Learn to choose among trained policies."""
     network: Network = Network()
     """The shape of the policy, and of its critics."""
     train: ClassicTrain = ClassicTrain()
@@ -116,11 +178,15 @@ class ClassicManifest(Section):
     @property
     def unit(self) -> str:
         """The key of `train` that gives the run's length."""
-        return "env_steps"
+        return "updates" if isinstance(self.algorithm, Cql) else "env_steps"
 
     @property
     def length(self) -> int:
         return int(getattr(self.train, self.unit))
+
+    @property
+    def table(self) -> Data | None:
+        return self.data if isinstance(self.algorithm, NeuralUcb) else None
 
     @field_validator("version", mode="before")
     @classmethod
@@ -137,17 +203,40 @@ class ClassicManifest(Section):
     @model_validator(mode="after")
     def _fill_from_the_algorithm(self) -> Self:
         algorithm = self.algorithm
-        if self.network.name == "lstm":
-            if not isinstance(algorithm, ClassicPpo):
-                raise ValueError(f"network.name: lstm is for ppo and ippo, not {algorithm.name}.")
-            if algorithm.rollout_steps % algorithm.sequence_length:
-                raise ValueError("algorithm.sequence_length must divide algorithm.rollout_steps.")
+        if problem := next(self._contradictions(), None):
+            raise ValueError(problem)
+        if getattr(self.train, self.unit) is None:
+            length = {self.unit: 20_000 if self.unit == "updates" else 100_000}
+            object.__setattr__(self, "train", self.train.model_copy(update=length))
         if self.env.count is None:
             object.__setattr__(self, "env", self.env.model_copy(update={"count": algorithm.usual_envs}))
         if self.network.hidden is None:
             hidden = list(algorithm.usual_hidden)
             object.__setattr__(self, "network", self.network.model_copy(update={"hidden": hidden}))
         return self
+
+    def _contradictions(self) -> Iterator[str]:
+        algorithm, name, is_offline = self.algorithm, self.algorithm.name, isinstance(self.algorithm, Cql)
+        if self.network.name == "lstm":
+            if not isinstance(algorithm, ClassicPpo):
+                yield f"network.name: lstm is for ppo and ippo, not {name}."
+            elif algorithm.rollout_steps % algorithm.sequence_length:
+                yield "algorithm.sequence_length must divide algorithm.rollout_steps."
+        if is_offline and not self.data:
+            yield "data: required. cql learns from an HDF5 file or a Minari data set."
+        if not (self.env.name or self.data):
+            yield f"env: required. {Env.meaning('name')}"
+        if self.data and not (is_offline or self.table):
+            yield f"data: this is for cql, neural_ucb and neural_ts. {name} learns from env alone."
+        if self.table and (self.env.name or self.env.options or len(self.table.sources) > 1):
+            yield "data: a bandit learns from one table, or else from env."
+        if self.data and is_offline and self.data != Data(name=self.data.name):
+            yield "data: label, ignore and held_out are for a bandit's table."
+        if getattr(self.train, other := "env_steps" if is_offline else "updates"):
+            yield f"train.{other}: a run of {name} is as long as train.{self.unit} says."
+        for key in ("curriculum", "self_play", "skills"):
+            if self.data and getattr(self, key):
+                yield f"{key}: this needs an environment to learn in, and {name} learns from data."
 
 
 def is_classic(layers: Sequence[Mapping[str, Any]]) -> bool:

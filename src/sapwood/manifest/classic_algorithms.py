@@ -1,8 +1,8 @@
 """The settings of each classic algorithm. To add one, add its class to `CLASSIC`."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, SerializeAsAny
+from pydantic import Field, SerializeAsAny, model_validator
 
 from sapwood.manifest.families import Chosen, Family
 
@@ -13,6 +13,8 @@ Actions = Literal["discrete", "continuous", "either", "bounded", "any"]
 class ClassicAlgorithm(Chosen):
     actions: ClassVar[Actions] = "any"
     """The action spaces that it can learn in."""
+    most_combinations: ClassVar[int] = 65_536
+    """Of discrete actions, where it values each."""
     usual_envs: ClassVar[int] = 1
     usual_hidden: ClassVar[tuple[int, ...]] = (128, 128)
     """These two stand in where the manifest leaves `env.count` and `network.hidden` null."""
@@ -68,8 +70,8 @@ class Ippo(ClassicPpo):
     name: Literal["ippo"] = "ippo"  # type: ignore[assignment]
 
 
-class Replayed(Sequential):
-    """Learns from a buffer of past transitions."""
+class Buffered(ClassicAlgorithm):
+    """Learns from a buffer of what it has played."""
 
     buffer_size: int = Field(default=200_000, ge=2, le=1_000_000_000)
     """The most transitions kept."""
@@ -77,10 +79,18 @@ class Replayed(Sequential):
     """Transitions played at random before the first update."""
     updates_per_step: float = Field(default=1.0, gt=0, le=1000)
     """Updates for each transition played."""
+
+
+class Bootstrapped(Sequential):
+    """Learns values from those that its target networks give to later states."""
+
     n_step: int = Field(default=1, ge=1, le=100)
     """Rewards in a target before it takes the network's own estimate."""
     tau: float = Field(default=0.005, gt=0, le=1)
     """How far the target networks move toward the trained ones in one update."""
+
+
+class Replayed(Buffered, Bootstrapped):
     prioritized: bool = False
     """Replay transitions more often the larger their last error was."""
     priority_alpha: Share = 0.5
@@ -107,6 +117,33 @@ class Dqn(Replayed):
     """The share of the run over which that chance falls."""
 
 
+class Rainbow(Replayed):
+    actions = "discrete"
+    usual_hidden = (128,)
+
+    name: Literal["rainbow"] = "rainbow"
+    schedule: Literal["constant", "linear"] = "linear"
+    normalize_rewards: bool = True
+    updates_per_step: float = Field(default=0.25, gt=0, le=1000)
+    n_step: int = Field(default=3, ge=1, le=100)
+    tau: float = Field(default=0.02, gt=0, le=1)
+    prioritized: bool = True
+    atoms: int = Field(default=51, ge=2, le=1001)
+    """The evenly spaced returns that a value is a distribution over."""
+    lowest_value: float = -10.0
+    """The first atom. The default suits normalised rewards."""
+    highest_value: float = 10.0
+    """The last atom."""
+    noise: float = Field(default=0.5, ge=0)
+    """The first deviation of the noisy layers' weights, times the root of their inputs."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.lowest_value >= self.highest_value:
+            raise ValueError("lowest_value must be below highest_value.")
+        return self
+
+
 class Ddpg(Replayed):
     actions = "continuous"
 
@@ -125,13 +162,73 @@ class Td3(Ddpg):
     """The bound on that noise."""
 
 
-CLASSIC = Family(
-    [
-        ClassicPpo,
-        Ippo,
-        Dqn,
-        Ddpg,
-        Td3,
-    ]
-)
+class Soft(ClassicAlgorithm):
+    temperature: float = Field(default=0.2, gt=0)
+    """With Box actions, the weight of the policy's entropy at the start."""
+    target_entropy: float | None = -1.0
+    """That weight is tuned toward this entropy for each number of an action; null keeps it fixed."""
+
+
+class Sac(Soft, Replayed):
+    actions = "continuous"
+
+    name: Literal["sac"] = "sac"
+
+
+class Cql(Soft, Bootstrapped):
+    actions = "either"
+    double: ClassVar[bool] = True
+    dueling: ClassVar[bool] = False
+
+    name: Literal["cql"] = "cql"
+    schedule: Literal["constant", "linear"] = "linear"
+    normalize_observations: bool = True
+    tau: float = Field(default=0.01, gt=0, le=1)
+    penalty: float = Field(default=1.0, ge=0)
+    """The weight of how far other actions' values exceed that of the data's action."""
+    penalty_samples: int = Field(default=3, ge=1, le=1000)
+    """With Box actions, how many are drawn for that from each of three sources."""
+
+
+class Maddpg(Ddpg):
+    actions = "bounded"  # type: ignore[assignment]
+    usual_envs = 8
+    usual_hidden = (64, 64)
+
+    name: Literal["maddpg"] = "maddpg"  # type: ignore[assignment]
+    gamma: Share = 0.95
+    batch_size: int = Field(default=256, ge=1, le=1_000_000)
+    updates_per_step: float = Field(default=0.125, gt=0, le=1000)
+    tau: float = Field(default=0.01, gt=0, le=1)
+
+
+class Matd3(Maddpg, Td3):
+    name: Literal["matd3"] = "matd3"  # type: ignore[assignment]
+
+
+class NeuralUcb(Buffered):
+    actions = "discrete"
+    most_combinations = 4096
+    usual_hidden = (64,)
+    gamma: ClassVar[float] = 0.0
+    n_step: ClassVar[int] = 1
+
+    name: Literal["neural_ucb"] = "neural_ucb"
+    lr: float = Field(default=3e-3, ge=0)
+    schedule: Literal["constant", "linear"] = "linear"
+    batch_size: int = Field(default=64, ge=1, le=1_000_000)
+    normalize_observations: bool = True
+    learning_starts: int = Field(default=32, ge=0)
+    exploration: float = Field(default=0.5, ge=0)
+    """The scale of an arm's uncertainty, in units of reward."""
+    ridge: float = Field(default=1.0, gt=0)
+    """The prior precision of the last layer's weights. More makes untried arms less uncertain."""
+
+
+class NeuralTs(NeuralUcb):
+    name: Literal["neural_ts"] = "neural_ts"  # type: ignore[assignment]
+    exploration: float = Field(default=0.25, ge=0)
+
+
+CLASSIC = Family([ClassicPpo, Dqn, Rainbow, Ddpg, Td3, Sac, Cql, Ippo, Maddpg, Matd3, NeuralUcb, NeuralTs])
 AnyClassicAlgorithm = Annotated[SerializeAsAny[ClassicAlgorithm], CLASSIC.validator()]

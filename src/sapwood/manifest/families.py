@@ -33,7 +33,7 @@ class Family:
         """Not a tagged union, whose tags would show in the paths of errors."""
 
         def choose(value: Any) -> Section:
-            if isinstance(value, tuple(self.kinds.values())):
+            if isinstance(value, Section) and type(value) in self.kinds.values():
                 return value
             name = _Name.model_validate(value, context=self.kinds).name
             return self.kinds[name or self.default].model_validate(value)

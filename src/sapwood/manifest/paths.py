@@ -1,6 +1,7 @@
 """Making a manifest's paths absolute, so that it means the same from any folder and in a run's copy."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,12 @@ def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False)
         anchored["algorithm"] = {
             key: places[key](it, folders) if key in places else it for key, it in algorithm.items()
         }
-    anchored |= {key: _code(anchored[key], folders) for key in {"env", "network"} & anchored.keys()}
+    anchored |= {key: _code(anchored[key], folders) for key in _HOLD_CODE & anchored.keys()}
+    for section, (key, place) in _CLASSIC_PLACES.items():
+        if isinstance(own := anchored.get(section), Mapping):
+            anchored[section] = {**own, key: _each(own[key], place, folders)} if key in own else own
+        elif own and section == "data":
+            anchored[section] = {key: _each(own, place, folders)}
     if is_remote:
         return anchored
     if isinstance(model := anchored.get("model"), Mapping):
@@ -81,6 +87,18 @@ def _model(name: Any, folders: Sequence[Path]) -> Any:
     return path
 
 
+def _each(value: Any, place: Callable[[Any, Sequence[Path]], Any], folders: Sequence[Path]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: place(it, folders) for key, it in value.items()}
+    return [place(it, folders) for it in value] if isinstance(value, list | tuple) else place(value, folders)
+
+
+def _data(name: Any, folders: Sequence[Path]) -> Any:
+    """A Minari data set's id ends in its version."""
+    is_id = isinstance(name, str) and re.search(r"-v[0-9]+$", name)
+    return _model(name, folders) if is_id else _file(name, folders)
+
+
 def _code(value: Any, folders: Sequence[Path]) -> Any:
     """The functions that a classic section names, however deep. Options are the user's own."""
     if isinstance(value, Mapping):
@@ -97,3 +115,11 @@ def _function(value: Any, folders: Sequence[Path]) -> Any:
     # A module that lies beside the manifest must still be found from the run folder.
     beside = _file(module.replace(".", os.sep) + ".py", folders)
     return f"{beside}:{name}" if os.path.isfile(beside) else value  # noqa: PTH113
+
+
+_HOLD_CODE = {"env", "network", "curriculum"}
+_CLASSIC_PLACES = {
+    "data": ("name", _data),
+    "self_play": ("eval_against", _file),
+    "skills": ("policies", _file),
+}

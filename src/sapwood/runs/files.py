@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,16 @@ FORMAT = 1
 
 
 def write_atomically(path: Path, text: str | Iterable[str]) -> None:
-    draft = path.with_name(f".{path.name}.draft")
+    with drafted(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines([text] if isinstance(text, str) else text)
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A file with the same ending to write into, which takes the path's place only if all goes well."""
+    draft = path.with_name(f".{path.stem}.draft{path.suffix}")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.writelines([text] if isinstance(text, str) else text)
+        yield draft
     except BaseException:
         draft.unlink(missing_ok=True)
         raise

@@ -48,7 +48,7 @@ class Display(logging.Handler):
         self._file: Path | None = None
         self._unwritten: list[str] = []
 
-    def copy_to(self, file: Path) -> None:
+    def copy_to(self, file: Path | None) -> None:
         self._file = file
 
     def activity(self, name: str, episodes: int = 0) -> None:

@@ -23,6 +23,9 @@ _FIXED_IN_CLASSIC = (
     "seed",
     *(f"network.{key}" for key in ("name", "hidden", "activation", "channels")),
     *(f"algorithm.{key}" for key in ("name", "buffer_size", "prioritized", "normalize", "dueling")),
+    *(f"algorithm.{key}" for key in ("atoms", "lowest_value", "highest_value", "ridge")),
+    *(f"data.{key}" for key in ("label", "ignore", "held_out")),
+    "skills.policies",
 )
 
 

@@ -1,17 +1,13 @@
 """Deep Q-learning (Mnih et al. 2015), double and dueling."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sapwood.classic.agent import Agent, Spec, as_rows
-from sapwood.classic.envs.spaces import Array
-from sapwood.classic.envs.ticks import Move, Tick
-from sapwood.classic.experience import Batch, Experience
+from sapwood.classic.agent import Agent, Spec
+from sapwood.classic.experience import Batch
 from sapwood.classic.networks.choices import Choices
-from sapwood.classic.networks.distributions import legal
+from sapwood.classic.networks.distributions import legal, strayed
 from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.weights import Adam, Target
@@ -26,7 +22,6 @@ class Dqn(Agent[settings.Dqn]):
         self.network = Network(self.members, self.team.observations, spec.network, outputs)
         self.optimizer = Adam(self.network, self.members)
         self.target = Target(self.network, self.optimizer)
-        self.experience = Experience(self)
 
     def values(self, network: Network, seen: Inputs) -> Tensor:
         """[members, batch, choices]."""
@@ -43,19 +38,14 @@ class Dqn(Agent[settings.Dqn]):
 
     def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
         actions = self.choices.actions(self.best(seen)[..., 0])
-        return actions if deterministic else self._strayed(actions, seen, self.tuned.epsilon_end), memory
+        if deterministic:
+            return actions, memory
+        return strayed(actions, self.team.actions, seen, self.tuned.epsilon_end), memory
 
-    def explore(self, tick: Tick) -> Array:
-        seen = self.inputs(tick.seen)
-        if not self.experience.is_warm:
-            return as_rows(self.at_random(seen))
+    def venture(self, seen: Inputs) -> Tensor:
         left = max(1 - self.progress / share, 0) if (share := self.settings.exploration_share) else 0
         epsilon = self.tuned.epsilon_end * (1 - left) + left if left else self.tuned.epsilon_end
-        return as_rows(self._strayed(self.choices.actions(self.best(seen)[..., 0]), seen, epsilon))
-
-    def observe(self, moves: Mapping[str, Move]) -> None:
-        for batch in self.experience.after(moves[self.spec.name]):
-            self.learn(batch)
+        return strayed(self.choices.actions(self.best(seen)[..., 0]), self.team.actions, seen, epsilon)
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:
@@ -70,10 +60,6 @@ class Dqn(Agent[settings.Dqn]):
         targets = self.targets(batch)
         taken = self.values(self.network, batch.seen).gather(-1, self.choices.index(batch.actions))[..., 0]
         losses = functional.huber_loss(taken, targets, reduction="none")
-        self.descend(self.optimizer, self.experience.mean(batch, losses, taken.detach() - targets))
+        self.descend(self.optimizer, batch.mean(losses, taken.detach() - targets))
         self.target.follow(self.tuned.tau)
         self.note(value=targets.mean(1))
-
-    def _strayed(self, actions: Tensor, seen: Inputs, epsilon: Tensor) -> Tensor:
-        strays = torch.rand_like(actions[..., 0]) < epsilon
-        return torch.where(strays[..., None], self.at_random(seen), actions) if strays.any() else actions

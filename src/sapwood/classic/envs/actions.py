@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from sapwood.classic.envs.observations import Misfit
-from sapwood.classic.envs.spaces import Array, Leaf, Space, choices, leaves
+from sapwood.classic.envs.spaces import Array, Place, Space, choices, leaves
 from sapwood.contracts.errors import InputError
 
 MOST_OPTIONS = 1_000_000
+_TOLERATED = 1.001
 
 
 class Actions:
@@ -28,10 +31,12 @@ class Actions:
         if self.options > MOST_OPTIONS:
             raise InputError(f"an action has {self.options:,} options, over {MOST_OPTIONS:,}.", "env")
         self._starts = np.array([start for starts, _ in discrete for start in starts], np.int64)
+        self._firsts = np.cumsum([0, *self.sizes])[:-1]
         self._low = np.array([it for box in boxes for it in box.low.ravel()], np.float64)
         self._high = np.array([it for box in boxes for it in box.high.ravel()], np.float64)
         self.continuous = len(self._low)
         self.width = len(self.sizes) + self.continuous
+        self.spread_width = self.options + self.continuous
         bounded = np.isfinite(self._low) & np.isfinite(self._high)
         self.is_bounded = bool(bounded.all())
         low, high = np.where(bounded, self._low, -1), np.where(bounded, self._high, 1)
@@ -39,24 +44,50 @@ class Actions:
 
     def decode(self, rows: Array) -> list[Any]:
         """rows: [n, width]. Each as the environment takes it."""
+        parts = (
+            it.tolist() if it.ndim == 1 and it.dtype.kind == "i" else list(it) for _, it in self.columns(rows)
+        )
+        return _assembled(self.space, parts)
+
+    def columns(self, rows: Array) -> Iterator[tuple[Place, Array]]:
+        """An array for each part of the space."""
         count = len(self.sizes)
-        picked = rows[:, :count].astype(np.int64) + self._starts
-        numbers = rows[:, count:]
+        picked, numbers = rows[:, :count].astype(np.int64) + self._starts, rows[:, count:]
         if self.continuous:
             numbers = np.minimum(np.maximum(numbers * self._reach + self._middle, self._low), self._high)
-        return _assembled(self.space, self._cut(picked, numbers))
-
-    def encode(self, action: Any) -> Array:
-        """The row that decodes to this action."""
-        picked: list[int] = []
-        numbers: list[float] = []
         for place, leaf in self._leaves:
-            value = action
-            for key in place:
-                value = value[key]
-            (numbers if isinstance(leaf, spaces.Box) else picked).extend(np.ravel(value).tolist())
-        scaled = (np.array(numbers) - self._middle) / np.where(self._reach, self._reach, 1)
-        return np.concatenate([np.array(picked) - self._starts, scaled]).astype(np.float32)
+            size = math.prod(shape := leaf.shape or ())
+            if isinstance(leaf, spaces.Box):
+                own, numbers = numbers[:, :size], numbers[:, size:]
+                own = own if leaf.dtype.kind == "f" else own.round()
+            else:
+                own, picked = picked[:, :size], picked[:, size:]
+            yield place, own.astype(leaf.dtype).reshape(-1, *shape)
+
+    def encode(self, columns: Any, count: int) -> Array:
+        """The rows that decode to so many actions, which are given as an array for each part of the space."""
+        picked, numbers = [np.zeros((count, 0))], [np.zeros((count, 0))]
+        for place, leaf in self._leaves:
+            try:
+                value = np.asarray(reduce(getitem, place, columns), float)
+                flat = value.reshape(count, math.prod(leaf.shape or ()))
+            except (LookupError, TypeError, ValueError):
+                raise Misfit(f"the actions are not {count} of the space {self.space}") from None
+            (numbers if isinstance(leaf, spaces.Box) else picked).append(flat)
+        index, given = np.concatenate(picked, 1) - self._starts, np.concatenate(numbers, 1)
+        scaled = (given - self._middle) / np.where(self._reach, self._reach, 1)
+        fits = ((index >= 0) & (index < self.sizes) & (index % 1 == 0)).all(1)
+        if not (fits := fits & (np.abs(scaled) <= _TOLERATED).all(1)).all():
+            raise Misfit(f"action {np.flatnonzero(~fits)[0]} is outside the space {self.space}")
+        rows: Array = np.concatenate([index, scaled.clip(-1, 1)], 1, dtype=np.float32)
+        return rows
+
+    def spread(self, rows: Array) -> Array:
+        """From [n, width] to [n, spread_width], where each choice is one-hot."""
+        found, count = np.zeros((len(rows), self.spread_width), np.float32), len(self.sizes)
+        np.put_along_axis(found, rows[:, :count].astype(int) + self._firsts, 1, 1)
+        found[:, self.options :] = rows[:, count:]
+        return found
 
     def read_mask(self, mask: Any) -> Array:
         """From one array, or one for each choice."""
@@ -70,23 +101,6 @@ class Actions:
         if len(self.sizes) == 1:
             return bool(row.any())
         return all(part.any() for part in np.split(row, np.cumsum(self.sizes)[:-1]))
-
-    def _cut(self, picked: Array, numbers: Array) -> Iterator[list[Any]]:
-        for _, leaf in self._leaves:
-            size = math.prod(leaf.shape or ())
-            if isinstance(leaf, spaces.Box):
-                own, numbers = numbers[:, :size], numbers[:, size:]
-            else:
-                own, picked = picked[:, :size], picked[:, size:]
-            yield _typed(own, leaf)
-
-
-def _typed(rows: Array, leaf: Leaf) -> list[Any]:
-    if isinstance(leaf, spaces.Discrete):
-        return list(rows[:, 0].tolist())
-    if rows.dtype.kind == "f" and np.dtype(leaf.dtype).kind != "f":
-        rows = rows.round()
-    return list(rows.astype(leaf.dtype).reshape(-1, *leaf.shape))
 
 
 def _assembled(space: Space, parts: Iterator[list[Any]]) -> list[Any]:

@@ -25,6 +25,7 @@ _PETTINGZOO = ("atari", "butterfly", "classic", "mpe", "sisl")
 
 def make_env(settings: Env, count: int = 1, **options: Any) -> Any:
     """A function that takes `num_envs` gets `count`, and should return a Gymnasium vector environment."""
+    assert settings.name
     make = _maker(settings.name)
     with suppress(ValueError):
         if "num_envs" in inspect.signature(make).parameters:

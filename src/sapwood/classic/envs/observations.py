@@ -1,6 +1,7 @@
 """Observations of any space as one vector and some images."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +63,27 @@ class Observations:
 
     def write(self, observation: Any, seen: Seen, row: int) -> None:
         """The row must be blank."""
+        self._write(observation, seen, row, ())
+
+    def encode(self, columns: Any, count: int) -> Seen:
+        """So many observations, which are given as an array for each part of the space."""
+        self._write(columns, seen := self.blank(count), slice(None), (count,))
+        return seen
+
+    def decode(self, seen: Seen) -> Iterator[tuple[Place, Array]]:
+        """An array for each part of the space, but for a mask."""
+        for part in self.parts:
+            rows, shape = seen[part.key], part.space.shape or ()
+            if part.channels_last:
+                rows = np.moveaxis(rows.reshape(-1, *shape[:-3], shape[-1], *shape[-3:-1]), -3, -1)
+            elif part.key == "vector":
+                rows = rows[:, part.columns]
+            if isinstance(part.space, spaces.Discrete | spaces.MultiDiscrete):
+                starts, sizes = choices(part.space)
+                rows = np.stack([it.argmax(1) for it in np.split(rows, sizes.cumsum()[:-1], 1)], 1) + starts
+            yield part.place, rows.reshape(-1, *shape).astype(part.space.dtype)
+
+    def _write(self, observation: Any, seen: Seen, row: int | slice, lead: tuple[int, ...]) -> None:
         for part in self.parts:
             value, space = observation, part.space
             try:
@@ -70,20 +92,21 @@ class Observations:
                 value = np.asarray(value)
             except (LookupError, TypeError, ValueError):
                 raise Misfit(f"{_named(part)} is missing or ragged in {observation!r:.80}") from None
-            if value.shape != space.shape or value.dtype.kind not in "biuf":
+            if value.shape != (shape := lead + (space.shape or ())) or value.dtype.kind not in "biuf":
                 found = f"has the shape {value.shape}" if value.dtype.kind in "biuf" else f"is {value!r:.60}"
-                raise Misfit(f"{_named(part)} {found}, but its space has numbers of the shape {space.shape}")
+                raise Misfit(f"{_named(part)} {found}, but its space has numbers of the shape {shape}")
             if part.key != "vector":
                 image = np.moveaxis(value, -1, -3) if part.channels_last else value
-                seen[part.key][row] = image.reshape(self.images[part.key])
+                seen[part.key][row] = image.reshape(*lead, *self.images[part.key])
             elif isinstance(space, spaces.Box | spaces.MultiBinary):
-                seen["vector"][row, part.columns] = value.ravel()
+                seen["vector"][row, part.columns] = value.reshape(*lead, -1)
             else:
                 starts, sizes = choices(space)
-                index = value.ravel() - starts
+                index = value.reshape(*lead, -1) - starts
                 if not ((index >= 0) & (index < sizes)).all():
                     raise Misfit(f"{_named(part)} is {value}, which is outside its space {space}")
-                seen["vector"][row, part.columns][index.astype(int) + sizes.cumsum() - sizes] = 1
+                places = index.astype(int) + sizes.cumsum() - sizes
+                np.put_along_axis(seen["vector"][row, part.columns], places, 1, -1)
 
 
 def check_finite(seen: Seen) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from sapwood.classic.envs.actions import Actions
 from sapwood.classic.envs.observations import Observations, Seen
-from sapwood.classic.envs.spaces import Array
+from sapwood.classic.envs.spaces import Array, Space, from_json, to_json
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,22 @@ class Team:
         if self.actions.options:
             seen["mask"] = np.ones((rows, self.actions.options), bool)
         return seen
+
+
+def described(teams: Mapping[str, Team]) -> dict[str, Any]:
+    """As JSON, which is the same for teams that one policy can play."""
+
+    def stable(space: Space) -> dict[str, Any]:
+        return to_json(from_json(to_json(space)))
+
+    return {
+        name: {
+            "agents": [*map(str, it.seats)],
+            "sees": stable(it.observations.space),
+            "does": stable(it.actions.space),
+        }
+        for name, it in teams.items()
+    }
 
 
 @dataclass(slots=True)

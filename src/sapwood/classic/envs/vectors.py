@@ -34,19 +34,18 @@ class Batched:
 
     def step(self, over: Array) -> int:
         env, space = self._env, self._env.single_action_space
-        actions = concatenate(
-            space, [it.action for it in self._seats], create_empty_array(space, env.num_envs)
-        )
+        blank: Any = create_empty_array(space, env.num_envs)
+        actions = concatenate(space, [it.action for it in self._seats], blank)
         observations, rewards, terminated, truncated, infos = env.step(actions)
         stepped, ended = ~(self._restarting | self._resting), np.logical_or(terminated, truncated)
         over |= stepped & ended
         if over.any():
             is_reset = self._mode == AutoresetMode.SAME_STEP
             last = infos["final_obs"] if is_reset else list(iterate(env.observation_space, observations))
-            for number in np.flatnonzero(over):
+            for number in np.flatnonzero(over).tolist():
                 info = _info(infos.get("final_info", {}) if is_reset else infos, number)
                 self._seats[number].end(terminated[number], last[number], info)
-        for number in np.flatnonzero(stepped):
+        for number in np.flatnonzero(stepped).tolist():
             self._seats[number].pay(rewards[number])
         self._resting |= over & self._once
         if self._mode == AutoresetMode.NEXT_STEP:

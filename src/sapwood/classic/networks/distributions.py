@@ -1,10 +1,13 @@
 """A distribution over any action: a categorical for each choice, and a Gaussian for each number."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from sapwood.classic.envs.actions import Actions
 
 # Finite, so that an illegal action's share of an entropy is 0 and not NaN.
 ILLEGAL = -1e9
@@ -17,6 +20,31 @@ def legal(scores: Tensor, mask: Tensor) -> Tensor:
 
 def gumbel_like(scores: Tensor) -> Tensor:
     return -torch.empty_like(scores).exponential_().clamp_(min=1e-20).log_()
+
+
+def at_random(actions: Actions, seen: Mapping[str, Tensor]) -> Tensor:
+    """Legal actions, all equally likely. A number without bounds lies between -1 and 1."""
+    vector = seen["vector"]
+    parts = [torch.rand(*vector.shape[:2], actions.continuous, device=vector.device) * 2 - 1]
+    if actions.sizes:
+        scores = legal(torch.rand_like(seen["mask"], dtype=torch.float32), seen["mask"])
+        parts[:0] = [it.argmax(-1, keepdim=True).float() for it in scores.split(actions.sizes, -1)]
+    return torch.cat(parts, -1)
+
+
+def strayed(chosen: Tensor, actions: Actions, seen: Mapping[str, Tensor], chance: Tensor | float) -> Tensor:
+    """chosen: [members, lanes, width]. By that chance, each gives way to a random one."""
+    strays = torch.rand_like(chosen[..., 0]) < chance
+    return torch.where(strays[..., None], at_random(actions, seen), chosen) if strays.any() else chosen
+
+
+def squashed(outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """A draw from the tanh of a Gaussian, and its log-density. outputs: [..., means + log deviations]."""
+    mean, log_std = outputs.chunk(2, -1)
+    log_std, noise = log_std.clamp(-20, 2), torch.randn_like(mean)
+    raw = torch.addcmul(mean, log_std.exp(), noise)
+    log_slope = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))  # of tanh, exact where it saturates
+    return raw.tanh(), (-0.5 * noise.square() - _HALF_LOG_TAU - log_std - log_slope).sum(-1)
 
 
 class Distribution:

@@ -90,6 +90,12 @@ class OwnEncoder(nn.Module):
         return torch.stack(features)
 
 
+def encoder_for(members: int, observations: Observations, settings: Network) -> Encoder | OwnEncoder:
+    if settings.encoder:
+        return OwnEncoder(members, observations, settings.encoder)
+    return Encoder(members, observations, settings)
+
+
 def _scaled(image: Tensor, part: Part) -> Tensor:
     assert isinstance(part.space, spaces.Box)
     high = float(part.space.high.max())

@@ -32,6 +32,25 @@ class Linear(nn.Module):
         return torch.baddbmm(self.bias, x, self.weight)
 
 
+class Noisy(nn.Module):
+    """Fortunato et al. 2018, factorised. A batch shares one draw of the noise."""
+
+    def __init__(self, members: int, inputs: int, outputs: int, noise: float) -> None:
+        super().__init__()
+        self.mean, self.spread = Linear(members, inputs, outputs), Linear(members, inputs, outputs)
+        for it in self.spread.parameters():
+            nn.init.constant_(it, noise / math.sqrt(inputs))
+
+    def forward(self, x: Tensor, noisy: bool) -> Tensor:
+        mean: Tensor = self.mean(x)
+        return torch.addcmul(mean, self.spread(x * _factor(x)), _factor(mean)) if noisy else mean
+
+
+def _factor(like: Tensor) -> Tensor:
+    normal = torch.randn_like(like[:, :1])
+    return normal.abs().sqrt_().copysign_(normal)
+
+
 class LayerNorm(nn.Module):
     def __init__(self, members: int, width: int) -> None:
         super().__init__()

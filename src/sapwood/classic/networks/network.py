@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.classic.envs.observations import Observations
-from sapwood.classic.networks.encoders import Encoder, Inputs, OwnEncoder
+from sapwood.classic.networks.encoders import Inputs, encoder_for
 from sapwood.classic.networks.layers import Linear, Lstm
 from sapwood.classic.networks.trunks import Mlp, Simba
 from sapwood.manifest import classic
@@ -25,11 +25,7 @@ class Network(nn.Module):
     ) -> None:
         """`extra` is the width of what joins the features, as an action does. `head` takes Linear's sizes."""
         super().__init__()
-        self.encoder = (
-            OwnEncoder(members, observations, settings.encoder)
-            if settings.encoder
-            else Encoder(members, observations, settings)
-        )
+        self.encoder = encoder_for(members, observations, settings)
         kind = Simba if settings.name == "simba" else Mlp
         self.trunk = kind(members, self.encoder.width + extra, settings.hidden or [], settings.activation)
         self.lstm = Lstm(members, self.trunk.width) if settings.name == "lstm" else None
@@ -38,11 +34,14 @@ class Network(nn.Module):
 
     def forward(self, seen: Inputs, extra: Tensor | None = None) -> Tensor:
         """extra: [members, batch, extra]. Returns [members, batch, outputs]. Only without an LSTM."""
-        features = self.encoder(seen)
-        outputs: Tensor = self.head(
-            self.trunk(features if extra is None else torch.cat([features, extra], -1))
-        )
+        outputs: Tensor = self.head(self.features(seen, extra))
         return outputs
+
+    def features(self, seen: Inputs, extra: Tensor | None = None) -> Tensor:
+        """What the head is given."""
+        encoded = self.encoder(seen)
+        features: Tensor = self.trunk(encoded if extra is None else torch.cat([encoded, extra], -1))
+        return features
 
     def unroll(
         self, seen: Inputs, memory: Tensor, acting: Tensor | None = None, ended: Tensor | None = None
@@ -50,7 +49,7 @@ class Network(nn.Module):
         """The outputs for one step or several, and the memory after them. Shapes are those of `Lstm`."""
         if self.lstm is None:
             return self(seen), memory
-        features = self.trunk(self.encoder(seen))
+        features = self.features(seen)
         remembered, memory = self.lstm(features, memory, acting, ended)
         return self.head(features + remembered), memory
 
@@ -67,9 +66,14 @@ class Critics(nn.Module):
 
     def forward(self, seen: Inputs, actions: Tensor) -> Tensor:
         """actions: [members, batch, width]. Returns [members, copies, batch]."""
-        repeated = {key: self._repeated(it) for key, it in seen.items() if key != "mask"}
-        values: Tensor = self.network(repeated, self._repeated(actions))
+        values: Tensor = self.network(repeated(seen, self._copies), copied(actions, self._copies))
         return values.view(len(actions), self._copies, -1)
 
-    def _repeated(self, x: Tensor) -> Tensor:
-        return x[:, None].expand(-1, self._copies, *x.shape[1:]).flatten(0, 1)
+
+def copied(x: Tensor, copies: int) -> Tensor:
+    """From [members, ...] to [members * copies, ...]."""
+    return x[:, None].expand(-1, copies, *x.shape[1:]).flatten(0, 1)
+
+
+def repeated(seen: Inputs, copies: int) -> Inputs:
+    return {key: copied(it, copies) for key, it in seen.items() if key != "mask"}

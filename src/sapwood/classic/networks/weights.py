@@ -38,6 +38,10 @@ class Adam(nn.Module):
         """losses: [members]. lr, max_norm: [members, 1]. Returns the gradients' norms before clipping."""
         parts = torch.autograd.grad(losses, self._trained, torch.ones_like(losses), materialize_grads=True)
         gradient = torch.cat([it.flatten(1) for it in parts], 1).view_as(self.flat)
+        return self.apply_gradient(gradient, lr, max_norm)
+
+    def apply_gradient(self, gradient: Tensor, lr: Tensor, max_norm: Tensor | None) -> Tensor:
+        """gradient: [members, weights], which is written over."""
         norm = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
         if max_norm is not None:
             gradient.mul_((max_norm / (norm + 1e-6)).clamp_(max=1))

@@ -1,0 +1,71 @@
+"""NeuralUCB (Zhou et al. 2020) and Neural Thompson sampling (Zhang et al. 2021).
+
+Uncertainty comes from the gradient of the last layer, which is the layer before, in the played arm's weights
+alone. So each arm has a small covariance of its own, which is kept whole.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sapwood.classic.agent import Agent, Spec
+from sapwood.classic.envs.ticks import Move
+from sapwood.classic.experience import Batch
+from sapwood.classic.networks.choices import Choices
+from sapwood.classic.networks.distributions import legal
+from sapwood.classic.networks.encoders import Inputs
+from sapwood.classic.networks.network import Network
+from sapwood.classic.networks.weights import Adam
+from sapwood.manifest.classic_algorithms import NeuralTs, NeuralUcb
+
+
+class Bandit(Agent[NeuralUcb]):
+    covariance: Tensor
+    """[members, arms, features, features]. In float64, since it is only ever subtracted from."""
+
+    def __init__(self, spec: Spec[NeuralUcb]) -> None:
+        super().__init__(spec)
+        self.choices = Choices(self.team.actions)
+        self.network = Network(self.members, self.team.observations, spec.network, self.choices.count)
+        self.optimizer = Adam(self.network, self.members)
+        prior = torch.eye(self.network.trunk.width + 1, dtype=torch.float64) / self.settings.ridge
+        self.register_buffer("covariance", prior.repeat(self.members, self.choices.count, 1, 1))
+
+    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
+        features = self.network.features(seen)
+        scores = self.network.head(features)
+        if not deterministic:
+            doubt = self.tuned.exploration[..., None] * self.deviations(features)
+            scores = scores + (
+                doubt * torch.randn_like(doubt) if isinstance(self.settings, NeuralTs) else doubt
+            )
+        return self.choices.actions(legal(scores, self.choices.allowed(seen["mask"])).argmax(-1)), memory
+
+    def deviations(self, features: Tensor) -> Tensor:
+        """From [members, lanes, features] to [members, lanes, arms]."""
+        rows = _with_bias(features)[:, None]
+        return ((rows @ self.covariance) * rows).sum(-1).clamp(min=0).sqrt().transpose(1, 2).float()
+
+    def observe(self, moves: Mapping[str, Move]) -> None:
+        self._narrow(moves[self.spec.name])
+        super().observe(moves)
+
+    def learn(self, batch: Batch) -> None:
+        expected = self.network(batch.seen).gather(-1, self.choices.index(batch.actions))[..., 0]
+        self.descend(self.optimizer, (expected - batch.reward).square().mean(1))
+
+    @torch.no_grad()
+    def _narrow(self, move: Move) -> None:
+        """Sherman and Morrison's update, a lane at a time."""
+        rows = _with_bias(self.network.features(self.inputs(move.before.seen)))
+        rows *= self.tensor(move.before.acting)[..., None]
+        arms, members = self.choices.index(self.tensor(move.actions))[..., 0], range(self.members)
+        for row, arm in zip(rows[..., None].unbind(1), arms.unbind(1), strict=True):
+            shift = self.covariance[members, arm] @ row
+            self.covariance[members, arm] -= shift @ shift.mT / (1 + row.mT @ shift)
+
+
+def _with_bias(features: Tensor) -> Tensor:
+    return functional.pad(features, (0, 1), value=1).double()

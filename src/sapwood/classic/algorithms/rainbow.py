@@ -1,0 +1,82 @@
+"""Rainbow (Hessel et al. 2018): double, dueling, distributional and noisy, on prioritised n-step replay."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from sapwood.classic.agent import Agent, Spec
+from sapwood.classic.experience import Batch
+from sapwood.classic.networks.choices import Choices
+from sapwood.classic.networks.distributions import legal
+from sapwood.classic.networks.encoders import Inputs
+from sapwood.classic.networks.layers import Noisy
+from sapwood.classic.networks.network import Network
+from sapwood.classic.networks.weights import Adam, Target
+from sapwood.manifest import classic_algorithms as settings
+
+_HEAD_WIDTH = 128
+
+
+class NoisyHead(nn.Module):
+    def __init__(self, members: int, inputs: int, outputs: int, noise: float) -> None:
+        super().__init__()
+        self.first = Noisy(members, inputs, _HEAD_WIDTH, noise)
+        self.last = Noisy(members, _HEAD_WIDTH, outputs, noise)
+
+    def forward(self, x: Tensor, noisy: bool) -> Tensor:
+        outputs: Tensor = self.last(self.first(x, noisy).relu(), noisy)
+        return outputs
+
+
+class Rainbow(Agent[settings.Rainbow]):
+    def __init__(self, spec: Spec[settings.Rainbow]) -> None:
+        super().__init__(spec)
+        own, self.choices = self.settings, Choices(self.team.actions)
+        self.atoms = torch.linspace(own.lowest_value, own.highest_value, own.atoms)
+        outputs, head = (1 + self.choices.count) * own.atoms, partial(NoisyHead, noise=own.noise)
+        self.network = Network(self.members, self.team.observations, spec.network, outputs, head=head)
+        self.optimizer = Adam(self.network, self.members)
+        self.target = Target(self.network, self.optimizer)
+
+    def logits(self, network: Network, seen: Inputs, noisy: bool, choice: Tensor | None = None) -> Tensor:
+        """[members, batch, choices, atoms], or for a choice of [members, batch, 1], its [..., atoms]."""
+        outputs: Tensor = network.head(network.features(seen), noisy).unflatten(-1, (-1, len(self.atoms)))
+        value, gains = outputs.tensor_split([1], -2)
+        shared = value - gains.mean(-2, keepdim=True)
+        if choice is None:
+            return gains + shared
+        return (gains.gather(-2, choice[..., None].expand_as(shared)) + shared)[..., 0, :]
+
+    def values(self, seen: Inputs, noisy: bool) -> Tensor:
+        return self.logits(self.network, seen, noisy).softmax(-1) @ self.atoms
+
+    def best(self, seen: Inputs, noisy: bool) -> Tensor:
+        return legal(self.values(seen, noisy), self.choices.allowed(seen["mask"])).argmax(-1, keepdim=True)
+
+    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
+        return self.choices.actions(self.best(seen, not deterministic)[..., 0]), memory
+
+    @torch.no_grad()
+    def targets(self, batch: Batch) -> Tensor:
+        ahead = self.logits(self.target.network, batch.ahead, True, self.best(batch.ahead, True)).softmax(-1)
+        return projected(ahead, batch.reward[..., None] + batch.discount[..., None] * self.atoms, self.atoms)
+
+    def learn(self, batch: Batch) -> None:
+        targets = self.targets(batch)
+        logs = self.logits(self.network, batch.seen, True, self.choices.index(batch.actions)).log_softmax(-1)
+        divergence = (torch.xlogy(targets, targets) - targets * logs).sum(-1)
+        self.descend(self.optimizer, batch.mean(divergence, divergence))
+        self.target.follow(self.tuned.tau)
+        self.note(value=(targets @ self.atoms).mean(1))
+
+
+def projected(chances: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:
+    """Shares each return's chance between the two atoms around it. Both are [..., atoms]."""
+    last = len(atoms) - 1
+    place = ((returns - atoms[0]) * (last / (atoms[-1] - atoms[0]))).clamp(0, last)
+    below = place.long().clamp(max=last - 1)
+    above = chances * (place - below)
+    return (
+        torch.zeros_like(chances).scatter_add_(-1, below, chances - above).scatter_add_(-1, below + 1, above)
+    )

@@ -1,0 +1,58 @@
+"""Soft actor-critic, with a tuned temperature (Haarnoja et al. 2018)."""
+
+import torch
+from torch import Tensor, nn
+
+from sapwood.classic.agent import Agent, Spec
+from sapwood.classic.experience import Batch
+from sapwood.classic.networks.distributions import squashed
+from sapwood.classic.networks.encoders import Inputs
+from sapwood.classic.networks.network import Critics, Network
+from sapwood.classic.networks.weights import Adam, Target
+from sapwood.manifest.classic_algorithms import Soft
+
+
+class Sac(Agent[Soft]):
+    def __init__(self, spec: Spec[Soft]) -> None:
+        super().__init__(spec)
+        shape, width = (self.members, self.team.observations, spec.network), self.team.actions.width
+        self.actor, self.critics = Network(*shape, 2 * width), Critics(*shape, width, copies=2)
+        self.warming = nn.ParameterList([torch.zeros(self.members, 1)])
+        """The log of the temperature over its first value."""
+        self.actor_optimizer = Adam(self.actor, self.members)
+        self.warming_optimizer = Adam(self.warming, self.members)
+        self.optimizer = Adam(self.critics, self.members)
+        self.target = Target(self.critics, self.optimizer)
+
+    @property
+    def temperature(self) -> Tensor:
+        return self.tuned.temperature * self.warming_optimizer.flat.exp()
+
+    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
+        outputs = self.actor(seen)
+        return outputs.chunk(2, -1)[0].tanh() if deterministic else squashed(outputs)[0], memory
+
+    @torch.no_grad()
+    def targets(self, batch: Batch, temperature: Tensor | float) -> Tensor:
+        actions, logprobs = squashed(self.actor(batch.ahead))
+        ahead = self.target.network(batch.ahead, actions).amin(1) - temperature * logprobs
+        return torch.addcmul(batch.reward, batch.discount, ahead)
+
+    def learn(self, batch: Batch) -> None:
+        targets = self.targets(batch, self.temperature)
+        errors = self.critics(batch.seen, batch.actions) - targets[:, None]
+        self.descend(self.optimizer, batch.mean(errors.square().mean(1), errors[:, 0]))
+        self.note(value=targets.mean(1))
+        self.improve(batch.seen)
+
+    def improve(self, seen: Inputs) -> None:
+        """What follows the critics' update: the actor's, the temperature's and the targets'."""
+        actions, logprobs = squashed(self.actor(seen))
+        temperature, entropy = self.temperature, -logprobs.detach().mean(1)
+        losses = temperature * logprobs - self.critics(seen, actions).amin(1)
+        self.descend(self.actor_optimizer, losses.mean(1), name="actor")
+        if self.settings.target_entropy is not None:
+            excess = entropy[:, None] - self.tuned.target_entropy * actions.shape[-1]
+            self.warming_optimizer.apply_gradient(excess, self.tuned.lr, None)
+        self.target.follow(self.tuned.tau)
+        self.note(entropy=entropy, temperature=temperature[:, 0])

@@ -1,0 +1,51 @@
+"""Lessons in turn, each until its return is reached, and then the environment itself."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from sapwood.classic.play import Play
+from sapwood.manifest.classic import Lesson
+from sapwood.runs.files import read_record, write_record
+from sapwood.runs.results import Metrics
+
+_FILE = "curriculum.json"
+log = logging.getLogger(__name__)
+
+
+class Curriculum:
+    def __init__(
+        self, lessons: Sequence[Lesson], open_play: Callable[[Lesson | None], Play], checkpoint: Path | None
+    ) -> None:
+        self._lessons, self._open_play = lessons, open_play
+        saved = read_record(checkpoint / _FILE) if checkpoint and (checkpoint / _FILE).exists() else {}
+        self._passed: int = min(saved.get("passed", 0), len(lessons))
+        self._returns: list[float] = saved.get("returns", [])
+        self._play = open_play(self._lesson)
+
+    @property
+    def _lesson(self) -> Lesson | None:
+        return self._lessons[self._passed] if self._passed < len(self._lessons) else None
+
+    def step(self) -> int:
+        finished = self._play.scores.finished
+        known, steps = len(finished), self._play.step()
+        if (lesson := self._lesson) and len(finished) > known:
+            self._returns = [*self._returns, *(it.reward for it in finished[known:])][-lesson.episodes :]
+            if len(self._returns) == lesson.episodes and (mean := fmean(self._returns)) >= lesson.promote_at:
+                self._passed, self._returns = self._passed + 1, []
+                log.info("Lesson %d of %d is passed, at %.3f.", self._passed, len(self._lessons), mean)
+                self._play.close()
+                self._play = self._open_play(self._lesson)
+                self._play.scores.finished = finished
+        return steps
+
+    def report(self) -> Metrics:
+        return {**self._play.report(), "lessons_passed": self._passed}
+
+    def save(self, folder: Path) -> None:
+        write_record(folder / _FILE, {"passed": self._passed, "returns": self._returns})
+
+    def close(self) -> None:
+        self._play.close()

@@ -1,0 +1,112 @@
+"""Taking a course to its end, with the metrics, checkpoints and evaluations that fall due on the way."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from statistics import fmean
+
+from sapwood.classic.assembly import School
+from sapwood.contracts.errors import RunError
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.runs.files import write_record
+from sapwood.runs.folder import RunFolder
+from sapwood.runs.progress import Display
+from sapwood.runs.results import Metrics
+
+POSITION = "position.json"
+_ROWS, _ROWS_A_CHECKPOINT = 50, 5
+log = logging.getLogger(__name__)
+
+
+class Loop:
+    """A step is a row of the metrics. `done` counts what the run's length is given in."""
+
+    def __init__(
+        self,
+        manifest: ClassicManifest,
+        school: School,
+        folder: RunFolder,
+        display: Display,
+        step: int,
+        done: int,
+    ) -> None:
+        self._manifest, self._school, self._folder, self._display = manifest, school, folder, display
+        self._step, self._done, self._total = step, done, manifest.length
+        self._saved = step
+        usual = math.ceil(self._total / _ROWS)
+        self._log_every = manifest.train.log_every or usual
+        self._save_every = manifest.train.checkpoint_every or _ROWS_A_CHECKPOINT * usual
+
+    def run(self, stopping: Callable[[], bool]) -> bool:
+        """Returns whether it came to the end."""
+        total, evaluate_every = self._total, self._manifest.eval.every
+        periods = [it for it in (self._log_every, self._save_every, evaluate_every) if it]
+        if not self._step:
+            self._evaluate("baseline")
+        while (before := self._done) < total and not stopping():
+            self._display.activity("training")
+            self._advance(min(total, *((before // it + 1) * it for it in periods)), stopping)
+            if self._done // self._save_every > before // self._save_every:
+                self._save()
+            if (
+                evaluate_every
+                and before // evaluate_every < self._done // evaluate_every
+                and self._done < total
+            ):
+                self._evaluate(None)
+        if self._saved != self._step:
+            self._save()
+        if self._done >= total:
+            self._evaluate("final")
+        return self._done >= total
+
+    def _advance(self, goal: int, stopping: Callable[[], bool]) -> None:
+        agents, course = self._school.squad.agents.values(), self._school.course
+        started, before = time.perf_counter(), self._done
+        while self._done < goal and not stopping():
+            for agent in agents:
+                agent.progress = self._done / self._total
+            self._done += course.step()
+        seconds, self._step = time.perf_counter() - started, self._step + 1
+        metrics: Metrics = {"step": self._step, self._manifest.unit: self._done, "seconds": seconds}
+        metrics |= {"steps_per_second": (self._done - before) / seconds, **course.report()}
+        metrics |= {"loss": None, "grad_norm": None, **self._learning()}
+        self._folder.log_step(self._step, metrics)
+        left = math.ceil(self._total / self._log_every) - self._done // self._log_every
+        self._display.step_finished(self._step, self._step + left * (self._done < self._total), metrics)
+
+    def _learning(self) -> Metrics:
+        """Means over teams, and each team's own if there are several."""
+        reports = {name: agent.report() for name, agent in self._school.squad.agents.items()}
+        own = {
+            (name, key): float(it.mean()) for name, report in reports.items() for key, it in report.items()
+        }
+        if not all(map(math.isfinite, own.values())):
+            raise RunError("Training has diverged: the loss is not finite. Try a lower algorithm.lr.")
+        metrics: Metrics = {key: fmean(own[it] for it in own if it[1] == key) for _, key in own}
+        return metrics | {f"roles/{name}/{key}": it for (name, key), it in own.items() if len(reports) > 1}
+
+    def _save(self) -> None:
+        school = self._school
+        if not all(it.isfinite().all() for it in school.squad.state().values()):
+            raise RunError("Training has diverged: a weight is not finite. Try a lower algorithm.lr.")
+        checkpoint = self._folder.checkpoints.begin(self._step)
+        school.squad.save(checkpoint.path, replay=True)
+        school.course.save(checkpoint.path)
+        school.world.save(checkpoint.path)
+        write_record(checkpoint.path / POSITION, {"done": self._done})
+        self._folder.checkpoints.commit(checkpoint, self._manifest.train.keep_checkpoints)
+        self._saved = self._step
+
+    def _evaluate(self, key: str | None) -> None:
+        if not self._school.examination:
+            return
+        self._display.activity("evaluating")
+        evaluation = self._school.examination.evaluate(self._school.squad)
+        if self._folder.evaluation_at(self._step) != evaluation:
+            self._folder.log_evaluation(self._step, evaluation)
+        self._folder.update(**{key: evaluation} if key else {})
+        unit = self._manifest.unit.replace("_", " ")
+        when = f"after {self._done:,} {unit}" if self._step else "before training"
+        log.info("Evaluation %s: %s", when, evaluation.summary())

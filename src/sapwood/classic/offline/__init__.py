@@ -1,0 +1,1 @@
+"""Transitions that were played earlier: reading them, recording them and learning from them."""

@@ -1,0 +1,155 @@
+"""Reading Minari data sets, and HDF5 files in D4RL's layout, as stretches of steps."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import psutil
+from gymnasium import spaces
+
+from sapwood.classic.envs.observations import MASK_KEY
+from sapwood.classic.envs.spaces import Array, Space
+from sapwood.contracts.errors import InputError
+
+log = logging.getLogger(__name__)
+_NAMES = {
+    "observations": ("observations", "obs", "states"),
+    "actions": ("actions",),
+    "rewards": ("rewards",),
+    "terminals": ("terminals", "terminations", "terminated"),
+    "timeouts": ("timeouts", "truncations", "truncated"),
+    "next_observations": ("next_observations", "next_obs", "next_states"),
+    "masks": ("action_masks",),
+    "next_masks": ("next_action_masks",),
+}
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A row for each step. Observations and actions are arrays, nested as their spaces are."""
+
+    where: str
+    observations: Any
+    actions: Any
+    rewards: Array
+    terminals: Array
+    timeouts: Array | None = None
+    next_observations: Any = None
+    masks: Array | None = None
+    next_masks: Array | None = None
+    spaces: tuple[Space, Space] | None = None
+    """Of observations and of actions, if the source says."""
+
+
+def offline_package(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise InputError(f"this needs {name}. Install Sapwood's `offline` extra.") from None
+
+
+def read_stretches(source: str) -> Iterator[Stretch]:
+    path = Path(source)
+    if path.name == "main_data.hdf5" and path.with_name("metadata.json").exists():
+        path = path.parent
+    if path.is_absolute() and not path.exists():
+        raise InputError(f"{path} does not exist.", "data")
+    try:
+        yield from [_hdf5(path)] if path.is_file() else _minari(path)
+    except (OSError, ValueError, KeyError, AssertionError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"{source} is no whole HDF5 file or Minari data set: {error}", "data") from None
+
+
+def _hdf5(path: Path) -> Stretch:
+    with offline_package("h5py").File(path, "r") as file:
+        given = {name.strip().lower(): name for name in file}
+        found = {key: file[given[name]] for key, names in _NAMES.items() for name in names if name in given}
+        if missing := [key for key in [*_NAMES][:4] if key not in found]:
+            hint = " `dones` does not tell an end from a time limit." * ("dones" in given)
+            raise InputError(f'{path} has no "{missing[0]}" (found: {", ".join(file):.200}).{hint}', "data")
+        if (size := _size(found)) > psutil.virtual_memory().available / 2:
+            raise InputError(f"{path} holds {size / 1e9:.1f} GB, over half of the free memory.", "data")
+        columns = {key: _loaded(it) for key, it in found.items()}
+    if "timeouts" not in columns and "next_observations" not in columns:
+        log.warning(
+            "%s has no timeouts, so each row that is not terminal is taken to lead to the next.", path
+        )
+    return Stretch(str(path), **columns)
+
+
+def _size(node: Any) -> int:
+    return sum(map(_size, node.values())) if isinstance(node, Mapping) else int(node.nbytes)
+
+
+def _loaded(node: Any) -> Any:
+    """A Tuple's parts are named by their numbers, and a Dict's keys may be digits too."""
+    if not isinstance(node, Mapping):
+        return np.asarray(node)
+    parts = {key: _loaded(it) for key, it in node.items()}
+    return parts | {int(key): it for key, it in parts.items() if key.isdecimal()}
+
+
+def _minari(path: Path) -> Iterator[Stretch]:
+    minari = offline_package("minari")
+    if path.is_dir():
+        dataset = minari.MinariDataset(path / "data" if (path / "data").is_dir() else path)
+    else:
+        try:
+            dataset = minari.load_dataset(str(path))
+        except FileNotFoundError:
+            problem = f"Minari has no data set {path} on this machine. Get it with: minari download {path}"
+            raise InputError(problem, "data") from None
+    for episode in dataset.iterate_episodes():
+        seen, masks = episode.observations, (episode.infos or {}).get(MASK_KEY)
+        yield Stretch(
+            f"{path} episode {episode.id}",
+            _rows(seen, slice(-1)),
+            episode.actions,
+            episode.rewards,
+            episode.terminations,
+            episode.truncations,
+            _rows(seen, slice(1, None)),
+            None if masks is None else masks[:-1],
+            None if masks is None else masks[1:],
+            (dataset.observation_space, dataset.action_space),
+        )
+
+
+def _rows(columns: Any, rows: slice) -> Any:
+    if isinstance(columns, Mapping):
+        return {key: _rows(it, rows) for key, it in columns.items()}
+    return (
+        tuple(_rows(it, rows) for it in columns) if isinstance(columns, tuple) else np.asarray(columns)[rows]
+    )
+
+
+def spaces_of(stretches: list[Stretch]) -> tuple[Space, Space]:
+    """Where no environment gives them. Whole numbers are options, and others reach as far as the data's."""
+    first = stretches[0]
+    if first.spaces:
+        return first.spaces
+    if not all(isinstance(it.actions, np.ndarray) and it.actions.dtype.kind in "iuf" for it in stretches):
+        raise InputError(f"the actions of {first.where} are no array of numbers. Name its env.", "data")
+    actions = np.concatenate([it.actions.reshape(-1, *first.actions.shape[1:]) for it in stretches])
+    if actions.dtype.kind == "f":
+        low, high = (np.array(it, np.float32) for it in (actions.min(0), actions.max(0)))
+        return _space(first.observations), spaces.Box(low, high)
+    counts = actions.max(0) + 1
+    return _space(first.observations), spaces.MultiDiscrete(counts) if counts.ndim else spaces.Discrete(
+        counts
+    )
+
+
+def _space(columns: Any) -> Space:
+    if isinstance(columns, Mapping):
+        return spaces.Dict({key: _space(it) for key, it in columns.items() if isinstance(key, str)})
+    if columns.dtype == np.uint8:
+        return spaces.Box(0, 255, columns.shape[1:], np.uint8)
+    return spaces.Box(-np.inf, np.inf, columns.shape[1:], np.float32)

@@ -1,0 +1,40 @@
+"""The offline loop: draw a batch, and learn from it."""
+
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from sapwood.classic.experience import Batches
+from sapwood.classic.offline.dataset import Dataset
+from sapwood.classic.squad import Squad
+from sapwood.runs.results import Metrics
+
+
+class Study:
+    def __init__(self, squad: Squad, dataset: Dataset, is_new: bool) -> None:
+        [self._agent] = squad.agents.values()
+        self._batches = Batches(self._agent, replay := dataset.replay)
+        if is_new and self._agent.scale:
+            self._agent.scale.add(replay.seen["vector"][: replay.written])
+            self._agent.scale.commit()
+        if is_new and (scale := self._agent.reward_scale):
+            for rewards in dataset.episodes:
+                returns = accumulate(
+                    rewards.tolist(), lambda total, it: total * self._agent.settings.gamma + it
+                )
+                scale.add(np.fromiter(returns, float)[:, None])
+            scale.commit()
+
+    def step(self) -> int:
+        self._agent.learn(self._batches.draw())
+        return self._agent.members
+
+    def report(self) -> Metrics:
+        return {}
+
+    def save(self, folder: Path) -> None:
+        """The data stays where it is."""
+
+    def close(self) -> None:
+        """It holds nothing open."""

@@ -1,0 +1,41 @@
+"""Finding the settings and the checkpoint that a classic run, or one of its checkpoints, stands for."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.errors import InputError
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.loading import RUN_MANIFEST, load_classic
+from sapwood.runs.checkpoints import MARKER, Checkpoint
+from sapwood.runs.results import Run, is_run
+from sapwood.runs.saved_manifest import check_nothing_from_python
+
+
+def open_trained(source: str | Path, *overrides: Mapping[str, Any]) -> tuple[ClassicManifest, Path] | None:
+    """None if it is anything else."""
+    path = Path(source).expanduser()
+    is_checkpoint = (path / MARKER).exists()
+    home = (
+        path.resolve().parent.parent if is_checkpoint else path.parent if path.name == RUN_MANIFEST else path
+    )
+    if not (is_run(home) and (home / RUN_MANIFEST).exists() and load_classic(home / RUN_MANIFEST)):
+        return None
+    if (manifest := load_classic(home / RUN_MANIFEST, *overrides)) is None:
+        raise InputError(f"{home} is the run of no language model.", "model")
+    if is_checkpoint:
+        Checkpoint(path, 0).verify()
+        return manifest, path
+    if (checkpoint := Run(home).checkpoint) is None:
+        raise InputError(f"{home} has no checkpoint yet.")
+    return manifest, checkpoint
+
+
+def find_trained(source: str | Path, key: str) -> tuple[ClassicManifest, Path]:
+    """A policy that another run's manifest names."""
+    if (found := open_trained(source, {"train": {"device": "cpu"}})) is None:
+        raise InputError(f"{source} is no classic run. Train it first, and name its run folder.", key)
+    if found[0].skills:
+        raise InputError(f"{source} chooses among skills, and cannot be used by another run.", key)
+    check_nothing_from_python(found[0], "network")
+    return found

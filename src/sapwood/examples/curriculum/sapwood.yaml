@@ -1,0 +1,9 @@
+# A goal 24 moves away is all but never found by chance. With curriculum=[] nothing is learnt.
+algorithm: {name: ppo, rollout_steps: 64}
+env: {name: field.py:Field, options: {distance: 24}}
+curriculum:
+  - {options: {distance: 2}, promote_at: 0.8}
+  - {options: {distance: 5}, promote_at: 0.8}
+  - {options: {distance: 12}, promote_at: 0.8}
+train: {env_steps: 30000}
+eval: {episodes: 100}

@@ -1,0 +1,206 @@
+"""Environments whose right values and actions are known, and training on them without a run folder."""
+
+from contextlib import closing
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from pettingzoo import AECEnv, ParallelEnv
+
+from sapwood.classic.envs.arena import Copies
+from sapwood.classic.play import Play
+from sapwood.classic.squad import Squad
+from sapwood.manifest.loading import load_classic
+
+UNIT = spaces.Box(-1, 1, (1,), np.float32)
+QUICK = {"train": {"env_steps": 64, "log_every": 32}, "eval": {"episodes": 2}, "network": {"hidden": [8]}}
+
+
+def signal(value):
+    return np.array([value], np.float32)
+
+
+def actions_of(continuous):
+    return spaces.Box(0, 4, (1,), np.float32) if continuous else spaces.Discrete(2)
+
+
+def matches(action, sign, space):
+    """1 for the right action, which is the second or 3.0 after a positive sign, and else the first or 1.0."""
+    if isinstance(space, spaces.Discrete):
+        return float(action == (sign > 0))
+    return 1 - abs(float(action[0]) - (2 + sign))
+
+
+class Match(gymnasium.Env):
+    """One step: act as the sign says."""
+
+    observation_space = UNIT
+
+    def __init__(self, continuous=False):
+        self.action_space = actions_of(continuous)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign = 2 * int(self.np_random.integers(2)) - 1
+        return signal(self.sign), {}
+
+    def step(self, action):
+        return signal(0), matches(action, self.sign, self.action_space), True, False, {}
+
+
+class Chain(gymnasium.Env):
+    """From -1 to 1 to the end, with a reward of 1 there: they are worth gamma and 1.
+
+    With `endless`, a time limit takes the end's place, and 1 leads to itself: it is worth 1 / (1 - gamma).
+    """
+
+    observation_space = UNIT
+
+    def __init__(self, continuous=False, endless=False):
+        self.action_space, self.endless = actions_of(continuous), endless
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return signal(-1), {}
+
+    def step(self, action):
+        self.steps += 1
+        last = self.steps == 2
+        return signal(1), float(last), last and not self.endless, last and self.endless, {}
+
+
+class Counter(gymnasium.Env):
+    """Shows how many steps were taken, and pays as much."""
+
+    observation_space, action_space = spaces.Box(0, 1000, (1,), np.float32), spaces.Discrete(2)
+
+    def __init__(self, length=3, truncates=False):
+        self.length, self.truncates = length, truncates
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return signal(0), {}
+
+    def step(self, action):
+        self.steps += 1
+        last = self.steps == self.length
+        return signal(self.steps), self.steps, last and not self.truncates, last and self.truncates, {}
+
+
+class Forbidden(gymnasium.Env):
+    """Two steps. At 1 the second action is illegal, and the first pays 1. At -1, the second pays 5."""
+
+    observation_space = spaces.Dict({"observation": UNIT, "action_mask": spaces.MultiBinary(2)})
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.is_late = False
+        return {"observation": signal(-1), "action_mask": np.int8([1, 1])}, {}
+
+    def step(self, action):
+        assert not (self.is_late and action), "an illegal action was played"
+        reward, done, self.is_late = 1 if self.is_late else 5 * action, self.is_late, True
+        return {"observation": signal(1), "action_mask": np.int8([1, 0])}, reward, done, False, {}
+
+
+class Leavers(ParallelEnv):
+    """Unlike agents who each match a sign. `early` terminates at step 1; `late` is truncated at step 3."""
+
+    possible_agents = ("early", "late")
+
+    def __init__(self, continuous=False):
+        self.actions, self.metadata = {"early": actions_of(False), "late": actions_of(continuous)}, {}
+
+    def observation_space(self, agent):
+        return UNIT if agent == "early" else spaces.Box(-1, 1, (2,), np.float32)
+
+    def action_space(self, agent):
+        return self.actions[agent]
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.chance = np.random.default_rng(seed)
+        self.agents, self.steps = list(self.possible_agents), 0
+        return self.show(), {}
+
+    def show(self):
+        self.signs = {agent: 2 * int(self.chance.integers(2)) - 1 for agent in self.agents}
+        return {
+            it: np.resize(signal(sign), self.observation_space(it).shape) for it, sign in self.signs.items()
+        }
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        self.steps += 1
+        rewards = {it: matches(actions[it], self.signs[it], self.actions[it]) for it in self.agents}
+        seen, agents = self.show(), self.agents
+        self.agents = ["late"] if self.steps < 3 else []
+        ends = [{it: it == "early" for it in agents}, dict.fromkeys(agents, self.steps == 3)]
+        return seen, rewards, *ends, {}
+
+
+class Relay(AECEnv):
+    """In turns: `first` and then `second` match a sign of their own, and only then are both paid."""
+
+    possible_agents = ("first", "second")
+
+    def __init__(self, continuous=False):
+        self.actions, self.metadata = actions_of(continuous), {}
+
+    def observation_space(self, agent):
+        return UNIT
+
+    def action_space(self, agent):
+        return self.actions
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.chance = np.random.default_rng(seed)
+        self.agents, self.agent_selection, self.earned = list(self.possible_agents), "first", {}
+        self.signs = {agent: 2 * int(self.chance.integers(2)) - 1 for agent in self.agents}
+        self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0.0) for _ in range(2))
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
+        self.infos = {agent: {} for agent in self.agents}
+
+    def observe(self, agent):
+        return signal(self.signs[agent])
+
+    def step(self, action):
+        agent = self.agent_selection
+        if self.terminations[agent]:
+            return self._was_dead_step(action)
+        self.earned[agent] = matches(action, self.signs[agent], self.actions)
+        self.agent_selection = "second" if agent == "first" else "first"
+        if agent == "second":
+            self.rewards, self.terminations = dict(self.earned), dict.fromkeys(self.agents, True)
+            self._accumulate_rewards()
+        return None
+
+
+def trained(algorithm, env, steps, members=({},), seed=0, **settings):
+    """A squad after so many steps of each member. `members` are changes to the algorithm's settings."""
+    manifest = load_classic({"algorithm": algorithm, "env": env, "network": {"hidden": [32]}}, settings)
+    torch.manual_seed(seed)
+    with closing(Copies(manifest.env, manifest.env.count * len(members))) as arena:
+        squad = Squad(manifest, arena.teams, [manifest.algorithm.model_copy(update=it) for it in members])
+        play, done, total = Play(squad, arena, seed), 0, steps * len(members)
+        while done < total:
+            for agent in squad.agents.values():
+                agent.progress = done / total
+            done += play.step()
+    return squad
+
+
+def inputs(agent, *values):
+    """These signals as a batch for each member, with every action allowed."""
+    seen = agent.team.blank(agent.members * len(values))
+    seen["vector"][:] = np.tile(values, agent.members)[:, None]
+    return agent.inputs(seen)
+
+
+@torch.no_grad()
+def choices(agent, *values):
+    """The actions that the first member's policy takes at these signals, as the environment gets them."""
+    memory = torch.zeros(agent.members, 1, agent.memory_size)
+    return agent.team.actions.decode(agent.decide(inputs(agent, *values), memory, True)[0][0].numpy())
