@@ -9,7 +9,10 @@ from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
 from sapwood.classic.envs.arena import Copies
+from sapwood.classic.envs.ticks import Move
+from sapwood.classic.evaluation import Examination
 from sapwood.classic.play import Play
+from sapwood.classic.replay import NOWHERE, Replay
 from sapwood.classic.squad import Squad
 from sapwood.manifest.loading import load_classic
 
@@ -104,6 +107,42 @@ class Forbidden(gymnasium.Env):
         return {"observation": signal(1), "action_mask": np.int8([1, 0])}, reward, done, False, {}
 
 
+class Recall(Match):
+    """The sign is shown at the first step, and asked for at the third."""
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.steps += 1
+        return super().step(action) if self.steps == 3 else (signal(0), 0, False, False, {})
+
+
+class Helpers(ParallelEnv):
+    """One step, in which each of two like agents is paid if the other matches the other's own sign."""
+
+    possible_agents = ("helper_0", "helper_1")
+
+    def observation_space(self, agent):
+        return UNIT
+
+    def action_space(self, agent):
+        return actions_of(False)
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.chance = np.random.default_rng(seed)
+        self.agents = list(self.possible_agents)
+        self.signs = {agent: signal(2 * self.chance.integers(2) - 1) for agent in self.agents}
+        return self.signs, {}
+
+    def step(self, actions):
+        agents, self.agents = self.agents, []
+        earned = [float(actions[it] == (self.signs[it][0] > 0)) for it in agents]
+        return self.signs, dict(zip(agents, earned[::-1], strict=True)), dict.fromkeys(agents, True), {}, {}
+
+
 class Leavers(ParallelEnv):
     """Unlike agents who each match a sign. `early` terminates at step 1; `late` is truncated at step 3."""
 
@@ -157,7 +196,11 @@ class Relay(AECEnv):
     def reset(self, seed=None, options=None):
         if seed is not None:
             self.chance = np.random.default_rng(seed)
-        self.agents, self.agent_selection, self.earned = list(self.possible_agents), "first", {}
+        self.agents, self.agent_selection, self.earned = (
+            list(self.possible_agents),
+            self.possible_agents[0],
+            {},
+        )
         self.signs = {agent: 2 * int(self.chance.integers(2)) - 1 for agent in self.agents}
         self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0.0) for _ in range(2))
         self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
@@ -171,8 +214,8 @@ class Relay(AECEnv):
         if self.terminations[agent]:
             return self._was_dead_step(action)
         self.earned[agent] = matches(action, self.signs[agent], self.actions)
-        self.agent_selection = "second" if agent == "first" else "first"
-        if agent == "second":
+        [self.agent_selection] = {*self.agents} - {agent}
+        if agent == self.agents[1]:
             self.rewards, self.terminations = dict(self.earned), dict.fromkeys(self.agents, True)
             self._accumulate_rewards()
         return None
@@ -190,6 +233,40 @@ def trained(algorithm, env, steps, members=({},), seed=0, **settings):
                 agent.progress = done / total
             done += play.step()
     return squad
+
+
+def played(squad, env, episodes):
+    manifest = load_classic({"env": env})
+    with closing(Copies(manifest.env, 10)) as arena:
+        return Examination(manifest, arena, episodes).evaluate(squad).reward
+
+
+def moves_of(env, steps, count=1, action=0):
+    """The arena, and each step's moves by team."""
+    arena, found = Copies(load_classic({"env": env}).env, count), []
+    frame = arena.reset(range(count))
+    for _ in range(steps):
+        before = frame.ticks
+        actions = {
+            it: np.full((len(before[it].acting), arena.teams[it].actions.width), action, "f") for it in before
+        }
+        frame = arena.step(actions)
+        found.append({name: Move(before[name], actions[name], frame.ticks[name]) for name in actions})
+    return arena, found
+
+
+def replayed(team, moves, capacity=100):
+    replay = Replay(capacity, team.blank(0), team.actions.width)
+    for move in moves:
+        replay.add(move)
+    return replay
+
+
+def transitions(replay):
+    """Each one's first number, reward, and next first number, which is None after termination."""
+    seen, rows = replay.seen["vector"][:, 0].tolist(), range(min(replay.written, replay.capacity))
+    ahead = {row: replay.following[row] for row in rows if replay.following[row] != NOWHERE}
+    return [(seen[row], replay.rewards[row], None if it == row else seen[it]) for row, it in ahead.items()]
 
 
 def inputs(agent, *values):

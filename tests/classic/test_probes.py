@@ -3,12 +3,17 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from probes import Chain, Forbidden, Leavers, Match, Relay, choices, inputs, trained
+from probes import Chain, Forbidden, Helpers, Leavers, Match, Recall, Relay, choices, inputs, played, trained
+
+from sapwood.classic.networks.distributions import squashed
 
 PPO = {"name": "ppo", "rollout_steps": 16, "epochs": 4, "lr": 1e-2, "normalize_rewards": False}
 REPLAYED = {"learning_starts": 32, "updates_per_step": 0.25, "batch_size": 32, "lr": 1e-2, "tau": 0.2}
 REPLAYED |= {"schedule": "linear"}
-DQN, DDPG, TD3 = ({"name": name, **REPLAYED} for name in ("dqn", "ddpg", "td3"))
+DQN, DDPG, TD3, MADDPG, MATD3 = ({"name": it, **REPLAYED} for it in ("dqn", "ddpg", "td3", "maddpg", "matd3"))
+RAINBOW = REPLAYED | {"name": "rainbow", "normalize_rewards": False, "lowest_value": -1, "highest_value": 3}
+SAC = REPLAYED | {"name": "sac", "temperature": 0.01, "target_entropy": None}
+UCB, TS = ({"name": it, "updates_per_step": 0.25} for it in ("neural_ucb", "neural_ts"))
 PLAIN_DQN = DQN | {"double": False, "dueling": False, "n_step": 1}
 EVERY = {
     "ppo": (PPO, False),
@@ -18,8 +23,14 @@ EVERY = {
     "prioritized dqn": (DQN | {"prioritized": True}, False),
     "ddpg": (DDPG, True),
     "td3": (TD3, True),
+    "rainbow": (RAINBOW, False),
+    "sac": (SAC, True),
 }
 every = pytest.mark.parametrize(("algorithm", "continuous"), EVERY.values(), ids=EVERY)
+
+
+def name_of(algorithm):
+    return algorithm["name"]
 
 
 def squad_of(algorithm, kind, members=({},), steps=1000, **options):
@@ -34,7 +45,9 @@ def values(agent, *signals):
     if hasattr(agent, "networks"):
         return agent.networks.critic(seen)[..., 0].numpy()
     if hasattr(agent, "critics"):
-        return agent.critics(seen, agent.actor(seen).tanh())[:, 0].numpy()
+        return agent.critics(seen, agent.decide(seen, None, True)[0])[:, 0].numpy()
+    if hasattr(agent, "atoms"):
+        return agent.values(seen, noisy=False).amax(-1).numpy()
     return agent.values(agent.network, seen).amax(-1).numpy()
 
 
@@ -62,25 +75,63 @@ def test_a_time_limit_is_not_the_end_of_the_future(algorithm, continuous):
     assert values(squad.agents["agent"], -1, 1)[0] == pytest.approx([1, 2], abs=0.1)
 
 
-@pytest.mark.parametrize("algorithm", [PPO, DQN, PLAIN_DQN], ids=["ppo", "dqn", "plain dqn"])
+@pytest.mark.parametrize("algorithm", [UCB, TS], ids=name_of)
+def test_a_bandit_learns_each_arms_reward_and_grows_sure_of_the_arms_that_it_plays(algorithm):
+    agent = squad_of(algorithm, Match).agents["agent"]
+    check_matches(agent)
+    with torch.no_grad():
+        seen = inputs(agent, -1, 1)
+        assert agent.network(seen)[0].diagonal() == pytest.approx([1, 1], abs=0.05)
+        doubt = agent.deviations(agent.network.features(seen))[0]
+    assert doubt.diagonal().max() < 0.1 and doubt.diagonal().max() < doubt.flip(1).diagonal().min()
+
+
+def test_sac_tunes_its_temperature_until_the_entropy_is_the_targets():
+    for target in (-1.0, 0.3):
+        agent = squad_of(
+            SAC | {"temperature": 0.5, "target_entropy": target}, Match, steps=2000, continuous=True
+        ).agents["agent"]
+        with torch.no_grad():
+            logprobs = squashed(agent.actor(inputs(agent, *[-1, 1] * 1000)))[1]
+        assert float(-logprobs.mean()) == pytest.approx(target, abs=0.3)
+
+
+@pytest.mark.parametrize("algorithm", [PPO, DQN, PLAIN_DQN, RAINBOW, MADDPG, UCB, TS], ids=name_of)
 def test_an_illegal_action_is_never_played(algorithm):
     assert choices(squad_of(algorithm, Forbidden, steps=400).agents["agent"], -1) == [1]
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "kind", "continuous"),
-    [(PPO | {"name": "ippo"}, Leavers, True), (PPO | {"name": "ippo"}, Relay, False), (DQN, Relay, False)],
-    ids=["ippo at once", "ippo in turns", "dqn in turns"],
-)
+@pytest.mark.parametrize("algorithm", [PPO | {"name": "ippo"}, MADDPG, MATD3], ids=name_of)
+@pytest.mark.parametrize(("kind", "continuous"), [(Leavers, True), (Relay, False)])
 def test_each_of_several_agents_learns_from_its_own_reward(algorithm, kind, continuous):
-    for agent in squad_of(algorithm, kind, continuous=continuous).agents.values():
+    for agent in squad_of(algorithm | {"lr": 3e-3}, kind, continuous=continuous).agents.values():
         check_matches(agent)
 
 
-@pytest.mark.parametrize("algorithm", [PPO, DQN, TD3], ids=["ppo", "dqn", "td3"])
+@pytest.mark.parametrize("algorithm", [MADDPG, MATD3], ids=name_of)
+def test_a_central_critic_knows_what_the_other_agent_saw_and_did(algorithm):
+    squad = squad_of(algorithm | {"learning_starts": 1000}, Helpers, steps=1000 + 600)
+    agent = squad.agents["helper"]
+    batch = agent.experience.batches.draw()
+    with torch.no_grad():
+        estimates = agent.critics(batch.seen, batch.actions)[:, 0]
+    assert batch.reward.std() > 0.3 and (estimates - batch.reward).abs().mean() < 0.1
+
+
+def test_only_a_policy_with_memory_recalls_a_sign():
+    def reward(network):
+        env, algorithm = {"name": Recall, "count": 8}, PPO | {"sequence_length": 4, "lr": 2e-2}
+        return played(trained(algorithm, env, 3000, network=network), env, 100)
+
+    assert reward("lstm") == 1 and reward("mlp") < 0.7
+
+
+@pytest.mark.parametrize("algorithm", [PPO, DQN, RAINBOW, TD3, SAC, MATD3, UCB], ids=name_of)
 def test_a_member_with_no_learning_rate_stays_as_it_was_while_another_learns(algorithm):
     before, after = (
-        squad_of(algorithm, Match, [{"lr": 0.0}, {}], steps, continuous=algorithm is TD3).agents["agent"]
+        squad_of(algorithm, Match, [{"lr": 0.0}, {}], steps, continuous=algorithm in (TD3, SAC)).agents[
+            "agent"
+        ]
         for steps in (0, 100)
     )
     assert torch.equal(before.optimizer.flat[0], after.optimizer.flat[0])

@@ -1,12 +1,15 @@
+import json
 import random
 from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 import sapwood
 from sapwood import InputError
+from sapwood.cli.app import app
 from sapwood.manifest.loading import load_manifest, parse_overrides
 from sapwood.manifest.schema import Manifest
 from sapwood.manifest.strict_yaml import dump_yaml, parse_yaml
@@ -136,10 +139,10 @@ def test_what_is_dumped_reads_back_the_same_in_any_yaml_reader():
 
 
 def test_the_json_schema_describes_every_key_and_accepts_what_the_loader_does():
-    schema = Manifest.model_json_schema()
-    for section in (schema, *schema["$defs"].values()):
+    schema = json.loads(CliRunner().invoke(app, ["schema"]).stdout)
+    for section in schema["$defs"].values():
         assert all(field["description"] for field in section["properties"].values())
-    examples = list(Path(sapwood.__file__).parent.glob("examples/*/sapwood.yaml"))
+    examples = list(Path(sapwood.__file__).parent.glob("examples/*/*.yaml"))
     assert examples
     for text in (MINIMAL, *(file.read_text() for file in examples)):
         jsonschema.validate(parse_yaml(text, "it"), schema)

@@ -95,7 +95,7 @@ class Actions:
         row: Array = np.concatenate([np.ravel(it) for it in mask]) if is_nested else np.ravel(mask)
         if len(row) != self.options:
             raise Misfit(f"an action mask has {len(row)} entries, but {self.space} needs {self.options}")
-        return row != 0
+        return row.astype(bool)
 
     def allows_any(self, row: Array) -> bool:
         if len(self.sizes) == 1:

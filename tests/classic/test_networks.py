@@ -1,0 +1,98 @@
+"""The layers and the optimizer that have a member axis, against torch's own for each member."""
+
+import pytest
+import torch
+from probes import Match, trained
+from torch import nn
+from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
+from torch.nn import functional
+
+from sapwood.classic.algorithms import bandits
+from sapwood.classic.networks.distributions import Distribution, squashed
+from sapwood.classic.networks.layers import Convolution, Linear, Lstm, Noisy
+from sapwood.classic.networks.weights import Adam
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def test_adam_is_torchs_with_each_members_own_rate_and_clip():
+    layer, x = Linear(2, 3, 2), torch.randn(2, 5, 3)
+    rates, norms = torch.tensor([[0.1], [0.01]]), torch.tensor([[0.1], [100]])
+    own = [[it[member].detach().clone().requires_grad_() for it in layer.parameters()] for member in (0, 1)]
+    ours = Adam(layer, 2)
+    for _ in range(10):
+        ours.step(layer(x).square().mean((1, 2)), rates, norms)
+    for member, (weight, bias) in enumerate(own):
+        theirs = torch.optim.Adam([weight, bias], float(rates[member]))
+        for _ in range(10):
+            theirs.zero_grad()
+            (x[member] @ weight + bias).square().mean().backward()
+            nn.utils.clip_grad_norm_([weight, bias], float(norms[member]))
+            theirs.step()
+        assert torch.allclose(layer.weight[member], weight, atol=1e-5)
+
+
+def test_each_member_convolves_its_own_images():
+    layer, images = Convolution(2, 3, 4, 3, 2, 1), torch.randn(5, 2, 3, 8, 8)
+    found = layer(images.flatten(1, 2)).unflatten(1, (2, 4))
+    for member in (0, 1):
+        naive = functional.conv2d(images[:, member], layer.weight[member], layer.bias[member], 2, 1)
+        assert torch.allclose(found[:, member], naive, atol=1e-5)
+
+
+def test_an_lstm_is_torchs_cell_that_waits_and_forgets():
+    layer, cell, x = Lstm(1, 3), nn.LSTMCell(3, 3), torch.randn(1, 12, 3)
+    acting, ended = torch.rand(2, 1, 12, 1) < torch.tensor([0.7, 0.2]).view(2, 1, 1, 1)
+    order = torch.arange(12).view(4, 3)[[0, 1, 3, 2]].flatten()
+    cell.weight_ih.data, cell.weight_hh.data = (it[0].T[order] for it in (layer.inputs.weight, layer.weight))
+    cell.bias_ih.data, cell.bias_hh.data = layer.inputs.bias[0, 0, order], torch.zeros(12)
+    found, state = layer(x, torch.zeros(1, 1, 6), acting, ended)[0], None
+    for step in range(12):
+        if acting[0, step]:
+            state = cell(x[:, step], state)
+            assert torch.allclose(found[:, step], state[0], atol=1e-5)
+        state = None if ended[0, step] else state
+
+
+def test_a_noisy_layer_has_the_spread_of_factorised_noise_on_its_weights():
+    layer, x = Noisy(20_000, 4, 1, noise=0.5), torch.tensor([1.0, -2, 3, 0]).expand(20_000, 1, 4)
+    size = (2 / torch.pi) ** 0.5  # the variance of a factor, which is the mean size of a Gaussian
+    expected = 0.25**2 * size * (size * 14 + 1)
+    assert float((layer(x, True) - layer(x, False)).detach().var()) == pytest.approx(expected, rel=0.05)
+
+
+def test_log_probs_and_entropy_are_torchs_for_a_mixed_action():
+    outputs, log_std = torch.randn(1, 50, 7), torch.randn(1, 1, 2)
+    mask = torch.tensor([True, False, True, True, True]).expand(1, 50, 5)
+    policy = Distribution(outputs, mask, [3, 2], log_std)
+    actions = policy.draw(deterministic=False)
+    first, second = (
+        Categorical(logits=it) for it in outputs[..., :5].masked_fill(~mask, -torch.inf).split(3, -1)
+    )
+    numbers, (logprobs, entropy) = Normal(outputs[..., 5:], log_std.exp()), policy.judge(actions)
+    naive = first.log_prob(actions[..., 0]) + second.log_prob(actions[..., 1])
+    assert torch.allclose(logprobs, naive + numbers.log_prob(actions[..., 2:]).sum(-1), atol=1e-5)
+    assert torch.allclose(entropy, first.entropy() + second.entropy() + numbers.entropy().sum(-1), atol=1e-5)
+
+
+def test_the_density_of_a_squashed_action_is_torchs():
+    outputs = torch.randn(100, 4, dtype=torch.float64) / 2
+    actions, found = squashed(outputs)
+    naive = TransformedDistribution(Normal(outputs[:, :2], outputs[:, 2:].exp()), TanhTransform())
+    assert torch.allclose(found, naive.log_prob(actions).sum(-1))
+
+
+def test_a_bandits_covariance_is_the_inverse_of_its_design_matrix():
+    algorithm = {"name": "neural_ucb", "lr": 0, "ridge": 2, "normalize_observations": False}
+    agent = trained(algorithm, {"name": Match, "count": 4}, 80).agents["agent"]
+    replay = agent.experience.replay
+    rows = (replay.following[: replay.written] >= 0).nonzero()[0]
+    features = bandits._with_bias(agent.network.features(agent.inputs(replay.seen_at(rows))))[0].detach()
+    for arm in (0, 1):
+        own = features[replay.actions[rows, 0] == arm]
+        assert torch.allclose(
+            agent.covariance[0, arm], (2 * torch.eye(33) + own.T @ own).inverse(), atol=1e-6
+        )

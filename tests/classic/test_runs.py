@@ -1,0 +1,158 @@
+"""Whole runs: the command line, resuming, faults of the environment, and videos."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+from probes import QUICK, Counter, Leavers, Match
+from safetensors.numpy import load_file
+from typer.testing import CliRunner
+
+import sapwood
+from sapwood.cli.app import app
+
+DQN = {"name": "dqn", "learning_starts": 8, "batch_size": 8}
+
+
+class Faulty(Counter):
+    """All goes well for its first 40 steps."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.total = fault, 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.total += 1
+        if self.total > 40:
+            if self.fault == "dies":
+                os.kill(os.getpid(), signal.SIGKILL)
+            observation = {"shape": np.zeros(2), "nan": observation * np.nan}.get(self.fault, observation)
+            reward = 1 / 0 if self.fault == "raises" else np.inf if self.fault == "reward" else reward
+        return observation, reward, *rest
+
+
+def command(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+def test_train_eval_and_film_from_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command("init", "gymnasium")
+    result = json.loads(command("train", "train.env_steps=8200", "eval.episodes=3", "--json").stdout)
+    assert result["final"]["reward"] > 3 * result["baseline"]["reward"]
+    assert json.loads(command("eval", result["path"], "--json").stdout) == result["final"]
+    for name in ("it.mp4", "it.gif"):
+        assert command("eval", result["path"], "eval.max_steps=4", "--video", name).exit_code == 0
+        frames = imageio.mimread(name)
+        assert (
+            6 <= len(frames) <= 12 and frames[0].shape[:2] == (400, 600) and (frames[0] != frames[-1]).any()
+        )
+    assert "ends in .mp4 or .gif" in command("eval", result["path"], "--video", "it.txt").stderr
+    assert "trains no language model" in command("serve", result["path"]).stderr
+
+
+def test_a_run_is_repeatable_also_in_subprocesses(tmp_path):
+    def weights(name, **settings):
+        run = sapwood.train(QUICK, algorithm=DQN, out=tmp_path / name, quiet=True, **settings)
+        return (run.checkpoint / "agents.safetensors").read_bytes()
+
+    env = {"name": "CartPole-v1", "count": 3}
+    assert weights("a", env=env) == weights("b", env=env | {"workers": 2}) != weights("c", env=env, seed=1)
+
+
+def test_resuming_keeps_the_buffer_the_normalisers_and_the_optimizer(tmp_path):
+    algorithm = DQN | {"normalize_observations": True, "normalize_rewards": True, "prioritized": True}
+    run = sapwood.train(QUICK, algorithm=algorithm, env="CartPole-v1", out=tmp_path, quiet=True)
+    files = ("replay-0.safetensors", "agents.safetensors")
+    before = {key: it for name in files for key, it in load_file(run.checkpoint / name).items()}
+    sapwood.train(run.path, train={"env_steps": 72}, resume=True, quiet=True)
+    after = {key: it for name in files for key, it in load_file(run.checkpoint / name).items()}
+    kept = len(before["rewards"])
+    assert np.array_equal(after["seen/vector"][:kept], before["seen/vector"]) and after["counts"][1] == 72
+    assert after["0/optimizer.steps"] == before["0/optimizer.steps"] + 2
+    assert after["0/scale.stats"][0, 0] == before["0/scale.stats"][0, 0] + 8 > 60
+    assert after["0/reward_scale.stats"][0, 0] > before["0/reward_scale.stats"][0, 0] > 50
+    with pytest.raises(sapwood.InputError, match=r"network\.hidden: .* cannot resume"):
+        sapwood.train(run.path, network={"hidden": [9]}, resume=True)
+
+
+def test_a_loaded_policy_standardises_as_in_training(tmp_path):
+    shifted = {
+        "name": "RescaleObservation",
+        "options": {"min_obs": np.float32([999]), "max_obs": np.float32([1001])},
+    }
+    env, algorithm = {"name": Match, "wrappers": [shifted]}, {"name": "ppo", "rollout_steps": 16, "lr": 1e-2}
+    policy = sapwood.load(
+        sapwood.train(env=env, algorithm=algorithm, train={"env_steps": 1000}, out=tmp_path, quiet=True)
+    )
+    assert [policy.act([999]), policy.act([1001]), policy.act([1001], mask=[1, 0])] == [0, 1, 0]
+    with pytest.raises(sapwood.InputError, match=r"has the shape \(2,\)"):
+        policy.act([1, 2])
+
+
+def test_several_agents_act_by_name(tmp_path):
+    policy = sapwood.load(sapwood.train(QUICK, algorithm="ippo", env=Leavers, out=tmp_path, quiet=True))
+    both = policy.act({"early": [1], "late": [1, 1]}, {"early": [0, 1]})
+    assert both == {"early": 1, "late": policy.act([1, 1], agent="late")}
+    with pytest.raises(sapwood.InputError, match="has the agents early, late"):
+        policy.act([1])
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("shape", r"has the shape \(2,\)"),
+        ("nan", "an observation holds nan"),
+        ("reward", "a reward is inf"),
+        ("raises", "ZeroDivisionError"),
+        ("dies", "killed by SIGKILL"),
+    ],
+)
+def test_a_fault_of_the_environment_stops_the_run_and_leaves_its_last_checkpoint(fault, cause, tmp_path):
+    env = {"name": f"{__file__}:Faulty", "options": {"fault": fault}, "workers": int(fault == "dies")}
+    with pytest.raises(sapwood.RunError, match=cause):
+        sapwood.train(QUICK, algorithm=DQN, env=env, train={"checkpoint_every": 32}, out=tmp_path, quiet=True)
+    assert sapwood.Run(tmp_path).result.status == "failed" and sapwood.load(tmp_path).act([1]) in (0, 1)
+    resumed = sapwood.train(tmp_path, resume=True, quiet=True)
+    assert [it["env_steps"] for it in resumed.metrics] == [32, 64]
+
+
+def test_ctrl_c_saves_and_transformers_is_never_loaded(tmp_path):
+    script = "import atexit, sys; from sapwood.cli.app import main\n"
+    script += "atexit.register(lambda: print('transformers' in sys.modules)); main()"
+    (tmp_path / "sapwood.yaml").write_text("{env: CartPole-v1, train: {env_steps: 1e9, log_every: 500}}")
+    words = [sys.executable, "-c", script, "train", "--out", "run", "-q"]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (tmp_path / "run/metrics.jsonl").exists():
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate()[0].strip(), process.returncode) == ("False", 130)
+    run = sapwood.Run(tmp_path / "run")
+    assert run.result.status == "interrupted" and run.checkpoint.name == f"step-{len(run.metrics):06d}"
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"env": "CartPol-v1"}, "Did you mean: `CartPole`"),
+        ({"algorithm": "ppo"}, "env: required"),
+        ({"env": Counter, "algorithm": "cql"}, "data: required"),
+        ({"env": Counter, "data": "it.h5"}, "ppo learns from env alone"),
+        ({"env": Counter, "train": {"updates": 5}}, "as long as train.env_steps says"),
+        ({"env": Counter, "algorithm": "dqn", "network": "lstm"}, "lstm is for ppo"),
+        ({"env": Counter, "algorithm": {"name": "dqn", "clip": 0.1}}, "It belongs to ppo, ippo"),
+        ({"env": Counter()}, "give a function that makes"),
+        ({"env": partial(Counter, size=1)}, "unexpected keyword argument 'size'"),
+    ],
+)
+def test_wrong_settings_are_named(settings, cause, tmp_path):
+    with pytest.raises(sapwood.InputError, match=cause):
+        sapwood.train(out=tmp_path / "run", **settings)

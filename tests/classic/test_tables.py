@@ -1,0 +1,61 @@
+import pytest
+from sklearn.datasets import load_iris
+
+import sapwood
+from sapwood.classic.envs.tables import Table
+from sapwood.cli.init import EXAMPLES
+from sapwood.manifest.classic import Data
+
+CLEAN = "size,colour,label\n1.5,red,007\n2.25,blue,b\n3,red,b\n-4,blue,007\n5,red,b\n"
+
+
+def read(folder, text, **settings):
+    (folder / "it.csv").write_text(text, newline="")
+    table = Table(Data(name=str(folder / "it.csv"), **settings))
+    return table.columns, [it.tolist() for held_out in (False, True) for it in table.maker(held_out).args[:2]]
+
+
+def test_a_bandit_learns_a_table_and_answers_with_a_label(tmp_path):
+    run = sapwood.train(
+        EXAMPLES / "bandit", train={"env_steps": 500, "log_every": 100}, out=tmp_path, quiet=True
+    )
+    assert run.result.final.episodes == 30 and run.result.final.reward > 0.85 > run.result.baseline.reward
+    row = dict(
+        zip(("Sepal Length", "sepal_width", "petal_length", "petal_width"), load_iris().data[0], strict=True)
+    )
+    assert sapwood.load(run).act(row) == "setosa"
+    with pytest.raises(sapwood.InputError, match='there is no "petal_length"'):
+        sapwood.load(run).act({"sepal_width": 3})
+
+
+def test_evaluation_shows_each_held_out_row_once_and_training_none(tmp_path):
+    (tmp_path / "it.jsonl").write_text("".join(f'{{"x": [{n}, 0], "label": {n % 2}}}\n' for n in range(20)))
+    table = Table(Data(name=str(tmp_path / "it.jsonl")))
+    training, held_out = (table.maker(it)() for it in (False, True))
+    shown = {held_out.reset(seed=1234 + n)[0][0] for n in range(table.held_out)}
+    assert len(shown) == 4 and shown | {training.reset(seed=n)[0][0] for n in range(16)} == set(range(20))
+    assert table.columns.labels == [0, 1]
+
+
+def test_a_spreadsheets_table_reads_like_the_clean_one(tmp_path):
+    saved = "\ufeffMy flowers\r\n\r\n" + CLEAN.replace(",", ";").replace(".", ",").replace("label", "Label")
+    assert read(tmp_path, saved) == read(tmp_path, CLEAN)
+    columns = read(tmp_path, CLEAN)[0]
+    assert (columns.features, columns.labels) == ({"colour": ["blue", "red"], "size": 1}, ["007", "b"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("2.25", "n/a", 'line 3: "size" is .n/a., where other rows have a number'),
+        ("2.25", "", 'line 3: "size" is'),
+        ("2.25", "nan", 'line 3: "size" is'),
+        ("2.25", '"2,250"', "thousands or decimals"),
+        ("blue,b", "blue,", 'line 3: "label" is empty'),
+        ("label", "labels", 'no column "label". Did you mean'),
+        ("007", "b", "from 2 to 1000 labels"),
+    ],
+)
+def test_a_wrong_table_is_named(old, new, cause, tmp_path):
+    with pytest.raises(sapwood.InputError, match=cause):
+        read(tmp_path, CLEAN.replace(old, new))
