@@ -1,4 +1,4 @@
-"""Environment steps a second beside Stable-Baselines3, at equal settings: `python benchmarks/classic_speed.py`.
+"""Steps a second beside Stable-Baselines3, at equal settings: `python benchmarks/classic_speed.py`.
 
 The two take turns in one process, so that both meet the same changes in the machine's speed. Each is warm:
 past its random steps and its first updates.
@@ -58,7 +58,7 @@ WORKLOADS = {
         "Pendulum-v1",
         64,
         400,
-        {"name": "td3", **REPLAY},
+        {"name": "td3", "max_grad_norm": None, **REPLAY},
         {"action_noise": NormalActionNoise([0], [0.1]), **REPLAY},
     ),
     "DQN x 8": Workload("LunarLander-v3", 128, 1600, *DQN, members=8),

@@ -269,15 +269,17 @@ def transitions(replay):
     return [(seen[row], replay.rewards[row], None if it == row else seen[it]) for row, it in ahead.items()]
 
 
-def inputs(agent, *values):
-    """These signals as a batch for each member, with every action allowed."""
+def shown(agent, *values):
+    """These signals for each member, with every action allowed."""
     seen = agent.team.blank(agent.members * len(values))
     seen["vector"][:] = np.tile(values, agent.members)[:, None]
-    return agent.inputs(seen)
+    return seen
 
 
-@torch.no_grad()
+def inputs(agent, *values):
+    return agent.inputs(shown(agent, *values))
+
+
 def choices(agent, *values):
-    """The actions that the first member's policy takes at these signals, as the environment gets them."""
-    memory = torch.zeros(agent.members, 1, agent.memory_size)
-    return agent.team.actions.decode(agent.decide(inputs(agent, *values), memory, True)[0][0].numpy())
+    """The actions that a policy of one member takes at these signals, as the environment gets them."""
+    return agent.team.actions.decode(agent.decide(shown(agent, *values), None))

@@ -1,8 +1,10 @@
 """The layers and the optimizer that have a member axis, against torch's own for each member."""
 
+from functools import partial
+
 import pytest
 import torch
-from probes import Match, trained
+from probes import Match, shown, trained
 from torch import nn
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 from torch.nn import functional
@@ -33,6 +35,28 @@ def test_adam_is_torchs_with_each_members_own_rate_and_clip():
             nn.utils.clip_grad_norm_([weight, bias], float(norms[member]))
             theirs.step()
         assert torch.allclose(layer.weight[member], weight, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "network", [{"hidden": [5, 3], "activation": "tanh"}, {"hidden": [4]}, {"hidden": []}]
+)
+def test_acting_in_numpy_follows_the_weights_as_they_are_trained(network):
+    algorithm = {"name": "dqn", "learning_starts": 8, "normalize_observations": True, "lr": 0.1}
+    agent = trained(algorithm, Match, 40, [{}, {}], network=network).agents["agent"]
+    seen = shown(agent, -1, 0.3, 1)
+    assert agent.network.is_quicker_in_numpy(3)
+    naive = agent.network(agent.inputs(seen)).detach().flatten(0, 1)
+    assert agent.outputs(agent.network, seen) == pytest.approx(naive.numpy(), abs=1e-5)
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_ppo_draws_actions_from_the_distribution_that_it_judges_them_by(continuous):
+    agent = trained("ppo", partial(Match, continuous), 0).agents["agent"]
+    agent.optimizer.flat.normal_(0, 0.3)
+    seen = shown(agent, *[1] * 20_000)
+    policy = agent.networks(agent.inputs(seen), torch.zeros(1, 1, 0))[0]
+    logprobs, entropy = policy.judge(agent.tensor(agent.decide(seen, agent.chance)))
+    assert -logprobs.mean().item() == pytest.approx(entropy.mean().item(), abs=0.015)
 
 
 def test_each_member_convolves_its_own_images():
@@ -68,7 +92,9 @@ def test_log_probs_and_entropy_are_torchs_for_a_mixed_action():
     outputs, log_std = torch.randn(1, 50, 7), torch.randn(1, 1, 2)
     mask = torch.tensor([True, False, True, True, True]).expand(1, 50, 5)
     policy = Distribution(outputs, mask, [3, 2], log_std)
-    actions = policy.draw(deterministic=False)
+    actions = torch.cat(
+        [2 * torch.randint(2, (1, 50, 1)), torch.randint(2, (1, 50, 1)), torch.randn(1, 50, 2)], -1
+    )
     first, second = (
         Categorical(logits=it) for it in outputs[..., :5].masked_fill(~mask, -torch.inf).split(3, -1)
     )

@@ -3,7 +3,20 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from probes import Chain, Forbidden, Helpers, Leavers, Match, Recall, Relay, choices, inputs, played, trained
+from probes import (
+    Chain,
+    Forbidden,
+    Helpers,
+    Leavers,
+    Match,
+    Recall,
+    Relay,
+    choices,
+    inputs,
+    played,
+    shown,
+    trained,
+)
 
 from sapwood.classic.networks.distributions import squashed
 
@@ -45,7 +58,7 @@ def values(agent, *signals):
     if hasattr(agent, "networks"):
         return agent.networks.critic(seen)[..., 0].numpy()
     if hasattr(agent, "critics"):
-        return agent.critics(seen, agent.decide(seen, None, True)[0])[:, 0].numpy()
+        return agent.critics(seen, agent.tensor(agent.decide(shown(agent, *signals), None)))[:, 0].numpy()
     if hasattr(agent, "atoms"):
         return agent.values(seen, noisy=False).amax(-1).numpy()
     return agent.values(agent.network, seen).amax(-1).numpy()
@@ -104,7 +117,8 @@ def test_an_illegal_action_is_never_played(algorithm):
 @pytest.mark.parametrize("algorithm", [PPO | {"name": "ippo"}, MADDPG, MATD3], ids=name_of)
 @pytest.mark.parametrize(("kind", "continuous"), [(Leavers, True), (Relay, False)])
 def test_each_of_several_agents_learns_from_its_own_reward(algorithm, kind, continuous):
-    for agent in squad_of(algorithm | {"lr": 3e-3}, kind, continuous=continuous).agents.values():
+    own = {} if algorithm["name"] == "ippo" else {"lr": 3e-3, "updates_per_step": 1}
+    for agent in squad_of(algorithm | own, kind, steps=700, continuous=continuous).agents.values():
         check_matches(agent)
 
 

@@ -111,7 +111,11 @@ def test_every_action_space_that_suits_an_algorithm(name, kind, tmp_path):
 
 @pytest.mark.parametrize("name", ["ippo", "maddpg"])
 def test_unlike_agents_learn_from_images(name):
-    own = {"rollout_steps": 16, "epochs": 2} if name == "ippo" else {"learning_starts": 64}
+    own = (
+        {"rollout_steps": 16, "epochs": 2}
+        if name == "ippo"
+        else {"learning_starts": 64, "updates_per_step": 0.4}
+    )
     algorithm, env = {"name": name, "batch_size": 32, "lr": 1e-3, **own}, {"name": Pictured, "count": 4}
     squad = trained(algorithm, env, 640 if name == "ippo" else 400, network={"channels": [4]})
     assert list(squad.agents) == ["eye", "other"] and played(squad, env, 20) == 1

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.classic.envs.observations import Seen
-from sapwood.classic.envs.spaces import Array
+from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.envs.ticks import Move, Team, Tick
 from sapwood.classic.experience import Batch, Experience
-from sapwood.classic.networks.distributions import at_random, strayed
 from sapwood.classic.networks.encoders import Inputs
+from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.weights import Adam
 from sapwood.classic.scaling import ObservationScale, RewardScale
-from sapwood.manifest.classic import Network
+from sapwood.manifest import classic
 from sapwood.manifest.classic_algorithms import Buffered, ClassicAlgorithm, Sequential
 
 A = TypeVar("A", bound=ClassicAlgorithm, covariant=True)
+_MOST_NOTES = 256
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Spec(Generic[A]):
     teams: Mapping[str, Team]
     members: Sequence[A]
     """Each member's settings. Those that fix a shape or a count are taken from the first."""
-    network: Network
+    network: classic.Network
     device: torch.device
     peers: Mapping[str, "Agent[Any]"] = field(default_factory=dict)
     """Every team's agent, once all have been made."""
@@ -60,16 +61,21 @@ class Agent(nn.Module, Generic[A]):
         self.spec, self.team, self.members = spec, spec.teams[spec.name], len(spec.members)
         self.settings = settings = spec.members[0]
         self.tuned = Tuned(spec)
+        self.chance = new_chance()
         self.progress = 0.0
         """The share of the run that is done."""
         self.scale = ObservationScale(self.team.observations) if settings.normalize_observations else None
         self.reward_scale = None
         if isinstance(settings, Sequential) and settings.normalize_rewards:
             self.reward_scale = RewardScale(settings.gamma)
-        self._notes: dict[str, tuple[Tensor, int]] = {}
+        self._notes: dict[str, tuple[list[Tensor], int]] = {}
 
-    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
-        """The policy's actions, [members, lanes, width], and its memory after them."""
+    def decide(self, seen: Seen, chance: Chance | None) -> Array:
+        """The policy's actions, [lanes, width]. Without a source of chance, they are its best."""
+        raise NotImplementedError
+
+    def remember(self, seen: Seen, memory: Tensor, chance: Chance | None) -> tuple[Array, Tensor]:
+        """In place of `decide`, where there is a `memory_size`: also the memory after the actions."""
         raise NotImplementedError
 
     def learn(self, batch: Batch) -> None:
@@ -84,13 +90,14 @@ class Agent(nn.Module, Generic[A]):
         return isinstance(self.settings, Buffered)
 
     def explore(self, tick: Tick) -> Array:
-        """The actions to play in training, [lanes, width]. It is called without gradients."""
-        seen = self.inputs(tick.seen)
-        return as_rows(self.venture(seen) if self.experience.is_warm else at_random(self.team.actions, seen))
+        """The actions to play in training."""
+        if self.experience.is_warm:
+            return self.venture(tick.seen)
+        return self.team.actions.at_random(tick.seen, self.chance)
 
-    def venture(self, seen: Inputs) -> Tensor:
-        """The actions to play once learning has begun."""
-        return self.decide(seen, seen["vector"][..., :0], deterministic=False)[0]
+    def venture(self, seen: Seen) -> Array:
+        """Those to play once learning has begun."""
+        return self.decide(seen, self.chance)
 
     def observe(self, moves: Mapping[str, Move]) -> None:
         """Takes in every team's step, and learns if that is due."""
@@ -120,6 +127,20 @@ class Agent(nn.Module, Generic[A]):
             seen = {**seen, "vector": self.scale(seen["vector"])}
         return {key: self.tensor(rows) for key, rows in seen.items()}
 
+    def outputs(self, network: Network, seen: Seen) -> Array:
+        """To act on, as [lanes, outputs]."""
+        vector = seen["vector"]
+        if not network.is_quicker_in_numpy(len(vector) // self.members):
+            with torch.no_grad():
+                return as_rows(network(self.inputs(seen)))
+        vector = self.scale.forward(vector) if self.scale else vector
+        return network.in_numpy(vector.reshape(self.members, -1, vector.shape[1])).reshape(len(vector), -1)
+
+    def each_lanes(self, setting: str, lanes: int) -> Array | float:
+        """Its member's value of a setting, as [lanes, 1], or one for all."""
+        values = [getattr(it, setting) for it in self.spec.members]
+        return values[0] if self.members == 1 else np.repeat(values, lanes // self.members)[:, None]
+
     def descend(self, optimizer: Adam, losses: Tensor, lr: Tensor | None = None, name: str = "") -> None:
         """One update on losses of [members]. `name` tells a second optimizer's metrics apart."""
         settings, lr = self.settings, self.tuned.lr if lr is None else lr
@@ -130,13 +151,22 @@ class Agent(nn.Module, Generic[A]):
     def note(self, **figures: Tensor) -> None:
         """Each is [members]."""
         for name, value in figures.items():
-            total, count = self._notes.get(name, (0, 0))
-            self._notes[name] = (value.detach() + total, count + 1)
+            recent, count = self._notes.get(name, ([], 0))
+            recent.append(value.detach())
+            self._notes[name] = (
+                recent if len(recent) < _MOST_NOTES else [torch.stack(recent).sum(0)],
+                count + 1,
+            )
 
     def report(self) -> dict[str, Array]:
         """The mean of each note since the last report."""
         notes, self._notes = self._notes, {}
-        return {name: np.asarray(total.cpu()) / count for name, (total, count) in notes.items()}
+        return {name: torch.stack(own).sum(0).cpu().numpy() / count for name, (own, count) in notes.items()}
+
+
+def new_chance() -> Chance:
+    """It follows from torch's seed."""
+    return np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
 
 
 def as_rows(actions: Tensor) -> Array:
@@ -148,6 +178,7 @@ class Player:
 
     def __init__(self, agent: Agent[Any], deterministic: bool, random_share: float = 0.0) -> None:
         self._agent, self.deterministic, self._random_share = agent, deterministic, random_share
+        self._chance = new_chance()
         self.memory = torch.zeros(agent.members, 1, agent.memory_size, device=agent.spec.device)
 
     def recall(self, tick: Tick) -> Tensor:
@@ -156,13 +187,13 @@ class Player:
             return self.memory
         return self.memory * ~self._agent.tensor(tick.ended)[..., None]
 
-    @torch.no_grad()
     def act(self, tick: Tick) -> Array:
-        agent, before = self._agent, self.recall(tick)
-        seen = agent.inputs(tick.seen)
-        actions, after = agent.decide(seen, before, self.deterministic)
-        if self._random_share:
-            actions = strayed(actions, agent.team.actions, seen, self._random_share)
+        agent, chance = self._agent, None if self.deterministic else self._chance
         if agent.memory_size:
+            actions, after = agent.remember(tick.seen, before := self.recall(tick), chance)
             self.memory = torch.where(agent.tensor(tick.acting)[..., None], after, before)
-        return as_rows(actions)
+        else:
+            actions = agent.decide(tick.seen, chance)
+        if self._random_share:
+            return agent.team.actions.strayed(actions, tick.seen, self._random_share, self._chance)
+        return actions

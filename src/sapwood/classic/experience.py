@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array
@@ -51,16 +51,20 @@ class Batch:
         ranking.priorities.set(ranking.rows, (sizes + _LEAST_ERROR) ** ranking.alpha)
         return (losses * ranking.weights).mean(1) / ranking.weights.amax(1)
 
+    def regression(self, values: Tensor, targets: Tensor) -> Tensor:
+        """The mean squared error of critics' values, [members, critics, batch]."""
+        squares = functional.mse_loss(values, targets[:, None].expand_as(values), reduction="none")
+        return self.mean(squares.mean(1), values[:, 0] - targets) if self.ranking else squares.mean((1, 2))
+
 
 class Batches:
     def __init__(self, agent: "Agent[Any]", replay: Replay) -> None:
         self._agent, self.replay = agent, replay
-        self._chance = np.random.default_rng(int(torch.randint(2**62, ())))
 
     def draw(self) -> Batch:
         agent, settings, replay = self._agent, self._agent.settings, self.replay
         gamma = np.array([it.gamma for it in agent.spec.members], np.float32).repeat(settings.batch_size)
-        rows = replay.draw(len(gamma), self._chance)
+        rows = replay.draw(len(gamma), agent.chance)
         reward, discount, ahead = replay.returns(rows, settings.n_step, gamma)
         for scale in filter(None, (agent.scale, agent.reward_scale)):
             scale.commit()

@@ -4,8 +4,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
-import torch
-
 from sapwood.classic.envs.ticks import Arena, Move
 from sapwood.classic.scores import Scores
 from sapwood.classic.squad import Squad
@@ -38,8 +36,7 @@ class Play:
 
     def step(self) -> int:
         before = self._frame.ticks
-        with torch.no_grad():
-            actions = {name: agent.explore(before[name]) for name, agent in self._agents.items()}
+        actions = {name: agent.explore(before[name]) for name, agent in self._agents.items()}
         self._frame = frame = self._arena.step(actions)
         self.scores.add(frame)
         moves = {name: Move(before[name], actions[name], frame.ticks[name]) for name in actions}

@@ -14,37 +14,32 @@ class Score:
     """The mean return of the agents that took part."""
     teams: dict[str, float]
     steps: int
+    """The most actions that one agent took."""
 
 
 class Scores:
     def __init__(self, first: Frame) -> None:
         self._copies = len(first.over)
         self._returns = {name: tick.reward.copy() for name, tick in first.ticks.items()}
-        self._acted = {name: np.zeros_like(tick.acting) for name, tick in first.ticks.items()}
-        self._steps = np.zeros((len(first.ticks), self._copies), np.int64)
+        self._turns = {name: np.zeros(len(tick.acting), int) for name, tick in first.ticks.items()}
         self._before = first
         self.finished: list[Score] = []
 
     def add(self, frame: Frame) -> None:
-        for steps, (name, tick) in zip(self._steps, frame.ticks.items(), strict=True):
+        for name, tick in frame.ticks.items():
             self._returns[name] += tick.reward
-            self._acted[name] |= self._before.ticks[name].acting
-            steps += self._before.ticks[name].acting.reshape(self._copies, -1).any(1)
+            self._turns[name] += self._before.ticks[name].acting
         self._before = frame
-        if frame.over.any():
-            for copy in np.flatnonzero(frame.over).tolist():
-                self.finish(copy)
+        for copy in frame.over.nonzero()[0].tolist():
+            self.finish(copy)
 
     def finish(self, copy: int) -> None:
-        found = {}
+        found, steps = {}, 0
         for name in self._returns:
-            returns, acted = (it[name].reshape(self._copies, -1)[copy] for it in (self._returns, self._acted))
-            if took_part := returns[acted | (returns != 0)].tolist():
-                found[name] = took_part
-            returns[:], acted[:] = 0, False
+            returns, turns = (it[name].reshape(self._copies, -1)[copy] for it in (self._returns, self._turns))
+            if took_part := returns[(turns > 0) | (returns != 0)].tolist():
+                found[name], steps = took_part, max(steps, *turns.tolist())
+            returns[:], turns[:] = 0, 0
         every = [it for own in found.values() for it in own]
         teams = {name: sum(own) / len(own) for name, own in found.items()}
-        self.finished.append(
-            Score(copy, sum(every) / max(len(every), 1), teams, int(self._steps[:, copy].max()))
-        )
-        self._steps[:, copy] = 0
+        self.finished.append(Score(copy, sum(every) / max(len(every), 1), teams, steps))

@@ -4,12 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
-import torch
 
-from sapwood.classic.agent import as_rows
+from sapwood.classic.agent import new_chance
 from sapwood.classic.envs.spaces import Array
 from sapwood.classic.envs.ticks import Arena, Frame, Team, Tick
-from sapwood.classic.networks.distributions import at_random
 
 
 class Opponent(Protocol):
@@ -18,16 +16,17 @@ class Opponent(Protocol):
 
 class RandomOpponent:
     def __init__(self, team: Team) -> None:
-        self._actions = team.actions
+        self._actions, self._chance = team.actions, new_chance()
 
     def act(self, tick: Tick) -> Array:
-        return as_rows(
-            at_random(self._actions, {key: torch.from_numpy(it[None]) for key, it in tick.seen.items()})
-        )
+        return self._actions.at_random(tick.seen, self._chance)
 
 
 class Versus:
-    """An arena with one lane for each copy. The policy's seat goes round, from where the seed puts it."""
+    """An arena with one lane for each copy. The policy's seat goes round, from where the seed puts it.
+
+    Episodes that are played only once all have the same opponent.
+    """
 
     def __init__(self, arena: Arena, draw_opponent: Callable[[], Opponent]) -> None:
         self.teams, self.count, self._arena, self._draw = arena.teams, arena.count, arena, draw_opponent
@@ -36,7 +35,10 @@ class Versus:
 
     def reset(self, seeds: Sequence[int], once: bool = False) -> Frame:
         self._seat = np.array(seeds) % self._seats
-        self._opponents = [self._draw() for _ in seeds]
+        self._once, self._opponents = (
+            once,
+            [self._draw()] * len(seeds) if once else [self._draw() for _ in seeds],
+        )
         return self._shown(self._arena.reset(seeds, once))
 
     def step(self, actions: Mapping[str, Array]) -> Frame:
@@ -54,7 +56,7 @@ class Versus:
         """What ends is of the seat that was held, and what begins is of the next."""
         self._tick = tick = frame.ticks[self._name]
         old = self._firsts + self._seat
-        for copy in np.flatnonzero(frame.over):
+        for copy in np.flatnonzero(frame.over & (not self._once)):
             self._seat[copy], self._opponents[copy] = (self._seat[copy] + 1) % self._seats, self._draw()
         new, truncated = self._firsts + self._seat, tick.truncated[old]
         last = {key: it[old] for key, it in tick.last.items()} if tick.last and truncated.any() else None

@@ -52,8 +52,7 @@ class World:
             if not manifest.self_play:
                 return arena
             check_self_play(manifest, arena.teams)
-            examiner = _examiner(manifest.self_play.eval_against, arena.teams)
-            return Versus(arena, lambda: examiner)
+            return Versus(arena, _examiners(manifest.self_play.eval_against, arena.teams))
         except BaseException:
             arena.close()
             raise
@@ -68,14 +67,15 @@ class World:
         return Skilled(arena, self._repertoire) if self._repertoire else arena
 
 
-def _examiner(run: str | None, teams: Mapping[str, Team]) -> Opponent:
+def _examiners(run: str | None, teams: Mapping[str, Team]) -> Callable[[], Opponent]:
+    """Each is new, and so takes its luck from the evaluation's seed."""
     [(name, team)], key = teams.items(), "self_play.eval_against"
     if not run:
-        return RandomOpponent(team)
+        return lambda: RandomOpponent(team)
     squad = load_squad(*find_trained(run, key))
     if described(squad.teams) != described(teams):
         raise InputError("it was trained with other agents or spaces than this run has.", key)
-    return squad.players(deterministic=False)[name]
+    return lambda: squad.players(deterministic=False)[name]
 
 
 def read_columns(checkpoint: Path) -> Columns:

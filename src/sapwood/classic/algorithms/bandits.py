@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sapwood.classic.agent import Agent, Spec
+from sapwood.classic.agent import Agent, Spec, as_rows
+from sapwood.classic.envs.observations import Seen
+from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.envs.ticks import Move
 from sapwood.classic.experience import Batch
 from sapwood.classic.networks.choices import Choices
-from sapwood.classic.networks.distributions import legal
-from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.weights import Adam
 from sapwood.manifest.classic_algorithms import NeuralTs, NeuralUcb
@@ -33,15 +33,14 @@ class Bandit(Agent[NeuralUcb]):
         prior = torch.eye(self.network.trunk.width + 1, dtype=torch.float64) / self.settings.ridge
         self.register_buffer("covariance", prior.repeat(self.members, self.choices.count, 1, 1))
 
-    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
-        features = self.network.features(seen)
+    @torch.no_grad()
+    def decide(self, seen: Seen, chance: Chance | None) -> Array:
+        features = self.network.features(self.inputs(seen))
         scores = self.network.head(features)
-        if not deterministic:
+        if chance:
             doubt = self.tuned.exploration[..., None] * self.deviations(features)
-            scores = scores + (
-                doubt * torch.randn_like(doubt) if isinstance(self.settings, NeuralTs) else doubt
-            )
-        return self.choices.actions(legal(scores, self.choices.allowed(seen["mask"])).argmax(-1)), memory
+            scores += doubt * torch.randn_like(doubt) if isinstance(self.settings, NeuralTs) else doubt
+        return self.choices.best(as_rows(scores), seen)
 
     def deviations(self, features: Tensor) -> Tensor:
         """From [members, lanes, features] to [members, lanes, arms]."""

@@ -10,9 +10,10 @@ from torch.nn import functional
 from sapwood.classic.agent import Agent, Spec
 from sapwood.classic.algorithms.dqn import Dqn
 from sapwood.classic.algorithms.sac import Sac
+from sapwood.classic.envs.observations import Seen
+from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.experience import Batch
 from sapwood.classic.networks.distributions import legal, squashed
-from sapwood.classic.networks.encoders import Inputs
 
 
 def cql(spec: Spec[Any]) -> Agent[Any]:
@@ -20,8 +21,8 @@ def cql(spec: Spec[Any]) -> Agent[Any]:
 
 
 class DiscreteCql(Dqn):
-    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
-        return super().decide(seen, memory, deterministic=True)
+    def decide(self, seen: Seen, chance: Chance | None, unexplored: float = 0.0) -> Array:
+        return super().decide(seen, None)
 
     def learn(self, batch: Batch) -> None:
         targets, values = self.targets(batch), self.values(self.network, batch.seen)

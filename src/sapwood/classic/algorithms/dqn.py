@@ -5,9 +5,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from sapwood.classic.agent import Agent, Spec
+from sapwood.classic.envs.observations import Seen
+from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.experience import Batch
 from sapwood.classic.networks.choices import Choices
-from sapwood.classic.networks.distributions import legal, strayed
+from sapwood.classic.networks.distributions import legal
 from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.weights import Adam, Target
@@ -36,16 +38,16 @@ class Dqn(Agent[settings.Dqn]):
         gains = self.network(seen)[..., -self.choices.count :]
         return legal(gains, self.choices.allowed(seen["mask"])).argmax(-1, keepdim=True)
 
-    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
-        actions = self.choices.actions(self.best(seen)[..., 0])
-        if deterministic:
-            return actions, memory
-        return strayed(actions, self.team.actions, seen, self.tuned.epsilon_end), memory
+    def decide(self, seen: Seen, chance: Chance | None, unexplored: float = 0.0) -> Array:
+        actions = self.choices.best(self.outputs(self.network, seen)[:, -self.choices.count :], seen)
+        if not chance:
+            return actions
+        epsilon = self.each_lanes("epsilon_end", len(actions)) * (1 - unexplored) + unexplored
+        return self.team.actions.strayed(actions, seen, epsilon, chance)
 
-    def venture(self, seen: Inputs) -> Tensor:
-        left = max(1 - self.progress / share, 0) if (share := self.settings.exploration_share) else 0
-        epsilon = self.tuned.epsilon_end * (1 - left) + left if left else self.tuned.epsilon_end
-        return strayed(self.choices.actions(self.best(seen)[..., 0]), self.team.actions, seen, epsilon)
+    def venture(self, seen: Seen) -> Array:
+        share = self.settings.exploration_share
+        return self.decide(seen, self.chance, max(1 - self.progress / share, 0) if share else 0)
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:

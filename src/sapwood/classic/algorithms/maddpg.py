@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sapwood.classic.agent import Agent, Spec
-from sapwood.classic.algorithms.td3 import jittered
+from sapwood.classic.algorithms.td3 import explored, smoothed
 from sapwood.classic.envs.observations import Seen
+from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.envs.ticks import Move, Team
 from sapwood.classic.experience import Batch, Experience
 from sapwood.classic.networks.distributions import gumbel_like, legal
@@ -19,8 +21,8 @@ from sapwood.classic.networks.weights import Adam, Target
 from sapwood.classic.overview import Overview
 from sapwood.manifest import classic_algorithms as settings
 
-# The weight of the actor's squared outputs, without which they saturate and lose their gradient.
-_RESTRAINT = 1e-3
+# The weights of the actor's squared logits and numbers, without which they saturate and lose their gradient.
+_ON_LOGITS, _ON_NUMBERS = 3e-2, 1e-3
 
 
 class CentralCritics(nn.Module):
@@ -56,6 +58,8 @@ class Maddpg(Agent[settings.Maddpg]):
             self.members, self.team.observations, spec.network, self.team.actions.spread_width
         )
         self.critics = CentralCritics(spec, self.overview, copies=1 + self._is_td3)
+        actions = self.team.actions
+        self._restraint = torch.tensor([_ON_LOGITS] * actions.options + [_ON_NUMBERS] * actions.continuous)
         self.actor_optimizer = Adam(self.actor, self.members)
         self.optimizer = Adam(self.critics, self.members)
         self.actor_target = Target(self.actor, self.actor_optimizer)
@@ -79,10 +83,11 @@ class Maddpg(Agent[settings.Maddpg]):
                 seen = {**seen, key: other.scale(seen[key])}
         return super().inputs(seen)
 
-    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
-        scores, numbers = _parts(self.team, self.actor(seen), seen, drawn=not deterministic)
-        numbers = numbers if deterministic else jittered(numbers, self.tuned.exploration_noise)
-        return torch.cat([*(it.argmax(-1, keepdim=True) for it in scores), numbers], -1), memory
+    def decide(self, seen: Seen, chance: Chance | None) -> Array:
+        actions = self.team.actions
+        logits, numbers = np.split(self.outputs(self.actor, seen), [actions.options], 1)
+        choices = actions.best(logits + chance.gumbel(size=logits.shape) if chance else logits, seen)
+        return np.concatenate([choices, explored(self, np.tanh(numbers), chance)], 1, dtype=np.float32)
 
     def observe(self, moves: Mapping[str, Move]) -> None:
         super().observe({self.spec.name: self.overview.move(moves)})
@@ -91,7 +96,7 @@ class Maddpg(Agent[settings.Maddpg]):
         """The target actor's actions, spread out."""
         scores, numbers = _parts(self.team, self.actor_target.network(seen), seen, drawn=self._is_td3)
         if self._is_td3:
-            numbers = jittered(numbers, self.tuned.target_noise, self.tuned.target_noise_clip)
+            numbers = smoothed(self, numbers)
         return torch.cat([*map(_one_hot, scores), numbers], -1)
 
     @torch.no_grad()
@@ -106,8 +111,7 @@ class Maddpg(Agent[settings.Maddpg]):
 
     def learn(self, batch: Batch) -> None:
         targets = self.targets(batch)
-        errors = self.critics(batch.seen, batch.actions) - targets[:, None]
-        self.descend(self.optimizer, batch.mean(errors.square().mean(1), errors[:, 0]))
+        self.descend(self.optimizer, batch.regression(self.critics(batch.seen, batch.actions), targets))
         if int(self.optimizer.steps) % self._delay:
             return
         outputs = self.actor(batch.seen)
@@ -115,7 +119,7 @@ class Maddpg(Agent[settings.Maddpg]):
         # Straight-through Gumbel-softmax: the critic gets one option, and the gradient goes to all.
         chosen = [_one_hot(it) + (soft := it.softmax(-1)) - soft.detach() for it in scores]
         actions = torch.cat([*chosen, numbers, batch.actions[..., outputs.shape[-1] :]], -1)
-        losses = _RESTRAINT * outputs.square().mean(-1) - self.critics(batch.seen, actions)[:, 0]
+        losses = (self._restraint * outputs.square()).mean(-1) - self.critics(batch.seen, actions)[:, 0]
         self.descend(self.actor_optimizer, losses.mean(1), name="actor")
         self.actor_target.follow(self.tuned.tau)
         self.target.follow(self.tuned.tau)

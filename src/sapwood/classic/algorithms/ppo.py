@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sapwood.classic.agent import Agent, Player, Spec, as_rows
 from sapwood.classic.envs.observations import Seen
-from sapwood.classic.envs.spaces import Array
+from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.envs.ticks import Move, Tick
 from sapwood.classic.networks.distributions import Distribution
 from sapwood.classic.networks.encoders import Inputs
@@ -19,6 +19,10 @@ from sapwood.classic.networks.weights import Adam
 from sapwood.classic.rollouts import advantages, minibatches
 from sapwood.manifest.classic_algorithms import ClassicPpo
 
+_FIRST_LOG_STD = -0.5
+# Beyond its bounds, every action that a mean leads to is clipped alike, and nothing would bring it back.
+_OVERSHOOT_WEIGHT = 0.1
+
 
 class ActorCritic(nn.Module):
     def __init__(self, spec: Spec[ClassicPpo]) -> None:
@@ -27,18 +31,18 @@ class ActorCritic(nn.Module):
         make, self._sizes = partial(Network, members, team.observations, spec.network), team.actions.sizes
         self.actor = make(team.actions.options + team.actions.continuous, head=partial(Linear, gain=0.01))
         self.critic = make(1)
-        self.log_std = nn.Parameter(torch.zeros(members, 1, team.actions.continuous))
+        self.log_std = nn.Parameter(torch.full((members, 1, team.actions.continuous), _FIRST_LOG_STD))
 
     def forward(self, seen: Inputs, memory: Tensor, *flags: Tensor) -> tuple[Distribution, Tensor, Tensor]:
         """The policy, the values and the memory after them. The critic's memory follows the actor's."""
-        own, critics = memory.tensor_split(2, -1)
-        policy, own = self.policy(seen, own, *flags)
-        values, critics = self.critic.unroll(seen, critics, *flags)
-        return policy, values[..., 0], torch.cat([own, critics], -1)
+        outputs, values, memory = self.unroll(seen, memory, *flags)
+        return Distribution(outputs, seen.get("mask"), self._sizes, self.log_std), values[..., 0], memory
 
-    def policy(self, seen: Inputs, memory: Tensor, *flags: Tensor) -> tuple[Distribution, Tensor]:
-        outputs, memory = self.actor.unroll(seen, memory, *flags)
-        return Distribution(outputs, seen.get("mask"), self._sizes, self.log_std), memory
+    def unroll(self, seen: Inputs, memory: Tensor, *flags: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        own, critics = memory.tensor_split(2, -1)
+        outputs, own = self.actor.unroll(seen, own, *flags)
+        values, critics = self.critic.unroll(seen, critics, *flags)
+        return outputs, values, torch.cat([own, critics], -1)
 
 
 class Ppo(Agent[ClassicPpo]):
@@ -56,11 +60,24 @@ class Ppo(Agent[ClassicPpo]):
         self._memories: list[Array] = []
         self._at_end: list[Array] = []
 
-    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
-        policy, *_, memory = (
-            self.networks(seen, memory) if self.memory_size else self.networks.policy(seen, memory)
-        )
-        return policy.draw(deterministic), memory
+    def decide(self, seen: Seen, chance: Chance | None) -> Array:
+        return self._drawn(self.outputs(self.networks.actor, seen), seen, chance)
+
+    @torch.no_grad()
+    def remember(self, seen: Seen, memory: Tensor, chance: Chance | None) -> tuple[Array, Tensor]:
+        outputs, _, memory = self.networks.unroll(self.inputs(seen), memory)
+        return self._drawn(as_rows(outputs), seen, chance), memory
+
+    def _drawn(self, outputs: Array, seen: Seen, chance: Chance | None) -> Array:
+        actions = self.team.actions
+        logits, numbers = outputs[:, : actions.options], outputs[:, actions.options :]
+        choices = actions.best(logits + chance.gumbel(size=logits.shape) if chance else logits, seen)
+        if not actions.continuous:
+            return choices
+        if chance:
+            spread = as_rows(self.networks.log_std.detach().exp()).repeat(len(outputs) // self.members, 0)
+            numbers = numbers + spread * chance.standard_normal(numbers.shape)
+        return np.concatenate([choices, numbers], 1, dtype=np.float32)
 
     def explore(self, tick: Tick) -> Array:
         self._memories.append(self._memory_at(tick))
@@ -110,13 +127,14 @@ class Ppo(Agent[ClassicPpo]):
                 policy, estimates, _ = self.networks(
                     self.inputs(_taken(seen, rows)), self.tensor(memory[places[:, 0].ravel()]), *flags
                 )
-                logprobs, entropy = policy.judge(self.tensor(actions.take(rows, 0)))
-                self._update(logprobs, entropy, estimates, self.tensor(columns.reshape(-1, 4).take(rows, 0)))
+                own = (self.tensor(it.take(rows, 0)) for it in (actions, columns.reshape(-1, 4)))
+                self._update(policy, estimates, *own)
         if self.scale:
             self.scale.commit()
 
-    def _update(self, logprobs: Tensor, entropy: Tensor, values: Tensor, columns: Tensor) -> None:
-        """All are [members, batch], and `columns` has four of those."""
+    def _update(self, policy: Distribution, values: Tensor, actions: Tensor, columns: Tensor) -> None:
+        """values: [members, batch], and `columns` has four of those."""
+        logprobs, entropy = policy.judge(actions)
         old, gains, returns, counts = columns.unbind(-1)
         tuned, shares = self.tuned, counts / counts.sum(1, keepdim=True).clamp(min=1)
         drift = (logprobs - old) * counts
@@ -124,6 +142,8 @@ class Ppo(Agent[ClassicPpo]):
         surrogate = torch.minimum(ratio * gains, ratio.clamp(1 - tuned.clip, 1 + tuned.clip) * gains)
         error = (values - returns).square()
         losses = tuned.value_weight * error - surrogate - tuned.entropy_bonus * entropy
+        if self.team.actions.continuous and self.team.actions.is_bounded:
+            losses = losses + _OVERSHOOT_WEIGHT * policy.overshoot()
         self.descend(self.optimizer, (losses * shares).sum(1))
         with torch.no_grad():
             figures = torch.stack([error, entropy, ratio - 1 - drift, (ratio - 1).abs() > tuned.clip])

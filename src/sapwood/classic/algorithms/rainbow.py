@@ -5,7 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from sapwood.classic.agent import Agent, Spec
+from sapwood.classic.agent import Agent, Spec, as_rows
+from sapwood.classic.envs.observations import Seen
+from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.experience import Batch
 from sapwood.classic.networks.choices import Choices
 from sapwood.classic.networks.distributions import legal
@@ -51,15 +53,14 @@ class Rainbow(Agent[settings.Rainbow]):
     def values(self, seen: Inputs, noisy: bool) -> Tensor:
         return self.logits(self.network, seen, noisy).softmax(-1) @ self.atoms
 
-    def best(self, seen: Inputs, noisy: bool) -> Tensor:
-        return legal(self.values(seen, noisy), self.choices.allowed(seen["mask"])).argmax(-1, keepdim=True)
-
-    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
-        return self.choices.actions(self.best(seen, not deterministic)[..., 0]), memory
+    @torch.no_grad()
+    def decide(self, seen: Seen, chance: Chance | None) -> Array:
+        return self.choices.best(as_rows(self.values(self.inputs(seen), noisy=bool(chance))), seen)
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:
-        ahead = self.logits(self.target.network, batch.ahead, True, self.best(batch.ahead, True)).softmax(-1)
+        values = legal(self.values(batch.ahead, True), self.choices.allowed(batch.ahead["mask"]))
+        ahead = self.logits(self.target.network, batch.ahead, True, values.argmax(-1, True)).softmax(-1)
         return projected(ahead, batch.reward[..., None] + batch.discount[..., None] * self.atoms, self.atoms)
 
     def learn(self, batch: Batch) -> None:

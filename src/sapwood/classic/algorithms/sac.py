@@ -1,11 +1,14 @@
 """Soft actor-critic, with a tuned temperature (Haarnoja et al. 2018)."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sapwood.classic.agent import Agent, Spec
+from sapwood.classic.envs.observations import Seen
+from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.experience import Batch
-from sapwood.classic.networks.distributions import squashed
+from sapwood.classic.networks.distributions import LOG_STD, squashed
 from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.network import Critics, Network
 from sapwood.classic.networks.weights import Adam, Target
@@ -28,9 +31,12 @@ class Sac(Agent[Soft]):
     def temperature(self) -> Tensor:
         return self.tuned.temperature * self.warming_optimizer.flat.exp()
 
-    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
-        outputs = self.actor(seen)
-        return outputs.chunk(2, -1)[0].tanh() if deterministic else squashed(outputs)[0], memory
+    def decide(self, seen: Seen, chance: Chance | None) -> Array:
+        mean, log_std = np.split(self.outputs(self.actor, seen), 2, 1)
+        if chance:
+            mean = mean + np.exp(log_std.clip(*LOG_STD)) * chance.standard_normal(mean.shape, np.float32)
+        actions: Array = np.tanh(mean)
+        return actions
 
     @torch.no_grad()
     def targets(self, batch: Batch, temperature: Tensor | float) -> Tensor:
@@ -40,8 +46,7 @@ class Sac(Agent[Soft]):
 
     def learn(self, batch: Batch) -> None:
         targets = self.targets(batch, self.temperature)
-        errors = self.critics(batch.seen, batch.actions) - targets[:, None]
-        self.descend(self.optimizer, batch.mean(errors.square().mean(1), errors[:, 0]))
+        self.descend(self.optimizer, batch.regression(self.critics(batch.seen, batch.actions), targets))
         self.note(value=targets.mean(1))
         self.improve(batch.seen)
 

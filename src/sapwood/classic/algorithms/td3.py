@@ -1,11 +1,15 @@
 """DDPG (Lillicrap et al. 2016), and with twin critics and a slow actor, TD3 (Fujimoto et al. 2018)."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from sapwood.classic.agent import Agent, Spec
+from sapwood.classic.envs.observations import Seen
+from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.experience import Batch
-from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.network import Critics, Network
 from sapwood.classic.networks.weights import Adam, Target
 from sapwood.manifest import classic_algorithms as settings
@@ -23,23 +27,19 @@ class Td3(Agent[settings.Ddpg]):
         self.actor_target = Target(self.actor, self.actor_optimizer)
         self.target = Target(self.critics, self.optimizer)
 
-    def decide(self, seen: Inputs, memory: Tensor, deterministic: bool) -> tuple[Tensor, Tensor]:
-        actions = self.actor(seen).tanh()
-        if not deterministic:
-            actions = jittered(actions, self.tuned.exploration_noise)
-        return actions, memory
+    def decide(self, seen: Seen, chance: Chance | None) -> Array:
+        return explored(self, np.tanh(self.outputs(self.actor, seen)), chance)
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:
         actions = self.actor_target.network(batch.ahead).tanh()
         if self._is_td3:
-            actions = jittered(actions, self.tuned.target_noise, self.tuned.target_noise_clip)
+            actions = smoothed(self, actions)
         return torch.addcmul(batch.reward, batch.discount, self.target.network(batch.ahead, actions).amin(1))
 
     def learn(self, batch: Batch) -> None:
         targets = self.targets(batch)
-        errors = self.critics(batch.seen, batch.actions) - targets[:, None]
-        self.descend(self.optimizer, batch.mean(errors.square().mean(1), errors[:, 0]))
+        self.descend(self.optimizer, batch.regression(self.critics(batch.seen, batch.actions), targets))
         if int(self.optimizer.steps) % self._delay == 0:
             values = self.critics(batch.seen, self.actor(batch.seen).tanh())[:, 0]
             self.descend(self.actor_optimizer, -values.mean(1), name="actor")
@@ -48,9 +48,15 @@ class Td3(Agent[settings.Ddpg]):
             self.note(value=targets.mean(1))
 
 
-def jittered(actions: Tensor, spread: Tensor, bound: Tensor | None = None) -> Tensor:
-    """actions: [members, batch, numbers]. spread, bound: [members, 1], of Gaussian noise."""
-    noise = torch.randn_like(actions) * spread[..., None]
-    if bound is not None:
-        noise = noise.clamp(-bound[..., None], bound[..., None])
-    return (actions + noise).clamp(-1, 1)
+def explored(agent: Agent[Any], numbers: Array, chance: Chance | None) -> Array:
+    if not chance:
+        return numbers
+    noise = chance.standard_normal(numbers.shape) * agent.each_lanes("exploration_noise", len(numbers))
+    noisy: Array = np.minimum(np.maximum(numbers + noise, -1), 1, dtype=np.float32)
+    return noisy
+
+
+def smoothed(agent: Agent[Any], numbers: Tensor) -> Tensor:
+    """A target's next action, with TD3's noise."""
+    spread, bound = agent.tuned.target_noise[..., None], agent.tuned.target_noise_clip[..., None]
+    return (numbers + (torch.randn_like(numbers) * spread).clamp_(-bound, bound)).clamp_(-1, 1)

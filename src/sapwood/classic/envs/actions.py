@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sapwood.classic.envs.observations import Misfit
-from sapwood.classic.envs.spaces import Array, Place, Space, choices, leaves
+from sapwood.classic.envs.observations import Misfit, Seen
+from sapwood.classic.envs.spaces import Array, Chance, Place, Space, choices, leaves
 from sapwood.contracts.errors import InputError
 
 MOST_OPTIONS = 1_000_000
@@ -31,6 +31,7 @@ class Actions:
         if self.options > MOST_OPTIONS:
             raise InputError(f"an action has {self.options:,} options, over {MOST_OPTIONS:,}.", "env")
         self._starts = np.array([start for starts, _ in discrete for start in starts], np.int64)
+        self._start = int(self._starts[0]) if self.sizes else 0
         self._firsts = np.cumsum([0, *self.sizes])[:-1]
         self._low = np.array([it for box in boxes for it in box.low.ravel()], np.float64)
         self._high = np.array([it for box in boxes for it in box.high.ravel()], np.float64)
@@ -44,6 +45,8 @@ class Actions:
 
     def decode(self, rows: Array) -> list[Any]:
         """rows: [n, width]. Each as the environment takes it."""
+        if isinstance(self.space, spaces.Discrete):
+            return [int(it) + self._start for [it] in rows.tolist()]
         parts = (
             it.tolist() if it.ndim == 1 and it.dtype.kind == "i" else list(it) for _, it in self.columns(rows)
         )
@@ -88,6 +91,27 @@ class Actions:
         np.put_along_axis(found, rows[:, :count].astype(int) + self._firsts, 1, 1)
         found[:, self.options :] = rows[:, count:]
         return found
+
+    def best(self, scores: Array, seen: Seen) -> Array:
+        """From scores of [n, options] to the legal options with the highest, as [n, choices]."""
+        if not self.sizes:
+            return scores
+        scores = np.where(seen["mask"], scores, -np.inf)
+        if len(self.sizes) == 1:
+            return np.asarray(scores.argmax(1, keepdims=True), np.float32)
+        return np.stack([it.argmax(1) for it in np.split(scores, self._firsts[1:], 1)], 1, dtype=np.float32)
+
+    def at_random(self, seen: Seen, chance: Chance) -> Array:
+        """Legal actions, all equally likely. A number without bounds lies between -1 and 1."""
+        draws = chance.random((len(seen["vector"]), self.spread_width), np.float32)
+        return np.concatenate(
+            [self.best(draws[:, : self.options], seen), draws[:, self.options :] * 2 - 1], 1
+        )
+
+    def strayed(self, rows: Array, seen: Seen, share: Array | float, chance: Chance) -> Array:
+        """By that share, which may be [n, 1], each action gives way to a random one."""
+        strays = chance.random((len(rows), 1)) < share
+        return np.where(strays, self.at_random(seen, chance), rows) if strays.any() else rows
 
     def read_mask(self, mask: Any) -> Array:
         """From one array, or one for each choice."""

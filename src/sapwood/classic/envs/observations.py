@@ -43,6 +43,8 @@ class Observations:
                 self.parts.append(self._place(place, leaf))
         if self.size > MOST_FEATURES:
             raise InputError(f"an observation has {self.size:,} features, over {MOST_FEATURES:,}.", "env")
+        is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+        self._as_it_comes = (space.shape, space.dtype) if is_vector else None
         self._dtypes = {it.key: np.uint8 if it.space.dtype == np.uint8 else np.float32 for it in self.parts}
 
     def _place(self, place: Place, leaf: Leaf) -> Part:
@@ -63,7 +65,10 @@ class Observations:
 
     def write(self, observation: Any, seen: Seen, row: int) -> None:
         """The row must be blank."""
-        self._write(observation, seen, row, ())
+        if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._as_it_comes:
+            seen["vector"][row] = observation
+        else:
+            self._write(observation, seen, row, ())
 
     def encode(self, columns: Any, count: int) -> Seen:
         """So many observations, which are given as an array for each part of the space."""

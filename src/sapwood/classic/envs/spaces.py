@@ -9,6 +9,7 @@ from gymnasium import spaces
 from sapwood.contracts.errors import InputError
 
 Array = np.ndarray[Any, Any]
+Chance = np.random.Generator
 Space = spaces.Space[Any]
 Leaf = spaces.Box | spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary
 Place = tuple[str | int, ...]

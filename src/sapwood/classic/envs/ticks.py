@@ -61,7 +61,7 @@ class Tick:
 
     @classmethod
     def blank(cls, team: Team, lanes: int) -> "Tick":
-        acting, terminated, truncated = np.zeros((3, lanes), bool)
+        acting, terminated, truncated = np.zeros(lanes, bool), np.zeros(lanes, bool), np.zeros(lanes, bool)
         return cls(team.blank(lanes), acting, np.zeros(lanes), terminated, truncated)
 
     @property

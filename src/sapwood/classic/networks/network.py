@@ -1,15 +1,22 @@
 """An encoder, a trunk and a head, as the observation space and the manifest choose them."""
 
 from collections.abc import Callable
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sapwood.classic.envs.observations import Observations
+from sapwood.classic.envs.spaces import Array
 from sapwood.classic.networks.encoders import Inputs, encoder_for
 from sapwood.classic.networks.layers import Linear, Lstm
 from sapwood.classic.networks.trunks import Mlp, Simba
 from sapwood.manifest import classic
+
+_IN_NUMPY: dict[str, Callable[[Array], Array]] = {"relu": lambda x: np.maximum(x, 0), "tanh": np.tanh}
+# Beyond this many multiplications in a layer, torch's overhead is small, and numpy would start threads.
+_MOST_IN_NUMPY = 2**18
 
 
 class Network(nn.Module):
@@ -31,17 +38,42 @@ class Network(nn.Module):
         self.lstm = Lstm(members, self.trunk.width) if settings.name == "lstm" else None
         self.memory_size = 2 * self.trunk.width if self.lstm else 0
         self.head = head(members, self.trunk.width, outputs)
+        is_plain = settings.name == "mlp" and not (observations.images or settings.encoder)
+        self._activate = _IN_NUMPY.get(settings.activation) if is_plain else None
+
+    @cached_property
+    def _arrays(self) -> list[tuple[Array, Array]]:
+        """The weights themselves, if they are plain layers on the CPU. Not before an optimizer has them."""
+        layers = [it for it in self.modules() if isinstance(it, Linear)]
+        if not (self._activate and layers[-1] is self.head and layers[0].weight.is_cpu):
+            return []
+        return [(it.weight.detach().numpy(), it.bias.detach().numpy()) for it in layers]
+
+    @cached_property
+    def _most_lanes(self) -> int:
+        return min((_MOST_IN_NUMPY // max(weight[0].size, 1) for weight, _ in self._arrays), default=0)
+
+    def is_quicker_in_numpy(self, lanes: int) -> bool:
+        return lanes <= self._most_lanes
+
+    def in_numpy(self, x: Array) -> Array:
+        """`forward`, for vectors of [members, lanes, features]."""
+        assert self._activate
+        *hidden, (last, bias) = self._arrays
+        for weight, shift in hidden:
+            x = self._activate(x @ weight + shift)
+        outputs: Array = x @ last + bias
+        return outputs
 
     def forward(self, seen: Inputs, extra: Tensor | None = None) -> Tensor:
         """extra: [members, batch, extra]. Returns [members, batch, outputs]. Only without an LSTM."""
-        outputs: Tensor = self.head(self.features(seen, extra))
+        outputs: Tensor = self.head.forward(self.features(seen, extra))
         return outputs
 
     def features(self, seen: Inputs, extra: Tensor | None = None) -> Tensor:
         """What the head is given."""
-        encoded = self.encoder(seen)
-        features: Tensor = self.trunk(encoded if extra is None else torch.cat([encoded, extra], -1))
-        return features
+        encoded = self.encoder.forward(seen)
+        return self.trunk.forward(encoded if extra is None else torch.cat([encoded, extra], -1))
 
     def unroll(
         self, seen: Inputs, memory: Tensor, acting: Tensor | None = None, ended: Tensor | None = None
@@ -66,13 +98,13 @@ class Critics(nn.Module):
 
     def forward(self, seen: Inputs, actions: Tensor) -> Tensor:
         """actions: [members, batch, width]. Returns [members, copies, batch]."""
-        values: Tensor = self.network(repeated(seen, self._copies), copied(actions, self._copies))
+        values = self.network.forward(repeated(seen, self._copies), copied(actions, self._copies))
         return values.view(len(actions), self._copies, -1)
 
 
 def copied(x: Tensor, copies: int) -> Tensor:
     """From [members, ...] to [members * copies, ...]."""
-    return x[:, None].expand(-1, copies, *x.shape[1:]).flatten(0, 1)
+    return x.expand(copies, *x.shape[1:]) if len(x) == 1 else x.repeat_interleave(copies, 0)
 
 
 def repeated(seen: Inputs, copies: int) -> Inputs:

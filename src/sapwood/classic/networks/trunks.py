@@ -17,7 +17,7 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
-            x = self._activate(layer(x))
+            x = self._activate(layer.forward(x))
         return x
 
 

@@ -33,6 +33,7 @@ class Adam(nn.Module):
         self.register_buffer("mean", torch.zeros_like(self.flat))
         self.register_buffer("square", torch.zeros_like(self.flat))
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64, device="cpu"))
+        self._count = self.steps.numpy()
 
     def step(self, losses: Tensor, lr: Tensor, max_norm: Tensor | None) -> Tensor:
         """losses: [members]. lr, max_norm: [members, 1]. Returns the gradients' norms before clipping."""
@@ -45,10 +46,11 @@ class Adam(nn.Module):
         norm = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
         if max_norm is not None:
             gradient.mul_((max_norm / (norm + 1e-6)).clamp_(max=1))
-        steps = int(self.steps.add_(1))
+        self._count[()] += 1
+        steps = int(self._count[()])
         early_mean, early_root = 1 - _BETAS[0] ** steps, (1 - _BETAS[1] ** steps) ** 0.5
         self.mean.lerp_(gradient, 1 - _BETAS[0])
-        self.square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+        self.square.lerp_(gradient.mul_(gradient), 1 - _BETAS[1])
         spread = torch.sqrt(self.square, out=gradient).add_(_EPSILON * early_root)
         self.flat.addcmul_(torch.div(self.mean, spread, out=spread), lr, value=-early_root / early_mean)
         return norm[:, 0]  # type: ignore[no-any-return]

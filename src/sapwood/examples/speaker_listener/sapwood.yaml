@@ -2,5 +2,5 @@
 # algorithm=matd3 and algorithm=ippo work as well.
 algorithm: maddpg
 env: mpe/simple_speaker_listener-v4
-train: {env_steps: 100000}
+train: {env_steps: 80000}
 eval: {episodes: 200}
