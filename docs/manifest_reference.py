@@ -1,14 +1,19 @@
-"""Rewrites the table of keys in manifest.md from the schema: `python docs/manifest_reference.py`."""
+"""Rewrites the tables of manifest keys from the schema: `python docs/manifest_reference.py`."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import get_origin
 
+from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.loading import subsection, variants
 from sapwood.manifest.schema import Manifest
 from sapwood.manifest.section import Section
 
-PAGE = Path(__file__).with_name("manifest.md")
+PAGES = {
+    Path(__file__).with_name("manifest.md"): Manifest,
+    Path(__file__).with_name("classic_manifest.md"): ClassicManifest,
+}
 HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 
 
@@ -26,7 +31,8 @@ def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
             only = f" For {names(alike)}." if alike != kinds else ""
             yield f"| `{prefix}{key}` | {defaults(alike, key)} | {meaning}{only} |\n"
         if inner:
-            yield from rows(inner, f"{prefix}{key}.")
+            is_list = get_origin(owners[0].model_fields[key].annotation) is list
+            yield from rows(inner, f"{prefix}{key}{'[]' * is_list}.")
         elif each := subsection(owners[0], key, named=True):
             yield from rows(each, f"{prefix}{key}.NAME.")
 
@@ -48,9 +54,10 @@ def names(kinds: list[type[Section]]) -> str:
     return ", ".join(f"`{kind.model_fields['name'].default}`" for kind in kinds)
 
 
-def page() -> str:
-    return PAGE.read_text().partition(HEADER)[0] + HEADER + "".join(rows(Manifest))
+def page(path: Path) -> str:
+    return path.read_text().partition(HEADER)[0] + HEADER + "".join(rows(PAGES[path]))
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path in PAGES:
+        path.write_text(page(path))

@@ -10,7 +10,8 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 def test_the_manifest_reference_is_the_schemas():
-    assert runpy.run_path(str(DOCS / "manifest_reference.py"))["page"]() == (DOCS / "manifest.md").read_text()
+    reference = runpy.run_path(str(DOCS / "manifest_reference.py"))
+    assert [reference["page"](it) == it.read_text() for it in reference["PAGES"]] == [True, True]
 
 
 def test_the_python_example_runs_and_every_metric_and_public_name_is_documented(project, model):
