@@ -117,8 +117,8 @@ def test_an_illegal_action_is_never_played(algorithm):
 @pytest.mark.parametrize("algorithm", [PPO | {"name": "ippo"}, MADDPG, MATD3], ids=name_of)
 @pytest.mark.parametrize(("kind", "continuous"), [(Leavers, True), (Relay, False)])
 def test_each_of_several_agents_learns_from_its_own_reward(algorithm, kind, continuous):
-    own = {} if algorithm["name"] == "ippo" else {"lr": 1e-2, "updates_per_step": 1, "learning_starts": 150}
-    for agent in squad_of(algorithm | own, kind, steps=700, continuous=continuous).agents.values():
+    own = {} if algorithm["name"] == "ippo" else {"lr": 5e-3, "updates_per_step": 1, "learning_starts": 150}
+    for agent in squad_of(algorithm | own, kind, steps=1000, continuous=continuous).agents.values():
         check_matches(agent)
 
 

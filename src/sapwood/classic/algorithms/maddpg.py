@@ -29,7 +29,10 @@ class CentralCritics(nn.Module):
     def __init__(self, spec: Spec[settings.Maddpg], overview: Overview, copies: int) -> None:
         super().__init__()
         members, self._copies = len(spec.members) * copies, copies
-        encoders = [encoder_for(members, spec.teams[it].observations, spec.network) for it in overview.others]
+        encoders = [
+            encoder_for(members, spec.teams[it].observations, spec.network, joined=True)
+            for it in overview.others
+        ]
         self.encoders = nn.ModuleList(encoders)
         widths = (
             count * (it.width + 2) for it, count in zip(encoders, overview.others.values(), strict=True)

@@ -7,10 +7,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn import functional
 
 from sapwood.classic.envs.observations import MASK_KEY, Observations, Part
 from sapwood.classic.envs.spaces import Space
-from sapwood.classic.networks.layers import ACTIVATIONS, Convolution
+from sapwood.classic.networks.layers import ACTIVATIONS, Convolution, Linear
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.classic import Network
 from sapwood.manifest.functions import Function, find_function, user_traceback
@@ -19,12 +20,16 @@ Inputs = Mapping[str, Tensor]
 """Observations as tensors of [members, batch, ...]."""
 # Kernel, stride and padding. Those of Mnih et al. 2015 would leave nothing of a smaller image.
 _LARGE, _LEAST_LARGE = [(8, 4, 0), (4, 2, 0), (3, 1, 0)], 36
+# An image's thousands of features would drown an action or a few numbers, so beside those it gets this many.
+_SUMMARY = 48
 
 
 class Encoder(nn.Module):
-    def __init__(self, members: int, observations: Observations, settings: Network) -> None:
+    def __init__(self, members: int, observations: Observations, settings: Network, joined: bool) -> None:
+        """`joined` says that more inputs will join its features, as an action does."""
         super().__init__()
-        self.images = nn.ModuleDict()
+        self.images, self.summaries = nn.ModuleDict(), nn.ModuleDict()
+        joined = joined or bool(observations.size)
         self.width = observations.size
         self._parts = {part.key: part for part in observations.parts if part.key != "vector"}
         self._activate = ACTIVATIONS[settings.activation]
@@ -35,7 +40,9 @@ class Encoder(nn.Module):
                 kernel, stride, padding = plan[number] if number < len(plan) else (3, 1, 1)
                 layers.append(Convolution(members, channels, outputs, kernel, stride, padding))
                 channels, sides = outputs, [(it + 2 * padding - kernel) // stride + 1 for it in sides]
-            self.width += channels * sides[0] * sides[1]
+            if joined:
+                self.summaries[key] = Linear(members, channels * sides[0] * sides[1], _SUMMARY)
+            self.width += _SUMMARY if joined else channels * sides[0] * sides[1]
 
     def forward(self, seen: Inputs) -> Tensor:
         features = [seen["vector"]]
@@ -44,7 +51,10 @@ class Encoder(nn.Module):
             x = _scaled(seen[key], part).transpose(0, 1).flatten(1, 2)
             for layer in self.images[key].children():
                 x = self._activate(layer(x))
-            features.append(x.reshape(batch, members, -1).transpose(0, 1))
+            x = x.reshape(batch, members, -1).transpose(0, 1)
+            if key in self.summaries:
+                x = functional.layer_norm(self.summaries[key](x), [_SUMMARY]).tanh()
+            features.append(x)
         return torch.cat(features, -1) if self._parts else features[0]
 
 
@@ -90,10 +100,12 @@ class OwnEncoder(nn.Module):
         return torch.stack(features)
 
 
-def encoder_for(members: int, observations: Observations, settings: Network) -> Encoder | OwnEncoder:
+def encoder_for(
+    members: int, observations: Observations, settings: Network, joined: bool
+) -> Encoder | OwnEncoder:
     if settings.encoder:
         return OwnEncoder(members, observations, settings.encoder)
-    return Encoder(members, observations, settings)
+    return Encoder(members, observations, settings, joined)
 
 
 def _scaled(image: Tensor, part: Part) -> Tensor:

@@ -32,7 +32,7 @@ class Network(nn.Module):
     ) -> None:
         """`extra` is the width of what joins the features, as an action does. `head` takes Linear's sizes."""
         super().__init__()
-        self.encoder = encoder_for(members, observations, settings)
+        self.encoder = encoder_for(members, observations, settings, joined=bool(extra))
         kind = Simba if settings.name == "simba" else Mlp
         self.trunk = kind(members, self.encoder.width + extra, settings.hidden or [], settings.activation)
         self.lstm = Lstm(members, self.trunk.width) if settings.name == "lstm" else None
