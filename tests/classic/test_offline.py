@@ -11,6 +11,7 @@ from probes import QUICK, Counter, Forbidden, Match, inputs, transitions
 
 import sapwood
 from sapwood.classic.offline.dataset import read_dataset
+from sapwood.classic.play import env_seed
 from sapwood.classic.squad import load_squad
 from sapwood.classic.trained import open_trained
 
@@ -109,6 +110,21 @@ def test_with_box_actions_it_keeps_to_the_data_and_discounts(tmp_path):
     assert values[:2].tolist() == pytest.approx([0.5, 1], abs=0.15) and values[2] < 0.5
 
 
+def test_a_run_on_a_recording_alone_is_evaluated_on_other_episodes_of_its_environment(tmp_path):
+    file, env = recorded("CartPole-v1", tmp_path, 20), gymnasium.make("CartPole-v1")
+    assert sapwood.evaluate(cql(file, tmp_path / "run", 1), env="CartPole-v1", quiet=True).episodes == 20
+    starts = {env.reset(seed=env_seed(0, "eval") + it)[0].tobytes() for it in range(20)}
+    with h5py.File(file) as saved:
+        assert not starts & {it.tobytes() for it in saved["observations"][:]}
+
+
+def test_without_an_environment_whole_numbers_are_options_unless_they_are_floats(tmp_path):
+    [team] = read_dataset([saved(tmp_path / "it.h5", actions=[-1, 0, 1, 0, 0])], None).teams.values()
+    assert team.actions.space == gymnasium.spaces.Discrete(3, start=-1)
+    with pytest.raises(sapwood.InputError, match="options or amounts"):
+        read_dataset([saved(tmp_path / "it.h5", actions=[0.0, 1, 2, 0, 0])], None)
+
+
 def test_masks_are_recorded(tmp_path):
     replay = read_dataset([str(recorded(Forbidden, tmp_path, 2))], None).replay
     assert replay.seen["mask"][:4].tolist() == [[True, True], [True, False]] * 2
@@ -120,9 +136,9 @@ def test_masks_are_recorded(tmp_path):
         ({"terminals": None, "dones": [0] * 5}, 'no "terminals".*does not tell an end from a time limit'),
         ({"rewards": [1, 2, np.nan, 4, 5]}, "rewards holds nan"),
         ({"terminals": [0, 1]}, "terminals should be 5 numbers"),
-        ({"actions": [0, 1, 2, 0, 0]}, "action 2 is outside the space"),
+        ({"actions": [0, 1, 2, 0, 0]}, "action in row 2 is outside the space"),
         ({"observations": np.zeros((5, 2))}, r"has the shape \(5, 2\)"),
-        ({"action_masks": [[1, 0]] * 5}, "action 1 is one that its mask forbids"),
+        ({"action_masks": [[1, 0]] * 5}, "action in row 1 is one that its mask forbids"),
     ],
 )
 def test_wrong_data_is_named(changes, cause, tmp_path):

@@ -11,7 +11,9 @@ from functools import partial
 import imageio.v2 as imageio
 import numpy as np
 import pytest
-from probes import QUICK, Counter, Leavers, Match
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import TransformReward
+from probes import QUICK, Counter, Leavers, Match, played, trained
 from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
@@ -96,6 +98,43 @@ def test_a_loaded_policy_standardises_as_in_training(tmp_path):
     assert [policy.act([999]), policy.act([1001]), policy.act([1001], mask=[1, 0])] == [0, 1, 0]
     with pytest.raises(sapwood.InputError, match=r"has the shape \(2,\)"):
         policy.act([1, 2])
+
+
+def test_rewards_that_hardly_vary_are_still_told_apart():
+    env = {"name": Match, "wrappers": [lambda env: TransformReward(env, lambda reward: reward + 20)]}
+    algorithm = {"name": "ppo", "rollout_steps": 16, "lr": 1e-2}
+    assert played(trained(algorithm, env, 1000), env, 20) == 21
+
+
+def test_an_option_that_would_be_read_back_otherwise_is_asked_for_again(tmp_path):
+    def make(goal, length):
+        assert goal == (1, 2)
+        return Counter(length)
+
+    env = {"name": make, "options": {"goal": (1, 2), "length": np.int64(2)}}
+    run = sapwood.train(QUICK, env=env, out=tmp_path, quiet=True)
+    assert "ended before its first update" in (tmp_path / "run.log").read_text()
+    with pytest.raises(sapwood.InputError, match=r"env\.options\.goal: this was given in Python"):
+        sapwood.evaluate(run, env=make)
+    assert sapwood.evaluate(run, env={"name": make, "options": {"goal": (1, 2)}}, quiet=True).reward == 3
+
+
+def test_masks_come_from_a_vectors_method_too_and_acting_without_one_is_warned_of(tmp_path, caplog):
+    class Masked(Counter):
+        def action_masks(self):
+            return [0, 1]
+
+        def step(self, action):
+            assert action == 1
+            return super().step(action)
+
+    def make(num_envs):
+        return SyncVectorEnv([Masked] * num_envs, autoreset_mode="SameStep")
+
+    policy = sapwood.load(sapwood.train(QUICK, algorithm=DQN, env=make, out=tmp_path, quiet=True))
+    assert policy.act([0], {"action_mask": [1, 0]}) == 0 and not caplog.text
+    policy.act([0])
+    assert "trained with action masks" in caplog.text
 
 
 def test_several_agents_act_by_name(tmp_path):

@@ -9,9 +9,9 @@ from sapwood.manifest.classic import Data
 CLEAN = "size,colour,label\n1.5,red,007\n2.25,blue,b\n3,red,b\n-4,blue,007\n5,red,b\n"
 
 
-def read(folder, text, **settings):
+def read(folder, text):
     (folder / "it.csv").write_text(text, newline="")
-    table = Table(Data(name=str(folder / "it.csv"), **settings))
+    table = Table(Data(name=str(folder / "it.csv"), held_out=0.5))
     return table.columns, [it.tolist() for held_out in (False, True) for it in table.maker(held_out).args[:2]]
 
 
@@ -19,7 +19,7 @@ def test_a_bandit_learns_a_table_and_answers_with_a_label(tmp_path):
     run = sapwood.train(
         EXAMPLES / "bandit", train={"env_steps": 500, "log_every": 100}, out=tmp_path, quiet=True
     )
-    assert run.result.final.episodes == 30 and run.result.final.reward > 0.85 > run.result.baseline.reward
+    assert 20 < run.result.final.episodes < 40 and run.result.final.reward > 0.85 > run.result.baseline.reward
     row = dict(
         zip(("Sepal Length", "sepal_width", "petal_length", "petal_width"), load_iris().data[0], strict=True)
     )
@@ -33,7 +33,13 @@ def test_evaluation_shows_each_held_out_row_once_and_training_none(tmp_path):
     table = Table(Data(name=str(tmp_path / "it.jsonl")))
     training, held_out = (table.maker(it)() for it in (False, True))
     shown = {held_out.reset(seed=1234 + n)[0][0] for n in range(table.held_out)}
-    assert len(shown) == 4 and shown | {training.reset(seed=n)[0][0] for n in range(16)} == set(range(20))
+    trained_on = {training.reset(seed=n)[0][0] for n in range(20)}
+    assert len(shown) == table.held_out == 20 - len(trained_on) and shown | trained_on == set(range(20))
+    more = "".join(f'{{"x": [{n}, 0], "label": {n % 2}}}\n' for n in reversed(range(30)))
+    (tmp_path / "it.jsonl").write_text(more)
+    assert {
+        it[0] for it in Table(Data(name=str(tmp_path / "it.jsonl"))).maker(True).args[0] if it[0] < 20
+    } == shown
     assert table.columns.labels == [0, 1]
 
 
@@ -42,6 +48,11 @@ def test_a_spreadsheets_table_reads_like_the_clean_one(tmp_path):
     assert read(tmp_path, saved) == read(tmp_path, CLEAN)
     columns = read(tmp_path, CLEAN)[0]
     assert (columns.features, columns.labels) == ({"colour": ["blue", "red"], "size": 1}, ["007", "b"])
+
+
+def test_truth_is_the_same_in_any_spelling(tmp_path):
+    columns, _ = read(tmp_path, CLEAN.replace("red", "TRUE").replace("blue", "false"))
+    assert [columns.encode({"colour": it, "size": 1})[1] for it in (True, "True", False)] == [1, 1, 0]
 
 
 @pytest.mark.parametrize(

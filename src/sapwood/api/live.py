@@ -30,6 +30,7 @@ _LIVE = "live traffic"
 _TRAIN = ("tasks_per_step", "micro_batch_tokens", "checkpoint_every", "keep_checkpoints")
 _SETTINGS = (*SETTINGS, "seed.", "algorithm.", *(f"train.{key}." for key in _TRAIN))
 _DEFAULTS = {
+    "population": None,
     "algorithm": {"name": "llm_reinforce", "group_size": 1, "correction": "truncate"},
     "train": {"tasks_per_step": 32, "keep_checkpoints": 10},
 }

@@ -1,11 +1,12 @@
 """A trained classic policy, one observation at a time."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from sapwood.classic.agent import Player
-from sapwood.classic.envs.observations import check_finite
+from sapwood.classic.envs.observations import MASK_KEY, check_finite
 from sapwood.classic.envs.seats import Board, Seat
 from sapwood.classic.envs.ticks import Team, Tick
 from sapwood.classic.skills import Dispatch, Repertoire
@@ -13,6 +14,8 @@ from sapwood.classic.squad import load_squad
 from sapwood.classic.world import read_columns
 from sapwood.contracts.errors import InputError, suggest
 from sapwood.manifest.classic import ClassicManifest
+
+log = logging.getLogger(__name__)
 
 
 class Actor:
@@ -22,6 +25,10 @@ class Actor:
         self._repertoire = Repertoire(manifest, checkpoint, {}) if manifest.skills else None
         self._teams = (self._repertoire or self._squad).teams
         self._seats = {seat: name for name, team in self._teams.items() for seat in team.seats}
+        skills, agents = self._repertoire, self._squad.agents
+        self._need_masks = {
+            it for it in agents if (skills.has_seen_masks(it) if skills else agents[it].has_seen_masks)
+        }
         self._episode: dict[str, tuple[Player, Dispatch | None]] = {}
 
     def reset(self) -> None:
@@ -35,9 +42,10 @@ class Actor:
             and isinstance(observation, Mapping)
             and {*map(str, observation)} <= {*self._seats}
         ):
+            if not isinstance(masks := {} if mask is None else mask, Mapping):
+                raise InputError("with observations by agent, give masks by agent too.")
             return {
-                it: self._act(own, (mask or {}).get(it), str(it), deterministic)
-                for it, own in observation.items()
+                it: self._act(own, masks.get(it), str(it), deterministic) for it, own in observation.items()
             }
         if len(self._teams) > 1:
             agents = ", ".join(self._seats)
@@ -48,6 +56,16 @@ class Actor:
         if seat not in self._seats:
             raise InputError(f'this run has no agent "{seat}". {suggest(seat, self._seats)}')
         team = self._teams[name := self._seats[seat]]
+        mask = mask.get(MASK_KEY) if isinstance(mask, Mapping) else mask
+        if (
+            mask is None
+            and name in self._need_masks
+            and not (isinstance(observation, Mapping) and MASK_KEY in observation)
+        ):
+            self._need_masks.remove(name)
+            log.warning(
+                "This policy was trained with action masks, and without one may take illegal actions."
+            )
         if seat not in self._episode:
             dispatch = self._repertoire.dispatch(name) if self._repertoire else None
             self._episode[seat] = (Player(self._squad.agents[name], deterministic), dispatch)

@@ -29,7 +29,7 @@ class Spec(Generic[A]):
     name: str
     teams: Mapping[str, Team]
     members: Sequence[A]
-    """Each member's settings. Those that fix a shape or a count are taken from the first."""
+    """Each member's settings. Those that all must share are taken from the first."""
     network: classic.Network
     device: torch.device
     peers: Mapping[str, "Agent[Any]"] = field(default_factory=dict)
@@ -62,6 +62,7 @@ class Agent(nn.Module, Generic[A]):
         self.settings = settings = spec.members[0]
         self.tuned = Tuned(spec)
         self.chance = new_chance()
+        self.has_seen_masks = False
         self.progress = 0.0
         """The share of the run that is done."""
         self.scale = ObservationScale(self.team.observations) if settings.normalize_observations else None
@@ -84,6 +85,26 @@ class Agent(nn.Module, Generic[A]):
     @cached_property
     def experience(self) -> Experience:
         return Experience(self, self.team.blank(0), self.team.actions.width)
+
+    @property
+    def optimizers(self) -> list[Adam]:
+        return [it for it in self.children() if isinstance(it, Adam)]
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether its weights may be replaced, as they may not in the middle of an on-policy rollout."""
+        return True
+
+    def wake(self, awake: Array | None) -> None:
+        """Which members take the next updates. None is all."""
+        column = None if awake is None else self.tensor(awake.astype(np.float32))
+        for optimizer in self.optimizers:
+            optimizer.awake = column
+
+    def retune(self) -> None:
+        """After `spec.members` has changed."""
+        self.settings, self.tuned = self.spec.members[0], Tuned(self.spec)
+        self.wake(None)
 
     @property
     def has_replay(self) -> bool:
@@ -113,6 +134,8 @@ class Agent(nn.Module, Generic[A]):
 
     def watch(self, move: Move) -> None:
         """Adds a step to the running statistics."""
+        if not self.has_seen_masks and not move.before.seen.get("mask", np.True_).all():
+            self.has_seen_masks = True
         if self.scale:
             self.scale.add(move.before.seen["vector"][move.before.acting])
         if self.reward_scale:

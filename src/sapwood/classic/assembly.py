@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from sapwood.classic.breeding import FOLDER, Breeding
 from sapwood.classic.checks import check_fit
 from sapwood.classic.curriculum import Curriculum
 from sapwood.classic.envs.ticks import Team
@@ -31,6 +32,11 @@ class School:
     course: Course
     examination: Examination | None
     """None where there is data but no environment."""
+    breeding: Breeding | None
+
+    def policy(self) -> Squad:
+        """What the run stands for: of a population, its leader."""
+        return self.breeding.leader() if self.breeding else self.squad
 
 
 @contextmanager
@@ -46,18 +52,26 @@ def open_school(
             teams = dataset.teams
             log.info("The data has %s.", dataset.summary())
         assert teams
-        squad = stack.enter_context(open_squad(manifest, teams, seed, checkpoint, resume=True))
+        saved = checkpoint / FOLDER if checkpoint and manifest.population else checkpoint
+        squad = stack.enter_context(open_squad(manifest, teams, seed, saved, training=True))
         course: Course
         if dataset:
             course = Study(squad, dataset, is_new=not checkpoint)
         else:
             course = stack.enter_context(closing(_online(manifest, world, squad, seed, checkpoint, done)))
-        yield School(world, squad, course, Examination(manifest, arena, world.episodes) if arena else None)
+        breeding = trial = None
+        if population := manifest.population:
+            if not population.replay:
+                compared = stack.enter_context(closing(world.for_comparison(population.episodes)))
+                trial = Examination(manifest, compared, population.episodes)
+            course = breeding = Breeding(manifest, squad, course, trial, checkpoint, done)
+        examination = Examination(manifest, arena, world.episodes) if arena else None
+        yield School(world, squad, course, examination, breeding)
 
 
 @contextmanager
 def open_squad(
-    manifest: ClassicManifest, teams: Mapping[str, Team], seed: int, checkpoint: Path | None, resume: bool
+    manifest: ClassicManifest, teams: Mapping[str, Team], seed: int, checkpoint: Path | None, training: bool
 ) -> Iterator[Squad]:
     """Sets torch up for it, and leaves torch as it was found."""
     check_fit(manifest.algorithm, teams)
@@ -68,9 +82,10 @@ def open_squad(
         torch.manual_seed(seed)
         torch.set_num_threads(manifest.train.threads or (usual if has_images(teams) else 1))
         torch.set_flush_denormal(True)  # Adam's moments decay into them, and they are many times slower
-        squad = Squad(manifest, teams)
+        members = manifest.population.members if training and manifest.population else 1
+        squad = Squad(manifest, teams, [manifest.algorithm] * members)
         if checkpoint:
-            squad.load(checkpoint, replay=resume)
+            squad.load(checkpoint, replay=training)
         yield squad
 
 

@@ -1,7 +1,7 @@
 """Measuring a policy. Each episode has a seed of its own, which is the same in every evaluation."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Protocol
@@ -20,6 +20,15 @@ from sapwood.runs.intervals import student, wilson
 from sapwood.runs.results import Evaluation
 
 log = logging.getLogger(__name__)
+_LONG = 10_000
+_GOES_ON = (
+    "An episode of the evaluation has taken %d steps, and may take eval.max_steps, %d. "
+    "If the environment has no time limit, set env.options.max_episode_steps, or add the TimeLimit wrapper."
+)
+
+
+class Stopped(Exception):
+    """The run was told to stop during an evaluation."""
 
 
 class Watcher(Protocol):
@@ -34,6 +43,7 @@ class Examination:
     manifest: ClassicManifest
     arena: Arena
     episodes: int
+    stopping: Callable[[], bool] = lambda: False
 
     def evaluate(self, squad: Squad, watcher: Watcher | None = None) -> Evaluation:
         return self.summarise(self.play(squad, self.manifest.seed, watcher)[0])
@@ -49,7 +59,11 @@ class Examination:
                 frame = self.arena.reset((env_seed(seed, "eval") + numbers).tolist(), once=True)
                 players, scores = squad.players(settings.deterministic, settings.random_share), Scores(frame)
                 counting = numbers < self.episodes
-                for _ in range(settings.max_steps):
+                for step in range(settings.max_steps):
+                    if self.stopping():
+                        raise Stopped
+                    if step == _LONG and not first:
+                        log.warning(_GOES_ON, _LONG, settings.max_steps)
                     before = frame.ticks
                     actions = {name: player.act(before[name]) for name, player in players.items()}
                     scores.add(frame := self.arena.step(actions))

@@ -63,9 +63,15 @@ class Batches:
 
     def draw(self) -> Batch:
         agent, settings, replay = self._agent, self._agent.settings, self.replay
-        gamma = np.array([it.gamma for it in agent.spec.members], np.float32).repeat(settings.batch_size)
+        members, size = agent.spec.members, max(it.batch_size for it in agent.spec.members)
+        gamma = np.array([it.gamma for it in members], np.float32).repeat(size)
         rows = replay.draw(len(gamma), agent.chance)
-        reward, discount, ahead = replay.returns(rows, settings.n_step, gamma)
+        for own, it in zip(rows.reshape(-1, size), members, strict=True):
+            if it.batch_size < size:  # repeated, its rows weigh as in a batch of their own
+                own[:] = np.resize(own[: it.batch_size], size)
+        reward, discount, ahead = replay.returns(
+            rows, np.array([it.n_step for it in members]).repeat(size), gamma
+        )
         for scale in filter(None, (agent.scale, agent.reward_scale)):
             scale.commit()
         reward = agent.reward_scale(reward) if agent.reward_scale else reward
@@ -103,7 +109,10 @@ class Experience:
         replay.add(move)
         self._agent.watch(move)
         if self.is_warm:
-            self._owed += (replay.transitions - before) * self._settings.updates_per_step
+            rates = [it.updates_per_step for it in self._agent.spec.members]
+            self._owed += (replay.transitions - before) * (most := max(rates))
             due, self._owed = divmod(self._owed, self._agent.members)
             for _ in range(int(due)):
+                if min(rates) < most:
+                    self._agent.wake(self._agent.chance.random(len(rates)) * most < rates)
                 yield self.batches.draw()

@@ -33,7 +33,7 @@ def evaluate(
         raise InputError("this run learnt from data alone. Name an environment to evaluate it in.", "env")
     with (
         closing(world.for_evaluation()) as arena,
-        open_squad(manifest, arena.teams, derive_seed(manifest.seed, 0), checkpoint, resume=False) as squad,
+        open_squad(manifest, arena.teams, derive_seed(manifest.seed, 0), checkpoint, training=False) as squad,
     ):
         if film:
             _film(manifest, world, squad, film)
@@ -41,13 +41,20 @@ def evaluate(
         if not record:
             return examination.evaluate(squad)
         with drafted(record) as draft:
-            evaluation = examination.evaluate(squad, recording := Recording(arena.teams))
+            # Not on an evaluation's seeds, or what learns from it would be tested on its own data.
+            seed, recording = derive_seed(manifest.seed, "record"), Recording(arena.teams)
+            evaluation = examination.summarise(examination.play(squad, seed, recording)[0])
             recording.write(draft)
         return evaluation
 
 
 def _film(manifest: ClassicManifest, world: World, squad: Squad, path: Path) -> None:
-    copy = Copies(world.env(evaluating=True), 1, render_mode="rgb_array")
+    try:
+        copy = Copies(world.env(evaluating=True), 1, render_mode="rgb_array")
+    except InputError as error:
+        raise InputError(
+            f'--video needs an environment that takes render_mode="rgb_array".\n{error}'
+        ) from None
     with (
         closing(world.for_evaluation(copy)) as arena,
         drafted(path) as draft,
@@ -82,6 +89,9 @@ def train(
             log.info("Training in %s.", folder.path)
         save_classic(manifest, folder.path)
         display.copy_to(folder.path / LOG)
+        if school.breeding:
+            school.breeding.run = folder.path
+            school.breeding.search.publish(folder.path)
         try:
             is_done = Loop(manifest, school, folder, display, step, done).run(stopping)
         except KeyboardInterrupt:

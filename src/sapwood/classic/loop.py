@@ -4,9 +4,11 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import fmean
 
 from sapwood.classic.assembly import School
+from sapwood.classic.evaluation import Stopped
 from sapwood.contracts.errors import RunError
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.runs.files import write_record
@@ -16,6 +18,10 @@ from sapwood.runs.results import Metrics
 
 POSITION = "position.json"
 _ROWS, _ROWS_A_CHECKPOINT = 50, 5
+_NO_UPDATE = (
+    "The run ended before its first update. Raise train.env_steps above algorithm.learning_starts, "
+    "or for PPO above algorithm.rollout_steps times all the copies of the environment."
+)
 log = logging.getLogger(__name__)
 
 
@@ -43,7 +49,7 @@ class Loop:
         total, evaluate_every = self._total, self._manifest.eval.every
         periods = [it for it in (self._log_every, self._save_every, evaluate_every) if it]
         if not self._step:
-            self._evaluate("baseline")
+            self._evaluate("baseline", stopping)
         while (before := self._done) < total and not stopping():
             self._display.activity("training")
             self._advance(min(total, *((before // it + 1) * it for it in periods)), stopping)
@@ -54,12 +60,12 @@ class Loop:
                 and before // evaluate_every < self._done // evaluate_every
                 and self._done < total
             ):
-                self._evaluate(None)
+                self._evaluate(None, stopping)
         if self._saved != self._step:
             self._save()
-        if self._done >= total:
-            self._evaluate("final")
-        return self._done >= total
+        if self._done >= total and not any(it.steps for it in self._school.squad.optimizers):
+            log.warning(_NO_UPDATE)
+        return self._done >= total and self._evaluate("final", stopping)
 
     def _advance(self, goal: int, stopping: Callable[[], bool]) -> None:
         agents, course = self._school.squad.agents.values(), self._school.course
@@ -92,21 +98,26 @@ class Loop:
         if not all(it.isfinite().all() for it in school.squad.state().values()):
             raise RunError("Training has diverged: a weight is not finite. Try a lower algorithm.lr.")
         checkpoint = self._folder.checkpoints.begin(self._step)
-        school.squad.save(checkpoint.path, replay=True)
+        school.policy().save(checkpoint.path, replay=not school.breeding)
         school.course.save(checkpoint.path)
         school.world.save(checkpoint.path)
         write_record(checkpoint.path / POSITION, {"done": self._done})
         self._folder.checkpoints.commit(checkpoint, self._manifest.train.keep_checkpoints)
         self._saved = self._step
 
-    def _evaluate(self, key: str | None) -> None:
+    def _evaluate(self, key: str | None, stopping: Callable[[], bool]) -> bool:
+        """Returns whether it came to the end."""
         if not self._school.examination:
-            return
+            return True
         self._display.activity("evaluating")
-        evaluation = self._school.examination.evaluate(self._school.squad)
+        try:
+            evaluation = replace(self._school.examination, stopping=stopping).evaluate(self._school.policy())
+        except Stopped:
+            return False
         if self._folder.evaluation_at(self._step) != evaluation:
             self._folder.log_evaluation(self._step, evaluation)
         self._folder.update(**{key: evaluation} if key else {})
         unit = self._manifest.unit.replace("_", " ")
         when = f"after {self._done:,} {unit}" if self._step else "before training"
         log.info("Evaluation %s: %s", when, evaluation.summary())
+        return True

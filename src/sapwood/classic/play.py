@@ -28,7 +28,7 @@ class Course(Protocol):
 
 class Play:
     def __init__(self, squad: Squad, arena: Arena, seed: int) -> None:
-        self._agents, self._arena = squad.agents, arena
+        self._agents, self._members, self._arena = squad.agents, squad.members, arena
         for agent in self._agents.values():
             agent.restart()
         self._frame = arena.reset([env_seed(seed, "train", copy) for copy in range(arena.count)])
@@ -54,6 +54,9 @@ class Play:
         for name in self._agents if len(self._agents) > 1 else ():
             own = [it.teams[name] for it in scores if name in it.teams]
             metrics[f"roles/{name}/reward"] = fmean(own) if own else None
+        for member in range(self._members) if self._members > 1 else ():
+            own = [it.reward for it in scores if it.copy * self._members // self._arena.count == member]
+            metrics[f"members/{member}/reward"] = fmean(own) if own else None
         return metrics
 
     def save(self, folder: Path) -> None:

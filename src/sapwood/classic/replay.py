@@ -66,11 +66,11 @@ class Replay:
             rows[missed] = chance.integers(size, size=int(missed.sum()))
         return rows
 
-    def returns(self, rows: Array, steps: int, gamma: Array) -> tuple[Array, Array, Array]:
+    def returns(self, rows: Array, steps: Array | int, gamma: Array) -> tuple[Array, Array, Array]:
         """The discounted reward of up to so many steps, the discount after them, and the row reached."""
         reward, discount, ahead = self.rewards[rows], gamma, self.following[rows]
-        for _ in range(steps - 1):
-            goes_on = (ahead != rows) & (self.following[ahead] != NOWHERE)
+        for taken in range(1, np.max(steps)):
+            goes_on = (taken < steps) & (ahead != rows) & (self.following[ahead] != NOWHERE)
             rows = np.where(goes_on, ahead, rows)
             reward = reward + goes_on * discount * self.rewards[rows]
             discount, ahead = np.where(goes_on, discount * gamma, discount), self.following[rows]

@@ -1,6 +1,6 @@
 """The on-policy loop's arithmetic: advantages over a stretch of ticks, and minibatches of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -28,6 +28,27 @@ def advantages(
         ahead, is_known = np.where(acts, values[tick], ahead), is_known | acts
         trace, gathered = np.where(acts, found[tick], trace), gathered * ~acts
     return found, counts
+
+
+def rounds(
+    counts: Array, plans: Sequence[tuple[int, int]], length: int
+) -> Iterator[tuple[Array, Array | None]]:
+    """The minibatches of members that each have their epochs and batch size, and which members take each.
+
+    A smaller minibatch is repeated to the size of the largest.
+    """
+    made = {
+        it: [own for _ in range(it[0]) for own in minibatches(counts, len(plans), length, it[1])]
+        for it in plans
+    }
+    if len(made) == 1:
+        yield from ((it, None) for it in made[plans[0]])
+        return
+    for number in range(max(map(len, made.values()))):
+        own = [made[plan][min(number, len(made[plan]) - 1)][member] for member, plan in enumerate(plans)]
+        columns = np.arange(max(it.shape[1] for it in own))
+        awake = np.array([number < len(made[it]) for it in plans])
+        yield np.stack([it[:, columns % it.shape[1]] for it in own]), awake
 
 
 def minibatches(counts: Array, members: int, length: int, size: int) -> Iterator[Array]:

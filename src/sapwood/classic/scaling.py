@@ -63,5 +63,7 @@ class RewardScale(Moments):
         self.returns = np.where(ended, 0, returns)
 
     def forward(self, rewards: Array) -> Array:
-        scaled: Array = rewards / (float(self.stats[2]) + _EPSILON) ** 0.5
+        # Returns that hardly vary would otherwise all be scaled past the bound, and so be made alike.
+        _, mean, variance = self.stats[:, 0].tolist()
+        scaled: Array = rewards / max((variance + _EPSILON) ** 0.5, abs(mean) / 5)
         return scaled.clip(-_BOUND, _BOUND)

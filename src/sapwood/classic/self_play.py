@@ -19,7 +19,7 @@ class Pool:
 
     def __init__(self, manifest: ClassicManifest, squad: Squad, checkpoint: Path | None) -> None:
         assert manifest.self_play
-        self.settings, self._manifest, self._squad = manifest.self_play, manifest, squad
+        self.settings, self._squad = manifest.self_play, squad
         self.past: deque[tuple[Squad, Player]] = deque(maxlen=self.settings.pool)
         [self._present] = squad.players(deterministic=False).values()
         for folder in sorted(checkpoint.glob(f"{_POOL}/*")) if checkpoint else ():
@@ -34,9 +34,7 @@ class Pool:
         )
 
     def add_the_present(self) -> None:
-        copy = Squad(self._manifest, self._squad.teams, self._squad.settings)
-        copy.take(self._squad.state())
-        self._keep(copy)
+        self._keep(self._squad.copy(range(self._squad.members)))
 
     def _keep(self, squad: Squad) -> None:
         [player] = squad.players(deterministic=False).values()

@@ -29,7 +29,7 @@ class Repertoire:
         assert manifest.skills
         self.steps, self.count = manifest.skills.steps, len(manifest.skills.policies)
         self._skills: dict[str, tuple[ClassicManifest, Squad]] = {}
-        for name, source in manifest.skills.policies.items():
+        for name, source in sorted(manifest.skills.policies.items()):
             if checkpoint:
                 own = load_classic((folder := checkpoint / _FOLDER / name) / RUN_MANIFEST)
                 assert own
@@ -37,6 +37,9 @@ class Repertoire:
                 own, folder = find_trained(runs.get(name, source), f"skills.policies.{name}")
             self._skills[name] = (own, load_squad(own, folder))
         self.teams = next(iter(self._skills.values()))[1].teams
+
+    def has_seen_masks(self, team: str) -> bool:
+        return any(it.agents[team].has_seen_masks for _, it in self._skills.values())
 
     def check(self, teams: Mapping[str, Team]) -> None:
         for name, (_, squad) in self._skills.items():

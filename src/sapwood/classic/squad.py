@@ -1,5 +1,7 @@
 """The agents of all teams, and their files in a checkpoint."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,13 +23,17 @@ from sapwood.classic.envs.actions import Actions
 from sapwood.classic.envs.observations import Observations
 from sapwood.classic.envs.spaces import from_json
 from sapwood.classic.envs.ticks import Team, described
+from sapwood.classic.networks import growth
+from sapwood.classic.networks.weights import Adam
 from sapwood.classic.replay import Replay
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.classic_algorithms import ClassicAlgorithm
 from sapwood.runs.files import read_record, write_record
 
-AGENTS, TEAMS = "agents.safetensors", "teams.json"
+AGENTS, TEAMS, SHAPE = "agents.safetensors", "teams.json", "shape.json"
+# What has no member axis: running statistics, Adam's count, Rainbow's atoms, and a user's buffers.
+_SHARED = re.compile(r"[./](stats|steps|atoms|fixed[0-9]+)$")
 _KINDS: Mapping[str, Callable[[Spec[Any]], Agent[Any]]] = {
     "ppo": Ppo,
     "ippo": Ppo,
@@ -49,8 +55,9 @@ class Squad:
         self, manifest: ClassicManifest, teams: Mapping[str, Team], members: Sequence[ClassicAlgorithm] = ()
     ) -> None:
         """`members` are the settings of each member of a population. Without, it is a population of one."""
-        self.teams = teams
-        self.settings = members = members or [manifest.algorithm]
+        self.teams, self._manifest = teams, manifest
+        self.settings = members = [*members] or [manifest.algorithm]
+        self.activations: list[str] = [manifest.network.activation] * len(members)
         self.members, self.device = len(members), _device(manifest.train.device, has_images(teams))
         self.agents: dict[str, Agent[Any]] = {}
         with self.device:
@@ -61,6 +68,44 @@ class Squad:
     def players(self, deterministic: bool, random_share: float = 0.0) -> dict[str, Player]:
         return {name: Player(agent, deterministic, random_share) for name, agent in self.agents.items()}
 
+    @property
+    def optimizers(self) -> list[Adam]:
+        return [it for agent in self.agents.values() for it in agent.optimizers]
+
+    def room(self) -> dict[str, int]:
+        """The units that each joint has room for, of those that are alike in all networks."""
+        rooms = {(name, joint.room) for it in self.optimizers for name, joint in growth.joints_of(it)}
+        counts = Counter(name for name, _ in rooms)
+        return {name: room for name, room in sorted(rooms) if counts[name] == 1}
+
+    def shape_as(self, room: growth.Shape, activations: Sequence[str]) -> None:
+        self.activations = [*activations]
+        for optimizer in self.optimizers:
+            growth.make_room(optimizer, room)
+            growth.activate(optimizer, activations)
+
+    def copy(self, members: Sequence[int]) -> "Squad":
+        """Some of its members, without their replay buffers."""
+        with torch.random.fork_rng():
+            squad = Squad(self._manifest, self.teams, [self.settings[it] for it in members])
+        squad.shape_as(self.room(), [self.activations[it] for it in members])
+        for name, agent in self.agents.items():
+            squad.agents[name].has_seen_masks = agent.has_seen_masks
+        ours = self.state()
+        for key, it in squad.state().items():
+            it.copy_(
+                ours[key] if _SHARED.search(key) else torch.cat([self._rows(ours[key], n) for n in members])
+            )
+        return squad
+
+    def overwrite(self, member: int, parent: int) -> None:
+        for key, it in self.state().items():
+            if not _SHARED.search(key):
+                self._rows(it, member).copy_(self._rows(it, parent))
+
+    def _rows(self, tensor: torch.Tensor, member: int) -> torch.Tensor:
+        return tensor.chunk(self.members)[member]
+
     def state(self) -> dict[str, torch.Tensor]:
         """Weights, targets, optimizers and running statistics, in place."""
         teams = enumerate(self.agents.values())
@@ -68,7 +113,9 @@ class Squad:
 
     def save(self, folder: Path, *, replay: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        write_record(folder / TEAMS, {"teams": described(self.teams)})
+        masked = [name for name, agent in self.agents.items() if agent.has_seen_masks]
+        write_record(folder / TEAMS, {"teams": described(self.teams), "masked": masked})
+        write_record(folder / SHAPE, {"room": self.room(), "activations": self.activations})
         copies = {
             key: it.cpu().clone(memory_format=torch.contiguous_format) for key, it in self.state().items()
         }
@@ -79,16 +126,17 @@ class Squad:
     def load(self, folder: Path, *, replay: bool) -> None:
         if described(read_teams(folder)) != described(self.teams):
             raise InputError(f"its agents or their spaces are not those that {folder} was trained on.", "env")
+        for name in read_record(folder / TEAMS)["masked"]:
+            self.agents[name].has_seen_masks = True
+        shape = read_record(folder / SHAPE)
+        self.shape_as(shape["room"], shape["activations"])
         saved, own = safetensors.torch.load_file(folder / AGENTS), self.state()
         if {key: it.shape for key, it in saved.items()} != {key: it.shape for key, it in own.items()}:
             raise InputError(f"{folder} was trained with other networks. Restore their settings.", "network")
-        self.take(saved)
+        for key, it in own.items():
+            it.copy_(saved[key])
         for file, buffer in self._buffers(folder) if replay else ():
             buffer.restore(safetensors.numpy.load_file(file))
-
-    def take(self, state: Mapping[str, torch.Tensor]) -> None:
-        for key, it in self.state().items():
-            it.copy_(state[key])
 
     def _buffers(self, folder: Path) -> Iterator[tuple[Path, Replay]]:
         for number, agent in enumerate(self.agents.values()):
@@ -99,7 +147,8 @@ class Squad:
 def load_squad(manifest: ClassicManifest, checkpoint: Path) -> Squad:
     """To act with. It needs no environment."""
     with torch.random.fork_rng():
-        squad = Squad(manifest, read_teams(checkpoint))
+        members = len(read_record(checkpoint / SHAPE)["activations"])
+        squad = Squad(manifest, read_teams(checkpoint), [manifest.algorithm] * members)
     squad.load(checkpoint, replay=False)
     return squad
 

@@ -24,7 +24,7 @@ class World:
     def __init__(
         self, manifest: ClassicManifest, checkpoint: Path | None, skills: Mapping[str, Path]
     ) -> None:
-        self._manifest = manifest
+        self._manifest, self._members = manifest, manifest.population.members if manifest.population else 1
         self._table = Table(manifest.table) if manifest.table else None
         self._repertoire = Repertoire(manifest, checkpoint, skills) if manifest.skills else None
         self.has_env = bool(manifest.env.name or self._table)
@@ -39,8 +39,13 @@ class World:
 
     def for_training(self, lesson: Lesson | None, draw_opponent: Callable[[], Opponent] | None) -> Arena:
         env = self.env(evaluating=False)
-        arena = self._skilled(open_arena(lesson.laid_over(env) if lesson else env, env.count or 1))
-        return Versus(arena, draw_opponent) if draw_opponent else arena
+        arena = open_arena(lesson.laid_over(env) if lesson else env, (env.count or 1) * self._members)
+        return Versus(self._skilled(arena), draw_opponent) if draw_opponent else self._skilled(arena)
+
+    def for_comparison(self, episodes: int) -> Arena:
+        """For all members. A table's held-out rows have no say in it."""
+        env = self.env(evaluating=False)
+        return self.for_evaluation(open_arena(env, min(episodes, env.count or 1) * self._members))
 
     def for_evaluation(self, arena: Arena | None = None) -> Arena:
         """It takes over the `arena`, if that is given."""

@@ -137,3 +137,13 @@ class Team(Protocol):
 
     async def save(self, folder: Path) -> None:
         """Writes all that a run needs to go on."""
+
+    async def load(self, folder: Path) -> None:
+        """Takes the trained weights and the optimizers that a team like it has saved."""
+
+    @property
+    def aliases(self) -> Mapping[str | None, str]:
+        """The names that the sampler knows its learners by, where those are others."""
+
+    async def sibling(self, number: int, checkpoint: Path | None) -> Team:
+        """Another on the same model and sampler: as this one began, or as a checkpoint has it."""

@@ -1,7 +1,7 @@
 """Putting together the built-in sampler and the learners that a manifest describes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -36,6 +36,9 @@ class Engine:
     companions: Mapping[str, BuiltinLearner]
     """What else checkpoints keep, by folder: critics, and references that began from an adapter."""
     distilled: BuiltinLearner | None
+    backbone: Backbone
+    manifest: Manifest
+    aliases: Mapping[str | None, str]
 
     @property
     def learner(self) -> BuiltinLearner:
@@ -62,6 +65,14 @@ class Engine:
             place.mkdir(parents=True, exist_ok=True)
             await learner.save(place)
 
+    async def load(self, folder: Path) -> None:
+        critics = {name: it for name, it in self.companions.items() if isinstance(it, Critic)}
+        for name, learner in {**self.learners, **critics}.items():
+            await learner.load(folder if name == DEFAULT_ADAPTER else folder / name)
+
+    async def sibling(self, number: int, checkpoint: Path | None) -> "Engine":
+        return await start_engine(self.manifest, self.backbone.files, checkpoint, True, beside=(self, number))
+
 
 async def start_engine(
     manifest: Manifest,
@@ -70,12 +81,15 @@ async def start_engine(
     resume: bool = False,
     training: bool = True,
     teacher: ModelFiles | None = None,
+    beside: tuple[Engine, int] | None = None,
 ) -> Engine:
     """Loads the model, and publishes its first weights, or a checkpoint's, as version 0.
 
     `resume` also restores the checkpoint's optimizers. Without `training`, no reference or critic is made.
+    `beside` an engine, it is that member of a population, and shares all that is not trained.
     """
-    backbone, lora = await compute(Backbone, files), manifest.model.lora
+    elder, prefix = (beside[0], f"members/{beside[1]}/") if beside else (None, "")
+    backbone, lora = elder.backbone if elder else await compute(Backbone, files), manifest.model.lora
 
     async def make(
         name: str,
@@ -87,7 +101,7 @@ async def start_engine(
         adapter = None
         if on.layers and lora:
             adapter = await compute(on.layers.new_adapter, lora, derive_seed(manifest.seed, "adapter", *seed))
-        learner = await compute(kind, on, adapter, manifest.train.micro_batch_tokens, name)
+        learner = await compute(kind, on, adapter, manifest.train.micro_batch_tokens, prefix + name)
         if weights:
             is_saved = resume and checkpoint and weights.is_relative_to(checkpoint)
             await (learner.load(weights) if is_saved else compute(learner.load_weights, weights))
@@ -112,26 +126,33 @@ async def start_engine(
             adapters[role] = None
         else:
             adapters[role] = name = f"roles/{role}"
-            (frozen if settings.frozen else learners)[name] = await start(name, weights, role)
-    references, companions = {}, {}
-    for name in learners if training and manifest.algorithm.needs_reference else ():
+            kept = elder.frozen.get(name) if elder else None
+            (frozen if settings.frozen else learners)[name] = kept or await start(name, weights, role)
+    references: dict[str, BuiltinLearner] = {}
+    companions = {}
+    for name in learners if training and manifest.needs_reference else ():
         place, first = f"reference/{name}", _first_adapter(manifest)
         if checkpoint and (checkpoint / place).exists():
             first = checkpoint / place
         elif name != DEFAULT_ADAPTER:
             first = weights_of(manifest, None, name.removeprefix("roles/"))
-        references[name] = await make(place, first, on=backbone if lora else await compute(Backbone, files))
+        on = backbone if lora else await compute(Backbone, files)
+        references[name] = elder.references[name] if elder else await make(place, first, on=on)
         if first:
             companions[place] = references[name]
     for name in learners if training and isinstance(manifest.algorithm, Ppo) else ():
         place = f"critic/{name}"
         saved = checkpoint / place if checkpoint and resume else None
         companions[place] = await make(place, saved, place, kind=Critic)
+    if elder:
+        aliases: dict[str | None, str] = {name: prefix + name for name in learners}
+        return replace(elder, learners=learners, companions=companions, aliases=aliases)
     distilled = await compute(load_teacher, teacher, manifest.train.micro_batch_tokens) if teacher else None
-    sampler = await compute(BuiltinSampler, backbone, manifest.sampler)
-    return Engine(
-        sampler, learners, frozen, adapters if manifest.roles else None, references, companions, distilled
+    sampler, roles = (
+        await compute(BuiltinSampler, backbone, manifest.sampler),
+        adapters if manifest.roles else None,
     )
+    return Engine(sampler, learners, frozen, roles, references, companions, distilled, backbone, manifest, {})
 
 
 def weights_of(manifest: Manifest, checkpoint: Path | None, role: str) -> Path | None:

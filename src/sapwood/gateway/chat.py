@@ -7,7 +7,7 @@ import secrets
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sapwood.contracts.episodes import Call, Trace
 from sapwood.contracts.errors import Refused, suggest
@@ -37,6 +37,8 @@ class ChatSettings:
     max_turns: int | None = None
     adapters: Mapping[str, str | None] | None = None
     """The roles that there are, and the name of each one's weights. None puts any role on the default."""
+    aliases: Mapping[str | None, str] = field(default_factory=dict)
+    """Other weights to answer with in place of those, as a population's members have."""
     history: History = "template"
     serving: bool = False
     """These settings are then only defaults, and nothing is kept for training."""
@@ -126,13 +128,14 @@ class SampledChat:
 
     def _requests(self, ask: Ask, prompt: Prompt, grammar: str | None) -> list[SampleRequest]:
         settings, room = self.settings, self._sampler.context - len(prompt.ids)
+        adapter = DEFAULT_ADAPTER if settings.adapters is None else settings.adapters[ask.role]
         request = SampleRequest(
             prompt=prompt.ids,
             max_tokens=min(settings.max_tokens, ask.max_tokens or room, room),
             temperature=settings.temperature,
             stop_ids=self._template.stop_ids,
             stop_strings=tuple(filter(None, (*settings.stop, *ask.stop))),
-            adapter=DEFAULT_ADAPTER if settings.adapters is None else settings.adapters[ask.role],
+            adapter=settings.aliases.get(adapter, adapter),
             grammar=grammar,
             top_logprobs=max(ask.logprobs or 0, settings.top_logprobs),
         )

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from sapwood.contracts.errors import InputError
 from sapwood.contracts.learning import Accumulated, AdamStep, Loss, Team
-from sapwood.contracts.sampling import DEFAULT_ADAPTER
 from sapwood.gateway.exchange import Rejected
 from sapwood.live.ledger import Ledger
 from sapwood.manifest.schema import Manifest
@@ -125,7 +124,7 @@ class Trainer:
         taken = await take_rounds(rounds, first, manifest, step, journal)
         update = Update(*summed_up(taken), adam_at(manifest, step).lr, waited, time.perf_counter() - started)
         await asyncio.to_thread(journal.log_batch, step, batch)
-        metrics = journal.log_step(step, batch, update)
+        journal.log_metrics(step, metrics := journal.describe(step, batch, update))
         self._ledger.used += len(batch.groups)
         self._is_sound = True
         await self._publish(step)
@@ -147,9 +146,9 @@ class Trainer:
 
     async def _load(self, checkpoint: Checkpoint) -> None:
         self._is_sound, self._journal.weights_are_ahead = False, True
-        for name, learner in self._team.learners.items():
+        for learner in self._team.learners.values():
             await learner.step(AdamStep(lr=0))  # clears the gradient
-            await learner.load(checkpoint.path if name == DEFAULT_ADAPTER else checkpoint.path / name)
+        await self._team.load(checkpoint.path)
 
     async def _publish(self, version: int) -> None:
         for learner in self._team.learners.values():

@@ -5,7 +5,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from sapwood.manifest.classic_algorithms import CLASSIC, AnyClassicAlgorithm, ClassicPpo, Cql, NeuralUcb
+from sapwood.manifest.classic_algorithms import (
+    CLASSIC,
+    SHARED_BY_MEMBERS,
+    USUAL_RANGES,
+    AnyClassicAlgorithm,
+    ClassicPpo,
+    Cql,
+    NeuralUcb,
+)
+from sapwood.manifest.population import ClassicPopulation
 from sapwood.manifest.section import Function, Section
 
 Width = Annotated[int, Field(ge=1, le=65_536)]
@@ -34,7 +43,7 @@ class Env(Section):
     wrappers: list[Wrapper] = []
     """Put around it, innermost first."""
     count: int | None = Field(default=None, ge=1, le=65_536)
-    """Copies that are played side by side; null is 8 for `ppo` and multi-agent methods, and otherwise 1."""
+    """Copies that each member plays side by side; null is 8 for `ppo` and multi-agent methods, else 1."""
     workers: int = Field(default=0, ge=0, le=1024)
     """Subprocesses that share the copies; 0 steps them in this process."""
     share_policies: bool = True
@@ -121,7 +130,7 @@ class Skills(Section):
 
 class ClassicTrain(Section):
     env_steps: int | None = Field(default=None, ge=1, le=10**12)
-    """Steps of the environment, summed over its copies; null is 100,000."""
+    """Steps of the environment, summed over its copies and a population's members; null is 100,000."""
     updates: int | None = Field(default=None, ge=1, le=10**12)
     """For `cql`, the run's length, and the unit of the settings in steps; null is 20,000."""
     log_every: int | None = Field(default=None, ge=1)
@@ -145,7 +154,7 @@ class ClassicEval(Section):
     """Take the policy's best action, and not one drawn from it."""
     random_share: float = Field(default=0.0, ge=0, le=1)
     """The chance that a random legal action takes the place of the policy's."""
-    max_steps: int = Field(default=100_000, ge=1)
+    max_steps: int = Field(default=30_000, ge=1)
     """An episode of an evaluation is cut off after this many steps."""
 
 
@@ -168,6 +177,8 @@ class ClassicManifest(Section):
     """Learn one seat of a game, against past selves in the others."""
     skills: Skills | None = None
     """Learn to choose among trained policies."""
+    population: ClassicPopulation | None = None
+    """Train several members at once, and evolve their settings and networks."""
     network: Network = Network()
     """The shape of the policy, and of its critics."""
     train: ClassicTrain = ClassicTrain()
@@ -183,6 +194,11 @@ class ClassicManifest(Section):
     @property
     def length(self) -> int:
         return int(getattr(self.train, self.unit))
+
+    @property
+    def tunable(self) -> dict[str, Section]:
+        """The section of each setting that a population may differ in."""
+        return dict.fromkeys(type(self.algorithm).model_fields, self.algorithm)
 
     @property
     def table(self) -> Data | None:
@@ -208,6 +224,9 @@ class ClassicManifest(Section):
         if getattr(self.train, self.unit) is None:
             length = {self.unit: 20_000 if self.unit == "updates" else 100_000}
             object.__setattr__(self, "train", self.train.model_copy(update=length))
+        if self.population:
+            filled = self.population.filled(USUAL_RANGES, self.tunable, SHARED_BY_MEMBERS)
+            object.__setattr__(self, "population", filled)
         if self.env.count is None:
             object.__setattr__(self, "env", self.env.model_copy(update={"count": algorithm.usual_envs}))
         if self.network.hidden is None:
@@ -234,6 +253,8 @@ class ClassicManifest(Section):
             yield "data: label, ignore and held_out are for a bandit's table."
         if getattr(self.train, other := "env_steps" if is_offline else "updates"):
             yield f"train.{other}: a run of {name} is as long as train.{self.unit} says."
+        if self.population and not (self.env.name or self.table or self.population.replay):
+            yield "population: its members are compared by their returns, so it needs env."
         for key in ("curriculum", "self_play", "skills"):
             if self.data and getattr(self, key):
                 yield f"{key}: this needs an environment to learn in, and {name} learns from data."

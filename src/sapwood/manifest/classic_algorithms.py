@@ -230,5 +230,37 @@ class NeuralTs(NeuralUcb):
     exploration: float = Field(default=0.25, ge=0)
 
 
+USUAL_RANGES = {
+    "lr": (5e-5, 1e-2),
+    "clip": (0.1, 0.4),
+    "entropy_bonus": (1e-4, 3e-2),
+    "gae_lambda": (0.9, 0.99),
+    "tau": (0.003, 0.1),
+    "epsilon_end": (0.01, 0.1),
+    "exploration_noise": (0.05, 0.4),
+    "penalty": (0.1, 10.0),
+    "exploration": (0.05, 2.0),
+}
+"""Where a population searches, for those of them that the algorithm has."""
+SHARED_BY_MEMBERS = (
+    *(
+        "rollout_steps",
+        "sequence_length",
+        "buffer_size",
+        "learning_starts",
+        "exploration_share",
+        "policy_delay",
+    ),
+    *(
+        "priority_alpha",
+        "priority_beta",
+        "atoms",
+        "lowest_value",
+        "highest_value",
+        "noise",
+        "penalty_samples",
+        "ridge",
+    ),
+)
 CLASSIC = Family([ClassicPpo, Dqn, Rainbow, Ddpg, Td3, Sac, Cql, Ippo, Maddpg, Matd3, NeuralUcb, NeuralTs])
 AnyClassicAlgorithm = Annotated[SerializeAsAny[ClassicAlgorithm], CLASSIC.validator()]

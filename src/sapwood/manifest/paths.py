@@ -25,7 +25,7 @@ def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False)
             key: places[key](it, folders) if key in places else it for key, it in algorithm.items()
         }
     anchored |= {key: _code(anchored[key], folders) for key in _HOLD_CODE & anchored.keys()}
-    for section, (key, place) in _CLASSIC_PLACES.items():
+    for section, (key, place) in _PLACES.items():
         if isinstance(own := anchored.get(section), Mapping):
             anchored[section] = {**own, key: _each(own[key], place, folders)} if key in own else own
         elif own and section == "data":
@@ -118,8 +118,9 @@ def _function(value: Any, folders: Sequence[Path]) -> Any:
 
 
 _HOLD_CODE = {"env", "network", "curriculum"}
-_CLASSIC_PLACES = {
+_PLACES = {
     "data": ("name", _data),
     "self_play": ("eval_against", _file),
     "skills": ("policies", _file),
+    "population": ("replay", _file),
 }

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sapwood.contracts.episodes import ROLE_NAME, Split, Task
-from sapwood.manifest.algorithms import AnyAlgorithm, Grpo, Reinforcement, Rewarded, Supervised
+from sapwood.manifest.algorithms import AnyAlgorithm, Dpo, Grpo, Ilql, Reinforcement, Rewarded, Supervised
+from sapwood.manifest.population import Population, Range, changed
 from sapwood.manifest.section import NAME_IN_A_FILE, Function, Section
 
 TaskSource = Annotated[str | Iterable[Task], NAME_IN_A_FILE]
@@ -222,6 +223,8 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     """The length and size of training."""
     eval: Eval = Eval()
     """How held-out tasks are played."""
+    population: Population | None = None
+    """Train several adapters at once, and evolve their settings."""
     stages: list[dict[str, Any]] | None = Field(default=None, exclude=True)
     """Partial manifests, each laid over the rest and trained from the weights of the one before."""
 
@@ -236,6 +239,20 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
         """The algorithm, where it is known to be one that plays episodes."""
         assert isinstance(self.algorithm, Reinforcement)
         return self.algorithm
+
+    @property
+    def tunable(self) -> dict[str, Section]:
+        """The section of each setting that a population may differ in."""
+        homes: dict[str, Section] = dict.fromkeys(type(self.algorithm).model_fields, self.algorithm)
+        return homes | ({"temperature": self.sampling} if self.plays("train") else {})
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.algorithm.needs_reference or bool(self.population and self.population.tune.get("kl"))
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Manifest":
+        own = {key: changed(getattr(self, key), settings) for key in ("algorithm", "sampling")}
+        return self.model_copy(update=own)
 
     @field_validator("version", mode="before")
     @classmethod
@@ -262,4 +279,31 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
         if self.algorithm.lr is None:
             lr = 1e-4 if self.model.lora else 1e-5
             object.__setattr__(self, "algorithm", self.algorithm.model_copy(update={"lr": lr}))
+        return self
+
+    @model_validator(mode="after")
+    def _fill_ranges(self) -> Self:
+        if not self.population:
+            return self
+        if not (self.model.lora or self.population.replay):
+            raise ValueError("population: its members are adapters on one model, so it needs model.lora.")
+        it = self.algorithm
+        usual: dict[str, Range] = {"lr": (1e-5, 1e-3), "temperature": (0.7, 1.3)}
+        if isinstance(it, Dpo):
+            usual["beta"] = (0.03, 0.5)
+        if isinstance(it, Reinforcement) and it.kl:
+            usual["kl"] = (it.kl / 10, it.kl * 10)
+        if (
+            isinstance(it, Reinforcement)
+            and it.epochs * it.minibatches > 1
+            and (clip := getattr(it, "clip_high", 0))
+        ):
+            usual["clip_high"] = (clip / 2, clip * 2)
+        shared = ("polyak", "beta") if isinstance(it, Ilql) else ()
+        filled = self.population.filled(usual, self.tunable, shared)
+        if (heat := filled.tune.get("temperature")) and not heat[0]:
+            raise ValueError(
+                "population.tune.temperature: at 0 a group's episodes are all alike. Start above."
+            )
+        object.__setattr__(self, "population", filled)
         return self

@@ -12,7 +12,19 @@ from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST
 from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.files import append_row, json_lines, read_record, read_rows, write_atomically
-from sapwood.runs.results import EVALS, METRICS, RESULT, STAGES, Evaluation, Metrics, Result, Run, is_run
+from sapwood.runs.results import (
+    EVALS,
+    LINEAGE,
+    METRICS,
+    RESULT,
+    SCHEDULE,
+    STAGES,
+    Evaluation,
+    Metrics,
+    Result,
+    Run,
+    is_run,
+)
 
 LOCK, LOG = ".lock", "run.log"
 
@@ -34,7 +46,7 @@ class RunFolder:
         for folder in ("checkpoints", "episodes", STAGES):
             if (self.path / folder).exists():
                 shutil.rmtree(self.path / folder)
-        for name in (RUN_MANIFEST, METRICS, EVALS, LOG):
+        for name in (RUN_MANIFEST, METRICS, EVALS, LOG, LINEAGE, SCHEDULE):
             (self.path / name).unlink(missing_ok=True)
         self.result, self._last_evaluation = Result(tasks_fingerprint=fingerprint), {}
         self.update()

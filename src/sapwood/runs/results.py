@@ -13,6 +13,7 @@ from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.files import FORMAT, read_record, read_rows
 
 RESULT, METRICS, EVALS = "result.json", "metrics.jsonl", "evals.jsonl"
+LINEAGE, SCHEDULE = "population.jsonl", "schedule.json"
 STAGES = "stages"
 Metrics = dict[str, float | int | str | None]
 Status = Literal["running", "completed", "interrupted", "failed"]

@@ -18,7 +18,7 @@ from sapwood.runs.files import json_lines, write_atomically
 log = logging.getLogger(__name__)
 FROM_PYTHON = "<given in Python>"
 # With another value for one of these, the checkpoint would not be that of the run which is asked for.
-_FIXED = ("seed", "model.name", "model.lora", "algorithm.name", "roles", "train.tasks_per_step")
+_FIXED = ("seed", "model.name", "model.lora", "algorithm.name", "roles", "train.tasks_per_step", "population")
 _FIXED_IN_CLASSIC = (
     "seed",
     *(f"network.{key}" for key in ("name", "hidden", "activation", "channels")),
@@ -26,6 +26,7 @@ _FIXED_IN_CLASSIC = (
     *(f"algorithm.{key}" for key in ("atoms", "lowest_value", "highest_value", "ridge")),
     *(f"data.{key}" for key in ("label", "ignore", "held_out")),
     "skills.policies",
+    "population",
 )
 
 
@@ -89,14 +90,17 @@ def _values(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, is_option: bool = False) -> Any:
+    """An environment's option is kept only if it would be read back the same, as a tuple would not."""
     if isinstance(value, Section | dict):
-        return {key: _plain(it) for key, it in dict(value).items()}
-    if isinstance(value, list | tuple):
-        return [*map(_plain, value)]
+        return {key: _plain(it, is_option or key == "options") for key, it in dict(value).items()}
+    if isinstance(value, list) or (isinstance(value, tuple) and not is_option):
+        return [_plain(it, is_option) for it in value]
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
     if type(value) in (str, int, float, bool, type(None)):
         return value
-    return _name(value) if callable(value) else FROM_PYTHON
+    return _name(value) if callable(value) and not is_option else FROM_PYTHON
 
 
 def _check_changes(saved: dict[str, Any], asked: dict[str, Any], fixed: tuple[str, ...], run: Path) -> None:

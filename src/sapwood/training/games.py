@@ -3,17 +3,23 @@
 import asyncio
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from sapwood.contracts.episodes import Rollout, Split
+from sapwood.contracts.learning import Team
 from sapwood.contracts.seeds import derive_seed
+from sapwood.evolution.selection import Scores
 from sapwood.gateway.chat import ChatSettings
 from sapwood.rollout.health import Health
 from sapwood.rollout.runner import Assignment, Runner
 from sapwood.runs.progress import Display
 from sapwood.training.inputs import Inputs
+from sapwood.training.members import Member
 
 Group = Sequence[Rollout]
+T = TypeVar("T")
 
 
 class Games:
@@ -29,58 +35,83 @@ class Games:
         self._shown: tuple[Split, int] | None = None
         self._finished_early: Counter[int] = Counter()
 
-    def show(self, step: int) -> None:
+    def show(self, step: int, episodes: int) -> None:
         """Makes the display count this step's episodes, some of which may have ended already."""
         self._shown = ("train", step)
-        self._display.activity("playing", self._manifest.train.tasks_per_step * self._manifest.rl.group_size)
+        self._display.activity("playing", episodes)
         for _ in range(self._finished_early.pop(step, 0)):
             self._display.episode_finished()
 
-    async def for_training(self, step: int) -> list[Group]:
-        manifest = self._manifest
-        count = manifest.train.tasks_per_step
-        drawn = self._tasks["train"].draw(manifest.seed, (step - 1) * count, count)
-        return await self._play("train", step, drawn, manifest.rl.group_size, manifest.sampling.temperature)
+    async def for_training(self, step: int, member: Member) -> list[Group]:
+        count = self._manifest.train.tasks_per_step
+        drawn = self._tasks["train"].draw(self._manifest.seed, (step - 1) * count, count)
+        return await self._for_training(step, member, drawn, 0)
 
-    async def more_for_training(self, step: int, played: int, count: int) -> list[Group]:
+    async def more_for_training(self, step: int, member: Member, played: int, count: int) -> list[Group]:
         """Groups after a step's first `played`, on tasks drawn at random so that later steps keep theirs."""
-        manifest = self._manifest
-        chance = random.Random(derive_seed(manifest.seed, "resample", step, played))
+        chance = random.Random(derive_seed(self._manifest.seed, "resample", step, played))
         drawn = chance.choices(range(len(self._tasks["train"])), k=count)
-        return await self._play(
-            "train", step, drawn, manifest.rl.group_size, manifest.sampling.temperature, played
-        )
+        return await self._for_training(step, member, drawn, played)
 
-    async def for_evaluation(self, step: int) -> list[Group]:
-        settings, count = self._manifest.eval, len(self._tasks["eval"])
-        temperature = (
-            self._manifest.sampling.temperature if settings.temperature is None else settings.temperature
-        )
+    async def for_evaluation(self, step: int, team: Team | None = None) -> list[Group]:
+        samples, count = self._manifest.eval.samples, len(self._tasks["eval"])
         self._shown = ("eval", step)
-        self._display.activity("evaluating", count * settings.samples)
-        return await self._play("eval", step, range(count), settings.samples, temperature)
+        self._display.activity("evaluating", count * samples)
+        # Every evaluation has the same seeds, so that a change in its result is the policy's.
+        return await self._play("eval", step, range(count), samples, self._chat(team), 0)
+
+    async def compare(self, members: Sequence[Member], step: int, seed: int, count: int) -> list[Scores]:
+        """On the training tasks that come next, so that the held-out ones choose nothing."""
+        manifest = self._manifest
+        split: Split = "train" if manifest.plays("train") else "eval"
+        start = (step * manifest.train.tasks_per_step) * (split == "train")
+        drawn = self._tasks[split].draw(manifest.seed if split == "train" else seed, start, count)
+        self._shown = (split, step)
+        self._display.activity("comparing", count * len(members))
+        played = await together(
+            self._play(split, step, drawn, 1, self._chat(it.team), seed) for it in members
+        )
+        return [[it.reward_or(manifest.rollout.failure_reward or 0.0) for [it] in own] for own in played]
+
+    async def _for_training(
+        self, step: int, member: Member, drawn: Sequence[int], played: int
+    ) -> list[Group]:
+        algorithm, temperature = member.manifest.rl, member.manifest.sampling.temperature
+        top = algorithm.top_logprobs if algorithm.score_centering else 0
+        chat = replace(self._chat(member.team), temperature=temperature, top_logprobs=top)
+        return await self._play("train", step, drawn, algorithm.group_size, chat, step, played)
+
+    def _chat(self, team: Team | None) -> ChatSettings:
+        """As in evaluation."""
+        manifest, sampling = self._manifest, self._manifest.sampling
+        return ChatSettings(
+            seed=manifest.seed,
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature
+            if manifest.eval.temperature is None
+            else manifest.eval.temperature,
+            stop=tuple(sampling.stop),
+            max_turns=manifest.rollout.max_turns,
+            adapters=self._adapters,
+            aliases=team.aliases if team else {},
+            history=manifest.rollout.history,
+        )
 
     async def _play(
-        self, split: Split, step: int, indices: Sequence[int], size: int, temperature: float, played: int = 0
+        self,
+        split: Split,
+        step: int,
+        indices: Sequence[int],
+        size: int,
+        usual: ChatSettings,
+        luck: int,
+        played: int = 0,
     ) -> list[Group]:
-        manifest, tasks = self._manifest, self._tasks[split]
-        top = manifest.rl.top_logprobs if split == "train" and manifest.rl.score_centering else 0
+        tasks = self._tasks[split]
 
         async def play(place: int, member: int) -> Rollout:
             index = indices[place]
-            chat = ChatSettings(
-                # Every evaluation has the same seeds, so that a change in its result is the policy's.
-                seed=derive_seed(
-                    manifest.seed, split, step if split == "train" else 0, played + place, index, member
-                ),
-                max_tokens=manifest.sampling.max_tokens,
-                temperature=temperature,
-                stop=tuple(manifest.sampling.stop),
-                max_turns=manifest.rollout.max_turns,
-                adapters=self._adapters,
-                history=manifest.rollout.history,
-                top_logprobs=top,
-            )
+            chat = replace(usual, seed=derive_seed(usual.seed, split, luck, played + place, index, member))
             rollout = await self._runner.play(Assignment(tasks[index], index, member, split, step, chat))
             if self._shown == (split, step):
                 self._display.episode_finished()
@@ -88,16 +119,21 @@ class Games:
                 self._finished_early[step] += 1
             return rollout
 
-        try:
-            async with asyncio.TaskGroup() as running:
-                started = [
-                    [running.create_task(play(place, member)) for member in range(size)]
-                    for place in range(len(indices))
-                ]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
-        groups: list[Group] = [[episode.result() for episode in group] for group in started]
+        rollouts = await together(
+            play(place, member) for place in range(len(indices)) for member in range(size)
+        )
+        groups: list[Group] = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
         # In task order: failures finish first, and would otherwise look more common than they are.
         for group in groups:
             self.health.observe(group, tasks.where(group[0].task_index))
         return groups
+
+
+async def together(jobs: Iterable[Coroutine[None, None, T]]) -> list[T]:
+    """The first error ends the others, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as running:
+            started = [running.create_task(it) for it in jobs]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    return [it.result() for it in started]

@@ -112,6 +112,13 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
         yield Problem("model.lora", "llm_ppo's critic is an adapter on the frozen model. Set model.lora.")
     if manifest.reward is None and manifest.tasks.eval is not None and manifest.plays("eval"):
         yield Problem("reward", "tasks.eval is played for its reward. Name one, or remove tasks.eval.")
+    is_compared = purpose == "train" and manifest.population and not manifest.population.replay
+    if is_compared and not manifest.plays("train") and manifest.tasks.eval is None:
+        yield Problem(
+            "tasks.eval", "required. A population that learns from rows is compared on held-out ones."
+        )
+    if is_compared and manifest.plays("train") and manifest.reward is None:
+        yield Problem("reward", "required. A population that plays is compared by its reward.")
     for key in ("agent", "reward"):
         if getattr(manifest, key) == FROM_PYTHON:
             yield Problem(key, f"this run's {key} was given in Python. Give it again, as {key}=file.py:name.")

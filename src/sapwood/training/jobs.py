@@ -19,6 +19,7 @@ from sapwood.training.inputs import Inputs
 from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal
 from sapwood.training.loop import Loop
+from sapwood.training.members import gather
 from sapwood.training.startup import on_course, on_endpoint, on_engine
 from sapwood.training.supervised import SupervisedLoop
 
@@ -41,13 +42,15 @@ async def train(
     async with AsyncExitStack() as stack:
         if manifest.plays("train"):
             games, team = await stack.enter_async_context(on_engine(inputs, display, weights, resume))
-            journal = Journal(manifest, folder, team, step)
-            run = Loop(manifest, games, team, journal, display, inputs.plugins).run
+            troupe = await gather(manifest, team, weights, folder.path)
+            journal = Journal(manifest, folder, troupe, step)
+            run = Loop(manifest, games, troupe, journal, display, inputs.plugins).run
         else:
             started = on_course(inputs, display, weights, resume, is_checked)
             course, held_out, team = await stack.enter_async_context(started)
-            journal = Journal(manifest, folder, team, step)
-            run = SupervisedLoop(inputs, course, held_out, team, journal, display).run
+            troupe = await gather(manifest, team, weights, folder.path)
+            journal = Journal(manifest, folder, troupe, step)
+            run = SupervisedLoop(inputs, course, held_out, troupe, journal, display).run
         # The folder is touched only now that nothing in the input can still turn out to be wrong.
         if resume:
             folder.rewind(step)
@@ -58,6 +61,7 @@ async def train(
             folder.start(inputs.fingerprint())
             log.info("Training in %s.", folder.path)
         save_manifest(manifest, folder.path, folder.root)
+        troupe.show_lineage()
         display.copy_to(folder.root / LOG)
         try:
             await run()

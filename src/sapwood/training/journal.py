@@ -11,13 +11,14 @@ from sapwood.runs.transcripts import transcript
 from sapwood.training.batches import Batch
 from sapwood.training.evaluation import summarise
 from sapwood.training.games import Group
+from sapwood.training.members import Troupe
 from sapwood.training.metrics import Update, describe
 
 log = logging.getLogger(__name__)
 
 
 class Journal:
-    def __init__(self, manifest: Manifest, folder: RunFolder, team: Team, step: int) -> None:
+    def __init__(self, manifest: Manifest, folder: RunFolder, team: Team | Troupe, step: int) -> None:
         self.step = self._saved_step = step
         """The last step in the log."""
         self.weights_are_ahead = False
@@ -26,24 +27,26 @@ class Journal:
         self._folder = folder
         self._team = team
 
-    def log_batch(self, step: int, batch: Batch) -> None:
+    def log_batch(self, step: int, *batches: Batch) -> None:
+        """A population has one for each member."""
         rows = [
             {
                 "step": step,
+                **({"population_member": member} if len(batches) > 1 else {}),
                 "group": number,
                 "advantages": {role: values[place] for role, values in roles.items() if place in values},
                 **transcript(rollout),
             }
+            for member, batch in enumerate(batches)
             for number, (group, roles) in enumerate(zip(batch.groups, batch.advantages, strict=True))
             for place, rollout in enumerate(group)
         ]
         self._folder.log_episodes("train", step, rows)
 
-    def log_step(self, step: int, batch: Batch, update: Update) -> Metrics:
+    def describe(self, step: int, batch: Batch, update: Update) -> Metrics:
         metrics = describe(step, batch, update, self._manifest.rollout.failure_reward)
         if self._manifest.reward is None:  # failures would otherwise make it 0
             metrics |= {key: None for key in metrics if key.rpartition("/")[2] == "reward"}
-        self.log_metrics(step, metrics)
         return metrics
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:

@@ -10,7 +10,8 @@ from functools import partial
 from sapwood.contracts.episodes import Split
 from sapwood.contracts.learning import Accumulated, Example, Loss, Team
 from sapwood.contracts.sampling import DEFAULT_ADAPTER
-from sapwood.manifest.algorithms import Dpo, Ilql
+from sapwood.evolution.selection import Scores
+from sapwood.manifest.algorithms import Algorithm, Dpo, Ilql
 from sapwood.objectives.ilql import ilql_loss
 from sapwood.objectives.supervised import dpo_loss, sft_loss
 from sapwood.runs.progress import Display
@@ -20,6 +21,7 @@ from sapwood.training.inputs import Inputs
 from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal
 from sapwood.training.lessons import Lessons, demonstrations, preferences, rewarded
+from sapwood.training.members import Member, Troupe
 from sapwood.training.stepping import adam_at, take_step
 
 _ROWS_MEASURED_AT_ONCE = 64
@@ -41,18 +43,31 @@ class Course:
         scores = await self._team.reference(DEFAULT_ADAPTER).score([lesson.trace for lesson in lessons])
         return preferences(lessons, scores)
 
-    def loss(self, split: Split) -> Loss:
-        if isinstance(it := self._algorithm, Dpo):
+    def loss(self, split: Split, algorithm: Algorithm | None = None) -> Loss:
+        """`algorithm` is a member's own."""
+        if isinstance(it := algorithm or self._algorithm, Dpo):
             return partial(dpo_loss, beta=it.beta, nll=it.nll if split == "train" else 0.0)
         return partial(ilql_loss, settings=it) if isinstance(it, Ilql) else sft_loss
 
-    async def measure(self) -> Evaluation:
+    async def compare(self, members: Sequence[Member], step: int, seed: int, count: int) -> list[Scores]:
+        """Minus the loss of each of some held-out rows. It is the run's own loss, whatever a member's is."""
+        scores: list[list[float]] = [[] for _ in members]
+        for index in self.tasks["eval"].draw(seed, 0, min(count, len(self.tasks["eval"]))):
+            if examples := await self.examples("eval", [index]):
+                for own, member in zip(scores, members, strict=True):
+                    learner = member.team.learners[DEFAULT_ADAPTER]
+                    own.append(-(await learner.measure(examples, self.loss("eval"))).loss)
+        return [*scores]
+
+    async def measure(self, team: Team | None = None) -> Evaluation:
         """The held-out loss, as a mean over all tokens, or over all pairs."""
         sums: Counter[str] = Counter()
         indices, rows, total = range(len(self.tasks["eval"])), 0, 0
         for start in indices[::_ROWS_MEASURED_AT_ONCE]:
             if examples := await self.examples("eval", indices[start : start + _ROWS_MEASURED_AT_ONCE]):
-                found = await self._team.learners[DEFAULT_ADAPTER].measure(examples, self.loss("eval"))
+                found = (
+                    await (team or self._team).learners[DEFAULT_ADAPTER].measure(examples, self.loss("eval"))
+                )
                 tokens = sum(len(it.trace.sampled) for it in examples)
                 size = len(examples) if isinstance(self._algorithm, Dpo) else tokens
                 sums.update({name: size * it for name, it in {"loss": found.loss, **found.metrics}.items()})
@@ -67,14 +82,13 @@ class SupervisedLoop:
         inputs: Inputs,
         course: Course,
         games: Games | None,
-        team: Team,
+        troupe: Troupe,
         journal: Journal,
         display: Display,
     ) -> None:
         """With `games`, held-out tasks are played. Without, their loss is measured."""
         self._manifest, self._course, self._games = inputs.manifest, course, games
-        self._team, self._journal, self._display = team, journal, display
-        self._learner = team.learners[DEFAULT_ADAPTER]
+        self._troupe, self._journal, self._display = troupe, journal, display
 
     async def run(self) -> None:
         """Goes on from the journal's step to the last."""
@@ -86,45 +100,58 @@ class SupervisedLoop:
             started = time.perf_counter()
             drawn = course.tasks["train"].draw(manifest.seed, (step - 1) * count, count)
             examples = await course.examples("train", drawn)
-            gradient = await self._learner.accumulate(examples, course.loss("train")) if examples else None
-            await uninterrupted(self._apply(step, examples, gradient, started))
+            gradients = [await self._gradient(it, examples) for it in self._troupe.members]
+            await uninterrupted(self._apply(step, examples, gradients, started))
             await uninterrupted(journal.save_checkpoint_if_due())
             await self._evaluate_if_due()
 
+    async def _gradient(self, member: Member, examples: Sequence[Example]) -> Accumulated | None:
+        loss = self._course.loss("train", member.manifest.algorithm)
+        return await member.team.learners[DEFAULT_ADAPTER].accumulate(examples, loss) if examples else None
+
     async def _apply(
-        self, step: int, examples: Sequence[Example], gradient: Accumulated | None, started: float
+        self, step: int, examples: Sequence[Example], gradients: Sequence[Accumulated | None], started: float
     ) -> None:
-        adam, train = adam_at(self._manifest, step), self._manifest.train
-        if isinstance(it := self._manifest.algorithm, Ilql):
-            adam = replace(adam, head_lr=adam_at(self._manifest, step, it.head_lr).lr)
-        learnt: Metrics = {"loss": None, "skipped": "every row is too long"}
-        if gradient:
-            norm = await take_step(self._learner, adam, step, self._journal)
-            learnt = {"loss": gradient.loss, **gradient.metrics, "grad_norm": norm}
+        train, members = self._manifest.train, self._troupe.members
+        learnt = [await self._step(step, *it) for it in zip(members, gradients, strict=True)]
         metrics: Metrics = {
             "step": step,
             "seconds": time.perf_counter() - started,
-            **learnt,
-            "lr": adam.lr,
+            **self._troupe.merged(learnt),
             "epoch": step * train.tasks_per_step / len(self._course.tasks["train"]),
             "rows": len(examples),
             "long_rows": train.tasks_per_step - len(examples),
             "tokens": sum(len(it.trace.tokens) for it in examples),
             "tokens_trained": sum(len(it.trace.sampled) for it in examples),
-            "tokens_computed": gradient.tokens_computed if gradient else 0,
+            "tokens_computed": sum(it.tokens_computed for it in gradients if it),
         }
         self._journal.log_metrics(step, metrics)
         self._display.step_finished(step, train.steps, metrics)
+        await self._troupe.evolve_if_due(step, self._compare)
+
+    async def _step(self, step: int, member: Member, gradient: Accumulated | None) -> Metrics:
+        adam = adam_at(member.manifest, step)
+        if isinstance(it := member.manifest.algorithm, Ilql):
+            adam = replace(adam, head_lr=adam_at(member.manifest, step, it.head_lr).lr)
+        if not gradient:
+            return {"loss": None, "skipped": "every row is too long", "lr": adam.lr}
+        norm = await take_step(member.team.learners[DEFAULT_ADAPTER], adam, step, self._journal)
+        return {"loss": gradient.loss, **gradient.metrics, "grad_norm": norm, "lr": adam.lr}
+
+    async def _compare(self, members: Sequence[Member], step: int, seed: int, count: int) -> list[Scores]:
+        for member in members if self._games else ():
+            await member.publish(step)
+        return await (self._games or self._course).compare(members, step, seed, count)
 
     async def _evaluate_if_due(self) -> None:
-        journal = self._journal
+        journal, leader = self._journal, self._troupe.members[self._troupe.leader]
         if "eval" not in self._course.tasks or not journal.needs_evaluation():
             return
         if self._games:
-            await self._learner.publish(journal.step)
-            groups = await self._games.for_evaluation(journal.step)
+            await leader.publish(journal.step)
+            groups = await self._games.for_evaluation(journal.step, leader.team)
             journal.log_evaluation_episodes(groups)
             journal.log_evaluation(groups)
         else:
             self._display.activity("evaluating")
-            journal.keep_evaluation(await self._course.measure())
+            journal.keep_evaluation(await self._course.measure(leader.team))

@@ -29,6 +29,7 @@ class Bandit(Agent[NeuralUcb]):
         super().__init__(spec)
         self.choices = Choices(self.team.actions)
         self.network = Network(self.members, self.team.observations, spec.network, self.choices.count)
+        self.network.has_fixed_width = True  # that of the covariance
         self.optimizer = Adam(self.network, self.members)
         prior = torch.eye(self.network.trunk.width + 1, dtype=torch.float64) / self.settings.ridge
         self.register_buffer("covariance", prior.repeat(self.members, self.choices.count, 1, 1))

@@ -16,7 +16,7 @@ from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.layers import Linear
 from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.weights import Adam
-from sapwood.classic.rollouts import advantages, minibatches
+from sapwood.classic.rollouts import advantages, minibatches, rounds
 from sapwood.manifest.classic_algorithms import ClassicPpo
 
 _FIRST_LOG_STD = -0.5
@@ -59,6 +59,10 @@ class Ppo(Agent[ClassicPpo]):
         self._moves: list[Move] = []
         self._memories: list[Array] = []
         self._at_end: list[Array] = []
+
+    @property
+    def is_settled(self) -> bool:
+        return not self._moves
 
     def decide(self, seen: Seen, chance: Chance | None) -> Array:
         return self._drawn(self.outputs(self.networks.actor, seen), seen, chance)
@@ -120,15 +124,18 @@ class Ppo(Agent[ClassicPpo]):
         gains, counts = advantages(values, acting, reward, ended, np.stack(self._at_end), gamma, smoothing)
         columns = np.stack([old[:-1], self._standardised(gains, counts), gains + values[:-1], counts], -1)
         length = settings.sequence_length if self.memory_size else 1
-        for _ in range(settings.epochs):
-            for places in minibatches(counts, self.members, length, settings.batch_size):
-                rows = places.ravel()
-                flags = [torch.from_numpy(it.ravel()[places]).to(self.spec.device) for it in (acting, ended)]
-                policy, estimates, _ = self.networks(
-                    self.inputs(_taken(seen, rows)), self.tensor(memory[places[:, 0].ravel()]), *flags
-                )
-                own = (self.tensor(it.take(rows, 0)) for it in (actions, columns.reshape(-1, 4)))
-                self._update(policy, estimates, *own)
+        for places, awake in rounds(counts, [(it.epochs, it.batch_size) for it in self.spec.members], length):
+            rows = places.ravel()
+            flags = [torch.from_numpy(it.ravel()[places]).to(self.spec.device) for it in (acting, ended)]
+            policy, estimates, _ = self.networks(
+                self.inputs(_taken(seen, rows)), self.tensor(memory[places[:, 0].ravel()]), *flags
+            )
+            self.wake(awake)
+            self._update(
+                policy,
+                estimates,
+                *(self.tensor(it.take(rows, 0)) for it in (actions, columns.reshape(-1, 4))),
+            )
         if self.scale:
             self.scale.commit()
 

@@ -32,10 +32,12 @@ class NoisyHead(nn.Module):
 
 
 class Rainbow(Agent[settings.Rainbow]):
+    atoms: Tensor
+
     def __init__(self, spec: Spec[settings.Rainbow]) -> None:
         super().__init__(spec)
         own, self.choices = self.settings, Choices(self.team.actions)
-        self.atoms = torch.linspace(own.lowest_value, own.highest_value, own.atoms)
+        self.register_buffer("atoms", torch.linspace(own.lowest_value, own.highest_value, own.atoms))
         outputs, head = (1 + self.choices.count) * own.atoms, partial(NoisyHead, noise=own.noise)
         self.network = Network(self.members, self.team.observations, spec.network, outputs, head=head)
         self.optimizer = Adam(self.network, self.members)

@@ -81,7 +81,7 @@ class Actions:
         scaled = (given - self._middle) / np.where(self._reach, self._reach, 1)
         fits = ((index >= 0) & (index < self.sizes) & (index % 1 == 0)).all(1)
         if not (fits := fits & (np.abs(scaled) <= _TOLERATED).all(1)).all():
-            raise Misfit(f"action {np.flatnonzero(~fits)[0]} is outside the space {self.space}")
+            raise Misfit(f"the action in row {np.flatnonzero(~fits)[0]} is outside the space {self.space}")
         rows: Array = np.concatenate([index, scaled.clip(-1, 1)], 1, dtype=np.float32)
         return rows
 

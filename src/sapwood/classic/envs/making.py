@@ -33,7 +33,10 @@ def make_env(settings: Env, count: int = 1, **options: Any) -> Any:
     env = _called(make, "env", **(settings.options | options))
     for number, wrapper in enumerate(settings.wrappers):
         key = f"env.wrappers.{number}"
-        env = _called(_wrapper(wrapper.name, key), key, env, **wrapper.options)
+        own = wrapper.options
+        if wrapper.name in gymnasium.wrappers.__all__:  # they take shapes as tuples, which YAML lacks
+            own = {name: tuple(it) if isinstance(it, list) else it for name, it in own.items()}
+        env = _called(_wrapper(wrapper.name, key), key, env, **own)
     if not (isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv) or hasattr(env, "possible_agents")):
         raise InputError(f"expected a Gymnasium or PettingZoo environment, got {env!r:.60}.", "env")
     return env

@@ -108,7 +108,7 @@ class Observations:
             else:
                 starts, sizes = choices(space)
                 index = value.reshape(*lead, -1) - starts
-                if not ((index >= 0) & (index < sizes)).all():
+                if not ((index >= 0) & (index < sizes) & (index % 1 == 0)).all():
                     raise Misfit(f"{_named(part)} is {value}, which is outside its space {space}")
                 places = index.astype(int) + sizes.cumsum() - sizes
                 np.put_along_axis(seen["vector"][row, part.columns], places, 1, -1)

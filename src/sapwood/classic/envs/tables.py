@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from sapwood.classic.envs.spaces import Array
 from sapwood.contracts.errors import InputError, suggest
+from sapwood.contracts.seeds import derive_seed
 from sapwood.data.table_layout import column_name
 from sapwood.data.tasks import read_tasks
 from sapwood.manifest.classic import Data
@@ -66,10 +68,10 @@ class Table:
         )
         self._features = np.stack([self._encoded(row, partial(tasks.where, n)) for n, row in enumerate(rows)])
         self._arms = np.searchsorted(list(labels), answers)
-        # No run's seed has a say in it, so that an evaluation with another one still sees unseen rows.
-        order = np.random.RandomState(0).permutation(len(rows))
-        self.held_out = min(max(round(len(rows) * data.held_out), 1), len(rows) - 1)
-        self._rows = {True: order[: self.held_out], False: order[self.held_out :]}
+        is_held_out = np.array([*_lots(self._features)]) < data.held_out
+        self.held_out, self._rows = int(is_held_out.sum()), {True: is_held_out, False: ~is_held_out}
+        if self.held_out in (0, len(rows)):
+            raise InputError(f"{len(rows)} rows are too few to hold this share out.", "data.held_out")
 
     def maker(self, held_out: bool) -> Callable[[], "Rows"]:
         rows = self._rows[held_out]
@@ -99,10 +101,20 @@ class Rows(gymnasium.Env[Array, Any]):
         return self._features[self._row], float(action == self._arms[self._row]), True, False, {}
 
 
+def _lots(features: Array) -> Iterator[float]:
+    """From 0 to 1, by a row's content, so that it keeps its side under any seed and as the table grows."""
+    seen: Counter[str] = Counter()
+    for row in features:
+        seen[key := row.tobytes().hex()] += 1
+        yield derive_seed(key, seen[key]) % 2**32 / 2**32
+
+
 def _kind(name: str, cells: Sequence[Any]) -> list[str] | int:
-    """A column that is mostly numbers is one of numbers, so that a stray cell is an error and no category."""
-    counts = [len(numbers) for numbers in map(_numbers, cells) if numbers]
-    if len(counts) * 2 <= sum(map(bool, texts := [*map(_text, cells)])):
+    """Most of its different cells decide, so that a stray or a missing one is an error and no category."""
+    texts = [*map(_text, cells)]
+    different = {text: _numbers(cell) for text, cell in zip(texts, cells, strict=True) if text}
+    counts = [len(it) for it in different.values() if it]
+    if len(counts) * 2 <= len(different):
         if len(categories := sorted(set(texts))) > MOST_CATEGORIES or len(cells) == len(categories) > 20:
             problem = f'"{name}" has {len(categories):,} different texts, too many to learn from.'
             raise InputError(f"{problem} Put it in data.ignore.", "data")
@@ -118,6 +130,8 @@ def _kind(name: str, cells: Sequence[Any]) -> list[str] | int:
 def _numbers(cell: Any) -> list[float] | None:
     if isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell.strip()):
         cell = cell.replace(",", ".")
+    if isinstance(cell, bool | np.bool_):
+        return None
     try:
         numbers = [float(it) for it in (cell if isinstance(cell, list | tuple | np.ndarray) else [cell])]
     except (TypeError, ValueError, OverflowError):
@@ -126,4 +140,5 @@ def _numbers(cell: Any) -> list[float] | None:
 
 
 def _text(cell: Any) -> str:
-    return "" if cell is None else str(cell).strip()
+    text = "" if cell is None else str(cell).strip()
+    return text.lower() if text.lower() in ("true", "false") else text

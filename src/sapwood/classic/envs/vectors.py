@@ -1,6 +1,7 @@
 """A user's own Gymnasium vector environment, under each of its three ways to restart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ class Batched:
         # Copies of one class share their metadata, where the last vector that was made has left its mode.
         mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._masks: Callable[[], Any] | None = getattr(env, "action_masks", None)
+        if not self._masks and _has_masks(env.unwrapped):
+            self._masks = partial(env.unwrapped.call, "action_masks")  # type: ignore[attr-defined]
         self._once = False
         self._restarting, self._resting = np.zeros((2, len(seats)), bool)
 
@@ -58,9 +62,15 @@ class Batched:
         return int(stepped.sum())
 
     def _show(self, observations: Any, infos: dict[str, Any]) -> None:
+        if self._masks and MASK_KEY not in infos:
+            infos = {MASK_KEY: self._masks()}
         for number, observation in enumerate(iterate(self._env.observation_space, observations)):
             if not (self._restarting[number] or self._resting[number]):
                 self._seats[number].see(observation, _info(infos, number))
+
+
+def _has_masks(env: Any) -> bool:
+    return hasattr(env, "call") and all(env.call("has_wrapper_attr", "action_masks"))
 
 
 def _info(infos: dict[str, Any], number: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From an observation to one vector of features: by convolutions for each image, or the user's module."""
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 from sapwood.classic.envs.observations import MASK_KEY, Observations, Part
 from sapwood.classic.envs.spaces import Space
-from sapwood.classic.networks.layers import ACTIVATIONS, Convolution, Linear
+from sapwood.classic.networks.layers import ACTIVATIONS, Convolution, Joint, Linear
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.classic import Network
 from sapwood.manifest.functions import Function, find_function, user_traceback
@@ -57,6 +58,15 @@ class Encoder(nn.Module):
             features.append(x)
         return torch.cat(features, -1) if self._parts else features[0]
 
+    def joints(self) -> dict[str, Joint]:
+        return {
+            f"channels.{key}.{number}": Joint([(it.weight, 1), (it.bias, 1)], [(after.weight, 2)])
+            for key, layers in self.images.items()
+            for number, (it, after) in enumerate(
+                pairwise(it for it in layers.children() if isinstance(it, Convolution))
+            )
+        }
+
 
 class OwnEncoder(nn.Module):
     """Each member's weights are a row of stacked ones, which the user's one module is run on in turn."""
@@ -83,6 +93,24 @@ class OwnEncoder(nn.Module):
             found = list(features.shape[1:])
             raise InputError(f"it must return [batch, features], but gave {found} for 2.", "network.encoder")
         self.width: int = features.shape[-1]
+
+    def joints(self) -> dict[str, Joint]:
+        """The module's `growable` lists pairs of its layers, of which the first feeds the second."""
+        weights, found = dict(zip(self._names, self.weights, strict=True)), {}
+        for first, second in getattr(self._module[0], "growable", ()):
+            own, bias, after = (
+                weights.get(it) for it in (f"{first}.weight", f"{first}.bias", f"{second}.weight")
+            )
+            if (
+                own is None
+                or after is None
+                or min(own.ndim, after.ndim) < 3
+                or own.shape[1] != after.shape[2]
+            ):
+                problem = f"{first} and {second} are not trained layers of which the first feeds the second."
+                raise InputError(f"in growable, {problem}", "network.encoder")
+            found[f"encoder.{first}"] = Joint([(it, 1) for it in (own, bias) if it is not None], [(after, 2)])
+        return found
 
     def forward(self, seen: Inputs) -> Tensor:
         fixed = {name: self.get_buffer(f"fixed{number}") for number, name in enumerate(self._fixed)}

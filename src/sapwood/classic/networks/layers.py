@@ -1,7 +1,8 @@
 """Layers for several members at once. Inputs are [members, batch, ...]."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,21 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "silu": functional.silu,
 }
+
+Axis = tuple[nn.Parameter, int]
+
+
+@dataclass(frozen=True)
+class Joint:
+    """A layer of units that can grow: the axes along which they lie in the weights before and after them."""
+
+    makers: Sequence[Axis]
+    """The weight, and then any bias."""
+    takers: Sequence[Axis]
+
+    @property
+    def room(self) -> int:
+        return self.makers[0][0].shape[self.makers[0][1]]
 
 
 def drawn(members: int, *shape: int, fan_in: int, gain: float = 1.0) -> nn.Parameter:
@@ -30,6 +46,9 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.baddbmm(self.bias, x, self.weight)
+
+    def feeding(self, *takers: Axis) -> Joint:
+        return Joint([(self.weight, 2), (self.bias, 2)], takers)
 
 
 class Noisy(nn.Module):

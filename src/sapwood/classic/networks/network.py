@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sapwood.classic.envs.observations import Observations
 from sapwood.classic.envs.spaces import Array
 from sapwood.classic.networks.encoders import Inputs, encoder_for
-from sapwood.classic.networks.layers import Linear, Lstm
+from sapwood.classic.networks.layers import Joint, Linear, Lstm
 from sapwood.classic.networks.trunks import Mlp, Simba
 from sapwood.manifest import classic
 
@@ -38,15 +38,30 @@ class Network(nn.Module):
         self.lstm = Lstm(members, self.trunk.width) if settings.name == "lstm" else None
         self.memory_size = 2 * self.trunk.width if self.lstm else 0
         self.head = head(members, self.trunk.width, outputs)
-        is_plain = settings.name == "mlp" and not (observations.images or settings.encoder)
-        self._activate = _IN_NUMPY.get(settings.activation) if is_plain else None
+        self.has_fixed_width = self.lstm is not None
+        self._sees_only_a_vector = not (observations.images or settings.encoder)
+
+    def joints(self) -> dict[str, Joint]:
+        readers = getattr(self.head, "first", self.head).modules()
+        return self.trunk.joints(
+            [] if self.has_fixed_width else [(it.weight, 1) for it in readers if isinstance(it, Linear)]
+        )
+
+    def refresh(self) -> None:
+        """After its shape or its activation has changed."""
+        for name in ("_arrays", "_most_lanes"):
+            vars(self).pop(name, None)
 
     @cached_property
     def _arrays(self) -> list[tuple[Array, Array]]:
         """The weights themselves, if they are plain layers on the CPU. Not before an optimizer has them."""
-        layers = [it for it in self.modules() if isinstance(it, Linear)]
-        if not (self._activate and layers[-1] is self.head and layers[0].weight.is_cpu):
+        trunk, head, names = self.trunk, self.head, self.trunk.activation.names
+        if not (isinstance(trunk, Mlp) and isinstance(head, Linear) and head.weight.is_cpu):
             return []
+        if trunk.grown or len(names) > 1 or names[0] not in _IN_NUMPY or not self._sees_only_a_vector:
+            return []
+        layers = [it for it in (*trunk.layers, head) if isinstance(it, Linear)]
+        self._activate = _IN_NUMPY[names[0]]
         return [(it.weight.detach().numpy(), it.bias.detach().numpy()) for it in layers]
 
     @cached_property
@@ -58,7 +73,6 @@ class Network(nn.Module):
 
     def in_numpy(self, x: Array) -> Array:
         """`forward`, for vectors of [members, lanes, features]."""
-        assert self._activate
         *hidden, (last, bias) = self._arrays
         for weight, shift in hidden:
             x = self._activate(x @ weight + shift)

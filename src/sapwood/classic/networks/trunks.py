@@ -3,9 +3,32 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
-from sapwood.classic.networks.layers import ACTIVATIONS, LayerNorm, Linear
+from sapwood.classic.networks.layers import ACTIVATIONS, Axis, Joint, LayerNorm, Linear, drawn
+
+_BLOCKS = 2
+
+
+class Activation(nn.Module):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.names = [name]
+        """One for all members, or one for each."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if len(names := self.names) == 1:
+            return ACTIVATIONS[names[0]](x)
+        return torch.cat([ACTIVATIONS[name](it) for name, it in zip(names, x.chunk(len(names)), strict=True)])
+
+
+class Block(nn.Module):
+    """What makes a member deeper. It has no units until one grows some, and is added to its own input."""
+
+    def __init__(self, members: int, width: int) -> None:
+        super().__init__()
+        self.first, self.last = Linear(members, width, 0), drawn(members, 0, width, fan_in=1)
 
 
 class Mlp(nn.Module):
@@ -13,12 +36,31 @@ class Mlp(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(Linear(members, *sizes) for sizes in pairwise([inputs, *widths]))
         self.width = [inputs, *widths][-1]
-        self._activate = ACTIVATIONS[activation]
+        self._blocks = [Block(members, self.width) for _ in range(_BLOCKS if widths else 0)]
+        self.blocks, self.activation = nn.ModuleList(self._blocks), Activation(activation)
+        self.grown: list[Block] = []
 
     def forward(self, x: Tensor) -> Tensor:
+        activate = self.activation.forward
         for layer in self.layers:
-            x = self._activate(layer.forward(x))
+            x = activate(layer.forward(x))
+        for block in self.grown:
+            x = torch.baddbmm(x, activate(block.first.forward(x)), block.last)
         return x
+
+    def joints(self, takers: Sequence[Axis]) -> dict[str, Joint]:
+        """`takers` read its outputs. With none, their number is fixed."""
+        layers = [it for it in self.layers if isinstance(it, Linear)]
+        found = {
+            f"hidden.{n}": it.feeding((after.weight, 1)) for n, (it, after) in enumerate(pairwise(layers))
+        }
+        if layers and takers:
+            around = [axis for it in self._blocks for axis in ((it.first.weight, 1), (it.last, 2))]
+            found[f"hidden.{len(layers) - 1}"] = layers[-1].feeding(*takers, *around)
+        return found | {f"block.{n}": it.first.feeding((it.last, 1)) for n, it in enumerate(self._blocks)}
+
+    def refresh(self) -> None:
+        self.grown = [it for it in self._blocks if it.last.numel()]
 
 
 class Simba(nn.Module):
@@ -27,14 +69,11 @@ class Simba(nn.Module):
     def __init__(self, members: int, inputs: int, widths: Sequence[int], activation: str) -> None:
         super().__init__()
         self.width = width = widths[0]
-        self.first = Linear(members, inputs, width)
+        self.first, self.activation = Linear(members, inputs, width), Activation(activation)
+        self._pairs = [(Linear(members, width, 4 * width), Linear(members, 4 * width, width)) for _ in widths]
         self.blocks = nn.ModuleList(
-            nn.Sequential(
-                LayerNorm(members, width),
-                Mlp(members, width, [4 * width], activation),
-                Linear(members, 4 * width, width),
-            )
-            for _ in widths
+            nn.Sequential(LayerNorm(members, width), wide, self.activation, narrow)
+            for wide, narrow in self._pairs
         )
         self.last = LayerNorm(members, width)
 
@@ -44,3 +83,9 @@ class Simba(nn.Module):
             x = x + block(x)
         features: Tensor = self.last(x)
         return features
+
+    def joints(self, takers: Sequence[Axis]) -> dict[str, Joint]:
+        """Only inside its blocks: a unit more on its path would change every normalised one."""
+        return {
+            f"inner.{n}": wide.feeding((narrow.weight, 1)) for n, (wide, narrow) in enumerate(self._pairs)
+        }

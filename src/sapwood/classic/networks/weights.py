@@ -1,7 +1,8 @@
 """Training a network whose weights lie in one flat tensor, so that an update is a handful of operations."""
 
 import copy
-from typing import Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,14 @@ M = TypeVar("M", bound=nn.Module)
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 
+def weights_of(module: nn.Module) -> list[nn.Parameter]:
+    """Without those of blocks that no member has grown yet."""
+    return [it for it in module.parameters() if it.numel()]
+
+
 def flattened(module: nn.Module, members: int) -> Tensor:
     """Makes every parameter a view of the tensor that it returns, [members, weights]."""
-    parameters = list(module.parameters())
+    parameters = weights_of(module)
     flat = torch.cat([it.detach().flatten(1) for it in parameters], 1)
     for it, own in zip(parameters, flat.split([it[0].numel() for it in parameters], 1), strict=True):
         it.data = own.view_as(it)
@@ -20,7 +26,7 @@ def flattened(module: nn.Module, members: int) -> Tensor:
 
 
 class Adam(nn.Module):
-    """With a learning rate and a clipped gradient for each member. The network must not be moved after."""
+    """With a learning rate and a clipped gradient for each member."""
 
     mean: Tensor
     square: Tensor
@@ -28,8 +34,11 @@ class Adam(nn.Module):
 
     def __init__(self, network: nn.Module, members: int) -> None:
         super().__init__()
-        self.flat = flattened(network, members)
-        self._trained = list(network.parameters())
+        self.networks, self.targets = [network], list["Target[Any]"]()
+        """The trained one and those that trail it, in lists so as not to be taken for its own modules."""
+        self.awake: Tensor | None = None
+        """[members, 1], where only some take the next step."""
+        self.flat, self._trained = flattened(network, members), weights_of(network)
         self.register_buffer("mean", torch.zeros_like(self.flat))
         self.register_buffer("square", torch.zeros_like(self.flat))
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64, device="cpu"))
@@ -49,11 +58,42 @@ class Adam(nn.Module):
         self._count[()] += 1
         steps = int(self._count[()])
         early_mean, early_root = 1 - _BETAS[0] ** steps, (1 - _BETAS[1] ** steps) ** 0.5
-        self.mean.lerp_(gradient, 1 - _BETAS[0])
-        self.square.lerp_(gradient.mul_(gradient), 1 - _BETAS[1])
+        if (awake := self.awake) is None:
+            self.mean.lerp_(gradient, 1 - _BETAS[0])
+            self.square.lerp_(gradient.mul_(gradient), 1 - _BETAS[1])
+        else:
+            self.mean.lerp_(gradient, awake * (1 - _BETAS[0]))
+            self.square.lerp_(gradient.mul_(gradient), awake * (1 - _BETAS[1]))
+            lr = lr * awake
         spread = torch.sqrt(self.square, out=gradient).add_(_EPSILON * early_root)
         self.flat.addcmul_(torch.div(self.mean, spread, out=spread), lr, value=-early_root / early_mean)
         return norm[:, 0]  # type: ignore[no-any-return]
+
+    def shadows(self) -> dict[nn.Parameter, list[Tensor]]:
+        """For each weight: its two moments, and then itself and its targets' copies. All are views."""
+        rows, sizes = len(self._trained[0]), [it[0].numel() for it in self._trained]
+        parts = zip(
+            self._trained,
+            *(it.view(rows, -1).split(sizes, 1) for it in (self.mean, self.square)),
+            strict=True,
+        )
+        moments = {it: [mean.view_as(it), square.view_as(it)] for it, mean, square in parts}
+        copies = zip(*(it.parameters() for it in self.networks), strict=True)
+        return {it[0]: [*moments.get(it[0], [it[0].data] * 2), *(each.data for each in it)] for it in copies}
+
+    def lay_out(self, shadows: Mapping[nn.Parameter, Sequence[Tensor]]) -> None:
+        """Takes those over, in other shapes."""
+        members = len(self.flat)
+        for copies in zip(*(it.parameters() for it in self.networks), strict=True):
+            for it, data in zip(copies, shadows[copies[0]][2:], strict=True):
+                it.data = data
+        self.flat, self._trained = flattened(self.networks[0], members), weights_of(self.networks[0])
+        self.mean, self.square = (
+            torch.cat([shadows[it][moment].flatten(1) for it in self._trained], 1).view(members, -1)
+            for moment in (0, 1)
+        )
+        for target in self.targets:
+            target.flat = flattened(target.network, members)
 
 
 class Target(nn.Module, Generic[M]):
@@ -62,9 +102,11 @@ class Target(nn.Module, Generic[M]):
     def __init__(self, network: M, optimizer: Adam) -> None:
         super().__init__()
         self.network = copy.deepcopy(network).requires_grad_(False)
-        self._ahead = optimizer.flat
-        self._flat = flattened(self.network, len(optimizer.flat))
+        self.flat, self._ahead = flattened(self.network, len(optimizer.flat)), (optimizer,)
+        optimizer.networks.append(self.network)
+        optimizer.targets.append(self)
 
     def follow(self, tau: Tensor) -> None:
         """tau: [members, 1]."""
-        self._flat.lerp_(self._ahead, tau)
+        [optimizer] = self._ahead
+        self.flat.lerp_(optimizer.flat, tau if optimizer.awake is None else tau * optimizer.awake)

@@ -59,7 +59,7 @@ def _add(stretch: Stretch, team: Team, replay: Replay) -> list[Array]:
     seen = _seen(team, stretch.observations, stretch.masks, count)
     actions = team.actions.encode(stretch.actions, count)
     if team.actions.sizes and (illegal := (team.actions.spread(actions) > seen["mask"]).any(1)).any():
-        raise Misfit(f"action {np.flatnonzero(illegal)[0]} is one that its mask forbids")
+        raise Misfit(f"the action in row {np.flatnonzero(illegal)[0]} is one that its mask forbids")
     ends = terminal | (_column(stretch, "timeouts", count) != 0)
     ends[-1] = True
     rows, cut = start + np.arange(count), np.zeros(count, bool)

@@ -1,5 +1,6 @@
 """Reading Minari data sets, and HDF5 files in D4RL's layout, as stretches of steps."""
 
+import json
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,10 +14,11 @@ import psutil
 from gymnasium import spaces
 
 from sapwood.classic.envs.observations import MASK_KEY
-from sapwood.classic.envs.spaces import Array, Space
+from sapwood.classic.envs.spaces import Array, Space, from_json
 from sapwood.contracts.errors import InputError
 
 log = logging.getLogger(__name__)
+SPACES = "sapwood_spaces"
 _NAMES = {
     "observations": ("observations", "obs", "states"),
     "actions": ("actions",),
@@ -77,6 +79,8 @@ def _hdf5(path: Path) -> Stretch:
         if (size := _size(found)) > psutil.virtual_memory().available / 2:
             raise InputError(f"{path} holds {size / 1e9:.1f} GB, over half of the free memory.", "data")
         columns = {key: _loaded(it) for key, it in found.items()}
+        if SPACES in file.attrs:
+            columns["spaces"] = tuple(map(from_json, json.loads(file.attrs[SPACES])))
     if "timeouts" not in columns and "next_observations" not in columns:
         log.warning(
             "%s has no timeouts, so each row that is not terminal is taken to lead to the next.", path
@@ -138,13 +142,16 @@ def spaces_of(stretches: list[Stretch]) -> tuple[Space, Space]:
     if not all(isinstance(it.actions, np.ndarray) and it.actions.dtype.kind in "iuf" for it in stretches):
         raise InputError(f"the actions of {first.where} are no array of numbers. Name its env.", "data")
     actions = np.concatenate([it.actions.reshape(-1, *first.actions.shape[1:]) for it in stretches])
-    if actions.dtype.kind == "f":
-        low, high = (np.array(it, np.float32) for it in (actions.min(0), actions.max(0)))
-        return _space(first.observations), spaces.Box(low, high)
-    counts = actions.max(0) + 1
-    return _space(first.observations), spaces.MultiDiscrete(counts) if counts.ndim else spaces.Discrete(
-        counts
-    )
+    low, high = actions.min(0), actions.max(0)
+    if actions.dtype.kind != "f":
+        kind = spaces.MultiDiscrete if low.ndim else spaces.Discrete
+        return _space(first.observations), kind(high - low + 1, start=low)
+    if not (actions % 1).any():
+        problem = (
+            f"the actions of {first.where} are whole but stored as floats, so may be options or amounts."
+        )
+        raise InputError(f"{problem} Name its env, or store options as integers.", "data")
+    return _space(first.observations), spaces.Box(np.array(low, np.float32), np.array(high, np.float32))
 
 
 def _space(columns: Any) -> Space:

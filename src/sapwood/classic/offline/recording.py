@@ -1,5 +1,6 @@
 """Writing the episodes of an evaluation as an HDF5 file in D4RL's layout."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from sapwood.classic.envs.observations import Seen
-from sapwood.classic.envs.spaces import Array
+from sapwood.classic.envs.spaces import Array, to_json
 from sapwood.classic.envs.ticks import Move, Team
-from sapwood.classic.offline.logs import offline_package
+from sapwood.classic.offline.logs import SPACES, offline_package
 from sapwood.contracts.errors import InputError
 
 _Step = dict[str, Array]
@@ -63,6 +64,7 @@ class Recording:
                 arrays[f"{theirs}action_masks"] = columns[f"{ours}mask"]
         arrays |= {"/".join(map(str, (name, *place))): it for name, own in parts.items() for place, it in own}
         with self._h5py.File(path, "w") as file:
+            file.attrs[SPACES] = json.dumps([to_json(it.space) for it in (team.observations, team.actions)])
             for name, array in arrays.items():
                 file.create_dataset(name, data=array, compression="gzip")
 

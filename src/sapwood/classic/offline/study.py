@@ -15,6 +15,9 @@ class Study:
     def __init__(self, squad: Squad, dataset: Dataset, is_new: bool) -> None:
         [self._agent] = squad.agents.values()
         self._batches = Batches(self._agent, replay := dataset.replay)
+        self._agent.has_seen_masks |= (
+            "mask" in replay.seen and not replay.seen["mask"][: replay.written].all()
+        )
         if is_new and self._agent.scale:
             self._agent.scale.add(replay.seen["vector"][: replay.written])
             self._agent.scale.commit()

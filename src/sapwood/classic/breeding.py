@@ -1,0 +1,112 @@
+"""A classic population: comparing its members between steps, and copying and mutating their networks."""
+
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+from sapwood.classic.evaluation import Examination
+from sapwood.classic.networks import growth
+from sapwood.classic.networks.layers import ACTIVATIONS
+from sapwood.classic.play import Course
+from sapwood.classic.squad import Squad
+from sapwood.evolution.genes import Settings
+from sapwood.evolution.search import Birth, Search
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.population import changed
+from sapwood.runs.results import Metrics
+
+FOLDER = "population"
+_FACTOR, _MOST, _LEAST = 1.5, 2.0, 0.25
+"""One mutation of a width, and its bounds, as multiples of the manifest's."""
+
+
+class Breeding:
+    """A course that takes another through the generations."""
+
+    def __init__(
+        self,
+        manifest: ClassicManifest,
+        squad: Squad,
+        course: Course,
+        trial: Examination | None,
+        checkpoint: Path | None,
+        done: int,
+    ) -> None:
+        """`trial` has copies for every member. Only a replay does without."""
+        assert manifest.population
+        self._manifest, self._chances = manifest, manifest.population
+        self._squad, self._course, self._trial, self._done = squad, course, trial, done
+        self._first = Squad(manifest, squad.teams).room()
+        traits = {**self._first, "activation": manifest.network.activation, "weight_noise": False}
+        self.search = Search(manifest, manifest.length, checkpoint, traits, self._varied)
+        self._next, self._compared = self.search.next_at(), 0
+        self.run: Path | None = None
+        """Where the lineage goes."""
+        self._retune()
+
+    def step(self) -> int:
+        self._done += (steps := self._course.step())
+        is_settled = self._done >= self._next and all(it.is_settled for it in self._squad.agents.values())
+        if is_settled or self._done >= self._manifest.length:
+            for birth in self.search.advance(self._done, self._scores()):
+                self.carry_out(birth)
+            self._retune()
+            self._next = self.search.next_at()
+            if self.run:
+                self.search.publish(self.run)
+        return steps
+
+    def carry_out(self, birth: Birth) -> None:
+        self._squad.overwrite(birth.member, birth.parent)
+        old, new = ({name: it[name] for name in self._first} for it in (birth.old, birth.new))
+        for optimizer in self._squad.optimizers:
+            growth.reshape(optimizer, birth.member, old, new)
+            if birth.new["weight_noise"]:
+                growth.shake(optimizer, birth.member)
+
+    def leader(self) -> Squad:
+        return self._squad.copy([self.search.leader])
+
+    def report(self) -> Metrics:
+        compared, self._compared = self._compared, 0
+        return {**self._course.report(), "leader": self.search.leader, "comparison_steps": compared}
+
+    def save(self, folder: Path) -> None:
+        self._course.save(folder)
+        self._squad.save(folder / FOLDER, replay=True)
+        self.search.save(folder)
+
+    def close(self) -> None:
+        self._course.close()
+
+    def _scores(self) -> list[list[float]]:
+        if not (self._trial and (episodes := self.search.episodes(self._done))):
+            return []
+        played = replace(self._trial, episodes=episodes).play(self._squad, self.search.seed)
+        self._compared += sum(it.steps for own in played for it in own)
+        return [[it.reward for it in own] for own in played]
+
+    def _retune(self) -> None:
+        squad, settings = self._squad, self.search.settings
+        squad.settings[:] = [changed(self._manifest.algorithm, it) for it in settings]
+        squad.shape_as({}, [it["activation"] for it in settings])
+        for agent in squad.agents.values():
+            agent.retune()
+
+    def _varied(self, settings: Settings, chance: Random) -> Settings:
+        new = {**settings, "weight_noise": chance.random() < self._chances.weight_noise}
+        if chance.random() < self._chances.activation:
+            new["activation"] = chance.choice([it for it in ACTIVATIONS if it != settings["activation"]])
+        if self._first and chance.random() < self._chances.architecture:
+            name = chance.choice(list(self._first))
+            new[name] = self._resized(settings[name], self._first[name], chance)
+        return new
+
+    def _resized(self, units: int, first: int, chance: Random) -> int:
+        if not first:  # a block comes and goes whole
+            return 0 if units else (self._manifest.network.hidden or [0])[-1]
+        options = {
+            min(round(units * _FACTOR), round(first * _MOST)),
+            max(round(units / _FACTOR), round(first * _LEAST), 1),
+        }
+        return chance.choice(sorted(options - {units}))

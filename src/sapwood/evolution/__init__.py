@@ -1,0 +1,1 @@
+"""Population search. It sees scores and settings, and leaves playing and copying to the loop that asks."""

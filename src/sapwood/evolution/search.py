@@ -1,0 +1,161 @@
+"""A population's settings over time: the first draw, each generation's copies, and the record of it all."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from sapwood.contracts.errors import InputError
+from sapwood.contracts.seeds import derive_seed
+from sapwood.evolution.genes import Gene, Settings, mutated, spread
+from sapwood.evolution.selection import Scores, mean, parents, ranking
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.population import is_whole
+from sapwood.manifest.schema import Manifest
+from sapwood.runs.files import json_lines, read_record, write_atomically, write_record
+from sapwood.runs.results import LINEAGE, SCHEDULE
+
+STATE = "population.json"
+log = logging.getLogger(__name__)
+Vary = Callable[[Settings, Random], Settings]
+
+
+@dataclass(frozen=True)
+class Birth:
+    """A member takes the weights of its parent, which may be itself, and changes their settings."""
+
+    member: int
+    parent: int
+    old: Settings
+    new: Settings
+
+
+@dataclass
+class _State:
+    histories: list[list[dict[str, Any]]]
+    """For each member, its ancestors' `settings` and its own, and the `progress` from which they held."""
+    lineage: list[dict[str, Any]] = field(default_factory=list)
+    leader: int = 0
+    done: int = 0
+    """How far the run had come at the last generation."""
+
+
+class Search:
+    def __init__(
+        self,
+        manifest: Manifest | ClassicManifest,
+        length: int,
+        checkpoint: Path | None,
+        traits: Settings | None = None,
+        vary: Vary = lambda settings, _: settings,
+    ) -> None:
+        """`traits` are what members have besides numeric settings, and `vary` mutates those."""
+        assert manifest.population
+        self.population, self._seed, self._length, self._vary = (
+            manifest.population,
+            manifest.seed,
+            length,
+            vary,
+        )
+        homes, ranges = manifest.tunable, self.population.tune.items()
+        self._genes = [Gene(name, *it, is_whole(homes[name], name)) for name, it in ranges if it]
+        self._script = (
+            _script(self.population.replay, {*homes, *(traits or ())}) if self.population.replay else []
+        )
+        if checkpoint:
+            self._state = _State(**read_record(checkpoint / STATE)["state"])
+            return
+        given = {it.name: getattr(homes[it.name], it.name) for it in self._genes}
+        first = [
+            given,
+            *spread(self._genes, self.population.size - 1, Random(derive_seed(self._seed, "spread"))),
+        ]
+        first = [self._script[0]["settings"]] if self._script else first
+        self._state = _State([[{"progress": 0.0, "settings": {**(traits or {}), **it}}] for it in first])
+        self._record(0, [None] * len(first), {})
+
+    @property
+    def leader(self) -> int:
+        """The best of the last comparison. At first, the one with the manifest's own settings."""
+        return self._state.leader
+
+    @property
+    def settings(self) -> list[Settings]:
+        return [history[-1]["settings"] for history in self._state.histories]
+
+    @property
+    def seed(self) -> int:
+        """Of the next comparison's episodes, which are new each time."""
+        return derive_seed(self._seed, "generation", self._state.done)
+
+    def next_at(self) -> int:
+        """How far the run must come for the next generation."""
+        count, shares = self.population.generations, [it["progress"] for it in self._script]
+        marks = (round(it * self._length) for it in shares or (n / count for n in range(1, count)))
+        return next((it for it in marks if it > self._state.done), self._length)
+
+    def episodes(self, done: int) -> int:
+        """That each member is to play. Picking the winner takes more, and a replay none."""
+        return 0 if self._script else self.population.episodes * (3 if done >= self._length else 1)
+
+    def advance(self, done: int, scores: Sequence[Scores]) -> list[Birth]:
+        """The births are to be carried out in their order."""
+        state, chance, before = self._state, Random(self.seed), self.settings
+        state.done = done
+        if self._script:
+            due = [it["settings"] for it in self._script if round(it["progress"] * self._length) <= done]
+            births = [Birth(0, 0, before[0], due[-1])] if due[-1] != before[0] else []
+        else:
+            order = ranking(scores, state.leader)
+            state.leader, rules = order[0], (self.population.tournament, self.population.margin, chance)
+            births = [
+                Birth(member, it, before[it], self._vary(mutated(self._genes, before[it], chance), chance))
+                for member, it in (parents(scores, order, *rules) if done < self._length else {}).items()
+            ]
+            self._announce(mean(scores[state.leader]), births, is_last=done >= self._length)
+        for birth in births:
+            turn = {"progress": done / self._length, "settings": birth.new}
+            state.histories[birth.member] = [*state.histories[birth.parent], turn]
+        self._record(done, [*map(mean, scores)] or [None], {it.member: it.parent for it in births})
+        return births
+
+    def save(self, checkpoint: Path) -> None:
+        write_record(checkpoint / STATE, {"state": asdict(self._state)})
+
+    def publish(self, run: Path) -> None:
+        write_atomically(run / LINEAGE, json_lines(self._state.lineage))
+        write_record(run / SCHEDULE, {"schedule": self._state.histories[self.leader]})
+
+    def _record(self, done: int, scores: Sequence[float | None], born: Mapping[int, int]) -> None:
+        lineage = self._state.lineage
+        common = {"generation": lineage[-1]["generation"] + 1 if lineage else 0, "done": done}
+        for member, (score, settings) in enumerate(zip(scores, self.settings, strict=True)):
+            own = {"member": member, "score": score, "is_leader": member == self.leader}
+            lineage.append(common | own | {"parent": born.get(member), "settings": settings})
+
+    def _announce(self, score: float | None, births: Sequence[Birth], is_last: bool) -> None:
+        values = ", ".join(f"{it.name} {self.settings[self.leader][it.name]:g}" for it in self._genes)
+        copies = "".join(f" {it.member} becomes a copy of {it.parent}." for it in births)
+        figure = "no score" if score is None else f"{score:.3f}"
+        log.info(
+            "Member %d %s with %s (%s).%s",
+            self.leader,
+            "wins" if is_last else "leads",
+            figure,
+            values,
+            copies,
+        )
+
+
+def _script(run: str, known: set[str]) -> list[dict[str, Any]]:
+    key = "population.replay"
+    if not (file := Path(run) if Path(run).is_file() else Path(run, SCHEDULE)).exists():
+        raise InputError(f"{run} has no {SCHEDULE}. Name a population's run, or one of its stages.", key)
+    script: list[dict[str, Any]] = read_record(file).get("schedule") or []
+    if not script:
+        raise InputError(f"{file} holds no schedule.", key)
+    if unknown := sorted({name for it in script for name in it["settings"]} - known):
+        raise InputError(f"{run} evolved {', '.join(unknown)}, which this run does not have.", key)
+    return script

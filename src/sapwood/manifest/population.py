@@ -1,0 +1,80 @@
+"""The settings of an evolutionary search, and the ranges that it takes where the manifest gives none."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from sapwood.contracts.errors import suggest
+from sapwood.manifest.section import Section
+
+Range = tuple[float, float]
+
+
+class Population(Section):
+    size: int = Field(default=4, ge=2, le=256)
+    """How many members train side by side."""
+    generations: int = Field(default=4, ge=1, le=10_000)
+    """How often they are compared, evenly over the run. The last time picks the winner."""
+    episodes: int = Field(default=32, ge=2, le=100_000)
+    """What each member plays for a comparison, or the rows that it is measured on."""
+    tournament: int = Field(default=3, ge=1, le=256)
+    """A weak member is challenged by the best of this many others."""
+    margin: float = Field(default=1.0, ge=0)
+    """It is replaced only if it trails by more than this many standard errors."""
+    tune: dict[str, Range | None] = {}
+    """Ranges by setting, as in `{lr: [1e-5, 1e-3]}`, over the usual ones; null fixes a setting."""
+    replay: str | None = None
+    """In place of a search, train one member with the settings that this run's winner had over time."""
+
+    @property
+    def members(self) -> int:
+        return 1 if self.replay else self.size
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        for name, bounds in self.tune.items():
+            if bounds and bounds[0] >= bounds[1]:
+                raise ValueError(f"tune.{name} should be [low, high], with low below high.")
+        return self
+
+    def filled(
+        self, usual: Mapping[str, Range], homes: Mapping[str, Section], shared: Collection[str]
+    ) -> Self:
+        """With every range written out. `homes` has the section of each setting that there is."""
+        tune = {name: it for name, it in usual.items() if name in homes} | self.tune
+        numeric = [name for name, home in homes.items() if type(getattr(home, name)) in (int, float)]
+        for name, bounds in tune.items():
+            key = f"population.tune.{name}"
+            if name not in numeric:
+                raise ValueError(f"{key}: this run has no such number. {suggest(name, numeric)}")
+            if bounds and name in shared:
+                raise ValueError(f"{key}: the members are computed together, and must agree on it.")
+            for bound in bounds or ():
+                try:
+                    changed(homes[name], {name: bound})
+                except ValidationError as error:
+                    raise ValueError(f"{key}: {bound:g} will not do. {error.errors()[0]['msg']}.") from None
+        return self.model_copy(update={"tune": tune})
+
+
+class ClassicPopulation(Population):
+    size: int = Field(default=8, ge=2, le=256)
+    generations: int = Field(default=10, ge=1, le=10_000)
+    episodes: int = Field(default=5, ge=2, le=100_000)
+    architecture: float = Field(default=0.2, ge=0, le=1)
+    """The chance that a copy gains or loses units, channels or a block."""
+    activation: float = Field(default=0.05, ge=0, le=1)
+    """The chance that it gets another activation."""
+    weight_noise: float = Field(default=0.1, ge=0, le=1)
+    """The chance that each of its weights is changed by about a twentieth."""
+
+
+def changed(section: Any, settings: Mapping[str, Any]) -> Any:
+    """With those of the settings that it has, checked."""
+    own = {name: it for name, it in settings.items() if name in type(section).model_fields}
+    return type(section).model_validate(dict(section) | own)
+
+
+def is_whole(section: Section, name: str) -> bool:
+    return type(section).model_fields[name].annotation is int

@@ -1,0 +1,97 @@
+"""Who trains in a run: one team, or a population's, which take each step together and are then compared."""
+
+import tempfile
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sapwood.contracts.learning import Team
+from sapwood.evolution.search import Search
+from sapwood.evolution.selection import Scores
+from sapwood.manifest.schema import Manifest
+from sapwood.runs.results import Metrics
+
+_FOLDER = "members"
+_OF_EACH = ("reward", "loss", "grad_norm", "lr")
+
+
+@dataclass(frozen=True)
+class Member:
+    manifest: Manifest
+    """With its own settings."""
+    team: Team
+
+    async def publish(self, version: int) -> None:
+        for learner in self.team.learners.values():
+            await learner.publish(version)
+
+
+Compare = Callable[[Sequence[Member], int, int, int], Awaitable[Sequence[Scores]]]
+"""From the members, the step, a seed and a number of tasks to each member's scores on those."""
+
+
+class Troupe:
+    """A checkpoint is the leader's, like that of any run, with the others inside it."""
+
+    def __init__(self, manifest: Manifest, teams: Sequence[Team], search: Search | None, run: Path) -> None:
+        self._manifest, self._teams, self._search, self._run = manifest, teams, search, run
+
+    @property
+    def members(self) -> list[Member]:
+        settings = self._search.settings if self._search else [{}]
+        manifests = (self._manifest.with_settings(it) if it else self._manifest for it in settings)
+        return [*map(Member, manifests, self._teams)]
+
+    @property
+    def leader(self) -> int:
+        return self._search.leader if self._search else 0
+
+    @property
+    def horizon(self) -> int:
+        """The last step before members may change."""
+        return self._search.next_at() if self._search else self._manifest.train.steps
+
+    def merged(self, metrics: Sequence[Metrics]) -> Metrics:
+        """The leader's, and the main figures of each."""
+        if len(metrics) == 1:
+            return metrics[0]
+        each = {
+            f"{_FOLDER}/{n}/{key}": it[key] for n, it in enumerate(metrics) for key in _OF_EACH if key in it
+        }
+        return {**metrics[self.leader], "leader": self.leader, **each}
+
+    def show_lineage(self) -> None:
+        if self._search:
+            self._search.publish(self._run)
+
+    async def evolve_if_due(self, step: int, compare: Compare) -> None:
+        if not (search := self._search) or step < self.horizon:
+            return
+        tasks = search.episodes(step)
+        for birth in search.advance(
+            step, await compare(self.members, step, search.seed, tasks) if tasks else []
+        ):
+            if birth.parent != birth.member:
+                # By way of files, which is all that a learner has to offer, wherever it runs.
+                with tempfile.TemporaryDirectory() as folder:
+                    await self._teams[birth.parent].save(Path(folder))
+                    await self._teams[birth.member].load(Path(folder))
+                await self.members[birth.member].publish(step)
+        self.show_lineage()
+
+    async def save(self, folder: Path) -> None:
+        for number, team in enumerate(self._teams):
+            await team.save(folder if number == self.leader else folder / _FOLDER / str(number))
+        if self._search:
+            self._search.save(folder)
+
+
+async def gather(manifest: Manifest, team: Team, checkpoint: Path | None, run: Path) -> Troupe:
+    """`team` has the checkpoint's own weights."""
+    if not manifest.population:
+        return Troupe(manifest, [team], None, run)
+    search, teams = Search(manifest, manifest.train.steps, checkpoint), []
+    for number in range(manifest.population.members):
+        saved = checkpoint / _FOLDER / str(number) if checkpoint else None
+        teams.append(team if number == search.leader else await team.sibling(number, saved))
+    return Troupe(manifest, teams, search, run)

@@ -1,0 +1,84 @@
+"""Populations of a tiny language model."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import episodes
+
+import sapwood
+from sapwood.runs.files import read_rows
+
+USUAL = {"agent": None, "rollout": {"mode": "inline"}, "quiet": True}
+POPULATION = {"size": 3, "generations": 3, "episodes": 8, "tune": {"lr": [3e-3, 1e-1]}}
+
+
+def digits(task, result):
+    return sum(map(str.isdigit, result or "")) / 4
+
+
+def weights(folder, name="adapter_model"):
+    return torch.cat([it.flatten() for _, it in sorted(load_file(folder / f"{name}.safetensors").items())])
+
+
+def train(project, out, steps, **settings):
+    length = {"steps": steps, "keep_checkpoints": None, **settings.pop("train", {})}
+    return sapwood.train(project, out=out, train=length, **USUAL | {"reward": digits} | settings)
+
+
+def test_a_population_learns_where_its_first_settings_cannot_and_its_schedule_replays(project):
+    algorithm = {"lr": 0, "group_size": 8}
+    run = train(project, "run", 12, algorithm=algorithm, population=POPULATION)
+    assert run.result.final.reward > run.result.baseline.reward + 0.4
+    assert sapwood.evaluate(run, reward=digits, **USUAL) == run.result.final
+    lineage = read_rows(run.path / "population.jsonl")
+    for row in run.metrics:
+        logged = [it["settings"]["lr"] for it in lineage if it["generation"] == (row["step"] - 1) // 4]
+        assert [row[f"members/{it}/lr"] for it in range(3)] == logged and (row["logprob_gap"] or 0) < 1e-4
+    again = train(project, "again", 12, algorithm=algorithm, population={"replay": "run"})
+    assert torch.allclose(weights(again.checkpoint), weights(run.checkpoint), atol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["grpo", "llm_ppo"])
+def test_a_copy_has_its_parents_weights_and_optimizer_and_the_whole_population_resumes(project, name):
+    tune = {"lr": [3e-3, 1e-1], "group_size": [2, 8], "kl": [1e-3, 1e-1], "clip_high": [0.1, 0.3]}
+    own = {"algorithm": name, "population": POPULATION | {"margin": 0, "tune": tune}}
+    run = train(project, "run", 6, **own)
+    lineage, last = read_rows(run.path / "population.jsonl"), weights(run.checkpoint)
+    born = next(it for it in lineage if it["parent"] is not None)
+    leader = next(it["member"] for it in lineage if it["done"] == born["done"] and it["is_leader"])
+    saved = run.path / f"checkpoints/step-{born['done']:06d}"
+    child, parent = (
+        saved if it == leader else saved / f"members/{it}" for it in (born["member"], born["parent"])
+    )
+    for inner in ("", "critic/policy")[: 1 + (name == "llm_ppo")]:
+        for file in ("adapter_model", "optimizer"):
+            assert torch.equal(weights(child / inner, file), weights(parent / inner, file))
+    played = [it["population_member"] for it in episodes(run.path) if it["step"] == 1]
+    assert [played.count(it) for it in range(3)] == [2 * it["settings"]["group_size"] for it in lineage[:3]]
+    for step in (4, 6):
+        (run.path / f"checkpoints/step-{step:06d}/checkpoint.json").unlink()
+    train(project, "run", 6, resume=True, **own)
+    assert read_rows(run.path / "population.jsonl") == lineage
+    assert torch.allclose(weights(run.checkpoint), last, atol=1e-3)
+
+
+def test_with_staleness_no_rollout_runs_across_a_comparison(project):
+    run = train(project, "run", 6, population=POPULATION | {"generations": 2}, train={"max_staleness": 4})
+    assert [it["staleness"] for it in run.metrics][::3] == [0, 0] and run.metrics[2]["staleness"] > 0
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_a_population_that_learns_from_rows_is_compared_by_its_held_out_loss(project, name):
+    reply = {"completion": "123"} if name == "sft" else {"chosen": "123", "rejected": "abc"}
+    for split in ("train", "eval"):
+        rows = (json.dumps({"prompt": f"{split} {it}", **reply}) for it in range(4))
+        (project / f"{split}.jsonl").write_text("\n".join(rows))
+    own = {"algorithm": {"name": name, "lr": 0}, "population": POPULATION, "reward": None}
+    run = train(project, "run", 9, **own)
+    assert run.result.final.loss < 0.9 * run.result.baseline.loss
+    [winner] = [it for it in read_rows(run.path / "population.jsonl")[-3:] if it["is_leader"]]
+    assert winner["score"] == pytest.approx(-run.result.final.loss, rel=1e-3)
+    with pytest.raises(sapwood.InputError, match="compared on held-out ones"):
+        train(project, "other", 1, tasks={"eval": None}, **own)

@@ -1,0 +1,248 @@
+import json
+from functools import partial
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from probes import QUICK, Counter, Helpers, Leavers, Match, trained
+from torch import nn
+
+import sapwood
+from sapwood.classic.breeding import Breeding
+from sapwood.classic.envs.arena import Copies
+from sapwood.classic.networks import growth
+from sapwood.classic.play import Play
+from sapwood.classic.squad import Squad, load_squad
+from sapwood.evolution.search import Birth
+from sapwood.manifest.loading import load_classic
+from sapwood.runs.files import read_rows
+
+PPO = {"name": "ppo", "rollout_steps": 8, "epochs": 2, "sequence_length": 4}
+REPLAYED = {"learning_starts": 8, "batch_size": 8, "updates_per_step": 0.25}
+
+
+class Picture(Match):
+    observation_space = spaces.Box(0, 255, (1, 10, 10), np.uint8)
+
+    def reset(self, **options):
+        super().reset(**options)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), *super().step(action)[1:]
+
+
+class Own(nn.Module):
+    growable = (("first", "second"),)
+
+    def __init__(self, space):
+        super().__init__()
+        self.first, self.second = nn.Linear(1, 6), nn.Linear(6, 4)
+        self.register_buffer("scale", torch.ones(3))
+
+    def forward(self, x):
+        return self.second(self.first(x).tanh())
+
+
+CASES = {
+    "ppo": (PPO, partial(Match, True), {"activation": "tanh"}),
+    "lstm": (PPO, Match, {"name": "lstm"}),
+    "images": ({"name": "dqn", **REPLAYED}, Picture, {"channels": [4, 4, 4]}),
+    "rainbow": ({"name": "rainbow", **REPLAYED}, Match, {"activation": "gelu"}),
+    "simba": ({"name": "sac", **REPLAYED}, partial(Match, True), {"name": "simba"}),
+    "own": ({"name": "td3", **REPLAYED}, partial(Match, True), {"encoder": Own}),
+    "matd3": ({"name": "matd3", **REPLAYED}, Leavers, {}),
+    "bandit": ({"name": "neural_ucb", **REPLAYED}, Match, {}),
+}
+every = pytest.mark.parametrize("case", CASES)
+
+
+def bred(case):
+    algorithm, env, network = CASES[case]
+    settings = {
+        "algorithm": algorithm,
+        "env": {"name": env, "count": 2},
+        "network": {"hidden": [8, 8], **network},
+    }
+    manifest = load_classic(
+        settings, {"population": {"size": 3, "architecture": 1, "activation": 0, "weight_noise": 0}}
+    )
+    torch.manual_seed(0)
+    arena = Copies(manifest.env, 6)
+    squad = Squad(manifest, arena.teams, [manifest.algorithm] * 3)
+    breeding = Breeding(manifest, squad, Play(squad, arena, 0), None, None, 0)
+    go_on(breeding)
+    return manifest, squad, breeding
+
+
+def go_on(breeding):
+    for _ in range(24):
+        breeding.step()
+
+
+@torch.no_grad()
+def outputs(squad):
+    """Of every network, targets too, on the same inputs for each member: [members, everything]."""
+    found, chance = [], np.random.default_rng(0)
+    for agent in squad.agents.values():
+        blank = agent.overview.blank() if hasattr(agent, "overview") else agent.team.blank(0)
+        rows = {key: (chance.random((4, *it.shape[1:])) * 3).astype(it.dtype) for key, it in blank.items()}
+        seen = agent.inputs({key: np.concatenate([it] * squad.members) for key, it in rows.items()})
+        width = agent.overview.width if hasattr(agent, "overview") else agent.team.actions.width
+        for network in (it for optimizer in agent.optimizers for it in optimizer.networks):
+            if "Critics" in type(network).__name__:
+                found.append(network(seen, torch.ones(squad.members, 4, width)))
+            elif hasattr(network, "actor"):
+                found += network.unroll(seen, torch.zeros(squad.members, 4, agent.memory_size))
+            elif hasattr(agent, "atoms"):
+                found.append(agent.logits(network, seen, noisy=False))
+            elif hasattr(network, "trunk"):
+                found.append(network(seen))
+    return torch.cat([it.flatten(1) for it in found], 1)
+
+
+@every
+def test_growing_changes_no_output_and_the_new_units_then_learn(case):
+    _, squad, breeding = bred(case)
+    before, old, first = outputs(squad), breeding.search.settings[0], squad.room()
+    new = old | {name: units + 4 for name, units in first.items()}
+    breeding.carry_out(Birth(2, 0, old, new))
+    assert len(first) >= 2 and torch.allclose(outputs(squad), before[[0, 1, 0]], atol=1e-5, rtol=0)
+    go_on(breeding)
+    for optimizer in squad.optimizers:
+        for name, joint in growth.joints_of(optimizer):
+            weight, axis = joint.takers[0]
+            assert [bool(it.any()) for it in weight.narrow(axis, first[name], 4).chunk(3)] == [
+                False,
+                False,
+                True,
+            ]
+
+
+@every
+def test_after_any_mutations_each_member_has_its_own_units_and_loads_alone(case, tmp_path):
+    manifest, squad, breeding = bred(case)
+    chance, shapes = Random(0), list(breeding.search.settings)
+    for _ in range(12):
+        member, parent = chance.sample(range(3), 2)
+        new = breeding._varied(shapes[parent], chance) | {"weight_noise": chance.random() < 0.3}
+        breeding.carry_out(Birth(member, parent, shapes[parent], new))
+        shapes[member] = new
+        breeding.step()
+    squad.shape_as({}, ["elu", "relu", "tanh"])
+    before = [it.flat.clone() for it in squad.optimizers]
+    go_on(breeding)
+    for optimizer, earlier in zip(squad.optimizers, before, strict=True):
+        weights = [*optimizer.networks[0].parameters()]
+        assert optimizer.flat.numel() == optimizer.mean.numel() == sum(it.numel() for it in weights)
+        assert (optimizer.flat != earlier).any(1).all()
+        for name, joint in growth.joints_of(optimizer):
+            weight, axis = joint.makers[0]
+            alive = weight.detach().movedim(axis, 1).flatten(2).any(2).sum(1)
+            assert alive.view(3, -1)[:, 0].tolist() == [it[name] for it in shapes]
+    squad.copy([2]).save(tmp_path, replay=False)
+    assert torch.allclose(outputs(load_squad(manifest, tmp_path))[0], outputs(squad)[2], atol=1e-5)
+
+
+def test_a_copy_keeps_its_parents_optimizer_and_shrinking_drops_the_least_used_units():
+    _, squad, breeding = bred("ppo")
+    [optimizer], actor, old = (
+        squad.optimizers,
+        squad.agents["agent"].networks.actor,
+        breeding.search.settings[0],
+    )
+    breeding.carry_out(Birth(1, 0, old, old | {"hidden.0": 12}))
+    assert torch.equal(optimizer.square[1], optimizer.square[0]) and optimizer.square[0].any()
+    before = outputs(squad)
+    breeding.carry_out(Birth(1, 1, old | {"hidden.0": 12}, old))
+    assert (
+        torch.allclose(outputs(squad), before, atol=1e-6) and not actor.trunk.layers[0].weight[1, :, 8:].any()
+    )
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "lazy"),
+    [
+        (PPO | {"epochs": 8}, {"epochs": 1}),
+        (PPO | {"batch_size": 4}, {"batch_size": 32}),
+        ({"name": "dqn", **REPLAYED}, {"updates_per_step": 0.03}),
+    ],
+)
+def test_a_member_takes_only_its_own_number_of_updates(algorithm, lazy):
+    def weights(steps):
+        tiny = algorithm | {"lr": 1e-5, "schedule": "constant"}
+        return trained(tiny, {"name": Match, "count": 4}, steps, [{}, lazy]).optimizers[0].flat
+
+    busy, idle = (weights(256) - weights(0)).abs().amax(1)
+    assert 4 < busy / idle < 16
+
+
+def test_each_member_has_its_own_batch_size_and_number_of_rewards_in_a_target():
+    members = [{"batch_size": 2, "n_step": 1}, {"batch_size": 64, "n_step": 3}]
+    agent = trained({"name": "dqn", "gamma": 0.5}, partial(Counter, 100, True), 50, members).agents["agent"]
+    batch = agent.experience.batches.draw()
+    assert [len(it.unique()) > 2 for it in batch.seen["vector"]] == [False, True]
+    assert batch.discount.amin(1).tolist() == [0.5, 0.125]
+
+
+def test_a_population_rescues_a_hopeless_learning_rate_and_its_schedule_does_so_again(tmp_path):
+    own = {"algorithm": PPO | {"lr": 0}, "env": {"name": partial(Match, True), "count": 4}, "quiet": True}
+    run = sapwood.train(
+        train={"env_steps": 8000, "log_every": 2000}, population={"size": 4}, out=tmp_path / "a", **own
+    )
+    assert run.result.baseline.reward < 0.1 and run.result.final.reward > 0.8
+    assert sapwood.evaluate(run, env=own["env"], quiet=True) == run.result.final
+    assert sapwood.load(run).act([1]) == pytest.approx([3], abs=0.4)
+    lineage = read_rows(run.path / "population.jsonl")
+    assert len(lineage) == 44 and lineage[0]["settings"]["lr"] == 0 and any(it["parent"] for it in lineage)
+    [winner] = [it for it in lineage[-4:] if it["is_leader"]]
+    assert (
+        winner["settings"] == json.loads((run.path / "schedule.json").read_text())["schedule"][-1]["settings"]
+    )
+    again = sapwood.train(
+        train={"env_steps": 2000, "log_every": 2000},
+        population={"replay": run.path},
+        out=tmp_path / "b",
+        **own,
+    )
+    assert again.result.final.reward > 0.7
+    assert read_rows(again.path / "population.jsonl")[-1]["settings"] == winner["settings"]
+
+
+def test_the_logged_learning_rate_is_the_one_in_use(tmp_path):
+    population = {"size": 2, "generations": 1}
+    run = sapwood.train(
+        QUICK,
+        algorithm=PPO | {"lr": 0},
+        env={"name": Match, "count": 1},
+        population=population,
+        train={"checkpoint_every": 32},
+        out=tmp_path,
+        quiet=True,
+    )
+    manifest = load_classic(run.path)
+    early, late = (
+        load_squad(manifest, it / "population").optimizers[0].flat
+        for it in sorted(tmp_path.glob("checkpoints/*"))
+    )
+    rates = [it["settings"]["lr"] for it in read_rows(tmp_path / "population.jsonl")[:2]]
+    assert (early != late).any(1).tolist() == [it > 0 for it in rates] == [False, True]
+
+
+@pytest.mark.parametrize("more", [{}, {"self_play": {"every": 100}}], ids=["plain", "self-play"])
+def test_a_population_resumes_whole_from_a_checkpoint_before_the_last(more, tmp_path):
+    population = {"size": 4, "generations": 8, "margin": 0, "architecture": 1, "activation": 0.5}
+    train = {"env_steps": 800, "log_every": 400, "checkpoint_every": 400}
+    own = {"algorithm": {"name": "dqn", **REPLAYED}, "env": Helpers if more else "CartPole-v1", **more}
+    run = sapwood.train(QUICK, population=population, train=train, out=tmp_path, quiet=True, **own)
+    before = read_rows(tmp_path / "population.jsonl")
+    (run.checkpoint / "checkpoint.json").unlink()
+    sapwood.train(QUICK, population=population, train=train, out=tmp_path, resume=True, quiet=True, **own)
+    after = read_rows(tmp_path / "population.jsonl")
+    assert (
+        after[:20] == before[:20] and len(after) == 36 and any(it["parent"] is not None for it in after[:20])
+    )
+    with pytest.raises(sapwood.InputError, match=r"population\.size"):
+        sapwood.train(QUICK, population={**population, "size": 5}, out=tmp_path, resume=True, **own)
