@@ -44,7 +44,9 @@ def test_evaluation_shows_each_held_out_row_once_and_training_none(tmp_path):
 
 
 def test_a_spreadsheets_table_reads_like_the_clean_one(tmp_path):
-    saved = "\ufeffMy flowers\r\n\r\n" + CLEAN.replace(",", ";").replace(".", ",").replace("label", "Label")
+    saved = "\ufeffMy flowers\r\n\r\n" + CLEAN.replace(",", ";").replace(".", ",").replace(
+        "label", "Label"
+    ).replace("3;red;b", "3;RED;B")
     assert read(tmp_path, saved) == read(tmp_path, CLEAN)
     columns = read(tmp_path, CLEAN)[0]
     assert (columns.features, columns.labels) == ({"colour": ["blue", "red"], "size": 1}, ["007", "b"])

@@ -1,7 +1,9 @@
 """A labelled table as a bandit: an episode shows one row, and pays 1 for the arm of its label."""
 
+import logging
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from sapwood.data.tasks import read_tasks
 from sapwood.manifest.classic import Data
 
 MOST_CATEGORIES = 1000
+log = logging.getLogger(__name__)
 _DECIMAL_COMMA, _THOUSANDS = re.compile(r"[-+]?[0-9]+,[0-9]+"), re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -59,12 +62,15 @@ class Table:
         if "" in answers:
             raise InputError(f'{tasks.where(answers.index(""))}: "{label}" is empty.', "data")
         kinds = {it: _kind(it, [row.get(it) for row in rows]) for it in sorted({*names} - left_out)}
-        labels = dict(sorted(zip(answers, (row[label] for row in rows), strict=True), key=lambda it: it[0]))
+        spellings = {text: row[label] for text, row in zip(answers[::-1], rows[::-1], strict=True)}
+        labels = dict(sorted(spellings.items()))
+        if categorical := [f"{name} ({len(it)})" for name, it in kinds.items() if isinstance(it, list)]:
+            log.info("These columns are read as categories: %s.", ", ".join(categorical))
         if not (kinds and 2 <= len(labels) <= MOST_CATEGORIES):
             needed = f"a column of features and from 2 to {MOST_CATEGORIES} labels"
             raise InputError(f"it needs {needed}, and has {len(kinds)} and {len(labels)}.", "data")
         self.columns = Columns(
-            kinds, [it if type(it) in (int, bool) else text for text, it in labels.items()]
+            kinds, [it if type(it) in (int, bool) else str(it).strip() for it in labels.values()]
         )
         self._features = np.stack([self._encoded(row, partial(tasks.where, n)) for n, row in enumerate(rows)])
         self._arms = np.searchsorted(list(labels), answers)
@@ -140,5 +146,5 @@ def _numbers(cell: Any) -> list[float] | None:
 
 
 def _text(cell: Any) -> str:
-    text = "" if cell is None else str(cell).strip()
-    return text.lower() if text.lower() in ("true", "false") else text
+    """Spellings that differ only in letter case, or in how Unicode composes them, are one."""
+    return "" if cell is None else unicodedata.normalize("NFKC", str(cell)).strip().casefold()
