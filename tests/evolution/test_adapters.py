@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from tiny import episodes
 
 import sapwood
-from sapwood.runs.files import read_rows
+from sapwood.runs.files import read_rows, write_record
+from sapwood.training.games import Games
 
 USUAL = {"agent": None, "rollout": {"mode": "inline"}, "quiet": True}
 POPULATION = {"size": 3, "generations": 3, "episodes": 8, "tune": {"lr": [3e-3, 1e-1]}}
@@ -62,6 +63,27 @@ def test_a_copy_has_its_parents_weights_and_optimizer_and_the_whole_population_r
     train(project, "run", 6, resume=True, **own)
     assert read_rows(run.path / "population.jsonl") == lineage
     assert torch.allclose(weights(run.checkpoint), last, atol=1e-3)
+
+
+def test_a_run_whose_last_comparison_failed_picks_its_winner_when_resumed(project, monkeypatch):
+    own = {"population": {"size": 2, "generations": 1, "episodes": 4, "tune": {"kl": [0.01, 0.1]}}}
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(Games, "compare", None)
+        train(project, "run", 1, **own)
+    run = train(project, "run", 1, resume=True, **own)
+    assert [it["generation"] for it in read_rows(run.path / "population.jsonl")] == [0, 0, 1, 1]
+    write_record(run.path / "schedule.json", {"schedule": [{"progress": 0, "settings": {"kl": 0.1}}]})
+    assert train(project, "again", 1, population={"replay": "run"}).metrics[0]["kl"] == 0
+
+
+def test_in_a_comparison_a_failure_is_no_better_than_a_reward_below_zero(project):
+    async def fails_on_some(task, llm):
+        await llm.async_openai().completions.create(model=llm.model, prompt="a")
+        assert task["prompt"][-1] in "0123"
+
+    population = {"size": 2, "generations": 1, "episodes": 7}
+    run = train(project, "run", 1, population=population, agent=fails_on_some, reward=lambda *_: -3)
+    assert [it["score"] for it in read_rows(run.path / "population.jsonl")[2:]] == [-3, -3]
 
 
 def test_with_staleness_no_rollout_runs_across_a_comparison(project):

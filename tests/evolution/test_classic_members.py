@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 from probes import QUICK, Counter, Helpers, Leavers, Match, trained
 from torch import nn
 
@@ -209,6 +210,38 @@ def test_a_population_rescues_a_hopeless_learning_rate_and_its_schedule_does_so_
     )
     assert again.result.final.reward > 0.7
     assert read_rows(again.path / "population.jsonl")[-1]["settings"] == winner["settings"]
+
+
+def test_a_curriculum_compares_members_on_its_lesson_and_promotes_on_the_best(tmp_path):
+    def make(pay=0):
+        return TransformReward(Match(), lambda reward: pay * reward)
+
+    own = {"algorithm": PPO | {"lr": 1e-2}, "curriculum": [{"options": {"pay": 1}, "promote_at": 0.9}]}
+    population = {"size": 4, "tournament": 1, "generations": 4, "margin": 1e6, "tune": {"lr": [1e-9, 1e-8]}}
+    run = sapwood.train(
+        env=make,
+        population=population,
+        train={"env_steps": 3000, "log_every": 3000},
+        out=tmp_path,
+        quiet=True,
+        **own,
+    )
+    assert run.metrics[-1]["lessons_passed"] == 1
+    assert any(it["score"] for it in read_rows(tmp_path / "population.jsonl"))
+
+
+def test_a_schedule_stays_in_order_when_its_run_is_made_longer_and_needs_the_same_network(tmp_path):
+    own = {"algorithm": PPO, "env": {"name": "CartPole-v1", "count": 1}, "quiet": True}
+    population = {"size": 4, "generations": 4, "margin": 0}
+    for steps in (256, 1024):
+        train = {"env_steps": steps, "log_every": steps}
+        sapwood.train(QUICK, population=population, train=train, out=tmp_path / "a", resume=True, **own)
+    shares = [it["progress"] for it in json.loads((tmp_path / "a/schedule.json").read_text())["schedule"]]
+    assert shares == sorted(shares) and set(shares) <= {0, 1 / 16, 1 / 8, 3 / 16, 1 / 2, 3 / 4}
+    with pytest.raises(sapwood.InputError, match=r"hidden\.0 was 8, and is 64"):
+        sapwood.train(population={"replay": tmp_path / "a"}, out=tmp_path / "b", **own)
+    with pytest.raises(sapwood.InputError, match=r"algorithm\.lr: .* cannot resume"):
+        sapwood.train(tmp_path / "a", algorithm={"lr": 0.5}, resume=True)
 
 
 def test_the_logged_learning_rate_is_the_one_in_use(tmp_path):

@@ -11,7 +11,7 @@ import torch
 from sapwood.classic.breeding import FOLDER, Breeding
 from sapwood.classic.checks import check_fit
 from sapwood.classic.curriculum import Curriculum
-from sapwood.classic.envs.ticks import Team
+from sapwood.classic.envs.ticks import Arena, Team
 from sapwood.classic.evaluation import Examination
 from sapwood.classic.offline.dataset import read_dataset
 from sapwood.classic.offline.study import Study
@@ -55,16 +55,19 @@ def open_school(
         saved = checkpoint / FOLDER if checkpoint and manifest.population else checkpoint
         squad = stack.enter_context(open_squad(manifest, teams, seed, saved, training=True))
         course: Course
+        curriculum = breeding = None
         if dataset:
             course = Study(squad, dataset, is_new=not checkpoint)
         else:
-            course = stack.enter_context(closing(_online(manifest, world, squad, seed, checkpoint, done)))
-        breeding = trial = None
+            course, curriculum = _online(manifest, world, squad, seed, checkpoint, done)
+            stack.callback(course.close)
         if population := manifest.population:
-            if not population.replay:
-                compared = stack.enter_context(closing(world.for_comparison(population.episodes)))
-                trial = Examination(manifest, compared, population.episodes)
-            course = breeding = Breeding(manifest, squad, course, trial, checkpoint, done)
+
+            def open_trial(is_last: bool) -> Arena:
+                lesson = curriculum.lesson if curriculum and not is_last else None
+                return world.for_comparison(population.episodes, lesson)
+
+            course = breeding = Breeding(manifest, squad, course, open_trial, checkpoint, done)
         examination = Examination(manifest, arena, world.episodes) if arena else None
         yield School(world, squad, course, examination, breeding)
 
@@ -91,7 +94,7 @@ def open_squad(
 
 def _online(
     manifest: ClassicManifest, world: World, squad: Squad, seed: int, checkpoint: Path | None, done: int
-) -> Course:
+) -> tuple[Course, Curriculum | None]:
     pool = Pool(manifest, squad, checkpoint) if manifest.self_play else None
 
     def open_play(lesson: Lesson | None) -> Play:
@@ -102,7 +105,6 @@ def _online(
             arena.close()
             raise
 
-    course: Course = (
-        Curriculum(manifest.curriculum, open_play, checkpoint) if manifest.curriculum else open_play(None)
-    )
-    return SelfPlay(course, pool, done) if pool else course
+    curriculum = Curriculum(manifest.curriculum, open_play, checkpoint) if manifest.curriculum else None
+    course: Course = curriculum or open_play(None)
+    return SelfPlay(course, pool, done) if pool else course, curriculum

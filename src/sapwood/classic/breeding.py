@@ -1,9 +1,11 @@
 """A classic population: comparing its members between steps, and copying and mutating their networks."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from random import Random
 
+from sapwood.classic.envs.ticks import Arena
 from sapwood.classic.evaluation import Examination
 from sapwood.classic.networks import growth
 from sapwood.classic.networks.layers import ACTIVATIONS
@@ -28,14 +30,14 @@ class Breeding:
         manifest: ClassicManifest,
         squad: Squad,
         course: Course,
-        trial: Examination | None,
+        open_trial: Callable[[bool], Arena],
         checkpoint: Path | None,
         done: int,
     ) -> None:
-        """`trial` has copies for every member. Only a replay does without."""
+        """`open_trial` makes an arena for all members, and is told whether it is to pick the winner."""
         assert manifest.population
         self._manifest, self._chances = manifest, manifest.population
-        self._squad, self._course, self._trial, self._done = squad, course, trial, done
+        self._squad, self._course, self._open_trial, self._done = squad, course, open_trial, done
         self._first = Squad(manifest, squad.teams).room()
         traits = {**self._first, "activation": manifest.network.activation, "weight_noise": False}
         self.search = Search(manifest, manifest.length, checkpoint, traits, self._varied)
@@ -80,9 +82,10 @@ class Breeding:
         self._course.close()
 
     def _scores(self) -> list[list[float]]:
-        if not (self._trial and (episodes := self.search.episodes(self._done))):
+        if not (episodes := self.search.episodes(self._done)):
             return []
-        played = replace(self._trial, episodes=episodes).play(self._squad, self.search.seed)
+        with closing(self._open_trial(self._done >= self._manifest.length)) as arena:
+            played = Examination(self._manifest, arena, episodes).play(self._squad, self.search.seed)
         self._compared += sum(it.steps for own in played for it in own)
         return [[it.reward for it in own] for own in played]
 

@@ -21,24 +21,29 @@ class Curriculum:
         self._lessons, self._open_play = lessons, open_play
         saved = read_record(checkpoint / _FILE) if checkpoint and (checkpoint / _FILE).exists() else {}
         self._passed: int = min(saved.get("passed", 0), len(lessons))
-        self._returns: list[float] = saved.get("returns", [])
-        self._play = open_play(self._lesson)
+        self._returns: dict[str, list[float]] = saved.get("returns", {})
+        """Each member's latest. A population passes when any one does."""
+        self._play = open_play(self.lesson)
 
     @property
-    def _lesson(self) -> Lesson | None:
+    def lesson(self) -> Lesson | None:
         return self._lessons[self._passed] if self._passed < len(self._lessons) else None
 
     def step(self) -> int:
         finished = self._play.scores.finished
         known, steps = len(finished), self._play.step()
-        if (lesson := self._lesson) and len(finished) > known:
-            self._returns = [*self._returns, *(it.reward for it in finished[known:])][-lesson.episodes :]
-            if len(self._returns) == lesson.episodes and (mean := fmean(self._returns)) >= lesson.promote_at:
-                self._passed, self._returns = self._passed + 1, []
+        if (lesson := self.lesson) is None:
+            return steps
+        for score in finished[known:]:
+            returns = self._returns.setdefault(str(self._play.member_of(score)), [])
+            returns[:] = [*returns, score.reward][-lesson.episodes :]
+            if len(returns) == lesson.episodes and (mean := fmean(returns)) >= lesson.promote_at:
+                self._passed, self._returns = self._passed + 1, {}
                 log.info("Lesson %d of %d is passed, at %.3f.", self._passed, len(self._lessons), mean)
                 self._play.close()
-                self._play = self._open_play(self._lesson)
+                self._play = self._open_play(self.lesson)
                 self._play.scores.finished = finished
+                break
         return steps
 
     def report(self) -> Metrics:

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from sapwood.classic.assembly import School
 from sapwood.classic.evaluation import Stopped
-from sapwood.contracts.errors import RunError
+from sapwood.contracts.errors import LOWER_LR, RunError
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.runs.files import write_record
 from sapwood.runs.folder import RunFolder
@@ -89,14 +89,14 @@ class Loop:
             (name, key): float(it.mean()) for name, report in reports.items() for key, it in report.items()
         }
         if not all(map(math.isfinite, own.values())):
-            raise RunError("Training has diverged: the loss is not finite. Try a lower algorithm.lr.")
+            raise RunError(f"Training has diverged: the loss is not finite. {LOWER_LR}.")
         metrics: Metrics = {key: fmean(own[it] for it in own if it[1] == key) for _, key in own}
         return metrics | {f"roles/{name}/{key}": it for (name, key), it in own.items() if len(reports) > 1}
 
     def _save(self) -> None:
         school = self._school
         if not all(it.isfinite().all() for it in school.squad.state().values()):
-            raise RunError("Training has diverged: a weight is not finite. Try a lower algorithm.lr.")
+            raise RunError(f"Training has diverged: a weight is not finite. {LOWER_LR}.")
         checkpoint = self._folder.checkpoints.begin(self._step)
         school.policy().save(checkpoint.path, replay=not school.breeding)
         school.course.save(checkpoint.path)

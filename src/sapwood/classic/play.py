@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Protocol
 
 from sapwood.classic.envs.ticks import Arena, Move
-from sapwood.classic.scores import Scores
+from sapwood.classic.scores import Score, Scores
 from sapwood.classic.squad import Squad
 from sapwood.contracts.seeds import derive_seed
 from sapwood.runs.results import Metrics
@@ -44,6 +44,9 @@ class Play:
             agent.observe(moves)
         return frame.steps
 
+    def member_of(self, score: Score) -> int:
+        return score.copy * self._members // self._arena.count
+
     def report(self) -> Metrics:
         scores, self.scores.finished = self.scores.finished, []
         metrics: Metrics = {
@@ -55,7 +58,7 @@ class Play:
             own = [it.teams[name] for it in scores if name in it.teams]
             metrics[f"roles/{name}/reward"] = fmean(own) if own else None
         for member in range(self._members) if self._members > 1 else ():
-            own = [it.reward for it in scores if it.copy * self._members // self._arena.count == member]
+            own = [it.reward for it in scores if self.member_of(it) == member]
             metrics[f"members/{member}/reward"] = fmean(own) if own else None
         return metrics
 

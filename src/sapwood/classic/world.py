@@ -42,17 +42,19 @@ class World:
         arena = open_arena(lesson.laid_over(env) if lesson else env, (env.count or 1) * self._members)
         return Versus(self._skilled(arena), draw_opponent) if draw_opponent else self._skilled(arena)
 
-    def for_comparison(self, episodes: int) -> Arena:
+    def for_comparison(self, episodes: int, lesson: Lesson | None) -> Arena:
         """For all members. A table's held-out rows have no say in it."""
         env = self.env(evaluating=False)
-        return self.for_evaluation(open_arena(env, min(episodes, env.count or 1) * self._members))
+        copies = min(episodes, env.count or 1) * self._members
+        return self.for_evaluation(open_arena(lesson.laid_over(env) if lesson else env, copies))
 
     def for_evaluation(self, arena: Arena | None = None) -> Arena:
         """It takes over the `arena`, if that is given."""
         manifest, env = self._manifest, self.env(evaluating=True)
-        arena = arena or open_arena(env, min(self.episodes, env.count or 1))
+        is_given, arena = bool(arena), arena or open_arena(env, min(self.episodes, env.count or 1))
         try:
-            check_alike(manifest, arena.teams)
+            if not is_given:
+                check_alike(manifest, arena.teams)
             arena = self._skilled(arena)
             if not manifest.self_play:
                 return arena

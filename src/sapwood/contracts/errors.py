@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 
+LOWER_LR = "Try a lower algorithm.lr (in a population, population.tune.lr)"
+
 
 @dataclass(frozen=True)
 class Problem:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sapwood.contracts.errors import InputError, Refused, RunError
+from sapwood.contracts.errors import LOWER_LR, InputError, Refused, RunError
 from sapwood.contracts.sampling import Finish, SampleRequest, Token
 from sapwood.engine.backbone import Backbone, compute
 from sapwood.engine.choosing import Draw, choose_tokens
@@ -158,7 +158,7 @@ class BuiltinSampler:
                 logits += guide.shift(states)
             tokens = choose_tokens(logits, list(draws.values()), temperature)
             if not all(math.isfinite(token.logprob) for token in tokens):
-                raise RunError("The model's outputs are not finite. Try a lower algorithm.lr, or float32.")
+                raise RunError(f"The model's outputs are not finite. {LOWER_LR}, or float32.")
             yield from zip(draws, tokens, strict=True)
 
     def _allowed(self, generation: Generation) -> NDArray[np.bool_] | None:

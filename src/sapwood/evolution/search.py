@@ -1,7 +1,7 @@
 """A population's settings over time: the first draw, each generation's copies, and the record of it all."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from random import Random
@@ -35,7 +35,7 @@ class Birth:
 @dataclass
 class _State:
     histories: list[list[dict[str, Any]]]
-    """For each member, its ancestors' `settings` and its own, and the `progress` from which they held."""
+    """For each member, its ancestors' `settings` and its own, and how much was `done` when they began."""
     lineage: list[dict[str, Any]] = field(default_factory=list)
     leader: int = 0
     done: int = 0
@@ -61,9 +61,7 @@ class Search:
         )
         homes, ranges = manifest.tunable, self.population.tune.items()
         self._genes = [Gene(name, *it, is_whole(homes[name], name)) for name, it in ranges if it]
-        self._script = (
-            _script(self.population.replay, {*homes, *(traits or ())}) if self.population.replay else []
-        )
+        self._script = _script(self.population.replay, homes, traits or {}) if self.population.replay else []
         if checkpoint:
             self._state = _State(**read_record(checkpoint / STATE)["state"])
             return
@@ -73,7 +71,7 @@ class Search:
             *spread(self._genes, self.population.size - 1, Random(derive_seed(self._seed, "spread"))),
         ]
         first = [self._script[0]["settings"]] if self._script else first
-        self._state = _State([[{"progress": 0.0, "settings": {**(traits or {}), **it}}] for it in first])
+        self._state = _State([[{"done": 0, "settings": {**(traits or {}), **it}}] for it in first])
         self._record(0, [None] * len(first), {})
 
     @property
@@ -116,7 +114,7 @@ class Search:
             ]
             self._announce(mean(scores[state.leader]), births, is_last=done >= self._length)
         for birth in births:
-            turn = {"progress": done / self._length, "settings": birth.new}
+            turn = {"done": done, "settings": birth.new}
             state.histories[birth.member] = [*state.histories[birth.parent], turn]
         self._record(done, [*map(mean, scores)] or [None], {it.member: it.parent for it in births})
         return births
@@ -126,7 +124,9 @@ class Search:
 
     def publish(self, run: Path) -> None:
         write_atomically(run / LINEAGE, json_lines(self._state.lineage))
-        write_record(run / SCHEDULE, {"schedule": self._state.histories[self.leader]})
+        history = self._state.histories[self.leader]
+        schedule = [{"progress": it["done"] / self._length, "settings": it["settings"]} for it in history]
+        write_record(run / SCHEDULE, {"schedule": schedule})
 
     def _record(self, done: int, scores: Sequence[float | None], born: Mapping[int, int]) -> None:
         lineage = self._state.lineage
@@ -149,13 +149,16 @@ class Search:
         )
 
 
-def _script(run: str, known: set[str]) -> list[dict[str, Any]]:
+def _script(run: str, known: Collection[str], traits: Settings) -> list[dict[str, Any]]:
     key = "population.replay"
     if not (file := Path(run) if Path(run).is_file() else Path(run, SCHEDULE)).exists():
         raise InputError(f"{run} has no {SCHEDULE}. Name a population's run, or one of its stages.", key)
     script: list[dict[str, Any]] = read_record(file).get("schedule") or []
     if not script:
         raise InputError(f"{file} holds no schedule.", key)
-    if unknown := sorted({name for it in script for name in it["settings"]} - known):
+    if unknown := sorted({name for it in script for name in it["settings"]} - {*known, *traits}):
         raise InputError(f"{run} evolved {', '.join(unknown)}, which this run does not have.", key)
+    for name, ours in traits.items():
+        if (theirs := script[0]["settings"].get(name)) != ours:
+            raise InputError(f"{run} began with another network: {name} was {theirs}, and is {ours}.", key)
     return script

@@ -226,6 +226,8 @@ class ClassicManifest(Section):
             object.__setattr__(self, "train", self.train.model_copy(update=length))
         if self.population:
             filled = self.population.filled(USUAL_RANGES, self.tunable, SHARED_BY_MEMBERS)
+            if self.table and "episodes" not in filled.model_fields_set:  # each is a single row
+                filled = filled.model_copy(update={"episodes": 200})
             object.__setattr__(self, "population", filled)
         if self.env.count is None:
             object.__setattr__(self, "env", self.env.model_copy(update={"count": algorithm.usual_envs}))

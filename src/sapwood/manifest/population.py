@@ -1,9 +1,10 @@
 """The settings of an evolutionary search, and the ranges that it takes where the manifest gives none."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, field_validator
 
 from sapwood.contracts.errors import suggest
 from sapwood.manifest.section import Section
@@ -31,12 +32,14 @@ class Population(Section):
     def members(self) -> int:
         return 1 if self.replay else self.size
 
-    @model_validator(mode="after")
-    def _check_order(self) -> Self:
-        for name, bounds in self.tune.items():
-            if bounds and bounds[0] >= bounds[1]:
-                raise ValueError(f"tune.{name} should be [low, high], with low below high.")
-        return self
+    @field_validator("tune", mode="wrap")
+    @classmethod
+    def _check_ranges(cls, value: Any, validate: Callable[[Any], dict[str, Range | None]]) -> Any:
+        with suppress(ValidationError):
+            ranges = validate(value)
+            if all(it is None or it[0] < it[1] for it in ranges.values()):
+                return ranges
+        raise ValueError(f"give each setting null or [low, high], with low below high, not {value!r:.80}.")
 
     def filled(
         self, usual: Mapping[str, Range], homes: Mapping[str, Section], shared: Collection[str]

@@ -248,7 +248,8 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
 
     @property
     def needs_reference(self) -> bool:
-        return self.algorithm.needs_reference or bool(self.population and self.population.tune.get("kl"))
+        may_get_kl = self.population and (self.population.tune.get("kl") or self.population.replay)
+        return self.algorithm.needs_reference or bool(may_get_kl)
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Manifest":
         own = {key: changed(getattr(self, key), settings) for key in ("algorithm", "sampling")}
@@ -285,7 +286,7 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     def _fill_ranges(self) -> Self:
         if not self.population:
             return self
-        if not (self.model.lora or self.population.replay):
+        if not self.model.lora:
             raise ValueError("population: its members are adapters on one model, so it needs model.lora.")
         it = self.algorithm
         usual: dict[str, Range] = {"lr": (1e-5, 1e-3), "temperature": (0.7, 1.3)}

@@ -104,6 +104,8 @@ def _plain(value: Any, is_option: bool = False) -> Any:
 
 
 def _check_changes(saved: dict[str, Any], asked: dict[str, Any], fixed: tuple[str, ...], run: Path) -> None:
+    tuned = [name for name, it in (saved.get("population") or {}).get("tune", {}).items() if it]
+    fixed += tuple(f"{section}.{name}" for section in ("algorithm", "sampling") for name in tuned)
     for key, old, new in _changes(saved, asked):
         if key.startswith(fixed):
             raise InputError(f"{run} was trained with {old!r}, and cannot resume with {new!r}.", key)

@@ -71,7 +71,10 @@ class Games:
         played = await together(
             self._play(split, step, drawn, 1, self._chat(it.team), seed) for it in members
         )
-        return [[it.reward_or(manifest.rollout.failure_reward or 0.0) for [it] in own] for own in played]
+        # As in training, or with rewards below zero the member that fails most would win.
+        rewards = [it.reward for own in played for [it] in own if it.reward is not None]
+        failure = min([*rewards, 0.0]) if (given := manifest.rollout.failure_reward) is None else given
+        return [[it.reward_or(failure) for [it] in own] for own in played]
 
     async def _for_training(
         self, step: int, member: Member, drawn: Sequence[int], played: int

@@ -1,7 +1,8 @@
 """What the loop writes to its run folder."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from sapwood.contracts.learning import Team
 from sapwood.manifest.schema import Manifest
@@ -52,6 +53,13 @@ class Journal:
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         self._folder.log_step(step, metrics)
         self.step, self.weights_are_ahead = step, False
+
+    @contextmanager
+    def unfinished(self) -> Iterator[None]:
+        """If this fails, the step is not saved, and a resumed run takes it again."""
+        self.weights_are_ahead = True
+        yield
+        self.weights_are_ahead = False
 
     async def save_checkpoint_if_due(self) -> None:
         train = self._manifest.train

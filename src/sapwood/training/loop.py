@@ -137,7 +137,8 @@ class Loop:
             rows.append(journal.describe(step, it.batch, update))
         journal.log_metrics(step, metrics := self._troupe.merged(rows))
         self._display.step_finished(step, self._manifest.train.steps, metrics)
-        await self._troupe.evolve_if_due(step, self._games.compare)
+        with journal.unfinished():
+            await self._troupe.evolve_if_due(step, self._games.compare)
 
     async def _evaluate_if_due(self) -> None:
         if self._games.can_evaluate and self._journal.needs_evaluation():

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from sapwood.contracts.errors import RunError
+from sapwood.contracts.errors import LOWER_LR, RunError
 from sapwood.contracts.learning import Accumulated, AdamStep, Learner
 from sapwood.manifest.schema import Manifest
 from sapwood.objectives.schedules import rate_share
@@ -23,7 +23,7 @@ async def take_step(learner: Learner, adam: AdamStep, step: int, journal: Journa
     """Returns the gradient's norm."""
     norm = await learner.step(adam)
     if not math.isfinite(norm):
-        raise RunError(f"The gradient of step {step} is not finite. Try a lower algorithm.lr, or float32.")
+        raise RunError(f"The gradient of step {step} is not finite. {LOWER_LR}, or float32.")
     journal.weights_are_ahead = True
     return norm
 

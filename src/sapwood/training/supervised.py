@@ -127,7 +127,8 @@ class SupervisedLoop:
         }
         self._journal.log_metrics(step, metrics)
         self._display.step_finished(step, train.steps, metrics)
-        await self._troupe.evolve_if_due(step, self._compare)
+        with self._journal.unfinished():
+            await self._troupe.evolve_if_due(step, self._compare)
 
     async def _step(self, step: int, member: Member, gradient: Accumulated | None) -> Metrics:
         adam = adam_at(member.manifest, step)

@@ -14,7 +14,7 @@ from sapwood.classic.envs.seats import Board, Seat
 from sapwood.classic.envs.spaces import Array
 from sapwood.classic.envs.ticks import Frame, Team, Tick
 from sapwood.classic.envs.vectors import Batched
-from sapwood.contracts.errors import RunError
+from sapwood.contracts.errors import LOWER_LR, RunError
 from sapwood.manifest.classic import Env
 from sapwood.manifest.functions import user_traceback
 
@@ -52,7 +52,7 @@ class Copies:
     def step(self, actions: Mapping[str, Array]) -> Frame:
         for name, board in self._boards.items():
             if board.team.actions.continuous and not np.isfinite(actions[name]).all():
-                raise RunError("The policy has diverged: an action is not finite. Try a lower algorithm.lr.")
+                raise RunError(f"The policy has diverged: an action is not finite. {LOWER_LR}.")
             board.actions = board.team.actions.decode(actions[name])
         over = np.zeros(self.count, bool)
         with self._writing():

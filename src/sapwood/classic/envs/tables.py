@@ -74,8 +74,9 @@ class Table:
         )
         self._features = np.stack([self._encoded(row, partial(tasks.where, n)) for n, row in enumerate(rows)])
         self._arms = np.searchsorted(list(labels), answers)
-        is_held_out = np.array([*_lots(self._features)]) < data.held_out
-        self.held_out, self._rows = int(is_held_out.sum()), {True: is_held_out, False: ~is_held_out}
+        lots = np.array([*_lots(self._features)])
+        self.held_out = int((lots < data.held_out).sum())
+        self._rows = dict(zip((True, False), np.split(lots.argsort(), [self.held_out]), strict=True))
         if self.held_out in (0, len(rows)):
             raise InputError(f"{len(rows)} rows are too few to hold this share out.", "data.held_out")
 
