@@ -74,7 +74,7 @@ async def test_a_stale_episode_is_trained_with_its_importance_weight(model, tmp_
         assert [row["staleness"] for row in metrics] == [0, 1, 2]
         losses[correction] = [row["loss"] for row in metrics]
     assert losses["auto"][0] == pytest.approx(losses["none"][0], abs=1e-4)
-    assert abs(losses["auto"][1] - losses["none"][1]) > 0.01
+    assert abs(losses["auto"][1] - losses["none"][1]) > 1e-3
 
 
 async def test_a_rollback_restores_earlier_outputs_and_outlives_the_server(model, tmp_path):

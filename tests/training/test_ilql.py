@@ -249,7 +249,7 @@ HELD_OUT = {"tasks": {"eval": [{"prompt": "go"}]}, "eval": {"samples": 16, "temp
 
 @pytest.fixture(scope="module")
 def run(model, tmp_path_factory):
-    return train(model, tmp_path_factory.mktemp("ilql") / "run", **HELD_OUT)
+    return train(model, tmp_path_factory.mktemp("ilql") / "run", steps=60, **HELD_OUT)
 
 
 def test_guidance_beats_imitation_on_mixed_data(run):

@@ -79,6 +79,8 @@ class Network(Section):
 
 
 class Data(Section):
+    bare_types = ("string", "array")
+
     name: str | list[str] = Field(min_length=1)
     """For `cql`, an HDF5 file or a Minari data set, or a list of them. For a bandit, a labelled table."""
     label: str = "label"

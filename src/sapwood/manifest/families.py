@@ -47,10 +47,9 @@ class Chosen(Section):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
-        reference = handler(core_schema)
+        reference = super().__get_pydantic_json_schema__(core_schema, handler)
         schema = handler.resolve_ref_schema(reference)
-        for key, field in schema["properties"].items():
-            field["description"] = cls.meaning(key)
+        schema["type"] = "object"  # a family lists its names itself
         if cls.model_fields["name"].default not in ("grpo", "ppo"):
             schema["required"] = sorted({"name", *schema.get("required", ())})
         return reference

@@ -1,7 +1,7 @@
 """What every section of a manifest has in common."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     BaseModel,
@@ -26,6 +26,8 @@ def spelt_out(value: Any) -> Any:
 
 
 class Section(BaseModel):
+    bare_types: ClassVar[tuple[str, ...]] = ("string",)
+    """What its `name` may be when that stands for it, as JSON Schema calls them."""
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -55,6 +57,8 @@ class Section(BaseModel):
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
         reference = handler(core_schema)
         schema = handler.resolve_ref_schema(reference)
+        for key, field in schema["properties"].items():
+            field["description"] = cls.meaning(key)
         if "name" in cls.model_fields:
-            schema["type"] = ["object", "string"]
+            schema["type"] = ["object", *cls.bare_types]
         return reference

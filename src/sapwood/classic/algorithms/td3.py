@@ -32,7 +32,7 @@ class Td3(Agent[settings.Ddpg]):
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:
-        actions = self.actor_target.network(batch.ahead).tanh()
+        actions = self.actor_target.network(batch.ahead).tanh_()
         if self._is_td3:
             actions = smoothed(self, actions)
         return torch.addcmul(batch.reward, batch.discount, self.target.network(batch.ahead, actions).amin(1))

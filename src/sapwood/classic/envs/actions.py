@@ -47,6 +47,8 @@ class Actions:
         """rows: [n, width]. Each as the environment takes it."""
         if isinstance(self.space, spaces.Discrete):
             return [int(it) + self._start for [it] in rows.tolist()]
+        if isinstance(self.space, spaces.Box) and self.space.dtype.kind == "f":
+            return [*self._scaled(rows).astype(self.space.dtype).reshape(-1, *self.space.shape)]
         parts = (
             it.tolist() if it.ndim == 1 and it.dtype.kind == "i" else list(it) for _, it in self.columns(rows)
         )
@@ -56,8 +58,7 @@ class Actions:
         """An array for each part of the space."""
         count = len(self.sizes)
         picked, numbers = rows[:, :count].astype(np.int64) + self._starts, rows[:, count:]
-        if self.continuous:
-            numbers = np.minimum(np.maximum(numbers * self._reach + self._middle, self._low), self._high)
+        numbers = self._scaled(numbers)
         for place, leaf in self._leaves:
             size = math.prod(shape := leaf.shape or ())
             if isinstance(leaf, spaces.Box):
@@ -66,6 +67,10 @@ class Actions:
             else:
                 own, picked = picked[:, :size], picked[:, size:]
             yield place, own.astype(leaf.dtype).reshape(-1, *shape)
+
+    def _scaled(self, numbers: Array) -> Array:
+        scaled: Array = np.minimum(np.maximum(numbers * self._reach + self._middle, self._low), self._high)
+        return scaled
 
     def encode(self, columns: Any, count: int) -> Array:
         """The rows that decode to so many actions, which are given as an array for each part of the space."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +46,8 @@ class Linear(nn.Module):
         self.bias = drawn(members, 1, outputs, fan_in=inputs, gain=gain)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
+        own: Any = self._parameters  # an attribute is found only after a failed lookup
+        return torch.baddbmm(own["bias"], x, own["weight"])
 
     def feeding(self, *takers: Axis) -> Joint:
         return Joint([(self.weight, 2), (self.bias, 2)], takers)

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from sapwood.classic.networks.layers import ACTIVATIONS, Axis, Joint, LayerNorm, Linear, drawn
 
 _BLOCKS = 2
+_IN_PLACE = ACTIVATIONS | {"relu": torch.relu_, "tanh": torch.tanh_}
 
 
 class Activation(nn.Module):
+    """It may write over its input."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.names = [name]
@@ -19,7 +22,7 @@ class Activation(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if len(names := self.names) == 1:
-            return ACTIVATIONS[names[0]](x)
+            return _IN_PLACE[names[0]](x)
         return torch.cat([ACTIVATIONS[name](it) for name, it in zip(names, x.chunk(len(names)), strict=True)])
 
 
@@ -34,7 +37,8 @@ class Block(nn.Module):
 class Mlp(nn.Module):
     def __init__(self, members: int, inputs: int, widths: Sequence[int], activation: str) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(Linear(members, *sizes) for sizes in pairwise([inputs, *widths]))
+        self._layers = [Linear(members, *sizes) for sizes in pairwise([inputs, *widths])]
+        self.layers = nn.ModuleList(self._layers)
         self.width = [inputs, *widths][-1]
         self._blocks = [Block(members, self.width) for _ in range(_BLOCKS if widths else 0)]
         self.blocks, self.activation = nn.ModuleList(self._blocks), Activation(activation)
@@ -42,7 +46,7 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         activate = self.activation.forward
-        for layer in self.layers:
+        for layer in self._layers:
             x = activate(layer.forward(x))
         for block in self.grown:
             x = torch.baddbmm(x, activate(block.first.forward(x)), block.last)
@@ -50,7 +54,7 @@ class Mlp(nn.Module):
 
     def joints(self, takers: Sequence[Axis]) -> dict[str, Joint]:
         """`takers` read its outputs. With none, their number is fixed."""
-        layers = [it for it in self.layers if isinstance(it, Linear)]
+        layers = self._layers
         found = {
             f"hidden.{n}": it.feeding((after.weight, 1)) for n, (it, after) in enumerate(pairwise(layers))
         }

@@ -1,4 +1,4 @@
-# A goal 24 moves away is all but never found by chance. With curriculum=[] nothing is learnt.
+# A goal 24 moves away is seldom found by chance. With curriculum=[] far less is learnt.
 algorithm: {name: ppo, rollout_steps: 64}
 env: {name: field.py:Field, options: {distance: 24}}
 curriculum:
