@@ -139,6 +139,24 @@ def test_a_running_request_keeps_its_cache_when_weights_change_and_old_caches_ar
     assert engine.sampler.decoder.store.nbytes == 1024 * BYTES_PER_TOKEN
 
 
+def test_resting_frees_the_cache_but_not_under_a_running_request(model):
+    sampler = make_engine(model).sampler
+
+    async def rest_midway():
+        tokens = []
+        async for token in sampler.stream(SampleRequest((5, 6, 7), 50)):
+            tokens.append(token)
+            if not token.finish:
+                sampler.rest()
+        return tokens
+
+    first = asyncio.run(rest_midway())
+    assert sampler.decoder.tokens_computed == 52 and sampler.decoder.store.nbytes
+    sampler.rest()
+    assert sampler.decoder.store.nbytes == 0
+    assert ids_of(sample_all(sampler, [[5, 6, 7]], max_tokens=50)) == ids_of([first])
+
+
 def test_several_adapters_and_the_base_share_a_batch(model):
     engine = make_engine(model)
     backbone = engine.learner._backbone

@@ -135,6 +135,9 @@ class Team(Protocol):
     def teacher(self) -> Learner:
         """Scores under the model that is distilled."""
 
+    async def rest(self) -> None:
+        """Frees the memory that sampling holds, unless a request is running."""
+
     async def save(self, folder: Path) -> None:
         """Writes all that a run needs to go on."""
 

@@ -59,6 +59,9 @@ class Engine:
         assert self.distilled
         return self.distilled
 
+    async def rest(self) -> None:
+        self.sampler.rest()
+
     async def save(self, folder: Path) -> None:
         for name, learner in {**self.learners, **self.frozen, **self.companions}.items():
             place = folder if name == DEFAULT_ADAPTER else folder / name

@@ -59,6 +59,11 @@ class BuiltinSampler:
         finally:
             self._running.pop(generation, None)
 
+    def rest(self) -> None:
+        """Frees the cache, unless a pass may be using it."""
+        if self._driver is None or self._driver.done():
+            self.decoder = self._new_decoder()
+
     def _fit_cache(self) -> int:
         gigabytes, each = self._settings.cache_gb, self._backbone.cache_bytes_per_token
         capacity = int(gigabytes * 2**30 if gigabytes else free_memory(self._backbone.device) / 4) // each

@@ -84,6 +84,8 @@ class Loop:
                 self._check(step, batches)
                 self._display.activity("learning")
                 played = time.perf_counter()
+                if not playing:  # what is cached is for weights that are about to go
+                    await members[0].team.rest()
                 # Until the first weight moves, the step can still be given up.
                 prepared = [await self._prepare(*it) for it in zip(members, batches, strict=True)]
                 await uninterrupted(self._apply(step, prepared, started, played))
