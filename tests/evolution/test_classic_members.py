@@ -212,6 +212,25 @@ def test_a_population_rescues_a_hopeless_learning_rate_and_its_schedule_does_so_
     assert read_rows(again.path / "population.jsonl")[-1]["settings"] == winner["settings"]
 
 
+@pytest.mark.parametrize(
+    ("length", "generations", "marks"), [(1, None, 10), (10, None, 4), (50, None, 2), (50, 5, 5)]
+)
+def test_comparisons_are_spaced_by_their_cost_unless_their_number_is_given(
+    length, generations, marks, tmp_path
+):
+    run = sapwood.train(
+        QUICK,
+        algorithm=PPO,
+        env={"name": partial(Counter, length, True), "count": 1},
+        population={"size": 2, "episodes": 2, "generations": generations},
+        train={"env_steps": 320, "log_every": 320},
+        out=tmp_path,
+        quiet=True,
+    )
+    assert read_rows(tmp_path / "population.jsonl")[-1]["generation"] == marks
+    assert sum(it["comparison_steps"] for it in run.metrics) == (marks + 2) * 4 * length
+
+
 def test_a_curriculum_compares_members_on_its_lesson_and_promotes_on_the_best(tmp_path):
     def make(pay=0):
         return TransformReward(Match(), lambda reward: pay * reward)

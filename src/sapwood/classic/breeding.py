@@ -50,7 +50,7 @@ class Breeding:
         self._done += (steps := self._course.step())
         is_settled = self._done >= self._next and all(it.is_settled for it in self._squad.agents.values())
         if is_settled or self._done >= self._manifest.length:
-            for birth in self.search.advance(self._done, self._scores()):
+            for birth in self.search.advance(self._done, *self._compare()):
                 self.carry_out(birth)
             self._retune()
             self._next = self.search.next_at()
@@ -81,13 +81,14 @@ class Breeding:
     def close(self) -> None:
         self._course.close()
 
-    def _scores(self) -> list[list[float]]:
+    def _compare(self) -> tuple[list[list[float]], int]:
+        """Each member's returns, and the steps that they took."""
         if not (episodes := self.search.episodes(self._done)):
-            return []
+            return [], 0
         with closing(self._open_trial(self._done >= self._manifest.length)) as arena:
             played = Examination(self._manifest, arena, episodes).play(self._squad, self.search.seed)
-        self._compared += sum(it.steps for own in played for it in own)
-        return [[it.reward for it in own] for own in played]
+        self._compared += (steps := sum(it.steps for own in played for it in own))
+        return [[it.reward for it in own] for own in played], steps
 
     def _retune(self) -> None:
         squad, settings = self._squad, self.search.settings

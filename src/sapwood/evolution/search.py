@@ -12,12 +12,13 @@ from sapwood.contracts.seeds import derive_seed
 from sapwood.evolution.genes import Gene, Settings, mutated, spread
 from sapwood.evolution.selection import Scores, mean, parents, ranking
 from sapwood.manifest.classic import ClassicManifest
-from sapwood.manifest.population import is_whole
+from sapwood.manifest.population import USUAL_GENERATIONS, is_whole
 from sapwood.manifest.schema import Manifest
 from sapwood.runs.files import json_lines, read_record, write_atomically, write_record
 from sapwood.runs.results import LINEAGE, SCHEDULE
 
 STATE = "population.json"
+_TRAINED_A_COMPARED_STEP = 2
 log = logging.getLogger(__name__)
 Vary = Callable[[Settings, Random], Settings]
 
@@ -40,6 +41,8 @@ class _State:
     leader: int = 0
     done: int = 0
     """How far the run had come at the last generation."""
+    cost: int = 0
+    """The steps that its comparison took."""
 
 
 class Search:
@@ -90,18 +93,20 @@ class Search:
 
     def next_at(self) -> int:
         """How far the run must come for the next generation."""
-        count, shares = self.population.generations, [it["progress"] for it in self._script]
+        given, state = self.population.generations, self._state
+        count, shares = given or USUAL_GENERATIONS, [it["progress"] for it in self._script]
         marks = (round(it * self._length) for it in shares or (n / count for n in range(1, count)))
-        return next((it for it in marks if it > self._state.done), self._length)
+        after = state.done + (0 if given else _TRAINED_A_COMPARED_STEP * state.cost)
+        return next((it for it in marks if it > after), self._length)
 
     def episodes(self, done: int) -> int:
         """That each member is to play. Picking the winner takes more, and a replay none."""
         return 0 if self._script else self.population.episodes * (3 if done >= self._length else 1)
 
-    def advance(self, done: int, scores: Sequence[Scores]) -> list[Birth]:
-        """The births are to be carried out in their order."""
+    def advance(self, done: int, scores: Sequence[Scores], cost: int = 0) -> list[Birth]:
+        """The births are to be carried out in their order. `cost` is the steps that the scores took."""
         state, chance, before = self._state, Random(self.seed), self.settings
-        state.done = done
+        state.done, state.cost = done, cost
         if self._script:
             due = [it["settings"] for it in self._script if round(it["progress"] * self._length) <= done]
             births = [Birth(0, 0, before[0], due[-1])] if due[-1] != before[0] else []

@@ -14,7 +14,7 @@ from sapwood.manifest.classic_algorithms import (
     Cql,
     NeuralUcb,
 )
-from sapwood.manifest.population import ClassicPopulation
+from sapwood.manifest.population import USUAL_GENERATIONS, ClassicPopulation
 from sapwood.manifest.section import Function, Section
 
 Width = Annotated[int, Field(ge=1, le=65_536)]
@@ -230,6 +230,8 @@ class ClassicManifest(Section):
             filled = self.population.filled(USUAL_RANGES, self.tunable, SHARED_BY_MEMBERS)
             if self.table and "episodes" not in filled.model_fields_set:  # each is a single row
                 filled = filled.model_copy(update={"episodes": 200})
+            if (self.table or self.unit == "updates") and not filled.generations:  # no steps to pace by
+                filled = filled.model_copy(update={"generations": USUAL_GENERATIONS})
             object.__setattr__(self, "population", filled)
         if self.env.count is None:
             object.__setattr__(self, "env", self.env.model_copy(update={"count": algorithm.usual_envs}))

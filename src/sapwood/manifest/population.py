@@ -10,6 +10,7 @@ from sapwood.contracts.errors import suggest
 from sapwood.manifest.section import Section
 
 Range = tuple[float, float]
+USUAL_GENERATIONS = 10
 
 
 class Population(Section):
@@ -63,7 +64,8 @@ class Population(Section):
 
 class ClassicPopulation(Population):
     size: int = Field(default=8, ge=2, le=256)
-    generations: int = Field(default=10, ge=1, le=10_000)
+    generations: int | None = Field(default=None, ge=1, le=10_000)  # type: ignore[assignment]
+    """How often they are compared, evenly over the run; null is up to 10, and fewer if episodes are long."""
     episodes: int = Field(default=5, ge=2, le=100_000)
     architecture: float = Field(default=0.2, ge=0, le=1)
     """The chance that a copy gains or loses units, channels or a block."""
