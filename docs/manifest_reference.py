@@ -7,6 +7,7 @@ from typing import get_origin
 
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.loading import subsection, variants
+from sapwood.manifest.rewards import Term
 from sapwood.manifest.schema import Manifest
 from sapwood.manifest.section import Section
 
@@ -24,7 +25,8 @@ def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
         owners = [kind for kind in kinds if key in kind.model_fields]
         inner = subsection(owners[0], key)
         if len(kinds) > 1 and key == "name":
-            yield f"| `{prefix}name` | {default(kinds[0], key)} | One of {names(kinds)}. |\n"
+            usual = "required" if section is Term else default(kinds[0], key)
+            yield f"| `{prefix}name` | {usual} | One of {names(kinds)}. |\n"
             continue
         for meaning in dict.fromkeys(kind.meaning(key) for kind in owners):
             alike = [kind for kind in owners if kind.meaning(key) == meaning]

@@ -21,4 +21,5 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: models-smollm2
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0  # for bubblewrap
       - run: .ci/run

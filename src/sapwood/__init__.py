@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sapwood.api.jobs import evaluate, train
     from sapwood.api.policy import Policy, load
     from sapwood.runs.results import Evaluation, Run
+    from sapwood.sandbox.local import open_sandbox
 
 __all__ = [
     "LLM",
@@ -29,6 +30,7 @@ __all__ = [
     "Trajectory",
     "evaluate",
     "load",
+    "open_sandbox",
     "train",
 ]
 
@@ -37,6 +39,7 @@ _ON_FIRST_USE = {
     "train": "sapwood.api.jobs",
     "evaluate": "sapwood.api.jobs",
     "load": "sapwood.api.policy",
+    "open_sandbox": "sapwood.sandbox.local",
     "Policy": "sapwood.api.policy",
     "Run": "sapwood.runs.results",
     "Evaluation": "sapwood.runs.results",

@@ -16,6 +16,7 @@ from sapwood.manifest.classic import ClassicManifest, is_classic
 from sapwood.manifest.classic_algorithms import CLASSIC, ClassicAlgorithm
 from sapwood.manifest.families import Family
 from sapwood.manifest.paths import anchor, place_command
+from sapwood.manifest.rewards import REWARDS, Term
 from sapwood.manifest.schema import Manifest, Train
 from sapwood.manifest.section import Section, spelt_out
 from sapwood.manifest.stages import (
@@ -33,7 +34,11 @@ Layers = list[Mapping[str, Any]]
 """A manifest, and what is laid over it in turn."""
 PROJECT_MANIFEST = "sapwood.yaml"
 RUN_MANIFEST = "manifest.yaml"
-_FAMILIES: Mapping[type[Section] | None, Family] = {Algorithm: LANGUAGE, ClassicAlgorithm: CLASSIC}
+_FAMILIES: Mapping[type[Section] | None, Family] = {
+    Algorithm: LANGUAGE,
+    ClassicAlgorithm: CLASSIC,
+    Term: REWARDS,
+}
 S = TypeVar("S", bound=Section)
 
 
@@ -160,6 +165,8 @@ def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
         base, over = spelt_out(base), spelt_out(over)
     if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
         return over
+    if section is Term and over.get("name", base.get("name")) != base.get("name"):
+        return over
     if section is Train and (over.get("epochs") or "steps" in over):  # each takes the other's place
         base = {key: value for key, value in base.items() if key not in ("steps", "epochs")}
     return {**base, **{key: _merge(base.get(key), over[key], subsection(section, key)) for key in over}}
@@ -171,16 +178,18 @@ def _explain(error: ErrorDetails, settings: Any, root: type[Section]) -> Problem
     each = family = None
     for key in parents:
         if isinstance(key, int):  # a place in a list of sections
-            continue
-        section, each = each or subsection(section, key), subsection(section, key, named=True)
-        settings = settings.get(key) if isinstance(settings, Mapping) else None
+            settings = settings[key] if isinstance(settings, list | tuple) else None
+            section = Term if family is REWARDS else section
+        else:
+            section, each = each or subsection(section, key), subsection(section, key, named=True)
+            settings = settings.get(key) if isinstance(settings, Mapping) else None
         if family := _FAMILIES.get(section):
             section = family.kind_of(settings)
     path, inner = ".".join(map(str, error["loc"])), each or subsection(section, last)
     if error["type"] == "extra_forbidden" and section:
         homes = [home for home in _homes(root, str(last)) if home != path]
         if family and (owners := [name for name, it in family.kinds.items() if last in it.model_fields]):
-            name = section.model_fields["name"].default
+            name = section.model_fields["name"].default or "a function"
             hint = f" Did you mean train.{last}?" if f"train.{last}" in homes else ""
             return Problem(path, f"{name} has no such setting. It belongs to {', '.join(owners)}.{hint}")
         hint = f"Did you mean {' or '.join(homes)}?" if homes else suggest(str(last), section.model_fields)

@@ -13,8 +13,9 @@ def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False)
     `is_remote` says that the model's name is an endpoint's, and no path.
     """
     anchored = _in_stages(settings, lambda stage: anchor(stage, *folders))
-    for key in {"agent", "reward"} & anchored.keys():
-        anchored[key] = _function(anchored[key], folders)
+    for key, rule in (("agent", _function), ("reward", _reward)):
+        if key in anchored:
+            anchored[key] = rule(anchored[key], folders)
     if isinstance(agent := anchored.get("agent"), Mapping) and "folder" in agent:
         anchored["agent"] = {**agent, "folder": _file(agent["folder"], folders)}
     if isinstance(tasks := anchored.get("tasks"), Mapping):
@@ -104,6 +105,14 @@ def _code(value: Any, folders: Sequence[Path]) -> Any:
     if isinstance(value, Mapping):
         return {key: it if key == "options" else _code(it, folders) for key, it in value.items()}
     return [_code(it, folders) for it in value] if isinstance(value, list) else _function(value, folders)
+
+
+def _reward(value: Any, folders: Sequence[Path]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_reward(it, folders) for it in value]
+    if isinstance(value, Mapping) and "name" in value:
+        return {**value, "name": _function(value["name"], folders)}
+    return _function(value, folders)
 
 
 def _function(value: Any, folders: Sequence[Path]) -> Any:

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from sapwood.contracts.episodes import ROLE_NAME, Split, Task
 from sapwood.manifest.algorithms import AnyAlgorithm, Dpo, Grpo, Ilql, Reinforcement, Rewarded, Supervised
 from sapwood.manifest.population import Population, Range, changed
+from sapwood.manifest.rewards import AnyReward
 from sapwood.manifest.section import NAME_IN_A_FILE, Function, Section
 
 TaskSource = Annotated[str | Iterable[Task], NAME_IN_A_FILE]
@@ -209,8 +210,8 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     """What the agent works on."""
     agent: Command | Function | None = None
     """`file.py:name` of a function (task, llm) -> result, or a program; null sends each `prompt` once."""
-    reward: Function | None = Field(default=None, validate_default=True)
-    """`file.py:name` of a function (task, result[, episode]) -> number. Optional: sft, dpo, ilql, distill."""
+    reward: AnyReward = Field(default=None, validate_default=True)
+    """`file.py:name` of a function (task, result[, episode]) -> number, a built-in one, or a list to sum."""
     roles: dict[Annotated[str, Field(pattern=f"^{ROLE_NAME}$")], Role] = {}
     """The roles that `llm.role(name)` may name. With none listed, any name will do, on the shared adapter."""
     sampling: Sampling = Sampling()
@@ -260,19 +261,20 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     def _accept_quoted(cls, value: Any) -> Any:
         return 1 if value == "1" else value
 
-    @field_validator("agent", "reward", mode="before")
+    @field_validator("agent", mode="before")
     @classmethod
-    def _check_function(cls, value: Any, info: ValidationInfo) -> Any:
-        is_agent = info.field_name == "agent"
-        if is_agent and isinstance(value, Mapping | Command | None):
-            return None if value is None else Command.model_validate(value)
-        if value is None:
-            if not isinstance(info.data.get("algorithm"), Rewarded):
-                return None
+    def _check_agent(cls, value: Any) -> Any:
+        if isinstance(value, Mapping | Command):
+            return Command.model_validate(value)
+        if not (isinstance(value, str | None) or callable(value)):
+            raise ValueError(f'expected "file.py:name", {{command: [...]}} or a function, got {value!r:.60}')
+        return value
+
+    @field_validator("reward")
+    @classmethod
+    def _require_reward(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None and isinstance(info.data.get("algorithm"), Rewarded):
             raise ValueError(f"required. {cls.meaning('reward')}")
-        if not (isinstance(value, str) or callable(value)):
-            program = ", {command: [...]}" if is_agent else ""
-            raise ValueError(f'expected "file.py:name"{program} or a function, got {value!r:.60}')
         return value
 
     @model_validator(mode="after")

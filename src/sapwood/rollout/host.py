@@ -13,7 +13,7 @@ from sapwood.contracts.errors import InputError
 from sapwood.manifest.functions import Function
 from sapwood.rollout.loop_watch import LoopWatch, current_episode
 from sapwood.rollout.orders import Blocker, Done, Order, Play, Ready, Report, Score, Stop, Stopping, WhoBlocks
-from sapwood.rollout.outcomes import NotAReward, blame, for_transcript, scored
+from sapwood.rollout.outcomes import NotAReward, added_up, blame, for_transcript
 from sapwood.rollout.signal_watch import install_signal_watch, watching_signals
 from sapwood.rollout.user_code import UserCode
 
@@ -26,7 +26,7 @@ class Host:
         self._running: dict[int, asyncio.Task[None]] = {}
         self._results: dict[int, Any] = {}
         self._watch = LoopWatch(self.loop)
-        self._reward_uses_signals = False
+        self._use_signals: set[int] = set()
 
     def serve(self, load: Callable[[], UserCode]) -> None:
         """Loads the user's code and runs the event loop, on the calling thread."""
@@ -66,15 +66,13 @@ class Host:
                 result = await self._call(self._code.agent, order.task, order.llm)
                 done = Done(order.id, for_transcript(result))
                 self._results[order.id] = result
-            elif self._code.reward is None:
-                del self._results[order.id]
-                done = Done(order.id)
             else:
-                episode = [order.episode] if self._code.reward_takes_episode else []
-                value = await self._grade(
-                    self._code.reward, order.task, self._results.pop(order.id), *episode
-                )
-                done = scored(order.id, value, order.episode.calls)
+                result, graders = self._results.pop(order.id), self._code.graders
+                values = [
+                    await self._grade(it.function, order.task, result, *[order.episode][: it.takes_episode])
+                    for it in graders
+                ]
+                done = added_up(order.id, graders, values, order.episode.calls)
         except BaseException as error:  # even sys.exit() ends only its own episode
             done = Done(order.id, failure=blame(error, order.phase))
         del self._running[order.id]
@@ -82,12 +80,12 @@ class Host:
 
     async def _grade(self, reward: Function, *arguments: Any) -> Any:
         """A reward that turns out to need signals is called again on the loop, a worker's main thread."""
-        if not self._reward_uses_signals:
+        if id(reward) not in self._use_signals:
             with watching_signals() as tried:
                 value = await self._call(reward, *arguments)
             if not tried.is_set():
                 return value
-            self._reward_uses_signals = True
+            self._use_signals.add(id(reward))
         with watching_signals() as tried:
             value = await _awaited(reward(*arguments))
         if tried.is_set():

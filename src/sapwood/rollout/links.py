@@ -18,6 +18,7 @@ import cloudpickle
 
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.functions import Function
+from sapwood.manifest.rewards import AnyReward
 from sapwood.manifest.schema import Command
 from sapwood.rollout.environment import for_worker
 from sapwood.rollout.host import Host
@@ -25,7 +26,7 @@ from sapwood.rollout.orders import Order, Report
 from sapwood.rollout.user_code import load_user_code
 from sapwood.rollout.worker_main import HEADER, frame
 
-Functions = tuple[str | Function | Command | None, str | Function | None]
+Functions = tuple[str | Function | Command | None, AnyReward]
 
 
 class Link(Protocol):

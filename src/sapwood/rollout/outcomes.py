@@ -10,6 +10,7 @@ from sapwood.contracts.episodes import OWNERS, Call, Failure, Fault, Phase, Rewa
 from sapwood.contracts.errors import Retry
 from sapwood.manifest.functions import user_traceback
 from sapwood.rollout.orders import Done
+from sapwood.rollout.user_code import Grader
 
 MAX_RESULT_CHARACTERS = 100_000
 # By name, so that it holds for openai, anthropic, httpx, requests and aiohttp without importing them.
@@ -71,6 +72,30 @@ def scored(id: int, value: Any, calls: Sequence[Call]) -> Done:
                 it for it, call in zip(turns, calls, strict=True) if call.role == role
             )
     return Done(id, None, reward + math.fsum(turns), parts, roles, turns)
+
+
+def added_up(id: int, graders: Sequence[Grader], values: Sequence[Any], calls: Sequence[Call]) -> Done:
+    """Each of several is a part, before its weight. A role that one leaves out is left out."""
+    terms = [(it.weight, scored(id, value, calls)) for it, value in zip(graders, values, strict=True)]
+    if not terms:
+        return Done(id)
+    parts = dict(terms[0][1].parts) if len(terms) == 1 else {}
+    for number, (grader, (_, term)) in enumerate(zip(graders, terms, strict=True) if len(terms) > 1 else ()):
+        name = f"{grader.name}_{number}" if grader.name in parts else grader.name
+        parts |= {name: term.reward or 0.0} | {f"{name}/{key}": it for key, it in term.parts.items()}
+
+    def total(role: str | None) -> float | None:
+        found = [
+            (weight, it.reward if role is None else it.role_rewards.get(role, it.reward))
+            for weight, it in terms
+        ]
+        known = [weight * it for weight, it in found if it is not None]
+        return _number(math.fsum(known), "the weighted reward") if len(known) == len(found) else None
+
+    roles = {role: total(role) for _, term in terms for role in term.role_rewards}
+    weighted = [[weight * it for it in term.turn_rewards] for weight, term in terms if term.turn_rewards]
+    turns = tuple(map(math.fsum, zip(*weighted, strict=True)))
+    return Done(id, None, total(None), parts, roles, turns)
 
 
 def for_transcript(result: Any) -> Any:

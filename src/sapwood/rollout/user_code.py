@@ -1,36 +1,55 @@
 """Finding the user's agent and reward, and checking that they can be called."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.functions import Function, find_function
+from sapwood.manifest.rewards import Own, Term, terms_of
 from sapwood.manifest.schema import Command
 from sapwood.rollout.command_agent import check_command, run_command
 from sapwood.rollout.prompt_agent import send_prompt
+from sapwood.verifiers.catalog import verifier_of
+
+
+@dataclass(frozen=True)
+class Grader:
+    function: Function
+    takes_episode: bool
+    name: str
+    weight: float
 
 
 @dataclass(frozen=True)
 class UserCode:
     agent: Function
-    reward: Function | None
-    reward_takes_episode: bool
+    graders: Sequence[Grader]
+    """Their weighted sum is the reward."""
 
 
-def load_user_code(agent: str | Function | Command | None, reward: str | Function | None) -> UserCode:
+def load_user_code(agent: str | Function | Command | None, reward: Any) -> UserCode:
     if isinstance(agent, Command):
         check_command(agent)
         agent = partial(run_command, agent)
-    agent = load_function(agent or send_prompt, "agent", "task", "llm")
-    if reward is None:
-        return UserCode(agent, None, False)
-    reward = find_function(reward, "reward")
+    return UserCode(
+        load_function(agent or send_prompt, "agent", "task", "llm"), [*map(_grader, terms_of(reward))]
+    )
+
+
+def _grader(term: Term) -> Grader:
+    if not isinstance(term, Own):
+        (verifier := verifier_of(term)).prepare()
+        return Grader(verifier.reward, True, term.name, term.weight)
+    reward = find_function(term.name, "reward")
     if not (_accepts(reward, 2) or _accepts(reward, 3)):
         wanted = "(task, result) or (task, result, episode)"
         raise InputError(f"it must take {wanted}, but takes {inspect.signature(reward)}.", "reward")
     # A third parameter with a default is the user's own setting, unless its name asks for the episode.
-    return UserCode(agent, reward, not _accepts(reward, 2) or _parameter_names(reward)[2:3] == ["episode"])
+    takes_episode = not _accepts(reward, 2) or _parameter_names(reward)[2:3] == ["episode"]
+    return Grader(reward, takes_episode, getattr(reward, "__name__", "reward").strip("<>"), term.weight)
 
 
 def load_function(source: str | Function, key: str, *parameters: str) -> Function:

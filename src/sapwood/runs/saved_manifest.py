@@ -114,12 +114,12 @@ def _check_changes(saved: dict[str, Any], asked: dict[str, Any], fixed: tuple[st
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
-    given = {"agent": _name(manifest.agent), "reward": _name(manifest.reward)}
+    given = {"agent": _name(manifest.agent), "reward": None}
     own = {key: _name(value) for key, value in manifest.algorithm}
     given["algorithm"] = manifest.algorithm.model_copy(update=own)
     tasks = {it: FROM_PYTHON for it in ("train", "eval") if is_given_in_python(getattr(manifest.tasks, it))}
     named = manifest.model_copy(update={**given, "tasks": manifest.tasks.model_copy(update=tasks)})
-    return named.model_dump(mode="json")
+    return named.model_dump(mode="json") | {"reward": _plain(manifest.reward)}
 
 
 def _name(function: Any) -> Any:

@@ -14,6 +14,7 @@ from sapwood.gateway.chat import check_fits
 from sapwood.gateway.openai_chat import parse_request
 from sapwood.manifest.algorithms import Distill, Ppo
 from sapwood.manifest.model_name import check_model
+from sapwood.manifest.rewards import terms_of
 from sapwood.manifest.schema import Manifest, Model, Train
 from sapwood.runs.saved_manifest import FROM_PYTHON
 from sapwood.trace.template import ChatTemplate
@@ -21,6 +22,7 @@ from sapwood.training.lessons import check_shapes, lesson_problems
 from sapwood.training.plugins import Plugins, load_plugins
 from sapwood.training.roles import role_problems
 from sapwood.training.teacher import find_teacher
+from sapwood.verifiers.catalog import check_tasks
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,10 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
                 tasks[split] = read_tasks(sources[split], f"tasks.{split}", manifest.tasks.fields)
                 if not manifest.plays(split):
                     check_shapes(tasks[split], manifest)
-                elif manifest.agent is None:
+                    continue
+                if manifest.agent is None:
                     _check_prompts(tasks[split])
+                check_tasks(manifest.reward, tasks[split])
         except InputError as error:
             problems += error.problems
     try:
@@ -119,8 +123,11 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
         )
     if is_compared and manifest.plays("train") and manifest.reward is None:
         yield Problem("reward", "required. A population that plays is compared by its reward.")
-    for key in ("agent", "reward"):
-        if getattr(manifest, key) == FROM_PYTHON:
+    for key, names in (
+        ("agent", [manifest.agent]),
+        ("reward", [it.name for it in terms_of(manifest.reward)]),
+    ):
+        if FROM_PYTHON in names:
             yield Problem(key, f"this run's {key} was given in Python. Give it again, as {key}=file.py:name.")
 
 

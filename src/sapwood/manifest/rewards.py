@@ -1,0 +1,138 @@
+"""The settings of the built-in rewards, and of sums of rewards."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator
+
+from sapwood.contracts.errors import suggest
+from sapwood.manifest.families import Chosen, Family
+from sapwood.manifest.sandbox import SandboxSettings
+from sapwood.manifest.section import Function, Section, spelt_out
+
+
+class Term(Chosen):
+    name: Any
+    """Which reward it is."""
+    weight: float = 1.0
+    """What it is multiplied by."""
+
+
+class Own(Term):
+    name: Function = ""
+    """`file.py:name` of a function."""
+
+
+class Answered(Term):
+    no_answer: float = 0.0
+    """The reward where no answer is found. A wrong one gets 0, and a right one 1."""
+
+
+class Compared(Answered):
+    answer_field: str = Field(default="answer", min_length=1)
+    """The task's field with the right answer. Dots go into objects, as in `reward_model.ground_truth`."""
+
+
+class Math(Compared):
+    name: Literal["math"] = "math"
+
+
+class Exact(Compared):
+    name: Literal["exact"] = "exact"
+    normalize: bool = True
+    """Ignore letter case, articles, and punctuation around words."""
+
+
+class Regex(Term):
+    name: Literal["regex"] = "regex"
+    pattern: str
+    """A Python regular expression. The reward is 1 if it is found in the reply."""
+
+    @field_validator("pattern")
+    @classmethod
+    def _check_pattern(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"this is no regular expression: {error}.") from None
+        return pattern
+
+
+class JsonSchema(Answered):
+    name: Literal["json_schema"] = "json_schema"
+    shape: dict[str, Any] | None = None
+    """The JSON Schema that the reply must fit; null takes each task's `schema` field."""
+
+
+class Code(Answered):
+    name: Literal["code"] = "code"
+    timeout: float = Field(default=10, gt=0, le=3600)
+    """Seconds for all of a task's assertions, or for each of its inputs."""
+    sandbox: SandboxSettings = SandboxSettings()
+    """Where the code runs."""
+
+
+class Judge(Term):
+    name: Literal["judge"] = "judge"
+    rubric: str = Field(min_length=1)
+    """What makes a reply good, in your words."""
+    model: str = Field(min_length=1)
+    """The judge's name at its endpoint."""
+    base_url: str = Field(pattern=r"^https?://")
+    """An OpenAI-compatible endpoint that takes a JSON Schema as `response_format`."""
+    api_key_env: str = "OPENAI_API_KEY"
+    """The environment variable that holds the endpoint's key."""
+
+
+class _Rewards(Family):
+    def kind_of(self, settings: Any) -> type[Section] | None:
+        name = settings.get("name") if isinstance(settings, Mapping) else settings
+        if isinstance(name, str) and ":" not in name and not name.startswith("<"):
+            return self.kinds.get(name)
+        return Own if isinstance(name, str) or callable(name) else None
+
+
+REWARDS = _Rewards([Math, Exact, Regex, JsonSchema, Code, Judge], has_default=False)
+
+
+def read_term(value: Any) -> Term:
+    if isinstance(value, Term):
+        return value
+    if kind := REWARDS.kind_of(value):
+        term = kind.model_validate(value)
+        assert isinstance(term, Term)
+        return term
+    name = settings.get("name") if isinstance(settings := spelt_out(value), Mapping) else None
+    if isinstance(name, str):
+        hint = suggest(name, REWARDS.kinds)
+        raise ValueError(
+            f'there is no built-in reward "{name:.60}". {hint} For your own, write file.py:name.'
+        )
+    raise ValueError(f'expected "file.py:name", a function or a built-in reward\'s name, got {value!r:.60}')
+
+
+_SUM = TypeAdapter(list[Annotated[Any, BeforeValidator(read_term)]])
+
+
+def _read_reward(value: Any) -> Any:
+    """A function with no weight stays as it was given."""
+    if value is None:
+        return None
+    if isinstance(value, list | tuple):
+        if not value:
+            raise ValueError("a sum needs at least one reward.")
+        return _SUM.validate_python(value)
+    term = read_term(value)
+    return term.name if isinstance(term, Own) and term.weight == 1 else term
+
+
+def terms_of(reward: Any) -> list[Term]:
+    return reward if isinstance(reward, list) else [] if reward is None else [read_term(reward)]
+
+
+_ONE = Math | Exact | Regex | JsonSchema | Code | Judge | Own | Function
+AnyReward = Annotated[
+    Term | list[Term] | Function | None,
+    PlainValidator(_read_reward, json_schema_input_type=_ONE | list[_ONE] | None),
+]

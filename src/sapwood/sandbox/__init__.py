@@ -1,0 +1,1 @@
+"""Running commands that a model wrote, kept away from the machine."""
