@@ -88,7 +88,7 @@ class Judge(Term):
 class _Rewards(Family):
     def kind_of(self, settings: Any) -> type[Section] | None:
         name = settings.get("name") if isinstance(settings, Mapping) else settings
-        if isinstance(name, str) and ":" not in name and not name.startswith("<"):
+        if isinstance(name, str) and ":" not in name and name[:1].isalpha():
             return self.kinds.get(name)
         return Own if isinstance(name, str) or callable(name) else None
 
