@@ -7,13 +7,15 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from sapwood.contracts.episodes import Task
-from sapwood.contracts.errors import InputError
+from sapwood.contracts.errors import InputError, Refused
 from sapwood.data.order import task_at
 from sapwood.data.sources import open_source
+from sapwood.data.turns import ShapeError
 
 log = logging.getLogger(__name__)
 Fields = Mapping[str, str | None]
@@ -37,6 +39,14 @@ class TaskSet:
 
     def __iter__(self) -> Iterator[Task]:
         return map(self.__getitem__, range(len(self)))
+
+    @contextmanager
+    def naming(self, index: int) -> Iterator[None]:
+        """What is found wrong with a task within becomes an InputError that gives its place."""
+        try:
+            yield
+        except (ShapeError, Refused) as error:
+            raise InputError(f"{self.where(index)}: {error}", self.key) from None
 
     def fingerprint(self) -> str:
         """Changes when the tasks do, and not when they are only saved in another way."""

@@ -10,10 +10,10 @@ from sapwood.manifest.section import Section
 
 
 class Family:
-    def __init__(self, kinds: Iterable[type[Section]], has_default: bool = True) -> None:
+    def __init__(self, kinds: Iterable[type[Section]]) -> None:
         """The first is the default."""
         self.kinds: Mapping[str, type[Section]] = {it.model_fields["name"].default: it for it in kinds}
-        self.default = next(iter(self.kinds)) if has_default else ""
+        self.default = next(iter(self.kinds))
 
     def kind_of(self, settings: Any) -> type[Section] | None:
         """The class that unchecked settings ask for, if there is one."""

@@ -93,7 +93,7 @@ class _Rewards(Family):
         return Own if isinstance(name, str) or callable(name) else None
 
 
-REWARDS = _Rewards([Math, Exact, Regex, JsonSchema, Code, Judge], has_default=False)
+REWARDS = _Rewards([Math, Exact, Regex, JsonSchema, Code, Judge])
 
 
 def read_term(value: Any) -> Term:

@@ -67,11 +67,10 @@ class Host:
                 done = Done(order.id, for_transcript(result))
                 self._results[order.id] = result
             else:
-                result, graders = self._results.pop(order.id), self._code.graders
-                values = [
-                    await self._grade(it.function, order.task, result, *[order.episode][: it.takes_episode])
-                    for it in graders
-                ]
+                result, graders, values = self._results.pop(order.id), self._code.graders, []
+                for grader in graders:
+                    episode = [order.episode] if grader.takes_episode else []
+                    values.append(await self._grade(grader.function, order.task, result, *episode))
                 done = added_up(order.id, graders, values, order.episode.calls)
         except BaseException as error:  # even sys.exit() ends only its own episode
             done = Done(order.id, failure=blame(error, order.phase))

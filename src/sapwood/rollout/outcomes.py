@@ -75,14 +75,11 @@ def scored(id: int, value: Any, calls: Sequence[Call]) -> Done:
 
 
 def added_up(id: int, graders: Sequence[Grader], values: Sequence[Any], calls: Sequence[Call]) -> Done:
-    """Each of several is a part, before its weight. A role that one leaves out is left out."""
+    """The graders' weighted sum. A role that one leaves out is left out."""
     terms = [(it.weight, scored(id, value, calls)) for it, value in zip(graders, values, strict=True)]
     if not terms:
         return Done(id)
-    parts = dict(terms[0][1].parts) if len(terms) == 1 else {}
-    for number, (grader, (_, term)) in enumerate(zip(graders, terms, strict=True) if len(terms) > 1 else ()):
-        name = f"{grader.name}_{number}" if grader.name in parts else grader.name
-        parts |= {name: term.reward or 0.0} | {f"{name}/{key}": it for key, it in term.parts.items()}
+    parts = _parts(graders, [term for _, term in terms])
 
     def total(role: str | None) -> float | None:
         found = [
@@ -96,6 +93,17 @@ def added_up(id: int, graders: Sequence[Grader], values: Sequence[Any], calls: S
     weighted = [[weight * it for it in term.turn_rewards] for weight, term in terms if term.turn_rewards]
     turns = tuple(map(math.fsum, zip(*weighted, strict=True)))
     return Done(id, None, total(None), parts, roles, turns)
+
+
+def _parts(graders: Sequence[Grader], terms: Sequence[Done]) -> dict[str, float]:
+    """Each of several terms is a part, before its weight."""
+    if len(terms) == 1:
+        return dict(terms[0].parts)
+    parts: dict[str, float] = {}
+    for number, (grader, term) in enumerate(zip(graders, terms, strict=True)):
+        name = f"{grader.name}_{number}" if grader.name in parts else grader.name
+        parts |= {name: term.reward or 0.0} | {f"{name}/{key}": it for key, it in term.parts.items()}
+    return parts
 
 
 def for_transcript(result: Any) -> Any:

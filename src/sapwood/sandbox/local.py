@@ -18,10 +18,10 @@ import psutil
 
 from sapwood.contracts.errors import InputError, Retry
 from sapwood.contracts.sandbox import Process, Ran, Sandbox
+from sapwood.data.turns import Json
 from sapwood.manifest.sandbox import SandboxSettings
 from sapwood.sandbox import bubblewrap
 
-Json = dict[str, Any]
 _GRACE = 30.0
 """Seconds that the warden has to answer, beyond a command's own."""
 _UNUSED_USERS = range(2**30, 2**30 + 2**29)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from sapwood.contracts.episodes import Split
-from sapwood.contracts.errors import InputError, Problem, Refused
-from sapwood.data.shapes import ShapeError, prompt_of
+from sapwood.contracts.errors import InputError, Problem
+from sapwood.data.shapes import prompt_of
 from sapwood.data.sources import keep
 from sapwood.data.tasks import TaskSet, read_tasks
 from sapwood.gateway.calls import Ask
@@ -134,10 +134,8 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
 def _check_prompts(tasks: TaskSet, check: Callable[[Ask], None] | None = None) -> None:
     """Raises InputError at the first task without a usable prompt. It keeps none of them."""
     for index, task in enumerate(tasks):
-        try:
+        with tasks.naming(index):
             prompt = prompt_of(task)
             ask = parse_request({"messages": prompt.messages, "tools": prompt.tools})
             if check:
                 check(ask)
-        except (ShapeError, Refused) as error:
-            raise InputError(f"{tasks.where(index)}: {error}", tasks.key) from None

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from sapwood.contracts.episodes import Split, Task, Trace
@@ -40,7 +39,7 @@ class Lessons:
     def encode(self, tasks: TaskSet, indices: Iterable[int]) -> Iterator[Lesson]:
         """Raises InputError at a row that cannot be trained on."""
         for index in indices:
-            with _naming(tasks, index):
+            with tasks.naming(index):
                 try:
                     yield self._lesson(tasks[index])
                 except Refused as refusal:
@@ -88,7 +87,7 @@ def check_shapes(tasks: TaskSet, manifest: Manifest) -> None:
     """All that can be said of the rows without a tokenizer."""
     least, most = math.inf, -math.inf
     for index, row in enumerate(tasks):
-        with _naming(tasks, index):
+        with tasks.naming(index):
             _conversations(row, manifest)
             if isinstance(manifest.algorithm, Ilql):
                 least, most = min(least, reward := reward_of(row)), max(most, reward)
@@ -151,11 +150,3 @@ def _conversations(row: Task, manifest: Manifest) -> tuple[list[Ask], int]:
     if asks[0].messages[0]["role"] == "assistant" and not found[0].trained_from:
         raise ShapeError("the conversation begins with the assistant. Add the message that it replies to.")
     return asks, found[0].trained_from
-
-
-@contextmanager
-def _naming(tasks: TaskSet, index: int) -> Iterator[None]:
-    try:
-        yield
-    except (ShapeError, Refused) as error:
-        raise InputError(f"{tasks.where(index)}: {error}", tasks.key) from None

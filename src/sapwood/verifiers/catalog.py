@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sapwood.contracts.errors import InputError
-from sapwood.data.shapes import ShapeError
 from sapwood.data.tasks import TaskSet
 from sapwood.manifest.rewards import Own, Term, terms_of
 from sapwood.verifiers.code import CodeVerifier
@@ -32,8 +30,6 @@ def check_tasks(reward: Any, tasks: TaskSet) -> None:
     """Raises InputError at the first task that a built-in reward could not grade."""
     verifiers = [verifier_of(it) for it in terms_of(reward) if not isinstance(it, Own)]
     for index, task in enumerate(tasks) if verifiers else ():
-        try:
+        with tasks.naming(index):
             for verifier in verifiers:
                 verifier.expected(task)
-        except ShapeError as error:
-            raise InputError(f"{tasks.where(index)}: {error}", tasks.key) from None
