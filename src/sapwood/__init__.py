@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sapwood.contracts.episodes import Call, Episode, Reward, Trajectory
+from sapwood.contracts.episodes import Call, Episode, Reward, Step, Trajectory
 from sapwood.contracts.errors import InputError, Retry, RunError
 from sapwood.contracts.learning import LossInput, LossOutput
 from sapwood.rollout.llm import LLM
@@ -11,12 +11,16 @@ from sapwood.rollout.llm import LLM
 if TYPE_CHECKING:
     from sapwood.api.jobs import evaluate, train
     from sapwood.api.policy import Policy, load
+    from sapwood.envs.calculator import calculate
+    from sapwood.envs.tools import tool_schema
     from sapwood.runs.results import Evaluation, Run
     from sapwood.sandbox.local import open_sandbox
+    from sapwood.verifiers.database import Database
 
 __all__ = [
     "LLM",
     "Call",
+    "Database",
     "Episode",
     "Evaluation",
     "InputError",
@@ -27,10 +31,13 @@ __all__ = [
     "Reward",
     "Run",
     "RunError",
+    "Step",
     "Trajectory",
+    "calculate",
     "evaluate",
     "load",
     "open_sandbox",
+    "tool_schema",
     "train",
 ]
 
@@ -40,6 +47,9 @@ _ON_FIRST_USE = {
     "evaluate": "sapwood.api.jobs",
     "load": "sapwood.api.policy",
     "open_sandbox": "sapwood.sandbox.local",
+    "calculate": "sapwood.envs.calculator",
+    "Database": "sapwood.verifiers.database",
+    "tool_schema": "sapwood.envs.tools",
     "Policy": "sapwood.api.policy",
     "Run": "sapwood.runs.results",
     "Evaluation": "sapwood.runs.results",

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from sapwood.cli import env
 from sapwood.cli.chat import chat
 from sapwood.cli.eval import evaluate
 from sapwood.cli.export import export
@@ -23,6 +24,7 @@ app.command()(chat)
 app.command()(export)
 app.command()(validate)
 app.command()(schema)
+app.add_typer(env.app, name="env")
 
 
 def _show_version(asked: bool) -> None:

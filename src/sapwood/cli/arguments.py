@@ -19,6 +19,9 @@ Assignments = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON on stdout.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress, only warnings.")]
+Host = Annotated[str, typer.Option(help="Any address but loopback needs a key.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="SAPWOOD_API_KEY", help="The key that clients must send.")]
 
 
 def source_and_overrides(manifest: str, assignments: list[str] | None) -> tuple[str, list[dict[str, Any]]]:

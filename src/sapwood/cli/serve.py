@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sapwood.cli.arguments import AsJson, Assignments, ModelOrRun, Quiet
+from sapwood.cli.arguments import ApiKey, AsJson, Assignments, Host, ModelOrRun, Port, Quiet
 from sapwood.cli.reporting import handling_errors, report
 
 if TYPE_CHECKING:
@@ -17,11 +17,9 @@ if TYPE_CHECKING:
 def serve(
     source: ModelOrRun,
     assignments: Assignments = None,
-    host: Annotated[str, typer.Option(help="Any address but loopback needs a key.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="SAPWOOD_API_KEY", help="The key that clients must send.")
-    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    api_key: ApiKey = None,
     learn: Annotated[bool, typer.Option("--learn", help="Learn from rewards that clients post.")] = False,
     out: Annotated[
         Path | None, typer.Option(help="With --learn: the run folder.", show_default="runs/live-N")

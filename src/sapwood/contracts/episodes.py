@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from sapwood.contracts.messages import Message, ToolCall, assistant_message
 
@@ -101,6 +101,18 @@ class Reward:
     """A role that is not here gets the episode's reward. None leaves a role out of this episode."""
     turns: Sequence[float] | None = None
     """One for each of the episode's calls. Each is added to the rest, and credits no later call."""
+
+
+class Step(NamedTuple):
+    """What an environment's `step` gives, as Gymnasium's five. A tool may give one too."""
+
+    observation: Any = ""
+    """Text, or chat messages."""
+    reward: Any = 0.0
+    """A number or a `Reward`; None if it cannot be scored; or a function that gives one after the episode."""
+    terminated: bool = False
+    truncated: bool = False
+    info: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 LOWER_LR = "Try a lower algorithm.lr (in a population, population.tune.lr)"
+# By name, so that it holds for openai, anthropic, httpx, requests and aiohttp without importing them.
+_CONNECTION_ERRORS = {
+    *("ConnectionError", "APIConnectionError", "NetworkError"),
+    *("ConnectTimeout", "RemoteProtocolError", "ClientConnectionError"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,40 @@ class Retry(Exception):
     """Raise this in an agent or reward when the plumbing failed, to get a fresh attempt at the episode."""
 
 
+class Busy(Retry):
+    """A server is full, or is not up. Waiting for it uses up no attempt."""
+
+
+class Stuck(Retry):
+    """A call was given up, and its thread may never end."""
+
+
+class NotAReward(Exception):
+    """The grader gave something else, or the environment broke its protocol."""
+
+
 class Refused(Exception):
     """A chat call cannot be answered as it was made."""
 
     def __init__(self, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.code, self.param = code, param
+
+
+def is_plumbing(error: BaseException) -> bool:
+    """Looks through the wrappers that frameworks and task groups put around an error."""
+    waiting, seen = [error], set()
+    while waiting:
+        error = waiting.pop()
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        # A broken pipe is mostly a program that ended early, which the policy may well have written.
+        if isinstance(error, Retry) or (kinds & _CONNECTION_ERRORS and "BrokenPipeError" not in kinds):
+            return True
+        seen.add(id(error))
+        inner = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        before = error.__cause__ if error.__suppress_context__ else error.__context__
+        waiting += [cause for cause in (before, *inner) if cause and id(cause) not in seen]
+    return False
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 Json = dict[str, Any]
@@ -78,6 +79,15 @@ def transcript_in(text: str) -> list[Json]:
     before, *parts = _TRANSCRIPT_TURN.split("\n\n" + text.lstrip())
     turns = () if before else zip(parts[::2], parts[1::2], strict=True)
     return [{"role": _SPEAKERS[speaker.lower()], "content": said} for speaker, said in turns]
+
+
+def unpacked(value: Any) -> Any:
+    """A table's cell may hold a list or an object, written out."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        with suppress(ShapeError):
+            if isinstance(found := _decoded(value, ""), list | dict):
+                return found
+    return value
 
 
 def _calls(value: Any, place: str, turn: int) -> Iterator[Json]:

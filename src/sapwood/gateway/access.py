@@ -61,12 +61,15 @@ class Opening:
     key: str | None = field(repr=False)
 
     def enter(self, headers: Mapping[str, str]) -> Admitted:
-        if self.key is None:
-            _refuse_web_pages(headers)
-            return self.admitted
-        key = self.key.encode()
-        if any(secrets.compare_digest(given.encode("latin-1"), key) for given in keys_in(headers)):
-            return self.admitted
+        check_key(self.key, headers)
+        return self.admitted
+
+
+def check_key(key: str | None, headers: Mapping[str, str]) -> None:
+    """Raises Rejected."""
+    if key is None:
+        _refuse_web_pages(headers)
+    elif not any(secrets.compare_digest(given.encode("latin-1"), key.encode()) for given in keys_in(headers)):
         raise Rejected(401, "The API key is wrong. Use the one that the server was given.", "invalid_api_key")
 
 

@@ -6,6 +6,7 @@ import resource
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -21,8 +22,8 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def listening(app: ASGIApp, host: str, port: int) -> AsyncIterator[str]:
-    """Gives the server's URL. Port 0 takes a free one."""
+async def listening(app: ASGIApp, host: str, port: int, **options: Any) -> AsyncIterator[str]:
+    """Gives the server's URL. Port 0 takes a free one. `options` are uvicorn's."""
     _allow_many_connections()
     config = uvicorn.Config(
         app,
@@ -31,10 +32,10 @@ async def listening(app: ASGIApp, host: str, port: int) -> AsyncIterator[str]:
         access_log=False,
         proxy_headers=False,
         lifespan="off",
-        ws="none",
         # Clients must be the ones to close an idle connection, or a call can race with its closing.
         timeout_keep_alive=24 * 3600,
         timeout_graceful_shutdown=1,
+        **{"ws": "none", **options},
     )
     server, is_v6 = _Server(config), ":" in host
     # asyncio turns Nagle's delay off only on sockets that name their protocol.

@@ -14,6 +14,7 @@ from sapwood.manifest.classic_algorithms import (
     Cql,
     NeuralUcb,
 )
+from sapwood.manifest.environments import is_for_text
 from sapwood.manifest.population import USUAL_GENERATIONS, ClassicPopulation
 from sapwood.manifest.section import Function, Section
 
@@ -268,8 +269,13 @@ class ClassicManifest(Section):
 
 def is_classic(layers: Sequence[Mapping[str, Any]]) -> bool:
     """Whether unchecked settings are meant as such a run's. One with a `model` is a language model's."""
-    if any("model" in layer for layer in layers):
+
+    def names(key: str) -> list[Any]:
+        sections = [layer.get(key) for layer in layers]
+        return [it.get("name") if isinstance(it, Mapping) else it for it in sections]
+
+    if any("model" in layer for layer in layers) or any(map(is_for_text, names("env"))):
         return False
-    sections = [layer.get("algorithm") for layer in layers]
-    names = [it.get("name") if isinstance(it, Mapping) else it for it in sections]
-    return any("env" in layer for layer in layers) or any(it in list(CLASSIC.kinds) for it in names)
+    return any("env" in layer for layer in layers) or any(
+        it in list(CLASSIC.kinds) for it in names("algorithm")
+    )

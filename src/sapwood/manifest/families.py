@@ -6,7 +6,7 @@ from typing import Any, Literal, Union
 from pydantic import BeforeValidator, ValidationInfo, field_validator
 
 from sapwood.contracts.errors import suggest
-from sapwood.manifest.section import Section
+from sapwood.manifest.section import Section, spelt_out
 
 
 class Family:
@@ -40,6 +40,32 @@ class Family:
 
         in_a_file: Any = Union[Literal[*self.kinds], *self.kinds.values()]
         return BeforeValidator(choose, json_schema_input_type=in_a_file)
+
+
+class OpenFamily(Family):
+    """One that has no default, and in which any name but a plain word is that of the user's own code."""
+
+    def __init__(self, noun: str, kinds: Iterable[type[Section]], own: type[Section]) -> None:
+        super().__init__(kinds)
+        self.noun, self.own = noun, own
+
+    def kind_of(self, settings: Any) -> type[Section] | None:
+        name = settings.get("name") if isinstance(settings, Mapping) else settings
+        if isinstance(name, str) and name[:1].isalpha() and not {":", "/"} & set(name):
+            return self.kinds.get(name)
+        return self.own if isinstance(name, str) or callable(name) else None
+
+    def read(self, value: Any) -> Any:
+        if type(value) in (self.own, *self.kinds.values()):
+            return value
+        if kind := self.kind_of(value):
+            return kind.model_validate(value)
+        name = settings.get("name") if isinstance(settings := spelt_out(value), Mapping) else None
+        if isinstance(name, str):
+            hint = f"{suggest(name, self.kinds)} For your own, write file.py:name."
+            raise ValueError(f'there is no built-in {self.noun} "{name:.60}". {hint}')
+        wanted = f'"file.py:name", a function or a built-in {self.noun}\'s name'
+        raise ValueError(f"expected {wanted}, got {value!r:.60}")
 
 
 class Chosen(Section):

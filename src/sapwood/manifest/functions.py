@@ -15,7 +15,7 @@ from sapwood.contracts.seeds import derive_seed
 
 Function = Callable[..., Any]
 REQUIREMENTS = "requirements.txt"
-_CALLERS = (str(Path(__file__).parent.with_name(room)) for room in ("manifest", "rollout", "classic"))
+_CALLERS = (str(Path(__file__).parent.with_name(room)) for room in ("manifest", "envs", "rollout", "classic"))
 _OUR_FRAMES = (*_CALLERS, "<frozen importlib", str(Path(importlib.__file__).parent))
 
 

@@ -14,10 +14,11 @@ from sapwood.contracts.text_files import read_text
 from sapwood.manifest.algorithms import LANGUAGE, Algorithm
 from sapwood.manifest.classic import ClassicManifest, is_classic
 from sapwood.manifest.classic_algorithms import CLASSIC, ClassicAlgorithm
-from sapwood.manifest.families import Family
+from sapwood.manifest.environments import ENVIRONMENTS, Environment, ToolAgent, is_tool_agent
+from sapwood.manifest.families import Family, OpenFamily
 from sapwood.manifest.paths import anchor, place_command
 from sapwood.manifest.rewards import REWARDS, Term
-from sapwood.manifest.schema import Manifest, Train
+from sapwood.manifest.schema import Command, Manifest, Train
 from sapwood.manifest.section import Section, spelt_out
 from sapwood.manifest.stages import (
     Plan,
@@ -38,6 +39,7 @@ _FAMILIES: Mapping[type[Section] | None, Family] = {
     Algorithm: LANGUAGE,
     ClassicAlgorithm: CLASSIC,
     Term: REWARDS,
+    Environment: ENVIRONMENTS,
 }
 S = TypeVar("S", bound=Section)
 
@@ -157,7 +159,9 @@ def subsection(section: type[Section] | None, key: object, *, named: bool = Fals
 
 def variants(section: type[Section]) -> list[type[Section]]:
     """The classes that a section may be."""
-    return [*_FAMILIES[section].kinds.values()] if section in _FAMILIES else [section]
+    if not (family := _FAMILIES.get(section)):
+        return [Command, ToolAgent] if section is Command else [section]
+    return [*family.kinds.values(), *([family.own] if family is ENVIRONMENTS else [])]
 
 
 def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
@@ -165,7 +169,8 @@ def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
         base, over = spelt_out(base), spelt_out(over)
     if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
         return over
-    if section is Term and over.get("name", base.get("name")) != base.get("name"):
+    is_renamed = over.get("name", base.get("name")) != base.get("name")
+    if is_renamed and isinstance(_FAMILIES.get(section), OpenFamily):
         return over
     if section is Train and (over.get("epochs") or "steps" in over):  # each takes the other's place
         base = {key: value for key, value in base.items() if key not in ("steps", "epochs")}
@@ -185,6 +190,8 @@ def _explain(error: ErrorDetails, settings: Any, root: type[Section]) -> Problem
             settings = settings.get(key) if isinstance(settings, Mapping) else None
         if family := _FAMILIES.get(section):
             section = family.kind_of(settings)
+        elif section is Command and is_tool_agent(settings):
+            section = ToolAgent
     path, inner = ".".join(map(str, error["loc"])), each or subsection(section, last)
     if error["type"] == "extra_forbidden" and section:
         homes = [home for home in _homes(root, str(last)) if home != path]

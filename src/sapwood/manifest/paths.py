@@ -16,16 +16,17 @@ def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False)
     for key, rule in (("agent", _function), ("reward", _reward)):
         if key in anchored:
             anchored[key] = rule(anchored[key], folders)
-    if isinstance(agent := anchored.get("agent"), Mapping) and "folder" in agent:
-        anchored["agent"] = {**agent, "folder": _file(agent["folder"], folders)}
+    if isinstance(agent := anchored.get("agent"), Mapping):
+        anchored["agent"] = _by_key(agent, folders, folder=_file, tools=_code)
     if isinstance(tasks := anchored.get("tasks"), Mapping):
         anchored["tasks"] = {split: _tasks(split, source, folders) for split, source in tasks.items()}
     if isinstance(algorithm := anchored.get("algorithm"), Mapping):
-        places = {"loss": _function, "estimator": _function, "teacher": _model}
-        anchored["algorithm"] = {
-            key: places[key](it, folders) if key in places else it for key, it in algorithm.items()
-        }
+        anchored["algorithm"] = _by_key(
+            algorithm, folders, loss=_function, estimator=_function, teacher=_model
+        )
     anchored |= {key: _code(anchored[key], folders) for key in _HOLD_CODE & anchored.keys()}
+    if isinstance(env := anchored.get("env"), Mapping):
+        anchored["env"] = _by_key(env, folders, databases=_file, corpus=_file)
     for section, (key, place) in _PLACES.items():
         if isinstance(own := anchored.get(section), Mapping):
             anchored[section] = {**own, key: _each(own[key], place, folders)} if key in own else own
@@ -34,21 +35,24 @@ def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False)
     if is_remote:
         return anchored
     if isinstance(model := anchored.get("model"), Mapping):
-        rules = {"name": _model, "adapter": _file, "chat_template": _file}
-        anchored["model"] = {
-            key: rules[key](it, folders) if key in rules else it for key, it in model.items()
-        }
+        anchored["model"] = _by_key(model, folders, name=_model, adapter=_file, chat_template=_file)
     elif model is not None:
         anchored["model"] = _model(model, folders)
     return anchored
 
 
 def place_command(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Gives a command agent that has no folder yet this one."""
+    """Gives an agent's section that has no folder yet this one."""
     settings = _in_stages(settings, lambda stage: place_command(stage, folder))
     if isinstance(agent := settings.get("agent"), Mapping) and agent.get("folder") is None:
         return {**settings, "agent": {**agent, "folder": os.path.normpath(folder)}}
     return settings
+
+
+def _by_key(
+    section: Mapping[str, Any], folders: Sequence[Path], **rules: Callable[[Any, Sequence[Path]], Any]
+) -> dict[str, Any]:
+    return {key: rules[key](it, folders) if key in rules else it for key, it in section.items()}
 
 
 def _in_stages(settings: Mapping[str, Any], change: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
@@ -101,17 +105,17 @@ def _data(name: Any, folders: Sequence[Path]) -> Any:
 
 
 def _code(value: Any, folders: Sequence[Path]) -> Any:
-    """The functions that a classic section names, however deep. Options are the user's own."""
+    """The functions that a section names, however deep. Options and prompts are the user's own."""
     if isinstance(value, Mapping):
-        return {key: it if key == "options" else _code(it, folders) for key, it in value.items()}
+        return {key: it if key in ("options", "opening") else _code(it, folders) for key, it in value.items()}
     return [_code(it, folders) for it in value] if isinstance(value, list) else _function(value, folders)
 
 
 def _reward(value: Any, folders: Sequence[Path]) -> Any:
     if isinstance(value, list | tuple):
         return [_reward(it, folders) for it in value]
-    if isinstance(value, Mapping) and "name" in value:
-        return {**value, "name": _function(value["name"], folders)}
+    if isinstance(value, Mapping):
+        return _by_key(value, folders, name=_function, databases=_file)
     return _function(value, folders)
 
 

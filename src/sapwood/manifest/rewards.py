@@ -1,15 +1,13 @@
 """The settings of the built-in rewards, and of sums of rewards."""
 
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator
 
-from sapwood.contracts.errors import suggest
-from sapwood.manifest.families import Chosen, Family
+from sapwood.manifest.families import Chosen, OpenFamily
 from sapwood.manifest.sandbox import SandboxSettings
-from sapwood.manifest.section import Function, Section, spelt_out
+from sapwood.manifest.section import Function
 
 
 class Term(Chosen):
@@ -73,6 +71,14 @@ class Code(Answered):
     """Where the code runs."""
 
 
+class Sql(Compared):
+    name: Literal["sql"] = "sql"
+    databases: str | None = None
+    """A folder with each `db_id`'s database, as Spider's `database` is; null has the generated ones."""
+    timeout: float = Field(default=5, gt=0, le=3600)
+    """Seconds of processor time for each query."""
+
+
 class Judge(Term):
     name: Literal["judge"] = "judge"
     rubric: str = Field(min_length=1)
@@ -85,31 +91,12 @@ class Judge(Term):
     """The environment variable that holds the endpoint's key."""
 
 
-class _Rewards(Family):
-    def kind_of(self, settings: Any) -> type[Section] | None:
-        name = settings.get("name") if isinstance(settings, Mapping) else settings
-        if isinstance(name, str) and ":" not in name and name[:1].isalpha():
-            return self.kinds.get(name)
-        return Own if isinstance(name, str) or callable(name) else None
-
-
-REWARDS = _Rewards([Math, Exact, Regex, JsonSchema, Code, Judge])
+REWARDS = OpenFamily("reward", [Math, Exact, Regex, JsonSchema, Code, Sql, Judge], Own)
 
 
 def read_term(value: Any) -> Term:
-    if isinstance(value, Term):
-        return value
-    if kind := REWARDS.kind_of(value):
-        term = kind.model_validate(value)
-        assert isinstance(term, Term)
-        return term
-    name = settings.get("name") if isinstance(settings := spelt_out(value), Mapping) else None
-    if isinstance(name, str):
-        hint = suggest(name, REWARDS.kinds)
-        raise ValueError(
-            f'there is no built-in reward "{name:.60}". {hint} For your own, write file.py:name.'
-        )
-    raise ValueError(f'expected "file.py:name", a function or a built-in reward\'s name, got {value!r:.60}')
+    term: Term = REWARDS.read(value)
+    return term
 
 
 _SUM = TypeAdapter(list[Annotated[Any, BeforeValidator(read_term)]])
@@ -131,7 +118,7 @@ def terms_of(reward: Any) -> list[Term]:
     return reward if isinstance(reward, list) else [] if reward is None else [read_term(reward)]
 
 
-_ONE = Math | Exact | Regex | JsonSchema | Code | Judge | Own | Function
+_ONE = Math | Exact | Regex | JsonSchema | Code | Sql | Judge | Own | Function
 AnyReward = Annotated[
     Term | list[Term] | Function | None,
     PlainValidator(_read_reward, json_schema_input_type=_ONE | list[_ONE] | None),

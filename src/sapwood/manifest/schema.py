@@ -7,11 +7,14 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sapwood.contracts.episodes import ROLE_NAME, Split, Task
 from sapwood.manifest.algorithms import AnyAlgorithm, Dpo, Grpo, Ilql, Reinforcement, Rewarded, Supervised
+from sapwood.manifest.environments import AnyEnvironment, ToolAgent, is_tool_agent
 from sapwood.manifest.population import Population, Range, changed
 from sapwood.manifest.rewards import AnyReward
-from sapwood.manifest.section import NAME_IN_A_FILE, Function, Section
+from sapwood.manifest.section import NAME_IN_A_FILE, Function, Section, words
 
 TaskSource = Annotated[str | Iterable[Task], NAME_IN_A_FILE]
+GENERATED: Mapping[Split, int] = {"train": 2000, "eval": 100}
+MOST_GENERATED = 1_000_000
 
 
 class Lora(Section):
@@ -68,13 +71,13 @@ class Dataset(Section):
 
 
 def is_given_in_python(tasks: object) -> bool:
-    return not isinstance(tasks, str | Dataset | None)
+    return not isinstance(tasks, str | int | Dataset | None)
 
 
 class Tasks(Section):
-    train: Dataset | TaskSource | None = None
-    """The training tasks: a JSONL, JSON, CSV, TSV or Parquet file, or a Hugging Face data set."""
-    eval: Dataset | TaskSource | None = None
+    train: Dataset | int | TaskSource | None = None
+    """A JSONL, JSON, CSV, TSV or Parquet file, a Hugging Face data set, or how many `env` is to generate."""
+    eval: Dataset | int | TaskSource | None = None
     """Held-out tasks, played before and after training."""
     fields: dict[str, str | None] = {}
     """The rows' own names for fields, as in `{prompt: question}`; null hides a field."""
@@ -86,7 +89,10 @@ class Tasks(Section):
             if any(hasattr(it, "features") for it in value.values()):
                 raise ValueError(f"this data set has the splits {', '.join(map(str, value))}. Pass one.")
             return Dataset.model_validate(value)
-        if isinstance(value, bytes) or not isinstance(value, Iterable | None):
+        if type(value) is int:
+            if not 0 < value <= MOST_GENERATED:
+                raise ValueError(f"an environment generates from 1 to {MOST_GENERATED:,} tasks, not {value}.")
+        elif isinstance(value, bytes) or not isinstance(value, Iterable | None):
             raise ValueError(f"expected a file name or a list of tasks, got {type(value).__name__}")
         return value
 
@@ -97,14 +103,7 @@ class Command(Section):
     folder: str | None = None
     """Where it runs; null is the manifest's folder."""
 
-    @field_validator("command", mode="before")
-    @classmethod
-    def _check_words(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            raise ValueError("no shell reads it, so write a list of words, as in [python, agent.py].")
-        if isinstance(value, list) and any(isinstance(word, str) and "\0" in word for word in value):
-            raise ValueError("an argument cannot hold a null character.")
-        return value
+    _check_words = field_validator("command", mode="before")(words)
 
 
 class Role(Section):
@@ -149,6 +148,8 @@ class RolloutSettings(Section):
     """Where the chat template rewrites earlier turns, follow it and branch, or keep them as sampled."""
     retries: int = Field(default=2, ge=0, le=100)
     """Fresh attempts at an episode whose plumbing failed."""
+    patience: float = Field(default=600, ge=0)
+    """Seconds to wait for a server that is full or down while no episode gets through."""
     failure_reward: float | None = None
     """The reward when the agent fails; null is the group's lowest in training, and 0 in reports."""
     max_failure_rate: float = Field(default=0.95, ge=0, le=1)
@@ -206,10 +207,12 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     """The model to train."""
     algorithm: AnyAlgorithm = Grpo()
     """The objective and its optimizer."""
-    tasks: Tasks
+    tasks: Tasks = Tasks()
     """What the agent works on."""
-    agent: Command | Function | None = None
-    """`file.py:name` of a function (task, llm) -> result, or a program; null sends each `prompt` once."""
+    agent: Command | ToolAgent | Function | None = None
+    """`file.py:name` of a function (task, llm) -> result, a program, or tools; null sends `prompt` once."""
+    env: AnyEnvironment = None
+    """In place of an agent, an environment that the model plays."""
     reward: AnyReward = Field(default=None, validate_default=True)
     """`file.py:name` of a function (task, result[, episode]) -> number, a built-in one, or a list to sum."""
     roles: dict[Annotated[str, Field(pattern=f"^{ROLE_NAME}$")], Role] = {}
@@ -233,7 +236,16 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
         """Whether these tasks are for the agent. Otherwise they are demonstrations or preferences."""
         if split == "eval" and self.eval.measure != "auto":
             return self.eval.measure == "reward"
-        return not isinstance(self.algorithm, Supervised) or (split == "eval" and self.reward is not None)
+        return not isinstance(self.algorithm, Supervised) or (split == "eval" and self.is_rewarded)
+
+    @property
+    def is_rewarded(self) -> bool:
+        return self.reward is not None or self.env is not None
+
+    @property
+    def player(self) -> Any:
+        """What says how an episode is played. None sends each task's prompt once."""
+        return self.env or self.agent
 
     @property
     def rl(self) -> Reinforcement:
@@ -264,18 +276,39 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     @field_validator("agent", mode="before")
     @classmethod
     def _check_agent(cls, value: Any) -> Any:
+        if is_tool_agent(value):
+            return ToolAgent.model_validate(value)
         if isinstance(value, Mapping | Command):
             return Command.model_validate(value)
         if not (isinstance(value, str | None) or callable(value)):
-            raise ValueError(f'expected "file.py:name", {{command: [...]}} or a function, got {value!r:.60}')
+            wanted = '"file.py:name", {command: [...]}, {tools: [...]} or a function'
+            raise ValueError(f"expected {wanted}, got {value!r:.60}")
         return value
 
     @field_validator("reward")
     @classmethod
     def _require_reward(cls, value: Any, info: ValidationInfo) -> Any:
-        if value is None and isinstance(info.data.get("algorithm"), Rewarded):
+        has_env = info.data.get("env", "one with a mistake") is not None
+        if value is None and not has_env and isinstance(info.data.get("algorithm"), Rewarded):
             raise ValueError(f"required. {cls.meaning('reward')}")
         return value
+
+    @model_validator(mode="after")
+    def _fill_tasks(self) -> Self:
+        """An environment generates its tasks, unless it is given some to play."""
+        if self.env and self.agent:
+            raise ValueError("env: an environment is played by the built-in agent. Remove agent, or env.")
+        given = {split: getattr(self.tasks, split) for split in GENERATED}
+        for split, source in given.items():
+            if isinstance(source, int) and not (self.env and self.plays(split)):
+                raise ValueError(f"tasks.{split}: only tasks that are played in an env can be generated.")
+        played = [split for split in GENERATED if self.plays(split)]
+        if self.env and all(isinstance(given[split], int | None) for split in played):
+            usual: dict[str, int] = {
+                it: GENERATED[it] for it in played if it not in self.tasks.model_fields_set
+            }
+            object.__setattr__(self, "tasks", self.tasks.model_copy(update=usual))
+        return self
 
     @model_validator(mode="after")
     def _fill_learning_rate(self) -> Self:

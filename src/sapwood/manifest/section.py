@@ -25,6 +25,15 @@ def spelt_out(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) or callable(value) else value
 
 
+def words(value: Any) -> Any:
+    """Checks a program and its arguments."""
+    if isinstance(value, str):
+        raise ValueError("no shell reads it, so write a list of words, as in [python, agent.py].")
+    if isinstance(value, list) and any(isinstance(word, str) and "\0" in word for word in value):
+        raise ValueError("an argument cannot hold a null character.")
+    return value
+
+
 class Section(BaseModel):
     bare_types: ClassVar[tuple[str, ...]] = ("string",)
     """What its `name` may be when that stands for it, as JSON Schema calls them."""

@@ -26,7 +26,7 @@ class ProgramFailed(Exception):
     pass
 
 
-def check_command(agent: Command) -> None:
+def check_command(agent: Command, key: str = "agent.command") -> None:
     folder, program = Path(agent.folder or "."), agent.command[0]
     if not os.path.isdir(folder):  # noqa: PTH112
         raise InputError(f"there is no folder {folder}.", "agent.folder")
@@ -40,7 +40,7 @@ def check_command(agent: Command) -> None:
         fix = "No shell reads the command: make each argument an item of the list."
     else:
         fix = f"It is not in {folder}." if os.sep in program else "It is not on the PATH."
-    raise InputError(f'cannot run "{program}". {fix}', "agent.command")
+    raise InputError(f'cannot run "{program}". {fix}', key)
 
 
 def _is_bare_script(path: Path) -> bool:

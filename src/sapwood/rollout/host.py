@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sapwood.contracts.errors import InputError
+from sapwood.contracts.errors import Busy, InputError, NotAReward, Stuck
 from sapwood.manifest.functions import Function
 from sapwood.rollout.loop_watch import LoopWatch, current_episode
 from sapwood.rollout.orders import Blocker, Done, Order, Play, Ready, Report, Score, Stop, Stopping, WhoBlocks
-from sapwood.rollout.outcomes import NotAReward, added_up, blame, for_transcript
+from sapwood.rollout.outcomes import added_up, blame, for_transcript
 from sapwood.rollout.signal_watch import install_signal_watch, watching_signals
 from sapwood.rollout.user_code import UserCode
 
@@ -74,6 +74,7 @@ class Host:
                 done = added_up(order.id, graders, values, order.episode.calls)
         except BaseException as error:  # even sys.exit() ends only its own episode
             done = Done(order.id, failure=blame(error, order.phase))
+            done = replace(done, is_busy=isinstance(error, Busy), is_stuck=isinstance(error, Stuck))
         del self._running[order.id]
         self._report(replace(done, waited=self._watch.end(order.id)))
 

@@ -17,16 +17,14 @@ from typing import Protocol
 import cloudpickle
 
 from sapwood.contracts.errors import InputError
-from sapwood.manifest.functions import Function
 from sapwood.manifest.rewards import AnyReward
-from sapwood.manifest.schema import Command
 from sapwood.rollout.environment import for_worker
 from sapwood.rollout.host import Host
 from sapwood.rollout.orders import Order, Report
-from sapwood.rollout.user_code import load_user_code
+from sapwood.rollout.user_code import Player, load_user_code
 from sapwood.rollout.worker_main import HEADER, frame
 
-Functions = tuple[str | Function | Command | None, AnyReward]
+Functions = tuple[Player, AnyReward]
 
 
 class Link(Protocol):

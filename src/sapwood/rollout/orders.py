@@ -54,6 +54,10 @@ class Done:
     failure: Failure | None = None
     waited: float = 0.0
     """Seconds for which other episodes held the event loop."""
+    is_busy: bool = False
+    """The failure is a server's that has no room now."""
+    is_stuck: bool = False
+    """The failure has left a thread running."""
 
 
 @dataclass(frozen=True)

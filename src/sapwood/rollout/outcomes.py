@@ -7,27 +7,18 @@ from statistics import fmean
 from typing import Any
 
 from sapwood.contracts.episodes import OWNERS, Call, Failure, Fault, Phase, Reward
-from sapwood.contracts.errors import Retry
+from sapwood.contracts.errors import NotAReward, is_plumbing
 from sapwood.manifest.functions import user_traceback
 from sapwood.rollout.orders import Done
 from sapwood.rollout.user_code import Grader
 
 MAX_RESULT_CHARACTERS = 100_000
-# By name, so that it holds for openai, anthropic, httpx, requests and aiohttp without importing them.
-_CONNECTION_ERRORS = {
-    *("ConnectionError", "APIConnectionError", "NetworkError"),
-    *("ConnectTimeout", "RemoteProtocolError", "ClientConnectionError"),
-}
-
-
-class NotAReward(Exception):
-    pass
 
 
 def blame(error: BaseException, phase: Phase) -> Failure:
     if isinstance(error, NotAReward):
         return Failure("grader", phase, str(error))
-    fault: Fault = "plumbing" if _is_plumbing(error) else OWNERS[phase]
+    fault: Fault = "plumbing" if is_plumbing(error) else OWNERS[phase]
     try:
         message = f"{type(error).__name__}: {error}"
     except Exception:
@@ -123,19 +114,3 @@ def _number(value: Any, what: str) -> float:
     if not abs(number) < 1e15:
         raise NotAReward(f"{what} is {value!r:.80}, not a number between -1e15 and 1e15")
     return number
-
-
-def _is_plumbing(error: BaseException) -> bool:
-    """Looks through the wrappers that frameworks and task groups put around an error."""
-    waiting, seen = [error], set()
-    while waiting:
-        error = waiting.pop()
-        kinds = {kind.__name__ for kind in type(error).__mro__}
-        # A broken pipe is mostly a program that ended early, which the policy may well have written.
-        if isinstance(error, Retry) or (kinds & _CONNECTION_ERRORS and "BrokenPipeError" not in kinds):
-            return True
-        seen.add(id(error))
-        inner = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        before = error.__cause__ if error.__suppress_context__ else error.__context__
-        waiting += [cause for cause in (before, *inner) if cause and id(cause) not in seen]
-    return False

@@ -62,7 +62,7 @@ async def _counted(worker: Worker) -> AsyncIterator[Worker]:
 @asynccontextmanager
 async def open_pool(manifest: Manifest, *, only_to_check: bool = False) -> AsyncIterator[Pool]:
     """Starts the workers, without waiting for them."""
-    functions, settings = (manifest.agent, manifest.reward), manifest.rollout
+    functions, settings = (manifest.player, manifest.reward), manifest.rollout
     if only_to_check:
         pool = Pool(lambda: ProcessLink(functions, warm=False), 1)
     elif settings.mode == "inline":

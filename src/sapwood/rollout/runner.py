@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from sapwood.contracts.episodes import Episode, Failure, Rollout, Split, Task
-from sapwood.contracts.errors import suggest
+from sapwood.contracts.errors import Busy, suggest
 from sapwood.contracts.seeds import derive_seed
 from sapwood.gateway.calls import Chat
 from sapwood.gateway.chat import ChatSettings
@@ -18,6 +18,7 @@ from sapwood.rollout.llm import LLM
 from sapwood.rollout.orders import Done, Play, Score
 from sapwood.rollout.places import Places
 from sapwood.rollout.pool import Pool
+from sapwood.rollout.waiting_room import WaitingRoom
 from sapwood.rollout.worker import Displaced, Worker
 
 # An episode that has lost its worker this often gets one to itself, where the blame is plain.
@@ -48,6 +49,7 @@ class Runner:
         self._open_chat = open_chat
         self._settings = settings
         self._places = Places(settings.concurrency)
+        self._waiting_room = WaitingRoom(settings.patience)
         self._ids = itertools.count()
 
     async def play(self, assignment: Assignment) -> Rollout:
@@ -63,14 +65,20 @@ class Runner:
                 retried.append(failure)
 
     async def _attempt(self, assignment: Assignment, attempt: int) -> Rollout:
-        """Starting again for another episode's fault is free, and keeps the seed."""
+        """Starting again for another episode's fault, or a busy server's, is free, and keeps the seed."""
         settings = replace(assignment.chat, seed=derive_seed(assignment.chat.seed, attempt))
         restarts, alone = 0, False
         while True:
             try:
                 async with self._pool.lease(alone) as worker:
                     rollout = await self._on(worker, assignment, self._open_chat(settings))
+                if not rollout.failure or rollout.failure.fault != "plumbing":
+                    self._waiting_room.got_through()
                 return replace(rollout, restarts=restarts)
+            except Busy as busy:
+                if not await self._waiting_room.wait(str(busy)):
+                    failure = Failure("plumbing", "agent", str(busy))
+                    return Rollout(assignment.task_index, assignment.member, failure=failure)
             except Displaced as displacement:
                 if alone:
                     return Rollout(assignment.task_index, assignment.member, failure=displacement.failure)
@@ -85,6 +93,8 @@ class Runner:
             end_key = partial(self._gateway.dismiss, key)
             played = await worker.carry_out(Play(id, assignment.task, llm), settings.timeout, end_key)
         self._gateway.check()
+        if played.is_busy and played.failure:
+            raise Busy(played.failure.message.removeprefix("Busy: "))
         calls, traces = tuple(chat.calls), chat.traces()
         scored = played
         if not played.failure:

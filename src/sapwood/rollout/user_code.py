@@ -7,12 +7,15 @@ from functools import partial
 from typing import Any
 
 from sapwood.contracts.errors import InputError
+from sapwood.manifest.environments import Environment, Playing, ToolAgent
 from sapwood.manifest.functions import Function, find_function
 from sapwood.manifest.rewards import Own, Term, terms_of
 from sapwood.manifest.schema import Command
 from sapwood.rollout.command_agent import check_command, run_command
 from sapwood.rollout.prompt_agent import send_prompt
 from sapwood.verifiers.catalog import verifier_of
+
+Player = str | Function | Command | ToolAgent | Environment | None
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,31 @@ class UserCode:
     """Their weighted sum is the reward."""
 
 
-def load_user_code(agent: str | Function | Command | None, reward: Any) -> UserCode:
-    if isinstance(agent, Command):
-        check_command(agent)
-        agent = partial(run_command, agent)
-    return UserCode(
-        load_function(agent or send_prompt, "agent", "task", "llm"), [*map(_grader, terms_of(reward))]
-    )
+def load_user_code(player: Player, reward: Any) -> UserCode:
+    agent, graders = _agent(player), [*map(_grader, terms_of(reward))]
+    if isinstance(player, Environment):
+        from sapwood.rollout.player import env_reward
+
+        graders.insert(0, Grader(env_reward, False, "env", player.weight))
+    return UserCode(agent, graders)
+
+
+def _agent(player: Player) -> Function:
+    if isinstance(player, Command):
+        check_command(player)
+        return partial(run_command, player)
+    if not isinstance(player, Playing):
+        return load_function(player or send_prompt, "agent", "task", "llm")
+    # Only these workers pay for importing numpy and the rest.
+    from sapwood.envs.catalog import load_env
+    from sapwood.envs.running import Maker
+    from sapwood.envs.toolbox import toolbox_maker
+    from sapwood.rollout.player import play, play_test
+
+    if isinstance(player, ToolAgent) and player.mcp and player.mcp.command:
+        check_command(Command(command=player.mcp.command, folder=player.folder), "agent.mcp.command")
+    found = toolbox_maker(player) if isinstance(player, ToolAgent) else load_env(player)
+    return partial(play, found, player) if isinstance(found, Maker) else partial(play_test, found)
 
 
 def _grader(term: Term) -> Grader:

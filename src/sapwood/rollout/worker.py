@@ -72,6 +72,7 @@ class Worker:
             self._link.send(order)
             await self._wait(done, timeout)
             if done.done():
+                self.tainted |= done.result().is_stuck
                 return done.result()
             if self._life.done() or timeout is None:
                 raise self._displaced(order)

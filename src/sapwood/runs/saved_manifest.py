@@ -75,7 +75,7 @@ def check_classic_resumable(manifest: ClassicManifest, run: Path) -> None:
     _check_changes(_plain(saved), _plain(manifest), _FIXED_IN_CLASSIC, run)
 
 
-def check_nothing_from_python(manifest: ClassicManifest, within: str = "") -> None:
+def check_nothing_from_python(manifest: Section, within: str | tuple[str, ...] = "") -> None:
     """A run's manifest has a mark in place of what could not be written down."""
     for key, value in _values(manifest):
         if key.startswith(within) and isinstance(value, str) and value == FROM_PYTHON:
@@ -114,12 +114,12 @@ def _check_changes(saved: dict[str, Any], asked: dict[str, Any], fixed: tuple[st
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
-    given = {"agent": _name(manifest.agent), "reward": None}
+    given: dict[str, Any] = dict.fromkeys(code := ("agent", "env", "reward"))
     own = {key: _name(value) for key, value in manifest.algorithm}
     given["algorithm"] = manifest.algorithm.model_copy(update=own)
     tasks = {it: FROM_PYTHON for it in ("train", "eval") if is_given_in_python(getattr(manifest.tasks, it))}
     named = manifest.model_copy(update={**given, "tasks": manifest.tasks.model_copy(update=tasks)})
-    return named.model_dump(mode="json") | {"reward": _plain(manifest.reward)}
+    return named.model_dump(mode="json") | {key: _plain(getattr(manifest, key)) for key in code}
 
 
 def _name(function: Any) -> Any:

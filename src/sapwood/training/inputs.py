@@ -8,15 +8,17 @@ from sapwood.contracts.episodes import Split
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.data.shapes import prompt_of
 from sapwood.data.sources import keep
-from sapwood.data.tasks import TaskSet, read_tasks
+from sapwood.data.tasks import TaskSet
+from sapwood.envs.catalog import check_env_tasks, check_server, tasks_of
 from sapwood.gateway.calls import Ask
 from sapwood.gateway.chat import check_fits
 from sapwood.gateway.openai_chat import parse_request
 from sapwood.manifest.algorithms import Distill, Ppo
+from sapwood.manifest.environments import ToolAgent
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.rewards import terms_of
 from sapwood.manifest.schema import Manifest, Model, Train
-from sapwood.runs.saved_manifest import FROM_PYTHON
+from sapwood.runs.saved_manifest import FROM_PYTHON, check_nothing_from_python
 from sapwood.trace.template import ChatTemplate
 from sapwood.training.lessons import check_shapes, lesson_problems
 from sapwood.training.plugins import Plugins, load_plugins
@@ -41,7 +43,7 @@ class Inputs:
 
     def check_prompt_lengths(self, template: ChatTemplate, context: int) -> None:
         """Only without an agent: what a user's own will send cannot be known beforehand."""
-        if self.manifest.agent is None:
+        if self.manifest.player is None:
             for tasks in (self.tasks[split] for split in self.tasks if self.manifest.plays(split)):
                 _check_prompts(tasks, lambda ask: check_fits(template, ask.messages, context, ask.tools))
 
@@ -65,15 +67,21 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
                 raise InputError("this run's tasks were given in Python. Give them again.", f"tasks.{split}")
             if source is not None:
                 sources[split] = keep(source, f"tasks.{split}")  # the run folder gets a copy later
-                tasks[split] = read_tasks(sources[split], f"tasks.{split}", manifest.tasks.fields)
+                tasks[split] = tasks_of(manifest.env, split, sources[split], manifest.tasks.fields)
                 if not manifest.plays(split):
                     check_shapes(tasks[split], manifest)
                     continue
-                if manifest.agent is None:
+                if manifest.player is None or isinstance(manifest.agent, ToolAgent):
                     _check_prompts(tasks[split])
                 check_tasks(manifest.reward, tasks[split])
+                check_env_tasks(manifest.env, tasks[split])
         except InputError as error:
             problems += error.problems
+    try:
+        check_nothing_from_python(manifest, ("env.", "agent.tools"))
+        check_server(manifest.env)
+    except InputError as error:
+        problems += error.problems
     try:
         if not manifest.model.base_url:
             check_model(manifest.model, has_checkpoint)
@@ -114,14 +122,14 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
         yield Problem("model.base_url", f"an endpoint can be evaluated, but not trained. {fix}")
     if purpose == "train" and isinstance(manifest.algorithm, Ppo) and not manifest.model.lora:
         yield Problem("model.lora", "llm_ppo's critic is an adapter on the frozen model. Set model.lora.")
-    if manifest.reward is None and manifest.tasks.eval is not None and manifest.plays("eval"):
+    if not manifest.is_rewarded and manifest.tasks.eval is not None and manifest.plays("eval"):
         yield Problem("reward", "tasks.eval is played for its reward. Name one, or remove tasks.eval.")
     is_compared = purpose == "train" and manifest.population and not manifest.population.replay
     if is_compared and not manifest.plays("train") and manifest.tasks.eval is None:
         yield Problem(
             "tasks.eval", "required. A population that learns from rows is compared on held-out ones."
         )
-    if is_compared and manifest.plays("train") and manifest.reward is None:
+    if is_compared and manifest.plays("train") and not manifest.is_rewarded:
         yield Problem("reward", "required. A population that plays is compared by its reward.")
     for key, names in (
         ("agent", [manifest.agent]),

@@ -46,7 +46,7 @@ class Journal:
 
     def describe(self, step: int, batch: Batch, update: Update) -> Metrics:
         metrics = describe(step, batch, update, self._manifest.rollout.failure_reward)
-        if self._manifest.reward is None:  # failures would otherwise make it 0
+        if not self._manifest.is_rewarded:  # failures would otherwise make it 0
             metrics |= {key: None for key in metrics if key.rpartition("/")[2] == "reward"}
         return metrics
 

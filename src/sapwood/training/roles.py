@@ -32,7 +32,7 @@ def role_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
                 f'it differs from "{twins[0]}" only in case, which some file systems ignore. Rename one.'
             )
             yield Problem(f"roles.{name}", problem)
-    callable_roles = {DEFAULT_ROLE, *roles} if manifest.agent else {DEFAULT_ROLE}
+    callable_roles = {DEFAULT_ROLE, *roles} if manifest.player else {DEFAULT_ROLE}
     if purpose == "train" and all(roles.get(name, Role()).frozen for name in callable_roles):
         yield Problem(
             "roles", "every role that can be called is frozen, so nothing would be trained. Unfreeze one."

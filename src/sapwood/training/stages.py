@@ -81,7 +81,7 @@ async def _check(stages: Sequence[Inputs], first: int) -> None:
     checked = []
     for number, inputs in enumerate(stages[first:], first):
         with in_stage(number):
-            if inputs.plays and (code := (inputs.manifest.agent, inputs.manifest.reward)) not in checked:
+            if inputs.plays and (code := (inputs.manifest.player, inputs.manifest.reward)) not in checked:
                 await jobs.check_user_code(inputs.manifest, apart=False)
                 checked.append(code)
     for number, inputs in enumerate(stages[first:], first):

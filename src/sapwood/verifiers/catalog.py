@@ -9,6 +9,7 @@ from sapwood.verifiers.code import CodeVerifier
 from sapwood.verifiers.json_fit import JsonVerifier
 from sapwood.verifiers.judge import JudgeVerifier
 from sapwood.verifiers.maths import MathVerifier
+from sapwood.verifiers.sql import SqlVerifier
 from sapwood.verifiers.text import ExactVerifier, RegexVerifier
 from sapwood.verifiers.verifier import Verifier
 
@@ -18,6 +19,7 @@ _KINDS: Mapping[str, type[Verifier[Any]]] = {
     "regex": RegexVerifier,
     "json_schema": JsonVerifier,
     "code": CodeVerifier,
+    "sql": SqlVerifier,
     "judge": JudgeVerifier,
 }
 

@@ -16,10 +16,11 @@ from typing import Any
 from sapwood.contracts.episodes import Episode, Task
 from sapwood.contracts.sandbox import Sandbox
 from sapwood.data.shapes import ShapeError
+from sapwood.data.turns import unpacked
 from sapwood.manifest.rewards import Code
 from sapwood.sandbox.local import open_sandbox
 from sapwood.verifiers.replies import fenced
-from sapwood.verifiers.verifier import Verifier, field, unpacked
+from sapwood.verifiers.verifier import Verifier, field
 
 # Only a run that comes to the end prints the word. A program that just exits with 0 has not passed.
 _HARNESS = """

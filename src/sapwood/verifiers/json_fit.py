@@ -9,9 +9,10 @@ from typing import Any
 from sapwood.contracts.episodes import Episode, Task
 from sapwood.contracts.errors import InputError
 from sapwood.data.shapes import ShapeError
+from sapwood.data.turns import unpacked
 from sapwood.manifest.rewards import JsonSchema
 from sapwood.verifiers.replies import fenced
-from sapwood.verifiers.verifier import Verifier, field, unpacked
+from sapwood.verifiers.verifier import Verifier, field
 
 
 class JsonVerifier(Verifier[JsonSchema]):

@@ -11,7 +11,7 @@ from sapwood.contracts.episodes import Episode, Task
 from sapwood.data.shapes import ShapeError
 from sapwood.manifest.rewards import Math
 from sapwood.verifiers.replies import marked
-from sapwood.verifiers.verifier import Verifier, field
+from sapwood.verifiers.verifier import Verifier, answer_of, right_answers
 
 _SECONDS = 5
 _GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:(?:\{,\}|\\,|,\\!|[\u202f\u00a0])\d{3})+(?!\d)")
@@ -25,11 +25,11 @@ class MathVerifier(Verifier[Math]):
         _formula("1")
 
     def expected(self, task: Task) -> list[str]:
-        """A list has several right answers. Each may be a whole worked solution."""
-        given = field(task, self.settings.answer_field)
+        """Each may be a whole worked solution."""
+        given = answer_of(task, self.settings.answer_field, "solution")
         texts = (
             f"{Decimal(repr(it)):f}" if isinstance(it, float) else str(it).strip()
-            for it in (given if isinstance(given, list) else [given])
+            for it in right_answers(given)
         )
         return [marked(it) or it for it in texts]
 

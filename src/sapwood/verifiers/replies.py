@@ -21,11 +21,15 @@ def text_of(result: Any) -> str:
     return text.rpartition("</think>")[2].partition("<think>")[0].replace("\r\n", "\n").strip()
 
 
+def tagged(text: str, tag: str) -> str | None:
+    """What the last such tags hold. The closing one may be missing, as when it is a stop string."""
+    _, opened, rest = text.rpartition(f"<{tag}>")
+    return rest.partition(f"</{tag}>")[0].strip() if opened else None
+
+
 def marked(text: str) -> str | None:
     """The last answer in <answer> tags, in a box, or after #### on the last line."""
-    _, opened, rest = text.rpartition("<answer>")
-    if opened:
-        inner = rest.partition("</answer>")[0].strip()
+    if (inner := tagged(text, "answer")) is not None:
         return boxed(inner) or inner
     if (box := boxed(text)) is not None:
         return box

@@ -7,7 +7,7 @@ from typing import Any
 from sapwood.contracts.episodes import Episode, Reward, Task
 from sapwood.manifest.rewards import Exact, Regex
 from sapwood.verifiers.replies import marked, text_of
-from sapwood.verifiers.verifier import Verifier, field, unpacked
+from sapwood.verifiers.verifier import Verifier, answer_of, right_answers
 
 _LEAD = re.compile(r"\banswer(?: is\b:?|\W{0,2}:)(?:\*\*(?=\s))?\s*([^\n]*)", re.IGNORECASE)
 _AROUND = "\"'`*_()[]!?,;:\u201c\u201d\u2018\u2019"
@@ -16,11 +16,7 @@ _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 class ExactVerifier(Verifier[Exact]):
     def expected(self, task: Task) -> set[str]:
-        """A list has several right answers."""
-        given = field(task, self.settings.answer_field)
-        answers = listed if isinstance(listed := unpacked(given), list) and listed else [given]
-        if isinstance(given, str) and not all(isinstance(it, str) for it in answers):
-            answers = [given]  # "[1, 2]" is one answer
+        answers = right_answers(answer_of(task, self.settings.answer_field, "golden_answers", "answers"))
         return {self._plain(marked(str(it)) or str(it)) for it in answers}
 
     async def grade(self, expected: set[str], reply: str, episode: Episode | None) -> float | None:

@@ -1,12 +1,12 @@
 """What a built-in reward is, and how it reads a task."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from sapwood.contracts.episodes import Episode, Reward, Task
 from sapwood.data.shapes import ShapeError
-from sapwood.manifest.rewards import Answered, Term
+from sapwood.data.turns import unpacked
+from sapwood.manifest.rewards import Answered, Compared, Term
 from sapwood.verifiers.replies import text_of
 
 T = TypeVar("T", bound=Term, covariant=True)
@@ -49,9 +49,14 @@ def field(task: Task, path: str, fix: str = "Set reward.answer_field.") -> Any:
     return value
 
 
-def unpacked(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else value
-    except (ValueError, RecursionError):
-        return value
+def answer_of(task: Task, path: str, *usual: str) -> Any:
+    """`usual` are public data sets' names for it, which count while the field is the default one."""
+    is_default = path == Compared.model_fields["answer_field"].default and path not in task
+    return field(task, next((it for it in usual if is_default and it in task), path))
+
+
+def right_answers(given: Any) -> list[Any]:
+    """A list has several. Written out, it must be one of strings: "[1, 2]" is one answer."""
+    listed = unpacked(given)
+    is_several = isinstance(listed, list) and (listed is given or {*map(type, listed)} == {str})
+    return listed if is_several else [given]

@@ -1,0 +1,142 @@
+"""Listing, checking and serving environments, each named by itself or by a manifest."""
+
+import asyncio
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import gymnasium
+
+from sapwood.api.trained import Overrides
+from sapwood.classic.envs.checking import inspect_classic
+from sapwood.contracts.episodes import Split
+from sapwood.contracts.errors import InputError, suggest
+from sapwood.contracts.inspection import Inspection
+from sapwood.data.tasks import TaskSet
+from sapwood.envs import randomness
+from sapwood.envs.adapters.openenv_client import MAX_FRAME
+from sapwood.envs.adapters.packages import PACKAGES
+from sapwood.envs.catalog import BUILT_IN, check_env_tasks, check_server, load_env, tasks_of
+from sapwood.envs.checking import inspect_text
+from sapwood.envs.running import Maker
+from sapwood.envs.server import EnvServer
+from sapwood.gateway.listening import listening
+from sapwood.manifest.environments import OutsideEnv, is_for_text
+from sapwood.manifest.functions import find_function
+from sapwood.manifest.loading import load_classic, load_manifest
+from sapwood.manifest.schema import GENERATED, Manifest
+from sapwood.training.interrupts import run_to_end
+
+_MOST_TEXT_STEPS, _MOST_CLASSIC_STEPS = 20, 1000
+
+
+def listed(source: str | None) -> dict[str, str]:
+    """Names, each with a line about it. Listing a package's own imports it."""
+    if source == "gymnasium":
+        return dict.fromkeys(sorted(gymnasium.registry), "")
+    if source in PACKAGES:
+        return {f"{source}/{it}": "" for it in sorted(PACKAGES[source].names())}
+    if source:
+        raise InputError(f"there is no such source. {suggest(source, [*PACKAGES, 'gymnasium'])}")
+    return {
+        **{name: it.summary for name, it in BUILT_IN.items()},
+        "file.py:name": "Your own, an OpenEnv class, or an Eval Protocol test",
+        "http://HOST:PORT": "An OpenEnv server",
+        **{
+            f"{name}/ID": f"One of {it.distribution}'s: sapwood env list {name}"
+            for name, it in PACKAGES.items()
+        },
+        "ID": "For classic RL, PettingZoo's or one of Gymnasium's: sapwood env list gymnasium",
+    }
+
+
+def check(
+    source: str, overrides: Overrides, episodes: int, steps: int | None, actions: Sequence[str]
+) -> Inspection:
+    given = source if _is_manifest(source) else {"env": source}
+    if (_is_manifest(source) or _is_classic(source, overrides)) and (
+        classic := load_classic(given, *overrides)
+    ):
+        if not classic.env.name or actions:
+            raise InputError("--action is for text environments." if actions else f"{source} names no env.")
+        return inspect_classic(classic.env, episodes, steps or _MOST_CLASSIC_STEPS)
+    manifest = _text_manifest(source, overrides)
+    maker, tasks = _maker(manifest), _tasks(manifest)
+    if not tasks:
+        raise InputError("required. Name a file of tasks, or how many to generate.", "tasks.train")
+    first = tasks.get("train") or tasks["eval"]
+    return run_to_end(inspect_text(maker, first, episodes, steps or _MOST_TEXT_STEPS, actions))
+
+
+def serve(
+    source: str, overrides: Overrides, host: str, port: int, key: str | None, announce: Callable[[str], None]
+) -> None:
+    manifest = _text_manifest(source, overrides)
+    assert manifest.env
+    maker, tasks = _maker(manifest), _tasks(manifest)
+    if isinstance(manifest.env, OutsideEnv) and isinstance(manifest.tasks.train, int):
+        tasks = {}
+    name = str(manifest.env.name).rpartition(os.sep)[2]
+    server = EnvServer(name, maker, tasks, manifest.rollout.concurrency, key)
+
+    async def run() -> None:
+        async with listening(server, host, port, ws="websockets-sansio", ws_max_size=MAX_FRAME) as url:
+            announce(url)
+            await asyncio.Event().wait()
+
+    asyncio.run(run())  # on the main thread, where math-verify can keep to its time limit
+
+
+def _is_manifest(source: str) -> bool:
+    return not is_for_text(source) and (source.endswith((".yaml", ".yml")) or os.path.exists(source))  # noqa: PTH110
+
+
+def _is_classic(name: str, overrides: Overrides) -> bool:
+    """What a function makes is known only by calling it."""
+    if is_for_text(name):
+        return False
+    if not name.rpartition(":")[2].replace(".", "_").isidentifier():
+        return True
+    settings = _text_manifest(name, overrides, only="options").env
+    assert isinstance(settings, OutsideEnv)
+    randomness.install()
+    make = find_function(settings.name, "env")
+    with suppress(Exception):  # playing it will say what is wrong
+        env = make(**settings.options)
+        is_gymnasiums = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
+        has_text = isinstance(getattr(env, "action_space", None), gymnasium.spaces.Text)
+        is_classic = hasattr(env, "possible_agents") or (is_gymnasiums and not has_text)
+        if not asyncio.iscoroutinefunction(close := getattr(env, "close", int)):
+            close()
+        return is_classic
+    return False
+
+
+def _text_manifest(source: str, overrides: Overrides, only: str | None = None) -> Manifest:
+    """`only` is the one key of `env` to take from the overrides."""
+    if only:
+        sections = (it["env"] for it in overrides if isinstance(it.get("env"), Mapping))
+        overrides = [{"env": {only: it[only]}} for it in sections if only in it]
+    given: Any = source if _is_manifest(source) else {"model": "none", "env": source}
+    if not (manifest := load_manifest(given, *overrides)).env:
+        raise InputError(f"{source} names no env.")
+    return manifest
+
+
+def _maker(manifest: Manifest) -> Maker:
+    assert manifest.env
+    check_server(manifest.env)
+    if not isinstance(maker := load_env(manifest.env), Maker):
+        raise InputError("an Eval Protocol test calls the model itself. Try it with `sapwood eval`.", "env")
+    return maker
+
+
+def _tasks(manifest: Manifest) -> dict[Split, TaskSet]:
+    sources = {split: getattr(manifest.tasks, split) for split in GENERATED if manifest.plays(split)}
+    tasks = {
+        split: tasks_of(manifest.env, split, it, manifest.tasks.fields) for split, it in sources.items() if it
+    }
+    for own in tasks.values():
+        check_env_tasks(manifest.env, own)
+    return tasks

@@ -1,0 +1,93 @@
+"""`sapwood env`."""
+
+import signal
+import sys
+from contextlib import redirect_stdout, suppress
+from typing import Annotated
+
+import typer
+
+from sapwood.cli.arguments import ApiKey, AsJson, Assignments, Host, Port, source_and_overrides
+from sapwood.cli.reporting import WRONG_INPUT, handling_errors, report
+
+app = typer.Typer(no_args_is_help=True, help="List, check and serve environments.")
+Env = Annotated[
+    str, typer.Argument(metavar="ENV|MANIFEST", help="What `env:` would name, or a manifest that has one.")
+]
+_FIGURES = (
+    "{episodes} episodes, of which {ended} ended, in {steps} steps. Mean reward {reward:.3g}.\n"
+    "Median reset {reset_ms:.3g} ms, median step {step_ms:.3g} ms, slowest {slowest_step_ms:.3g} ms."
+)
+
+
+@app.command("list")
+def list_names(
+    source: Annotated[str | None, typer.Argument(help="gem, skyrl, reasoning_gym or gymnasium.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what `env:` can name."""
+    from sapwood.api.envs import listed
+
+    with handling_errors(as_json):
+        found = listed(source)
+    lines = (f"{name:18}{about}".rstrip() for name, about in found.items())
+    report(as_json, [{"name": name, "about": about} for name, about in found.items()], "\n".join(lines))
+
+
+@app.command()
+def check(
+    source: Env = ".",
+    assignments: Assignments = None,
+    episodes: Annotated[int, typer.Option(min=1, help="Each is played twice.")] = 4,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="The most in an episode.", show_default="20 of text, or 1000")
+    ] = None,
+    action: Annotated[list[str] | None, typer.Option(help="A reply to send. Repeat it for several.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play a text, Gymnasium or PettingZoo environment without a model, and report its mistakes and speed."""
+    from sapwood.api import envs
+    from sapwood.runs.progress import printable
+
+    with handling_errors(as_json):
+        found = envs.check(*source_and_overrides(source, assignments), episodes, steps, action or ())
+    figures = found.figures()
+    lines = [*(f"problem: {it}" for it in found.problems), *(f"warning: {it}" for it in found.warnings)]
+    if figures["steps"]:
+        lines += [_FIGURES.format_map(figures)]
+    if not found.problems:
+        lines += [f"ok: a {found.kind} environment, which repeats itself under one seed."]
+    data = {
+        "ok": not found.problems,
+        "kind": found.kind,
+        "problems": found.problems,
+        "warnings": found.warnings,
+    }
+    report(as_json, data | figures, printable("\n".join(lines)))
+    if found.problems:
+        raise typer.Exit(WRONG_INPUT)
+
+
+@app.command()
+def serve(
+    source: Env = ".",
+    assignments: Assignments = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Serve a text environment to OpenEnv's clients."""
+    from sapwood.api import envs
+    from sapwood.api.serving import check_address
+
+    stdout = sys.stdout
+
+    def announce(url: str) -> None:
+        with redirect_stdout(stdout):
+            report(as_json, {"base_url": url}, f"Serving {source} at {url}", indent=None)
+
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    with handling_errors(as_json), suppress(KeyboardInterrupt):
+        check_address(host, api_key)
+        envs.serve(*source_and_overrides(source, assignments), host, port, api_key, announce)

@@ -1,0 +1,1 @@
+"""Other projects' environments, in Sapwood's protocol."""

@@ -1,0 +1,82 @@
+"""An Eval Protocol `@evaluation_test`: its rollout processor plays, and its function grades."""
+
+import asyncio
+import inspect
+import os
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from sapwood.contracts.episodes import Reward, Task
+from sapwood.contracts.errors import InputError, NotAReward, Retry
+
+# Importing it would fetch a price list, and each row would be written to a database in the working folder.
+_QUIET = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "DISABLE_EP_SQLITE_LOG": "1"}
+
+
+def keep_quiet() -> None:
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+
+
+class EvaluationTest:
+    def __init__(self, function: Any) -> None:
+        self._function, self._params = function, function.__ep_params__
+        self._is_set_up = False
+        if self._params.mode != "pointwise":
+            problem = f"its mode is {self._params.mode}, and only a pointwise test scores an episode alone."
+            raise InputError(problem, "env")
+
+    async def play(
+        self, task: Task, base_url: str, api_key: str, model: str
+    ) -> tuple[str, Callable[[], Awaitable[Reward]]]:
+        """The last reply, and its grading."""
+        params, processor = self._params, self._params.rollout_processor
+        if not self._is_set_up:
+            self._is_set_up = True
+            processor.setup()
+        usual = next(iter(params.completion_params or ()), None) or {}
+        config = import_module("eval_protocol.pytest.types").RolloutProcessorConfig(
+            completion_params={
+                **{key: usual[key] for key in ("max_tokens", "stop", "response_format") if key in usual},
+                "model": f"openai/{model}",
+                "api_base": base_url,
+                "api_key": api_key,
+            },
+            mcp_config_path=params.mcp_config_path or "",
+            server_script_path=params.server_script_path,
+            semaphore=asyncio.Semaphore(),
+            steps=params.steps,
+            kwargs=params.rollout_processor_kwargs or {},
+        )
+        row = self._row(task)
+        row.input_metadata.completion_params = config.completion_params
+        [row] = await asyncio.gather(*processor([row], config))
+        if row.rollout_status.is_error():
+            raise Retry(f"the rollout processor failed: {row.rollout_status.message}")
+        replies = [it.content for it in row.messages if it.role == "assistant"]
+        return str(replies[-1] or "") if replies else "", partial(self._grade, row)
+
+    def _row(self, task: Task) -> Any:
+        rows = self._params.dataset_adapter([task])
+        rows = self._params.preprocess_fn(rows) if self._params.preprocess_fn else rows
+        if len(rows) != 1 or not rows[0].messages:
+            fix = "Set tasks.train to the test's data set"
+            raise NotAReward(
+                f"the test's dataset_adapter must make one row with messages of {task!r:.80}. {fix}"
+            )
+        return rows[0]
+
+    async def _grade(self, row: Any) -> Reward:
+        if options := next(iter(self._params.evaluation_test_kwargs or ()), None):
+            row = self._function._origin_func(row=row, **options)
+            row = await row if inspect.isawaitable(row) else row
+        else:
+            row = await self._function(row)
+        result = row.evaluation_result
+        if result is None or not result.is_score_valid:
+            raise NotAReward(f"the test gave no valid score: {result and (result.error or result.reason)}")
+        return Reward(
+            result.score, {name: it.score for name, it in result.metrics.items() if it.is_score_valid}
+        )

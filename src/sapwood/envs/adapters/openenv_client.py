@@ -1,0 +1,103 @@
+"""An OpenEnv server, spoken to directly, since its package would bring in Gradio and more."""
+
+import asyncio
+import json
+import re
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from functools import cache
+from http.client import HTTPException
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidHandshake, InvalidStatus
+
+from sapwood.contracts.errors import Busy, Retry
+from sapwood.envs.adapters.openenv import InvalidAction, Json
+from sapwood.envs.keys import key_headers
+
+MAX_FRAME = 2**26
+_SECONDS_TO_CONNECT, _SECONDS_TO_CLOSE = 20, 5
+_NOT_NOW = (429, 502, 503, 504)
+
+
+class ServerLink:
+    def __init__(self, url: str, key_variable: str | None) -> None:
+        self._url, self._variable = url, key_variable
+        self._socket: ClientConnection | None = None
+
+    async def action_schema(self) -> Json:
+        return await asyncio.to_thread(action_schema, self._url, self._variable)
+
+    async def reset(self, data: Json) -> Json:
+        try:
+            self._socket = await connect(
+                _address(self._url, "ws", "ws"),
+                additional_headers=key_headers(self._variable, "env.api_key_env"),
+                open_timeout=_SECONDS_TO_CONNECT,
+                ping_interval=None,  # a server whose step blocks its loop answers no ping
+                max_size=MAX_FRAME,
+            )
+        except (OSError, InvalidHandshake) as error:
+            status = error.response.status_code if isinstance(error, InvalidStatus) else None
+            raise _trouble(self._url, error, status) from None
+        return await self._ask("reset", data)
+
+    async def step(self, action: Json) -> Json:
+        return await self._ask("step", action)
+
+    async def close(self) -> None:
+        """The server hangs up when it has freed the place, which the next episode may be waiting for."""
+        if self._socket:
+            try:
+                with suppress(ConnectionClosed, TimeoutError):
+                    await self._socket.send(json.dumps({"type": "close"}))
+                    await asyncio.wait_for(self._socket.wait_closed(), _SECONDS_TO_CLOSE)
+            finally:
+                self._socket.transport.abort()
+
+    async def _ask(self, kind: str, data: Json) -> Json:
+        assert self._socket
+        try:
+            with suppress(ConnectionClosed):  # a server that is full says so, and hangs up, unasked
+                await self._socket.send(json.dumps({"type": kind, "data": data}, default=str))
+            reply = json.loads(await self._socket.recv())
+        except ConnectionClosed as error:
+            raise (Busy if kind == "reset" else Retry)(f"{self._url} hung up: {error}") from None
+        found: Json = reply["data"]
+        if reply["type"] != "error":
+            return found
+        if found.get("code") == "CAPACITY_REACHED":
+            raise Busy(f"{self._url} is full: {found.get('message')}")
+        if found.get("code") == "VALIDATION_ERROR" and kind == "step":
+            said = (
+                f"{'.'.join(map(str, it.get('loc', ())))}: {it.get('msg')}" for it in found.get("errors", ())
+            )
+            raise InvalidAction("; ".join(said) or found.get("message"))
+        raise Retry(f"{self._url} failed in {kind} ({found.get('code')}): {found.get('message')}")
+
+
+@cache
+def action_schema(url: str, key_variable: str | None) -> Json:
+    headers = key_headers(key_variable, "env.api_key_env")
+    try:
+        request = urllib.request.Request(_address(url, "http", "schema"), headers=headers)
+        with urllib.request.urlopen(request, timeout=_SECONDS_TO_CONNECT) as response:
+            return dict(json.loads(response.read(MAX_FRAME))["action"])
+    except (ValueError, KeyError, TypeError):
+        raise Retry(f"{url} is no OpenEnv server: its /schema describes no action") from None
+    except (OSError, HTTPException) as error:
+        raise _trouble(
+            url, error, error.code if isinstance(error, urllib.error.HTTPError) else None
+        ) from None
+
+
+def _address(url: str, scheme: str, path: str) -> str:
+    return f"{re.sub('^(http|ws)', scheme, url).rstrip('/').removesuffix('/ws')}/{path}"
+
+
+def _trouble(url: str, error: Exception, status: int | None) -> Retry:
+    if status is None or status in _NOT_NOW:
+        return Busy(f"{url} does not answer: {getattr(error, 'reason', error) or 'it timed out'}")
+    fix = "It wants a key: see env.api_key_env" if status in (401, 403) else "It is no OpenEnv server"
+    return Retry(f"{url} answers with status {status}. {fix}")

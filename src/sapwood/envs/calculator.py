@@ -1,0 +1,47 @@
+"""A calculator, as a tool."""
+
+import ast
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+_LONGEST = 1000
+_OPERATORS: dict[type, Callable[..., float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: math.pow,  # on floats, which cannot grow without end
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    it.__name__: it for it in (abs, min, max, math.sqrt, math.log, math.exp)
+} | {"round": lambda number, digits=0: round(float(number), digits)}
+
+
+def calculate(expression: str) -> str:
+    """Works out arithmetic, such as (120 - 100) / 100."""
+    if len(expression) > _LONGEST:
+        raise ValueError(f"an expression may have {_LONGEST} characters at most")
+    try:
+        value = _value(ast.parse(expression.strip().replace("^", "**"), mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError(f"{expression!r:.80} is not arithmetic") from None
+    return str(value) if isinstance(value, int) else f"{value:.12g}"
+
+
+def _value(node: ast.AST) -> Any:
+    match node:
+        case ast.Constant(int() | float() as number):
+            return number
+        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)](_value(left), _value(right))
+        case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)](_value(operand))
+        case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
+            return _FUNCTIONS[name](*map(_value, arguments))
+    raise SyntaxError

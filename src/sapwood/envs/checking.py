@@ -1,0 +1,70 @@
+"""Playing a text environment without a model, to find its mistakes."""
+
+import itertools
+import time
+from collections.abc import Sequence
+
+from sapwood.contracts.episodes import Step, Task
+from sapwood.contracts.errors import NotAReward, Retry
+from sapwood.contracts.inspection import Inspection, Play
+from sapwood.data.tasks import TaskSet
+from sapwood.envs.protocol import paid
+from sapwood.envs.running import Maker, started
+from sapwood.manifest.functions import user_traceback
+
+# An untrained model says all of these.
+_STRAY_REPLIES = ("1", "I am not sure. Could you tell me more?", "", '{"a": [\n```\n-2.5e3 \u00e9\u4e16')
+
+
+async def inspect_text(
+    maker: Maker, tasks: TaskSet, episodes: int, most_steps: int, actions: Sequence[str]
+) -> Inspection:
+    found = Inspection("text")
+    for index in range(min(episodes, len(tasks))):
+        taken: list[str] = []
+        stray = [*_STRAY_REPLIES[index % len(_STRAY_REPLIES) :], *_STRAY_REPLIES]
+        try:
+            first = await _play(
+                maker, tasks[index], taken, actions or stray, most_steps, may_sample=not actions
+            )
+            # A group's episodes start from one task, and so must be given the same puzzle.
+            again = await _play(maker, tasks[index], [], [*taken], len(taken), may_sample=False)
+            found.add(tasks.where(index), first, again)
+        except Exception as error:
+            cause = (
+                error.__cause__
+                if isinstance(error, Retry)
+                else None
+                if isinstance(error, NotAReward)
+                else error
+            )
+            after = f", after the reply {taken[-1]!r:.80}" if taken else ""
+            detail = f"\n{user_traceback(cause).rstrip()}" if cause else ""
+            found.problems.append(f"On {tasks.where(index)}{after}: {error}.{detail}")
+        if found.problems:
+            return found
+    if len(found.plays) > 1 and all(it.seen[0] == found.plays[0].seen[0] for it in found.plays):
+        found.warnings.append("Every task began with the same observation.")
+    return found
+
+
+async def _play(
+    maker: Maker, task: Task, taken: list[str], actions: Sequence[str], most_steps: int, may_sample: bool
+) -> Play:
+    """Adds to `taken` as it goes, so that a failure's last action is known."""
+    play, began, usual = Play(), time.perf_counter(), itertools.cycle(actions)
+    async with started(maker, task) as env:
+        step = Step(env.first)
+        while True:
+            reward, _ = await paid(step.reward)
+            play.seconds.append(time.perf_counter() - began)
+            play.seen.append(([it.get("content") for it in step.observation], reward, *step[2:4]))
+            play.reward, play.has_ended = play.reward + reward, step.terminated or step.truncated
+            if play.has_ended or len(taken) == most_steps:
+                return play
+            # Also when it is not used: it may draw from the generator that the next step draws from.
+            sample = getattr(env.env, "sample_action", None)
+            own = await env.ask("sample_action", sample) if sample else None
+            taken.append(own if may_sample and own is not None else next(usual))
+            began = time.perf_counter()
+            step = await env.step(taken[-1])

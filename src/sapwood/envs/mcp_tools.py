@@ -1,0 +1,111 @@
+"""An MCP server's tools."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+from sapwood.contracts.errors import Busy, InputError, Retry, is_plumbing
+from sapwood.contracts.messages import Tool
+from sapwood.envs.keys import key_headers
+from sapwood.envs.tools import Offered, as_text, remote
+from sapwood.manifest.environments import Mcp
+
+
+def check_installed() -> None:
+    try:
+        import mcp  # noqa: F401
+    except ImportError:
+        raise InputError("it needs the MCP SDK. Install Sapwood's `mcp` extra.", "agent.mcp") from None
+
+
+class Connection:
+    """One task holds it open, since the SDK must be left by the task that entered it."""
+
+    def __init__(self, settings: Mcp, folder: str | None) -> None:
+        self._settings, self._folder = settings, folder
+        self._tools: asyncio.Future[list[Offered]] = asyncio.get_running_loop().create_future()
+        self._closing = asyncio.Event()
+        self._holder = asyncio.create_task(self._hold())
+        self._holder.add_done_callback(lambda it: it.cancelled() or it.exception())
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._holder.done() or self._closing.is_set())
+
+    async def tools(self) -> list[Offered]:
+        tools: list[Offered] = await self._unless_lost(self._tools)
+        return tools
+
+    async def close(self) -> None:
+        self._closing.set()
+        if not self._tools.done():
+            self._holder.cancel()
+        await asyncio.wait([self._holder])
+
+    async def _call(self, name: str, arguments: Mapping[str, Any]) -> str:
+        from mcp import McpError, types
+
+        calling = asyncio.ensure_future(self._session.call_tool(name, dict(arguments)))
+        try:
+            result = await self._unless_lost(calling)
+        except Exception as error:
+            code = error.error.code if isinstance(error, McpError) else None
+            if code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.INTERNAL_ERROR, 0):
+                raise
+            self._closing.set()
+            raise Retry(f"the MCP server was lost during {name}: {error!r}") from error
+        finally:
+            calling.cancel()
+        parts = (getattr(getattr(it, "resource", it), "text", f"({it.type})") for it in result.content)
+        text = "\n".join(parts) or as_text(result.structuredContent or "")
+        return f"Error: {text}" if result.isError else text
+
+    async def _unless_lost(self, waiting: asyncio.Future[Any]) -> Any:
+        await asyncio.wait([waiting, self._holder], return_when=asyncio.FIRST_COMPLETED)
+        if waiting.done():
+            return waiting.result()
+        error = self._holder.exception()
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        is_down = self._settings.url and error and (is_plumbing(error) or status in (429, 502, 503))
+        place = self._settings.url or " ".join(self._settings.command or ())
+        raise (Busy if is_down else Retry)(f"the MCP server ({place}) does not answer: {error!r}") from error
+
+    async def _hold(self) -> None:
+        from mcp import ClientSession, types
+
+        async with self._streams() as streams, ClientSession(*streams[:2]) as self._session:
+            await self._session.initialize()
+            pages = [await self._session.list_tools()]
+            while cursor := pages[-1].nextCursor:
+                pages.append(
+                    await self._session.list_tools(params=types.PaginatedRequestParams(cursor=cursor))
+                )
+            found = (
+                Tool(it.name, it.description or "", it.inputSchema) for page in pages for it in page.tools
+            )
+            self._tools.set_result([remote(it, self._call) for it in found])
+            await self._closing.wait()
+
+    @asynccontextmanager
+    async def _streams(self) -> AsyncIterator[Any]:
+        import httpx
+        from mcp import StdioServerParameters, stdio_client
+        from mcp.client.streamable_http import streamable_http_client
+
+        if command := self._settings.command:
+            program = StdioServerParameters(
+                command=command[0], args=command[1:], cwd=self._folder, env={**os.environ}
+            )
+            async with stdio_client(program) as streams:
+                yield streams
+            return
+        headers = key_headers(self._settings.api_key_env, "agent.mcp.api_key_env")
+        async with (
+            httpx.AsyncClient(headers=headers, timeout=None, follow_redirects=True) as client,
+            streamable_http_client(str(self._settings.url), http_client=client) as more,
+        ):
+            yield more

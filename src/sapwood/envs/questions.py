@@ -1,0 +1,53 @@
+"""What the built-in environments share, and the two that take a single reply: `math` and `code`."""
+
+from functools import partial
+from typing import Any
+
+from sapwood.contracts.episodes import Step, Task
+from sapwood.contracts.messages import Message
+from sapwood.data.shapes import prompt_of
+from sapwood.verifiers.verifier import Verifier
+
+# The names in GSM8K, Spider, HotpotQA and APPS; in MATH; and in MBPP.
+_QUESTIONS = ("question", "problem", "text")
+
+
+class Question:
+    brief = ""
+
+    def __init__(self, settings: Any, verifier: Verifier[Any]) -> None:
+        self.settings, self.verifier = settings, verifier
+
+    def reset(self, task: Task) -> list[Message]:
+        """Raises ShapeError for a task that it could not play."""
+        self.task, self.expected, self.turn = task, self.verifier.expected(task), 0
+        name = None if "prompt" in task else next((it for it in _QUESTIONS if it in task), None)
+        *earlier, last = prompt_of({**task, "prompt": str(task[name])} if name else task).messages
+        if isinstance(last.get("content"), str):
+            last = {**last, "content": self.posed(last["content"])}
+        has_own_brief = earlier and earlier[0]["role"] == "system"
+        return [*([] if has_own_brief else [{"role": "system", "content": self.brief}]), *earlier, last]
+
+    def posed(self, question: str) -> str:
+        return question
+
+    def step(self, action: str) -> Step:
+        return self.graded(action)
+
+    def graded(self, answer: str) -> Step:
+        """Put off, so that a failure or a wait is the grader's."""
+        return Step("", partial(self.verifier.reward, self.task, answer), terminated=True)
+
+
+class MathQuestion(Question):
+    brief = "Solve the problem. Put your final answer in \\boxed{}."
+
+
+class CodeQuestion(Question):
+    brief = "Write Python that does what is asked. Put all of it in one ```python block."
+
+    def posed(self, question: str) -> str:
+        if "test_list" in self.task:  # only its tests say what the function is called
+            shown = next((it for it in self.expected.assertions.splitlines() if it.startswith("assert")), "")
+            return f"{question}\nFor example: {shown}"
+        return "\n".join(filter(None, [question, self.task.get("starter_code")]))

@@ -1,0 +1,188 @@
+"""Any of Sapwood's environments as an OpenEnv server. One WebSocket plays one episode at a time."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from starlette.requests import HTTPConnection
+from starlette.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from sapwood.contracts.episodes import Split, Step, Task
+from sapwood.data.generated.splits import FIRST_HELD_OUT_SEED
+from sapwood.data.tasks import TaskSet
+from sapwood.envs.adapters.openenv import OURS, Json
+from sapwood.envs.protocol import paid, seed_of
+from sapwood.envs.running import Maker, Running, started
+from sapwood.gateway.access import check_key
+from sapwood.gateway.exchange import Rejected
+
+_TEXT = {"type": "string"}
+_OF_A_TOOL = {
+    "type": {"enum": ["list_tools", "call_tool"]},
+    "tool_name": _TEXT,
+    "arguments": {"type": "object"},
+}
+_SCHEMA = {
+    "action": {"type": "object", "properties": {"text": _TEXT, **_OF_A_TOOL}},
+    "observation": {"type": "object", "properties": {"text": _TEXT, "metadata": {"type": "object"}}},
+    "state": {"type": "object", "properties": {"episode_id": _TEXT, "step_count": {"type": "integer"}}},
+}
+
+
+class _Mistake(Exception):
+    """The client's."""
+
+    def __init__(self, message: str, code: str = "VALIDATION_ERROR") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class EnvServer:
+    def __init__(
+        self, name: str, maker: Maker, tasks: Mapping[Split, TaskSet], capacity: int, key: str | None
+    ) -> None:
+        """With no `tasks`, an episode's task is its seed."""
+        self.maker, self._tasks = maker, tasks
+        self._capacity, self._key, self._active = capacity, key, 0
+        about = {"name": name, "description": f"The environment {name}, served by Sapwood."}
+        self._pages: dict[str, Any] = {
+            "/health": {"status": "healthy"},
+            "/schema": _SCHEMA,
+            "/metadata": about,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, is_socket = scope["path"], scope["type"] == "websocket"
+        try:
+            if is_socket or path != "/health":
+                check_key(self._key, HTTPConnection(scope).headers)
+            if path not in (["/ws"] if is_socket else self._pages):
+                raise Rejected(
+                    404, f"There are {', '.join(self._pages)}, and a WebSocket at /ws for episodes."
+                )
+        except Rejected as rejected:
+            await JSONResponse({"detail": str(rejected)}, rejected.status)(scope, receive, send)
+            return
+        if not is_socket:
+            await JSONResponse(self._pages[path])(scope, receive, send)
+            return
+        with suppress(WebSocketDisconnect):
+            await self._talk(WebSocket(scope, receive, send))
+
+    def task_for(self, data: Json) -> Task:
+        """The fields that a client sends, or else the server's own task that its seed picks."""
+        given = {key: it for key, it in data.items() if key != "episode_id" and it is not None}
+        if given.keys() - {"seed"}:
+            return given
+        seed = seed_of(given) if given else secrets.randbelow(FIRST_HELD_OUT_SEED)
+        if not self._tasks:
+            return {"seed": seed}
+        is_held_out = "train" not in self._tasks or (seed >= FIRST_HELD_OUT_SEED and "eval" in self._tasks)
+        tasks = self._tasks["eval" if is_held_out else "train"]
+        return tasks[seed % FIRST_HELD_OUT_SEED % len(tasks)]
+
+    async def _talk(self, socket: WebSocket) -> None:
+        await socket.accept()
+        if self._active >= self._capacity:
+            await socket.send_json(_error(f"all {self._capacity} places are taken", "CAPACITY_REACHED"))
+        else:
+            self._active += 1
+            try:
+                async with AsyncExitStack() as stack:
+                    table = _Table(self, stack)
+                    while reply := await table.answer(await socket.receive()):
+                        await socket.send_text(json.dumps(reply, default=str))
+            finally:
+                self._active -= 1
+        with suppress(RuntimeError):  # the client has gone
+            await socket.close()
+
+
+class _Table:
+    """One client's episodes."""
+
+    def __init__(self, server: EnvServer, stack: AsyncExitStack) -> None:
+        self._server, self._stack = server, stack
+        self._env: Running | None = None
+        self._state: Json = {"episode_id": None, "step_count": 0}
+
+    async def answer(self, event: Mapping[str, Any]) -> Json | None:
+        """None ends the connection."""
+        if event["type"] == "websocket.disconnect":
+            return None
+        try:
+            match _parsed(event.get("text") or event.get("bytes") or ""):
+                case {"type": "close"}:
+                    return None
+                case {"type": "state"}:
+                    return {"type": "state", "data": self._state}
+                case {"type": "reset", **rest} if isinstance(data := rest.get("data", {}), dict):
+                    return {"type": "observation", "data": await self._reset(data)}
+                case {"type": "step", "data": dict(action)}:
+                    return {"type": "observation", "data": await self._step(action)}
+            raise _Mistake("a frame is {type, data}, of type reset, step, state or close", "UNKNOWN_TYPE")
+        except _Mistake as mistake:
+            return _error(str(mistake), mistake.code)
+        except Exception as error:
+            return _error(str(error), "EXECUTION_ERROR")
+
+    async def _reset(self, data: Json) -> Json:
+        self._env = None
+        await self._stack.aclose()
+        self._env = await self._stack.enter_async_context(
+            started(self._server.maker, self._server.task_for(data))
+        )
+        self._state = {"episode_id": data.get("episode_id") or secrets.token_hex(8), "step_count": 0}
+        return await self._reply(Step(self._env.first))
+
+    async def _step(self, action: Json) -> Json:
+        if not (env := self._env):
+            raise _Mistake("no episode is running: send reset first", "SESSION_ERROR")
+        match action:
+            case {"type": "list_tools"}:
+                tools = (it.tool for it in env.tools.values())
+                listed = [
+                    {"name": it.name, "description": it.description, "input_schema": it.parameters}
+                    for it in tools
+                ]
+                return {"observation": {"tools": listed}, "reward": None, "done": False}
+            case {"type": "call_tool", "tool_name": str(name)} if isinstance(
+                given := action.get("arguments", {}), dict
+            ):
+                step = await env.use(name, given)
+                seen = {"tool_name": name, "result": step.observation}
+            case {"text": str(text)}:
+                step, seen = await env.step(text), {}
+            case _:
+                raise _Mistake('an action is {"text": "..."}, or one of type list_tools or call_tool')
+        self._state["step_count"] += 1
+        return await self._reply(step, seen)
+
+    async def _reply(self, step: Step, seen: Json | None = None) -> Json:
+        ours: Json = {"truncated": step.truncated}
+        reward = None
+        try:
+            reward, ours["parts"] = await paid(step.reward)
+        except Exception as error:
+            ours["grader_failed"] = str(error) or repr(error)
+        if not seen:
+            ours["messages"] = step.observation
+            seen = {"text": "\n\n".join(str(it.get("content") or "") for it in step.observation)}
+        if is_done := step.terminated or step.truncated:
+            self._env = None
+        return {"observation": {**seen, "metadata": {OURS: ours}}, "reward": reward, "done": is_done}
+
+
+def _parsed(frame: str | bytes) -> Any:
+    try:
+        return json.loads(frame)
+    except (ValueError, RecursionError) as error:
+        raise _Mistake(f"the frame is not JSON: {error}", "INVALID_JSON") from None
+
+
+def _error(message: str, code: str) -> Json:
+    return {"type": "error", "data": {"message": message, "code": code}}

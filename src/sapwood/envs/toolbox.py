@@ -1,0 +1,56 @@
+"""The agent that calls tools, as an environment which ends at the first reply that calls none."""
+
+from collections.abc import Callable
+from functools import partial
+
+from sapwood.contracts.episodes import Step, Task
+from sapwood.contracts.errors import InputError
+from sapwood.contracts.messages import Message
+from sapwood.data.shapes import prompt_of
+from sapwood.envs.keys import key_headers
+from sapwood.envs.mcp_tools import Connection, check_installed
+from sapwood.envs.protocol import WrongShape
+from sapwood.envs.running import Maker
+from sapwood.envs.tools import Offered, offered
+from sapwood.manifest.environments import ToolAgent
+from sapwood.manifest.functions import find_function
+
+
+class Toolbox:
+    def __init__(self, tools: list[Offered], connect: Callable[[], Connection] | None, is_own: bool) -> None:
+        self.tools, self._connect, self._is_own = tools, connect, is_own
+        self._connection: Connection | None = None
+
+    async def reset(self, task: Task) -> list[Message]:
+        if self._connect:
+            self._connection = self._connect()
+            self.tools = [*self.tools, *await self._connection.tools()]
+        return prompt_of(task).messages
+
+    async def step(self, action: str) -> Step:
+        return Step(terminated=True)
+
+    async def close(self) -> None:
+        if self._connection and self._is_own:
+            await self._connection.close()
+
+
+def toolbox_maker(agent: ToolAgent) -> Maker:
+    tools = []
+    for number, source in enumerate(agent.tools):
+        try:
+            tools.append(offered(find_function(source, f"agent.tools.{number}")))
+        except WrongShape as error:
+            raise InputError(f"{error}.", f"agent.tools.{number}") from None
+    if not (mcp := agent.mcp):
+        return Maker(partial(Toolbox, tools, None, False), agent.timeout, is_seeded=False)
+    check_installed()
+    key_headers(mcp.api_key_env, "agent.mcp.api_key_env")
+    latest: list[Connection] = []
+
+    def connect() -> Connection:
+        if not (mcp.shared and latest and latest[0].is_open):
+            latest[:] = [Connection(mcp, agent.folder)]
+        return latest[0]
+
+    return Maker(partial(Toolbox, tools, connect, not mcp.shared), agent.timeout, is_seeded=False)

@@ -1,0 +1,145 @@
+"""The settings of a language model's environment, and of the built-in agent that calls tools."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PlainValidator, field_validator, model_validator
+
+from sapwood.manifest.families import Chosen, OpenFamily
+from sapwood.manifest.rewards import Code, Exact, Math, Sql
+from sapwood.manifest.section import Function, Section, words
+
+PACKAGES = ("gem", "skyrl", "reasoning_gym")
+"""Those whose environments are named as `package/name`."""
+_URLS = ("http://", "https://", "ws://", "wss://")
+
+
+class Playing(Section):
+    opening: str | list[dict[str, Any]] = []
+    """A system prompt, or messages such as worked examples, to put before the first observation."""
+    history: int | Literal["all", "fresh"] = "all"
+    """What the model sees: all turns; the first observation and this many turns; or only the latest one."""
+
+    @field_validator("history", mode="before")
+    @classmethod
+    def _check_history(cls, value: Any) -> Any:
+        if value not in ("all", "fresh") and not (type(value) is int and value > 0):
+            raise ValueError(f"expected all, fresh or a number of turns from 1, got {value!r:.60}")
+        return value
+
+    @field_validator("opening", mode="before")
+    @classmethod
+    def _check_opening(cls, value: Any) -> Any:
+        are_messages = isinstance(value, list) and all(isinstance(it, dict) and "role" in it for it in value)
+        if not (isinstance(value, str) or are_messages):
+            raise ValueError("expected text, or a list of messages such as {role: user, content: Hello}.")
+        return value
+
+
+class Environment(Playing, Chosen):
+    name: Any
+    """Which environment it is."""
+    weight: float = 1.0
+    """What its rewards are multiplied by. Those of `reward` are added to them."""
+
+
+class MathEnv(Math, Environment):
+    pass
+
+
+class CodeEnv(Code, Environment):
+    pass
+
+
+class SqlEnv(Sql, Environment):
+    turns: int = Field(default=4, ge=1)
+    """The most replies in an episode."""
+    rows: int = Field(default=10, ge=1, le=10_000)
+    """The most rows of a result that the model is shown."""
+
+
+class SearchEnv(Exact, Environment):
+    name: Literal["search"] = "search"  # type: ignore[assignment]
+    corpus: str | None = None
+    """A file of passages; null takes each task's `context`, or else the generated corpus."""
+    turns: int = Field(default=4, ge=1)
+    """The most replies in an episode."""
+    passages: int = Field(default=3, ge=1, le=1000)
+    """How many passages a search shows."""
+
+
+class OutsideEnv(Environment):
+    name: Function = ""
+    """`file.py:name` of a class or function, `gem/ID`, `skyrl/ID`, `reasoning_gym/ID` or a server's URL."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for making it."""
+    timeout: float | None = Field(default=60, gt=0)
+    """Seconds for each call to it, after which the episode is tried again; null is no limit."""
+    action_field: str | None = None
+    """OpenEnv: the action's field that takes the reply; null is its only one, or else the reply is JSON."""
+    observation_field: str | None = None
+    """OpenEnv: the observation's field that the model is shown; null is all of them."""
+    api_key_env: str | None = None
+    """OpenEnv: the environment variable that holds a server's key."""
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.name, str) and self.name.startswith(_URLS)
+
+
+ENVIRONMENTS = OpenFamily("environment", [MathEnv, CodeEnv, SqlEnv, SearchEnv], OutsideEnv)
+AnyEnvironment = Annotated[
+    Environment | None,
+    PlainValidator(
+        lambda value: None if value is None else ENVIRONMENTS.read(value),
+        json_schema_input_type=MathEnv | CodeEnv | SqlEnv | SearchEnv | OutsideEnv | Function | None,
+    ),
+]
+
+
+def is_for_text(name: object) -> bool:
+    """Whether an environment's name alone says that a language model plays it."""
+    prefixes = (*_URLS, *(f"{it}/" for it in PACKAGES))
+    return isinstance(name, str) and (name in ENVIRONMENTS.kinds or name.startswith(prefixes))
+
+
+class Mcp(Section):
+    command: list[str] | None = Field(default=None, min_length=1)
+    """A program that speaks MCP on stdin and stdout, and its arguments."""
+    url: str | None = Field(default=None, pattern=r"^https?://")
+    """In place of a program, a server's streamable HTTP endpoint."""
+    api_key_env: str | None = None
+    """The environment variable that holds that server's key."""
+    shared: bool = False
+    """One session for all of a worker's episodes, which suits tools that keep no state."""
+
+    _check_words = field_validator("command", mode="before")(words)
+
+    @model_validator(mode="after")
+    def _check_place(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give either a command or a url.")
+        return self
+
+
+class ToolAgent(Playing):
+    tools: list[Function] = []
+    """`file.py:name` of each plain function that the model may call."""
+    mcp: Mcp | None = None
+    """An MCP server whose tools it may call too."""
+    folder: str | None = None
+    """Where it runs; null is the manifest's folder."""
+    timeout: float | None = Field(default=60, gt=0)
+    """Seconds for each call of a tool, after which the episode is tried again; null is no limit."""
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        if not (self.tools or self.mcp):
+            raise ValueError("it needs tools, or an mcp server.")
+        return self
+
+
+def is_tool_agent(agent: Any) -> bool:
+    return isinstance(agent, ToolAgent) or (
+        isinstance(agent, Mapping) and ("tools" in agent or "mcp" in agent)
+    )

@@ -1,0 +1,103 @@
+"""A SQLite database that a model may query, and can neither change nor keep busy."""
+
+import os
+import sqlite3
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.errors import InputError
+from sapwood.contracts.text_files import read_text
+
+_READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
+_DESCRIBING = {"table_info", "table_xinfo", "table_list", "foreign_key_list", "index_list", "index_info"}
+_VALUE_BYTES, _RESULT_BYTES, _BYTES_A_CELL, _SHOWN_CHARACTERS = 2**20, 2**27, 48, 200
+_SCHEMA = "SELECT sql FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"
+
+
+class QueryError(Exception):
+    """The query's fault."""
+
+
+@dataclass(frozen=True)
+class Result:
+    columns: list[str]
+    rows: list[tuple[Any, ...]]
+
+
+class Database:
+    """A SQLite file, or a `.sql` file of the statements that make one. Threads may share it."""
+
+    def __init__(self, path: str | os.PathLike[str], timeout: float = 5, script: str | None = None) -> None:
+        """`timeout` is seconds of processor time for each query. A `script` stands for the file."""
+        self._path, self._timeout, self._image = Path(path).absolute(), timeout, b""
+        try:
+            if script or self._path.suffix.lower() == ".sql":
+                with closing(sqlite3.connect(":memory:")) as new:
+                    new.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+                    new.executescript(script or read_text(self._path, max_megabytes=256))
+                    self._image = new.serialize()
+            self.schema = "\n".join(f"{it};" for (it,) in self.run(_SCHEMA).rows)
+        except (sqlite3.Error, QueryError) as error:
+            raise InputError(f"{self._path} cannot be opened as a database: {error}.") from None
+
+    def run(self, query: str, most_rows: int | None = None) -> Result:
+        deadline, rows, size = time.thread_time() + self._timeout, list[tuple[Any, ...]](), 0
+        with closing(self._connect()) as connection:
+            connection.set_progress_handler(lambda: time.thread_time() > deadline, 1000)
+            try:
+                cursor = connection.execute(query)
+                while len(rows) != most_rows and (row := cursor.fetchone()):
+                    rows.append(row)
+                    size += sum(_BYTES_A_CELL + (len(it) if type(it) in (str, bytes) else 0) for it in row)
+                    if size > _RESULT_BYTES:
+                        raise QueryError(f"the result is larger than {_RESULT_BYTES >> 20} MB")
+            except (sqlite3.Error, ValueError) as error:
+                raise QueryError(self._explained(error)) from None
+        if not cursor.description:
+            raise QueryError("there is no query")
+        return Result([it[0] for it in cursor.description], rows)
+
+    def query(self, query: str, rows: int = 10) -> str:
+        """The first rows of the result, or what is wrong with the query, as text for a model."""
+        try:
+            result = self.run(query, rows + 1)
+        except QueryError as error:
+            return f"Error: {error}"
+        lines = [" | ".join(map(_shown, row)) for row in (result.columns, *result.rows[:rows])]
+        return "\n".join(
+            lines + ["(no rows)"] * (not result.rows) + ["(more rows)"] * (len(result.rows) > rows)
+        )
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            ":memory:" if self._image else f"{self._path.as_uri()}?mode=ro", uri=True
+        )
+        if self._image:
+            connection.deserialize(self._image)
+        connection.text_factory = lambda raw: raw.decode(errors="replace")  # Spider has broken text
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _VALUE_BYTES)
+        connection.set_authorizer(_may)
+        return connection
+
+    def _explained(self, error: Exception) -> str:
+        name = getattr(error, "sqlite_errorname", "")
+        if name.startswith(("SQLITE_IOERR", "SQLITE_BUSY", "SQLITE_CORRUPT", "SQLITE_CANTOPEN")):
+            raise error  # the file's fault
+        if name == "SQLITE_INTERRUPT":
+            return f"the query took more than {self._timeout:g} s"
+        return "the database is read-only" if name == "SQLITE_AUTH" else str(error).rstrip(".")
+
+
+def _may(action: int, subject: str | None, *_: Any) -> int:
+    describes = action == sqlite3.SQLITE_PRAGMA and str(subject).lower() in _DESCRIBING
+    # SQLite asks this when a query first uses a table-valued function, such as json_each.
+    declares = action == sqlite3.SQLITE_UPDATE and subject == "sqlite_master"
+    return sqlite3.SQLITE_OK if action in _READING or describes or declares else sqlite3.SQLITE_DENY
+
+
+def _shown(value: Any) -> str:
+    text = "NULL" if value is None else str(value)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."

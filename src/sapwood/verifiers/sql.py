@@ -1,0 +1,119 @@
+"""The reward for a query whose result is that of the task's own."""
+
+import asyncio
+import itertools
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.episodes import Episode, Task
+from sapwood.contracts.errors import InputError
+from sapwood.data.generated.sql import SCRIPTS
+from sapwood.data.shapes import ShapeError
+from sapwood.manifest.rewards import Sql
+from sapwood.verifiers.database import Database, QueryError, Result
+from sapwood.verifiers.replies import fenced, tagged
+from sapwood.verifiers.verifier import Verifier, answer_of, field
+
+_START = r"(?:SELECT\s|WITH\s+(?:RECURSIVE\s+)?\w+\s*(?:\([^)]*\)\s*)?AS\b)"
+_QUOTED = r"""'[^']*'|"[^"]*\""""
+_IN_PROSE = re.compile(
+    rf"`((?i:{_START})[^`]*)`|((?:\A(?i:{_START})|\b{_START})(?:{_QUOTED}|[^;\n]|\n(?!\s*\n))*)"
+)
+_NOT_CODE = re.compile(rf"{_QUOTED}|--[^\n]*|/\*.*?\*/", re.DOTALL)
+_MOST_ORDERS, _DIGITS = 5040, 9
+
+
+@dataclass(frozen=True)
+class Gold:
+    database: Database
+    query: str
+
+
+class SqlVerifier(Verifier[Sql]):
+    def expected(self, task: Task) -> Gold:
+        name = str(field(task, "db_id", "It names the task's database."))
+        query = str(answer_of(task, self.settings.answer_field, "query", "SQL"))
+        return Gold(_database(self.settings.databases, name, self.settings.timeout), query)
+
+    async def grade(self, expected: Gold, reply: str, episode: Episode | None) -> float | None:
+        return await asyncio.to_thread(is_right, expected, query_in(reply))
+
+
+def query_in(reply: str) -> str | None:
+    """The last in tags, in a code fence, or else among other words."""
+    inner = next(filter(None, (tagged(reply, it) for it in ("answer", "solution", "sql"))), None)
+    if blocks := fenced(inner or reply, ["sql", "sqlite"]):
+        return next((it for it in blocks[::-1] if re.search(_START, it, re.IGNORECASE)), blocks[-1]).strip()
+    found = _IN_PROSE.findall(inner or reply)
+    return "".join(found[-1]).strip().removesuffix(".") if found else None
+
+
+def is_right(gold: Gold, query: str | None) -> bool | None:
+    try:
+        wanted = gold.database.run(gold.query)
+    except QueryError as error:
+        raise ShapeError(f"the task's own query fails: {error}.") from None
+    try:
+        return (
+            _is_same(wanted, gold.database.run(query, len(wanted.rows) + 1), _sorts(gold.query))
+            if query
+            else None
+        )
+    except QueryError:
+        return False
+
+
+def _is_same(wanted: Result, found: Result, is_ordered: bool) -> bool:
+    """Columns may come in any order."""
+    if (len(wanted.columns), len(wanted.rows)) != (len(found.columns), len(found.rows)):
+        return False
+    right, given = (
+        [[*map(_rounded, column)] for column in zip(*it.rows, strict=True)] for it in (wanted, found)
+    )
+    if is_ordered:
+        return Counter(map(tuple, right)) == Counter(map(tuple, given))
+    counts, rows = [*map(Counter, given)], Counter(zip(*right, strict=True))
+    alike = [[at for at, it in enumerate(counts) if it == own] for own in map(Counter, right)]
+    orders = (
+        it for it in itertools.islice(itertools.product(*alike), _MOST_ORDERS) if len(set(it)) == len(it)
+    )
+    return any(
+        Counter(zip(*(given[at] for at in order), strict=True)) == rows
+        for order in itertools.chain([range(len(given))], orders)
+    )
+
+
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.{_DIGITS}g}") if isinstance(value, float) and not value.is_integer() else value
+
+
+def _sorts(query: str) -> bool:
+    """Whether it has an ORDER BY outside all brackets."""
+    code, count = _NOT_CODE.sub(" ", query), 1
+    while count:
+        code, count = re.subn(r"\([^()]*\)", " ", code)
+    return bool(re.search(r"\border\s+by\b", code, re.IGNORECASE))
+
+
+@lru_cache(maxsize=1024)
+def _database(folder: str | None, name: str, timeout: float) -> Database:
+    if folder is None:
+        if name not in SCRIPTS:
+            raise ShapeError(
+                f'"{name:.80}" is no generated database. Set `databases` to the folder that has it.'
+            )
+        return Database(name, timeout, SCRIPTS[name])
+    if not re.fullmatch(r"\w[\w .-]{0,199}", name):
+        raise ShapeError(f'"db_id" is {name!r:.80}, which is not a plain name.')
+    files = [f"{name}{suffix}" for suffix in (".sqlite", ".db", ".sqlite3", ".sql")]
+    places = [Path(folder, inner, file) for file in files for inner in (name, "")]
+    if not (path := next(filter(Path.is_file, places), None)):
+        raise ShapeError(f'there is no database "{name}". It should be {places[0]} or {places[1]}.')
+    try:
+        return Database(path, timeout)
+    except InputError as error:
+        raise ShapeError(str(error)) from None

@@ -1,0 +1,108 @@
+"""The built-in agent that calls plain functions, or a real MCP server's tools."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import psutil
+import pytest
+from playing import call, play, shown
+from pydantic import Field
+
+import sapwood
+
+HERE = Path(__file__).parent
+TOOLS = [f"{HERE}/games.py:divide", f"{HERE}/games.py:fetch", "sapwood:calculate"]
+MCP = {"command": [sys.executable, "mcp_server.py"]}
+ASKED = {"prompt": "Go.", "answer": "3"}
+
+
+def test_a_schema_comes_from_annotations_and_a_docstring():
+    def find(shelf, city: Annotated[str, Field(description="Where.")], unit: Literal["c", "f"] = "c"):
+        """Finds it."""
+
+    assert sapwood.tool_schema(partial(find, 1))["function"] == {
+        "name": "find",
+        "description": "Finds it.",
+        "parameters": {
+            "type": "object",
+            "required": ["city"],
+            "properties": {
+                "city": {"type": "string", "description": "Where."},
+                "unit": {"type": "string", "enum": ["c", "f"], "default": "c"},
+            },
+        },
+    }
+
+
+async def test_the_model_is_told_of_its_mistakes_and_its_last_reply_is_the_result():
+    mistakes = [call("divide", a=1, b=0), call("divide", a="x"), call("divide", a=1, c=1), call("divid")]
+    replies = [*mistakes, call("calculate", expression=6), call("divide", a=6), "It is 3."]
+    [it] = await play(replies, ASKED, agent={"tools": TOOLS}, reward="math")
+    zero, wrong, extra, unknown, *results = shown(it)[2::2]
+    assert zero == "Error: float division by zero" and results == ["6", "3.0"]
+    assert "a: Input should be a valid number" in wrong and "c: Unexpected" in extra
+    assert 'Did you mean "divide"' in unknown and (it.reward, it.result) == (1, "It is 3.")
+
+
+@pytest.mark.parametrize(
+    ("reply", "fault"), [(call("fetch", page="a"), "plumbing"), (call("divide", a=1), "policy")]
+)
+async def test_a_lost_connection_is_the_plumbings_and_endless_calls_are_the_policys(reply, fault):
+    settings = {"agent": {"tools": TOOLS}, "reward": "math", "rollout": {"retries": 0, "max_turns": 2}}
+    [it] = await play([reply], ASKED, **settings)
+    assert it.failure.fault == fault
+
+
+@pytest.mark.parametrize(("shared", "kept"), [(False, ["1 kept", "1 kept"]), (True, ["1 kept", "2 kept"])])
+async def test_each_episode_has_an_mcp_server_of_its_own_unless_it_is_shared(shared, kept):
+    before = set(psutil.Process().children(recursive=True))
+    replies = [call("note", number=1), call("note", number="x"), "3"] * 2
+    agent = {"mcp": {**MCP, "shared": shared}, "folder": str(HERE), "tools": TOOLS}
+    rollout = {"concurrency": 1, "mode": "process"}
+    played = await play(replies, ASKED, ASKED, agent=agent, reward="math", rollout=rollout)
+    assert [shown(it)[2] for it in played] == kept and [it.reward for it in played] == [1, 1]
+    assert shown(played[0])[4].startswith("Error: ")
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+async def test_an_mcp_server_that_dies_is_started_again():
+    agent = {"mcp": {**MCP, "shared": True}, "folder": str(HERE)}
+    replies = [call("crash"), call("note", number=1), "3"]
+    [it] = await play(replies, ASKED, agent=agent, reward="math", rollout={"mode": "process"})
+    assert it.reward == 1 and len(it.retried) == 1 and "MCP server" in it.retried[0].message
+
+
+async def test_an_mcp_server_over_http_is_waited_for():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    agent = {"mcp": {"url": f"http://127.0.0.1:{port}/mcp"}}
+    replies = [call("note", number=1), "3"]
+    playing = asyncio.create_task(play(replies, ASKED, agent=agent, reward="math", rollout={"retries": 0}))
+    await asyncio.sleep(1)
+    with subprocess.Popen([sys.executable, HERE / "mcp_server.py", str(port)]) as server:
+        try:
+            [it] = await playing
+        finally:
+            server.kill()
+    assert (it.reward, shown(it)[2]) == (1, "1 kept")
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [("(120 - 100) / 100", "0.2"), ("0.1 + 0.2", "0.3"), ("-2^3 + 1", "-7"), ("round(sqrt(2), 2)", "1.41")],
+)
+def test_the_calculator(expression, value):
+    assert sapwood.calculate(expression) == value
+
+
+@pytest.mark.parametrize(
+    "expression", ["9**9**9", "__import__('os')", "'a' * 9", "1 +", "(" * 500, "1+" * 999, "round(1, -10**9)"]
+)
+def test_the_calculator_does_nothing_else(expression):
+    with pytest.raises((ValueError, OverflowError, TypeError)):
+        sapwood.calculate(expression)
