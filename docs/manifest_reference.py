@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import get_origin
 
 from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.environments import Environment, OutsideEnv, ToolAgent
 from sapwood.manifest.loading import subsection, variants
 from sapwood.manifest.rewards import Term
-from sapwood.manifest.schema import Manifest
+from sapwood.manifest.schema import Command, Manifest
 from sapwood.manifest.section import Section
 
 PAGES = {
     Path(__file__).with_name("manifest.md"): Manifest,
     Path(__file__).with_name("classic_manifest.md"): ClassicManifest,
 }
+UNNAMED = {OutsideEnv: "any other", Command: "a program", ToolAgent: "an agent of tools"}
 HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 
 
@@ -24,6 +26,9 @@ def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
     for key in dict.fromkeys(key for kind in kinds for key in kind.model_fields):
         owners = [kind for kind in kinds if key in kind.model_fields]
         inner = subsection(owners[0], key)
+        if section is Environment and key == "name":
+            yield f"| `{prefix}name` | required | One of {names(kinds[:-1])}, or {kinds[-1].meaning(key)} |\n"
+            continue
         if len(kinds) > 1 and key == "name":
             usual = "required" if section is Term else default(kinds[0], key)
             yield f"| `{prefix}name` | {usual} | One of {names(kinds)}. |\n"
@@ -53,7 +58,7 @@ def default(kind: type[Section], key: str) -> str:
 
 
 def names(kinds: list[type[Section]]) -> str:
-    return ", ".join(f"`{kind.model_fields['name'].default}`" for kind in kinds)
+    return ", ".join(UNNAMED.get(kind) or f"`{kind.model_fields['name'].default}`" for kind in kinds)
 
 
 def page(path: Path) -> str:

@@ -5,7 +5,8 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGSMITH_TRACING_V2"] = "false"
 os.environ["OTEL_SDK_DISABLED"] = os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-os.environ["GRADIO_ANALYTICS_ENABLED"], os.environ["FASTMCP_CHECK_FOR_UPDATES"] = "False", "off"
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+os.environ["FASTMCP_CHECK_FOR_UPDATES"] = "off"
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 
 import pytest

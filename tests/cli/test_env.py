@@ -19,7 +19,8 @@ class Text:
         time.sleep(0.01)
         if self.fault == "four":
             return "", 0, True, {}
-        return str(os.urandom(4) if self.fault == "step" else int(action) if self.fault else ""), 1, False, False, {}
+        seen = os.urandom(4) if self.fault == "step" else int(action) if self.fault == "int" else ""
+        return str(seen), 1, False, False, {}
 
 class Classic(gymnasium.Env):
     observation_space, action_space = gymnasium.spaces.Discrete(1000), gymnasium.spaces.Discrete(2)

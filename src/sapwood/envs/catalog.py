@@ -76,6 +76,8 @@ def load_env(env: Environment) -> Maker | EvaluationTest:
 def tasks_of(env: Environment | None, split: Split, source: Any, fields: Fields) -> TaskSet:
     """`source` is as `tasks.train`."""
     if env and isinstance(source, int):
+        if str(env.name).startswith("skyrl/"):
+            raise InputError("skyrl-gym makes no tasks. Name a file of SkyRL's rows.", f"tasks.{split}")
         is_built_in = not isinstance(env, OutsideEnv)
         source = drawn(BUILT_IN[env.name].make_task, split, source) if is_built_in else seeds(split, source)
         return replace(

@@ -31,13 +31,7 @@ async def inspect_text(
             again = await _play(maker, tasks[index], [], [*taken], len(taken), may_sample=False)
             found.add(tasks.where(index), first, again)
         except Exception as error:
-            cause = (
-                error.__cause__
-                if isinstance(error, Retry)
-                else None
-                if isinstance(error, NotAReward)
-                else error
-            )
+            cause = error.__cause__ if isinstance(error, Retry | NotAReward) else error
             after = f", after the reply {taken[-1]!r:.80}" if taken else ""
             detail = f"\n{user_traceback(cause).rstrip()}" if cause else ""
             found.problems.append(f"On {tasks.where(index)}{after}: {error}.{detail}")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -14,7 +15,7 @@ from sapwood.contracts.text_files import read_text
 from sapwood.manifest.algorithms import LANGUAGE, Algorithm
 from sapwood.manifest.classic import ClassicManifest, is_classic
 from sapwood.manifest.classic_algorithms import CLASSIC, ClassicAlgorithm
-from sapwood.manifest.environments import ENVIRONMENTS, Environment, ToolAgent, is_tool_agent
+from sapwood.manifest.environments import ENVIRONMENTS, Environment, OutsideEnv, ToolAgent, is_tool_agent
 from sapwood.manifest.families import Family, OpenFamily
 from sapwood.manifest.paths import anchor, place_command
 from sapwood.manifest.rewards import REWARDS, Term
@@ -195,6 +196,9 @@ def _explain(error: ErrorDetails, settings: Any, root: type[Section]) -> Problem
     path, inner = ".".join(map(str, error["loc"])), each or subsection(section, last)
     if error["type"] == "extra_forbidden" and section:
         homes = [home for home in _homes(root, str(last)) if home != path]
+        if section is OutsideEnv:
+            close = get_close_matches(str(last), section.model_fields, n=1, cutoff=0.8)
+            return Problem(path, f"unknown key. Did you mean env.{close[0] if close else f'options.{last}'}?")
         if family and (owners := [name for name, it in family.kinds.items() if last in it.model_fields]):
             name = section.model_fields["name"].default or "a function"
             hint = f" Did you mean train.{last}?" if f"train.{last}" in homes else ""

@@ -23,7 +23,8 @@ _QUOTED = r"""'[^']*'|"[^"]*\""""
 _IN_PROSE = re.compile(
     rf"`((?i:{_START})[^`]*)`|((?:\A(?i:{_START})|\b{_START})(?:{_QUOTED}|[^;\n]|\n(?!\s*\n))*)"
 )
-_NOT_CODE = re.compile(rf"{_QUOTED}|--[^\n]*|/\*.*?\*/", re.DOTALL)
+_COMMENTS = re.compile(r"--[^\n]*|/\*.*?\*/", re.DOTALL)
+_NOT_CODE = re.compile(f"{_QUOTED}|{_COMMENTS.pattern}", re.DOTALL)
 _MOST_ORDERS, _DIGITS = 5040, 9
 
 
@@ -48,6 +49,8 @@ def query_in(reply: str) -> str | None:
     inner = next(filter(None, (tagged(reply, it) for it in ("answer", "solution", "sql"))), None)
     if blocks := fenced(inner or reply, ["sql", "sqlite"]):
         return next((it for it in blocks[::-1] if re.search(_START, it, re.IGNORECASE)), blocks[-1]).strip()
+    if inner and re.match(_START, _COMMENTS.sub("", inner).lstrip(), re.IGNORECASE):
+        return inner.strip()
     found = _IN_PROSE.findall(inner or reply)
     return "".join(found[-1]).strip().removesuffix(".") if found else None
 

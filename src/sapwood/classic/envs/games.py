@@ -7,6 +7,8 @@ from sapwood.classic.envs.seats import Seat
 
 Seats = Mapping[Any, Seat]
 
+_FIVE = "(observation, reward, terminated, truncated, info)"
+
 
 class Game(Protocol):
     def reset(self, seed: int | None) -> None: ...
@@ -29,7 +31,9 @@ class Solo:
 
     def step(self) -> bool:
         seat = self._seat
-        observation, reward, terminated, truncated, info = self._env.step(seat.action)
+        if len(step := self._env.step(seat.action)) != 5:
+            raise ValueError(f"step must return {_FIVE}, not {len(step)} values")
+        observation, reward, terminated, truncated, info = step
         seat.pay(reward)
         if terminated or truncated:
             seat.end(terminated, observation, info)

@@ -1,0 +1,22 @@
+"""Trains the examples that have an environment: `python benchmarks/environments.py [EXAMPLE ...]`."""
+
+import sys
+import tempfile
+
+from measuring import machine, measure
+
+from sapwood.cli.init import EXAMPLES
+
+
+def shown(evaluation: dict) -> str:
+    low, high = evaluation["interval"]
+    return f"{evaluation['reward']:.2f} ({low:.2f} to {high:.2f}) | {evaluation['pass_at']['1']:.0%}"
+
+
+if __name__ == "__main__":
+    print(f"{machine()}\n\n| Example | Before | Solved | After | Solved | Wall time |\n{'|---' * 6}|")
+    for name in sys.argv[1:] or ("sql", "search", "gem"):
+        with tempfile.TemporaryDirectory() as out:
+            done = measure("-m", "sapwood", "train", EXAMPLES / name, "--out", out, "--json")
+        rewards = " | ".join(shown(done.result[it]) for it in ("baseline", "final"))
+        print(f"| `{name}` | {rewards} | {done.seconds:.0f} s |", flush=True)
