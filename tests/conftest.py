@@ -7,6 +7,8 @@ os.environ["LANGSMITH_TRACING"] = os.environ["LANGSMITH_TRACING_V2"] = "false"
 os.environ["OTEL_SDK_DISABLED"] = os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 os.environ["FASTMCP_CHECK_FOR_UPDATES"] = "off"
+os.environ["TINKER_TELEMETRY"] = "0"
+os.environ["TINKER_BASE_URL"] = "http://127.0.0.1:9"  # its default is the hosted service
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 
 import pytest

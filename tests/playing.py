@@ -40,6 +40,7 @@ def shown(rollout, number=-1):
 @contextmanager
 def env_server(*words, port=0, **variables):
     command = [sys.executable, "-m", "sapwood", "env", "serve", *map(str, words), f"--port={port}", "--json"]
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]  # as a script's background job is
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | variables) as server:
         try:
             server.url = json.loads(server.stdout.readline())["base_url"]

@@ -95,6 +95,21 @@ class Shop:
         return "Use the tools.", -0.5, False, False, {}
 
 
+class Vault:
+    def reset(self):
+        self.tools = [self.unlock]
+        return "Open it."
+
+    def unlock(self):
+        self.tools = [self.take]
+
+    def take(self):
+        return sapwood.Step("yours", 1, terminated=True)
+
+    def step(self, action):
+        return sapwood.Step(terminated=True)
+
+
 class Digits:
     """Something that a tiny model can learn: each of two replies pays its share of digits."""
 

@@ -86,11 +86,14 @@ async def test_a_generated_function_is_what_its_question_says():
         (["SELECT a FROM t"], 2, 1),
         (["SELECT 4", "SELECT 3", "SELECT 2", "SELECT 1"], 4, 1),
         (["It is 1."], 1, -1),
+        (["SELECT a FROM t", "Done. The SELECT query above gives 1."], 2, 1),
+        (["SELECT a FROM t", "The result is:\n```\n1\n```"], 2, 1),
+        (["SELECT 2", "Done:\n```sql\nSELECT 1\n```", "Done"], 3, 1),
     ],
 )
 async def test_sql_shows_results_and_grades_the_last_query(replies, calls, reward, tmp_path):
     (tmp_path / "one.sql").write_text("CREATE TABLE t (a INT); INSERT INTO t VALUES (1);")
-    task = {"db_id": "one", "question": "What?", "evidence": "a", "SQL": "SELECT 1"}
+    task = {"db_id": "one", "question": "What?", "evidence": "a", "answer": 1, "SQL": "SELECT 1"}
     [it] = await play(replies, task, env={"name": "sql", "databases": str(tmp_path), "no_answer": -1})
     assert (len(it.calls), it.reward) == (calls, reward)
     assert shown(it)[1] == "CREATE TABLE t (a INT);\n\nWhat?\nHint: a"
@@ -124,6 +127,16 @@ async def test_search_reads_a_corpus_or_a_tasks_own_context(given, tmp_path):
     assert (found.reward, lost.reward, len(lost.calls)) == (1, -1, 4)
 
 
+async def test_sql_is_graded_when_the_runs_own_limit_on_turns_comes_first():
+    [task] = generated("sql", count=1)
+    [it] = await play([task["query"]], task, env="sql", rollout={"max_turns": 1})
+    assert it.reward == 1
+
+
+def test_search_finds_a_word_however_its_accents_are_encoded():
+    assert Index(["Zu\u0308rich", "Bern"]).search("z\u00fcrich", 2) == ["Zu\u0308rich"]
+
+
 def test_search_ranks_by_the_bm25_formula():
     chance = random.Random(0)
     texts = [chance.choices("abcdefghij", k=chance.randint(1, 30)) for _ in range(50)]
@@ -149,6 +162,8 @@ def test_search_ranks_by_the_bm25_formula():
         ("math", {"answer": "1"}, 'no "prompt" field'),
         ("search", {"question": "a", "answer": "b"}, "Set env.corpus"),
         ("sql", {"question": "a", "query": "b", "db_id": "c"}, "Set `databases`"),
+        ("math", {"question": None, "answer": "1"}, 'no "prompt" field'),
+        ({"name": "search", "corpus": "train.jsonl"}, {"corpus": "generated"}, "asks about the generated"),
         ("a.py:b", {"seed": -1}, "whole number"),
     ],
 )

@@ -30,6 +30,14 @@ async def test_an_episode_is_the_same_through_a_server_whose_tasks_a_seed_picks(
     assert broken.failure.fault == "grader" and "own query fails" in broken.failure.message
 
 
+async def test_training_tasks_are_never_served_as_held_out_ones(tmp_path):
+    (file := tmp_path / "train.jsonl").write_text('{"question": "Two?", "answer": 2}')
+    with env_server("math", f"tasks.train={file}") as server:
+        trained, held_out = await play(["2"], *seeds("train", 1), *seeds("eval", 1), env=server.url)
+    assert trained.reward == 1 and not held_out.retried
+    assert "tasks.eval, and this server has none" in held_out.failure.message
+
+
 async def test_tools_and_a_key_go_through_it(monkeypatch):
     monkeypatch.setenv("SHOP_KEY", "secret")
     with env_server(f"{GAMES}:Shop", SAPWOOD_API_KEY="secret") as server:

@@ -94,7 +94,13 @@ async def test_an_mcp_server_over_http_is_waited_for():
 
 @pytest.mark.parametrize(
     ("expression", "value"),
-    [("(120 - 100) / 100", "0.2"), ("0.1 + 0.2", "0.3"), ("-2^3 + 1", "-7"), ("round(sqrt(2), 2)", "1.41")],
+    [
+        ("(120 - 100) / 100", "0.2"),
+        ("0.1 + 0.2", "0.3"),
+        ("-2^3 + 1", "-7"),
+        ("round(sqrt(2), 2)", "1.41"),
+        ("10**15 + 1", "1000000000000001"),
+    ],
 )
 def test_the_calculator(expression, value):
     assert sapwood.calculate(expression) == value
@@ -106,3 +112,8 @@ def test_the_calculator(expression, value):
 def test_the_calculator_does_nothing_else(expression):
     with pytest.raises((ValueError, OverflowError, TypeError)):
         sapwood.calculate(expression)
+
+
+async def test_a_tool_may_change_the_tools():
+    [it] = await play([call("unlock"), call("take")], env=f"{HERE}/games.py:Vault")
+    assert (it.reward, len(it.calls)) == (1, 2)

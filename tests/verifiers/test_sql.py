@@ -126,3 +126,9 @@ def test_no_query_writes_or_goes_on_for_ever(folder, tmp_path, kind):
     assert "kind | TEXT" in database.query("PRAGMA table_info(pets)")
     assert database.query("SELECT value FROM json_each('[7]')") == "value\n7"
     assert file.read_bytes() == before and [*tmp_path.iterdir()] == [script]
+
+
+def test_a_full_text_table_can_be_searched(tmp_path):
+    script = "CREATE VIRTUAL TABLE notes USING fts5(body); INSERT INTO notes VALUES ('red fox'), ('hen');"
+    (file := tmp_path / "notes.sql").write_text(script)
+    assert sapwood.Database(file).query("SELECT body FROM notes WHERE notes MATCH 'fox'") == "body\nred fox"

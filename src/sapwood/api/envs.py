@@ -1,6 +1,7 @@
 """Listing, checking and serving environments, each named by itself or by a manifest."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -28,6 +29,7 @@ from sapwood.manifest.loading import load_classic, load_manifest
 from sapwood.manifest.schema import GENERATED, Manifest
 from sapwood.training.interrupts import run_to_end
 
+log = logging.getLogger(__name__)
 _MOST_TEXT_STEPS, _MOST_CLASSIC_STEPS = 20, 1000
 
 
@@ -77,6 +79,9 @@ def serve(
     maker, tasks = _maker(manifest), _tasks(manifest)
     if isinstance(manifest.env, OutsideEnv) and isinstance(manifest.tasks.train, int):
         tasks = {}
+    theirs = {f"env.{it}" for it in manifest.env.model_fields_set & {"weight", "opening", "history"}}
+    if theirs := theirs | ({"reward"} if manifest.reward else set()):
+        log.warning("Not served, since they are each client's to set: %s.", ", ".join(sorted(theirs)))
     name = str(manifest.env.name).rpartition(os.sep)[2]
     server = EnvServer(name, maker, tasks, manifest.rollout.concurrency, key)
 

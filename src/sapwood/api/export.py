@@ -6,9 +6,10 @@ import tempfile
 from pathlib import Path
 
 from sapwood.api.trained import Overrides
-from sapwood.api.weights import find_weights
+from sapwood.api.weights import SETTINGS, check_keys, locate_weights
 from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError
+from sapwood.manifest.backends import Tinker
 from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.files import flush
 from sapwood.runs.results import is_run
@@ -23,8 +24,11 @@ async def export(run: Path, folder: Path, overrides: Overrides, *, merge: bool, 
         raise InputError(f"{folder} is already in use, and nothing is overwritten. Name a new folder.")
     if not (is_run(run) or (run / MARKER).exists()):
         raise InputError(f"{run} is not a run folder, nor one of a run's checkpoints.")
-    weights = find_weights(run, [*overrides, {"model": {"device": "cpu"}}])
+    check_keys(overrides, (*SETTINGS, "backend."), "an export")
+    weights = locate_weights(run, [*overrides, {"model": {"device": "cpu"}}])
     manifest = weights.manifest
+    if not isinstance(manifest.backend, Tinker):
+        weights.check()
     if not role and any(it.adapter == "own" and not it.frozen for it in manifest.roles.values()):
         known = ", ".join(manifest.roles)
         raise InputError(f"the roles of {run} have different weights. Choose one with --role: {known}.")
@@ -43,6 +47,12 @@ async def export(run: Path, folder: Path, overrides: Overrides, *, merge: bool, 
             source = Path(manifest.model.name)
         if source is None:
             raise InputError(f'"{role}" is frozen or has no adapter: its weights are {manifest.model.name}.')
+        if isinstance(manifest.backend, Tinker):
+            from sapwood.backends.tinker_service import download
+
+            (fetched := Path(scratch.name, "fetched")).mkdir()
+            await download(manifest.backend, source, fetched)
+            source = fetched
         draft = Path(scratch.name, "draft")
         draft.mkdir()
         await uninterrupted(asyncio.to_thread(write_export, manifest.model, source, draft, merge))

@@ -10,6 +10,7 @@ from sapwood.api import classic
 from sapwood.api.trained import Overrides, open_run, run_of
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.data.sources import keep
+from sapwood.manifest.backends import Trainer
 from sapwood.manifest.loading import (
     PROJECT_MANIFEST,
     RUN_MANIFEST,
@@ -26,6 +27,7 @@ from sapwood.runs.origins import with_origin
 from sapwood.runs.progress import open_display
 from sapwood.runs.results import Evaluation, Run, is_run
 from sapwood.training import jobs
+from sapwood.training.handing_over import hand_over
 from sapwood.training.inputs import read_inputs
 from sapwood.training.interrupts import run_to_end
 from sapwood.training.stages import train_stages
@@ -88,6 +90,9 @@ def train_with(
         with claim(path, resume=resume, overwrite=overwrite) as folder:
             if plan.has_stages:
                 await train_stages(stages, folder, resume, display)
+            elif isinstance(stages[0].manifest.backend, Trainer):
+                display.bars.stop()  # the trainer writes to the terminal too
+                await hand_over(stages[0], folder, resume)
             else:
                 await jobs.train(stages[0], folder, resume, display)
 
@@ -145,6 +150,9 @@ def _plan(source: Source, overrides: Overrides) -> Plan:
     plan = load_plan(source, *overrides)
     plan = replace(plan, manifests=plan.each(with_origin))
     check_succession(plan.manifests)
+    for backend in (it.backend for it in plan.manifests if plan.has_stages):
+        if isinstance(backend, Trainer) or backend.name != plan.manifests[0].backend.name:
+            raise InputError("stages hand their weights on only within builtin, or within tinker.", "backend")
     return plan
 
 

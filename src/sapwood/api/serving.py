@@ -4,10 +4,12 @@ import asyncio
 import ipaddress
 import socket
 from collections.abc import Callable
+from pathlib import Path
 
 from sapwood.api.weights import Weights
 from sapwood.contracts.errors import InputError
 from sapwood.gateway.server import Gateway
+from sapwood.training.interrupts import uninterrupted
 
 
 def check_address(host: str, key: str | None) -> None:
@@ -25,14 +27,21 @@ async def check_port(host: str, port: int) -> None:
 
 
 async def serve(
-    weights: Weights, host: str, port: int, key: str | None, announce: Callable[[Gateway], None]
+    weights: Weights, host: str, port: int, key: str | None, state: Path, announce: Callable[[Gateway], None]
 ) -> None:
     await check_port(host, port)
     gateway = Gateway(weights.manifest.model.name)
-    gateway.open_to(await weights.open_chat(), key)
-    async with gateway.serving(host, port):
-        announce(gateway)
-        await asyncio.Event().wait()
+    engine, chat = await weights.open()
+    from sapwood.tinker_api.app import TinkerApp
+
+    gateway.open_to(chat, key)
+    gateway.tinker = tinker = TinkerApp(engine, state, key)
+    try:
+        async with gateway.serving(host, port):
+            announce(gateway)
+            await asyncio.Event().wait()
+    finally:
+        await uninterrupted(tinker.close())
 
 
 def _is_loopback(host: str) -> bool:

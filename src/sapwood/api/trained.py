@@ -9,6 +9,7 @@ from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST, Source, load_manifest, manifest_file
 from sapwood.manifest.schema import Manifest, Model
 from sapwood.runs.checkpoints import MARKER
+from sapwood.runs.folder import TRAINER
 from sapwood.runs.origins import with_origin
 from sapwood.runs.results import Run, is_run
 
@@ -44,7 +45,11 @@ def _checkpoint(run: Run, saved: Manifest, asked: Manifest) -> Path | None:
     """A run stands for its latest checkpoint, unless another one or other weights are asked for."""
     if _weights(asked.model) == _weights(saved.model):
         if run.checkpoint is None:
-            raise InputError(f"{run.path} has no checkpoint yet.")
+            theirs = (
+                f" {saved.backend.name} keeps its own in {run.path / TRAINER}."
+                * (run.path / TRAINER).exists()
+            )
+            raise InputError(f"{run.path} has no checkpoint yet.{theirs}")
         return run.checkpoint
     # As a mere adapter to start from, a checkpoint would also take the place of the frozen roles' weights.
     adapter = Path(asked.model.adapter) if asked.model.adapter else None

@@ -15,7 +15,7 @@ from sapwood.contracts.errors import InputError, Problem
 from sapwood.gateway.chat import ChatSettings, SampledChat
 from sapwood.manifest.algorithms import Ilql
 from sapwood.manifest.loading import PROJECT_MANIFEST, RUN_MANIFEST, load_manifest
-from sapwood.manifest.model_name import check_model
+from sapwood.manifest.model_name import check_local, check_model
 from sapwood.manifest.schema import Manifest
 from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.origins import with_origin
@@ -39,16 +39,21 @@ class Weights:
         if self.manifest.model.base_url:
             raise InputError("this is for evaluation only. Answering takes local weights.", "model.base_url")
         check_model(self.manifest.model, has_checkpoint=bool(self.checkpoint))
+        if self.checkpoint:
+            check_local(self.checkpoint)
 
     async def open_chat(self) -> SampledChat:
+        return (await self.open())[1]
+
+    async def open(self) -> tuple["Engine", SampledChat]:
         """Loads the model. The chat records nothing, and takes the manifest's sampling as its defaults."""
         manifest = self.manifest
         own = [name for name, role in manifest.roles.items() if role.adapter == "own" and not role.frozen]
         if own and not _has_learned(self.checkpoint or manifest.model.adapter):
             hint = "Name one with --role, llm.role(NAME) or the URL /roles/NAME/v1."
             log.warning("Only these roles were trained: %s. %s", ", ".join(own), hint)
-        _, open_chat = await self.load(training=False)
-        return open_chat()
+        engine, open_chat = await self.load(training=False)
+        return engine, open_chat()
 
     async def load(self, training: bool) -> tuple["Engine", Callable[[], SampledChat]]:
         """The engine, and a maker of chats on it. `training` restores the checkpoint's optimizers too."""
@@ -74,7 +79,9 @@ class Weights:
 
 def find_weights(source: str | os.PathLike[str], overrides: Overrides = ()) -> Weights:
     """Loads no torch, and needs none of a run's code or tasks."""
-    check_keys(overrides, (*SETTINGS, "algorithm.beta."), "a model that only answers")
+    check_keys(
+        overrides, (*SETTINGS, "algorithm.beta.", "train.micro_batch_tokens."), "a model that only answers"
+    )
     weights = locate_weights(source, overrides)
     if not isinstance(weights.manifest.algorithm, Ilql) and any("algorithm" in over for over in overrides):
         raise InputError("only a run of ilql has value heads to guide its sampling.", "algorithm.beta")

@@ -87,6 +87,7 @@ def serve(
         with redirect_stdout(stdout):
             report(as_json, {"base_url": url}, f"Serving {source} at {url}", indent=None)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job begins deaf to it
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with handling_errors(as_json), suppress(KeyboardInterrupt):
         check_address(host, api_key)

@@ -13,6 +13,8 @@ from sapwood.cli.reporting import handling_errors, report
 if TYPE_CHECKING:
     from sapwood.gateway.server import Gateway
 
+_STATE = "tinker-state"
+
 
 def serve(
     source: ModelOrRun,
@@ -27,10 +29,13 @@ def serve(
     resume: Annotated[
         bool, typer.Option("--resume", help="With --learn: go on from the run's last checkpoint.")
     ] = False,
+    state: Annotated[
+        Path | None, typer.Option(help="The folder of Tinker clients' checkpoints.", show_default=_STATE)
+    ] = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Serve a model, or a run's latest checkpoint, over the OpenAI and Anthropic APIs."""
+    """Serve a model, or a run's latest checkpoint, over the OpenAI, Anthropic and Tinker APIs."""
     from sapwood.api import live, serving
     from sapwood.api.weights import find_weights
     from sapwood.contracts.errors import InputError
@@ -49,6 +54,8 @@ def serve(
     with handling_errors(as_json), open_display(quiet) as display:
         serving.check_address(host, api_key)
         overrides = parse_overrides(assignments or ())
+        if learn and state:
+            raise InputError("--state is for the Tinker API, which a server that learns does not have.")
         if learn:
             run = live.plan_run(source, overrides, out, resume)
             served, more = run.path, {"path": str(run.path.absolute())}
@@ -58,7 +65,7 @@ def serve(
         else:
             weights = find_weights(source, overrides)
             served, more = weights.checkpoint or Path(source), {}
-            server = serving.serve(weights, host, port, api_key, announce)
+            server = serving.serve(weights, host, port, api_key, state or Path(_STATE), announce)
         display.activity("loading the model")
         try:
             run_to_end(server)

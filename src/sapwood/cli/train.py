@@ -20,6 +20,7 @@ def train(
 ) -> None:
     """Train a model, and evaluate it before and after."""
     from sapwood.api.jobs import train_with
+    from sapwood.runs.folder import TRAINER
 
     with handling_errors(as_json):
         source, overrides = source_and_overrides(manifest, assignments)
@@ -31,5 +32,7 @@ def train(
         lines += [f"After stage {n}: {it.final.summary()}" for n, it in enumerate(result.stages) if it.final]
     elif result.baseline and result.final:
         lines += [f"Before: {result.baseline.summary()}", f"After:  {result.final.summary()}"]
-    lines += [f"Weights: {run.checkpoint}"]
+    lines += [f"Weights: {run.checkpoint or run.path / TRAINER / 'checkpoints'}"]
+    if result.status == "prepared":
+        lines = [f"Start it with: {run.path / TRAINER / 'launch.sh'}"]
     report(as_json, {"path": str(run.path), **result.model_dump()}, "\n".join(lines))

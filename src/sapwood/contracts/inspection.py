@@ -14,6 +14,7 @@ class Play:
     """Beside `seen`."""
     reward: float = 0.0
     has_ended: bool = False
+    tools: set[str] = field(default_factory=set)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """The sampler seam: token ids in, a stream of sampled tokens out."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -27,6 +27,19 @@ class SampleRequest:
     top_k: int | None = None
     """These two narrow the draw and leave log-probs as they are, so they are not for training."""
     top_logprobs: int = 0
+
+    def finish(self, tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> Finish | None:
+        """Why the last of these tokens, which begin with the prompt, ends the continuation."""
+        count = len(tokens) - len(self.prompt)
+        if tokens[-1] in self.stop_ids:
+            return "stop_id"
+        if self.stop_strings:
+            # A token has at least one byte, so a stop string that ends in the last token lies in this many.
+            reach = max(len(stop.encode()) for stop in self.stop_strings) + 1
+            tail = decode(tokens[-min(reach, count) :])
+            if any(stop in tail for stop in self.stop_strings):
+                return "stop_string"
+        return "length" if count == self.max_tokens else None
 
 
 @dataclass(frozen=True)

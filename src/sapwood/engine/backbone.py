@@ -13,6 +13,7 @@ from torch import Tensor
 from sapwood.contracts.errors import InputError
 from sapwood.engine.attention import TreePass
 from sapwood.engine.head import Head
+from sapwood.engine.layout import Chain, Layout
 from sapwood.engine.loading import ModelFiles, free_memory, load_weights
 from sapwood.engine.lora import ALL_ROWS, AdaptedLayers, Adapter, Route
 from sapwood.engine.tree_fit import Misfit, check_head, switch_to_tree
@@ -67,6 +68,13 @@ class Backbone:
         path = "the tree path" if self.is_tree else f"the plain path, one sequence at a time ({reason})"
         dtype = str(self.model.dtype).removeprefix("torch.")
         log.info("Loaded %s on %s in %s. It takes %s.", files.settings.name, self.device, dtype, path)
+
+    def hidden(self, tokens: Sequence[int], chains: Sequence[Chain], adapter: Adapter | None) -> Tensor:
+        """The last hidden states [T, H] of a tree, with no cache. On the plain path it has one chain."""
+        if self.is_tree:
+            return self.tree_hidden(tokens, TreePass(Layout(chains, self.device)), whole(adapter))
+        hidden: Tensor = self.plain_output(tokens, adapter, use_cache=False).last_hidden_state
+        return hidden[0]
 
     def tree_hidden(self, tokens: Sequence[int], tree_pass: TreePass, routes: Sequence[Route]) -> Tensor:
         """The last hidden states [T, H] of a flat batch."""

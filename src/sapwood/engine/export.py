@@ -41,7 +41,10 @@ def write_export(settings: Model, weights: Path, folder: Path, merge: bool) -> N
 
 @torch.no_grad()
 def _merge(adapter: Adapter, model: PreTrainedModel) -> None:
-    # The output head is never adapted, so its tie to the embeddings survives.
+    head = model.get_output_embeddings()
+    if adapter.head and head.weight is model.get_input_embeddings().weight:
+        head.weight = torch.nn.Parameter(head.weight.clone())  # the embeddings have no update
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     uses = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     for name, (a, b) in adapter.layers.items():
         weight = model.get_parameter(f"{name}.weight")

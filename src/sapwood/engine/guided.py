@@ -48,9 +48,8 @@ class GuidedLearner(BuiltinLearner):
     def _read(self, part: Pack, reading: Reading) -> Tensor:
         hidden = self._hidden(part)
         rows, tokens = (torch.from_numpy(it).to(hidden.device) for it in (part.rows, part.targets))
-        return torch.cat(
-            [reading.of(self._backbone.head, hidden, part), self.heads.read(hidden, rows, tokens)], 1
-        )
+        logprobs = reading.of(self._backbone.head.under(self.adapter), hidden, part)
+        return torch.cat([logprobs, self.heads.read(hidden, rows, tokens)], 1)
 
     def _step(self, adam: AdamStep) -> float:
         norm = super()._step(adam)

@@ -1,5 +1,6 @@
 """The output head, in float32, on a few rows at a time: the logits of a whole batch never exist."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from sapwood.engine.lora import Adapter
 from sapwood.engine.masks import FREE, Masks
 from sapwood.engine.matmul import FrozenLinear
 
@@ -29,11 +31,24 @@ class Head:
         self._scale: float = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
         self.size = len(self.weight)
         self.chunk_rows = max(CHUNK_CELLS // self.size, 1)
+        self._update: tuple[Tensor, Tensor] | None = None
+
+    def under(self, adapter: Adapter | None) -> "Head":
+        """With an adapter's update to it, if that has one. Make it anew for each backward pass."""
+        if not (adapter and adapter.head):
+            return self
+        head, (a, b) = copy.copy(self), adapter.layers[adapter.head]
+        head._update = a * (adapter.alpha / adapter.rank), b
+        return head
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[R, H] to [R, V]. The caller keeps R small."""
         hidden = hidden.float()
-        return self._finish(self._frozen(hidden) if self._frozen else linear(hidden, self.weight, self._bias))
+        logits = self._frozen(hidden) if self._frozen else linear(hidden, self.weight, self._bias)
+        if self._update:
+            a, b = self._update
+            logits = logits.addmm_(hidden @ a.T, b.T)
+        return self._finish(logits)
 
     def products(self, vectors: Tensor) -> Tensor:
         """[R, H] to [R, V]: each vector times each token's embedding, which learns nothing from it."""
@@ -68,6 +83,9 @@ class Head:
         totals = self._reduced(lambda logits: logits.logsumexp(-1), hidden, rows, temperature, masks, numbers)
         several = targets.view(len(rows), -1)
         chosen = (hidden.float()[rows, None] * self.weight[several]).sum(-1)
+        if self._update:
+            a, b = self._update
+            chosen = chosen + ((hidden.float() @ a.T)[rows, None] * b[several]).sum(-1)
         chosen = chosen if self._bias is None else chosen + self._bias[several]
         return (self._finish(chosen) / temperature - totals[:, None]).view(targets.shape)
 
@@ -110,9 +128,9 @@ class Head:
 
     def _unkept(self, function: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """function(hidden), without keeping its logits for the backward pass."""
-        if not (hidden.requires_grad and torch.is_grad_enabled()):
+        if not ((hidden.requires_grad or self._update) and torch.is_grad_enabled()):
             return function(hidden)
-        if self._frozen:
+        if self._frozen and not self._update:
             return _SlopeKept.apply(hidden, function)  # type: ignore[no-any-return]
         return checkpoint(function, hidden, use_reentrant=False)  # type: ignore[no-any-return]
 

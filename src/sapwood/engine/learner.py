@@ -14,9 +14,7 @@ from sapwood.contracts.episodes import Trace
 from sapwood.contracts.learning import Accumulated, AdamStep, Example, Loss, LossOutput
 from sapwood.contracts.sampling import DEFAULT_ADAPTER
 from sapwood.engine.adapter_files import load_adapter, save_adapter
-from sapwood.engine.attention import TreePass
-from sapwood.engine.backbone import Backbone, Published, compute, whole
-from sapwood.engine.layout import Layout
+from sapwood.engine.backbone import Backbone, Published, compute
 from sapwood.engine.lora import Adapter
 from sapwood.engine.masks import replay
 from sapwood.engine.optimizer import Optimizer
@@ -127,15 +125,10 @@ class BuiltinLearner:
         )
 
     def _hidden(self, part: Pack) -> Tensor:
-        backbone = self._backbone
-        if backbone.is_tree:
-            tree_pass = TreePass(Layout(part.chains, backbone.device))
-            return backbone.tree_hidden(part.tokens, tree_pass, whole(self.adapter))
-        hidden: Tensor = backbone.plain_output(part.tokens, self.adapter, use_cache=False).last_hidden_state
-        return hidden[0]
+        return self._backbone.hidden(part.tokens, part.chains, self.adapter)
 
     def _read(self, part: Pack, reading: Reading) -> Tensor:
-        return reading.of(self._backbone.head, self._hidden(part), part)
+        return reading.of(self._backbone.head.under(self.adapter), self._hidden(part), part)
 
     @torch.no_grad()
     def _scored(self, parts: Sequence[Pack], reading: Reading) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from sapwood.contracts.episodes import Trace
 from sapwood.contracts.learning import Example, LossInput, Values
 from sapwood.engine.head import Head
+from sapwood.engine.layout import Ints
 from sapwood.engine.masks import Masks
 from sapwood.engine.packing import Branch, Pack
 
@@ -31,10 +32,7 @@ class Reading:
     def of(self, head: Head, hidden: Tensor, part: Pack) -> Tensor:
         """[N, columns], from the hidden states [T, H] of a pack."""
         under = np.concatenate([self.masks.numbers[branch.trace][branch.terms] for branch in part.branches])
-        ids = part.targets[:, None]
-        if self.top:
-            tops = (self.traces[branch.trace].tops[term] for branch in part.branches for term in branch.terms)
-            ids = np.hstack([ids, [[id for id, _ in self._filled(it)] for it in tops]])
+        ids = np.vstack([*map(self.ids, part.branches)])
         rows, targets, numbers = (torch.from_numpy(it).to(hidden.device) for it in (part.rows, ids, under))
         found = head.logprobs(hidden, rows, targets, self.temperature, self.masks, numbers)
         if not self.entropy:
@@ -42,6 +40,13 @@ class Reading:
         return torch.column_stack(
             [found, head.entropies(hidden, rows, self.temperature, self.masks, numbers)]
         )
+
+    def ids(self, branch: Branch) -> Ints:
+        """[n, 1 + top]: each of its tokens, and the sampler's likeliest there."""
+        if not self.top:
+            return branch.targets[:, None]
+        tops = (self._filled(self.traces[branch.trace].tops[term]) for term in branch.terms)
+        return np.column_stack([branch.targets, [[id for id, _ in it] for it in tops]])
 
     def for_loss(
         self, batch: Sequence[Branch], examples: Sequence[Example], read: Tensor

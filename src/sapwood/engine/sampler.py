@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sapwood.contracts.errors import LOWER_LR, InputError, Refused, RunError
-from sapwood.contracts.sampling import Finish, SampleRequest, Token
-from sapwood.engine.backbone import Backbone, compute
+from sapwood.contracts.sampling import SampleRequest, Token
+from sapwood.engine.backbone import Backbone, Published, compute
 from sapwood.engine.choosing import Draw, choose_tokens
 from sapwood.engine.decoding import Caught, Decoder, Generation, PlainDecoder, TreeDecoder
 from sapwood.engine.loading import free_memory
 from sapwood.engine.masks import Follower
 from sapwood.engine.sharing import share
-from sapwood.engine.value_heads import Guide
 from sapwood.manifest.schema import SamplerSettings
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ class BuiltinSampler:
         self._quickest_pass = 0.1
 
     async def stream(self, request: SampleRequest) -> AsyncGenerator[Token, None]:
-        self._check(request)
+        self.check(request)
         room = self.context - len(request.prompt)
         generation = Generation(replace(request, max_tokens=min(request.max_tokens, room)))
         queue = self._running[generation] = asyncio.Queue()
@@ -81,7 +80,7 @@ class BuiltinSampler:
             return TreeDecoder(self._backbone, self._capacity, self._settings.batch_tokens)
         return PlainDecoder(self._backbone)
 
-    def _check(self, request: SampleRequest) -> None:
+    def check(self, request: SampleRequest) -> None:
         """A bad request must fail here, alone: in the batch it would take the others with it."""
         vocabulary = self._backbone.vocabulary
         if not 0 < len(request.prompt) < self.context:
@@ -120,7 +119,9 @@ class BuiltinSampler:
                     self._running.pop(generation).put_nowait(token)
                 else:
                     generation.tokens.append(token.id)
-                    finish = self._finish(generation)
+                    finish = generation.request.finish(
+                        generation.tokens, self._backbone.files.template.decode
+                    )
                     queue.put_nowait(replace(token, finish=finish))
                     if finish:
                         del self._running[generation]
@@ -130,20 +131,22 @@ class BuiltinSampler:
         started, computed = time.perf_counter(), self.decoder.tokens_computed
         caught, hidden = self.decoder.advance(running)
         most = self._backbone.head.chunk_rows
-        alike: dict[tuple[float, Guide | None], list[Caught]] = defaultdict(list)
+        alike: dict[tuple[float, Published | None], list[Caught]] = defaultdict(list)
         for entry in sorted(caught, key=lambda entry: entry.row):
             request = entry.generation.request
-            alike[request.temperature, self._backbone.published[request.adapter].guide].append(entry)
+            weights = self._backbone.published[request.adapter]
+            has_own_head = weights.guide or (weights.adapter and weights.adapter.head)
+            alike[request.temperature, weights if has_own_head else None].append(entry)
         sampled: list[tuple[Generation, Token | Refused]] = []
-        for (temperature, guide), entries in alike.items():
+        for (temperature, own), entries in alike.items():
             for start in range(0, len(entries), most):
-                sampled += self._choose(entries[start : start + most], hidden, temperature, guide)
+                sampled += self._choose(entries[start : start + most], hidden, temperature, own)
         if self.decoder.tokens_computed > computed:
             self._quickest_pass = min(self._quickest_pass, time.perf_counter() - started)
         return sampled
 
     def _choose(
-        self, entries: Sequence[Caught], hidden: Tensor, temperature: float, guide: Guide | None
+        self, entries: Sequence[Caught], hidden: Tensor, temperature: float, own: Published | None
     ) -> Iterator[tuple[Generation, Token | Refused]]:
         distinct: dict[int, int] = {}
         draws = {}
@@ -158,9 +161,9 @@ class BuiltinSampler:
                 draws[generation] = Draw(generation.request, row, generation.noise, entry.version, allowed)
         if draws:
             states = hidden[list(distinct)]
-            logits = self._backbone.head.logits(states)
-            if guide:
-                logits += guide.shift(states)
+            logits = self._backbone.head.under(own.adapter if own else None).logits(states)
+            if own and own.guide:
+                logits += own.guide.shift(states)
             tokens = choose_tokens(logits, list(draws.values()), temperature)
             if not all(math.isfinite(token.logprob) for token in tokens):
                 raise RunError(f"The model's outputs are not finite. {LOWER_LR}, or float32.")
@@ -176,16 +179,3 @@ class BuiltinSampler:
         if not allowed.any():
             raise Refused("The grammar allows none of the model's tokens here.")
         return allowed
-
-    def _finish(self, generation: Generation) -> Finish | None:
-        request, tokens = generation.request, generation.tokens
-        count = len(tokens) - len(request.prompt)
-        if tokens[-1] in request.stop_ids:
-            return "stop_id"
-        if request.stop_strings:
-            # A token has at least one byte, so a stop string that ends in the last token lies in this many.
-            reach = max(len(stop.encode()) for stop in request.stop_strings) + 1
-            tail = self._backbone.files.template.decode(tokens[-min(reach, count) :])
-            if any(stop in tail for stop in request.stop_strings):
-                return "stop_string"
-        return "length" if count == request.max_tokens else None

@@ -7,6 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 _LONGEST = 1000
+
+
+def _power(base: float, exponent: float) -> float:
+    """First on floats, which cannot grow without end."""
+    rough = math.pow(base, exponent)
+    return base**exponent if isinstance(base, int) and isinstance(exponent, int) and exponent >= 0 else rough
+
+
 _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -14,7 +22,7 @@ _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: math.pow,  # on floats, which cannot grow without end
+    ast.Pow: _power,
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }

@@ -19,7 +19,7 @@ _STRAY_REPLIES = ("1", "I am not sure. Could you tell me more?", "", '{"a": [\n`
 async def inspect_text(
     maker: Maker, tasks: TaskSet, episodes: int, most_steps: int, actions: Sequence[str]
 ) -> Inspection:
-    found = Inspection("text")
+    found, tools = Inspection("text"), set[str]()
     for index in range(min(episodes, len(tasks))):
         taken: list[str] = []
         stray = [*_STRAY_REPLIES[index % len(_STRAY_REPLIES) :], *_STRAY_REPLIES]
@@ -29,6 +29,7 @@ async def inspect_text(
             )
             # A group's episodes start from one task, and so must be given the same puzzle.
             again = await _play(maker, tasks[index], [], [*taken], len(taken), may_sample=False)
+            tools |= first.tools
             found.add(tasks.where(index), first, again)
         except Exception as error:
             cause = error.__cause__ if isinstance(error, Retry | NotAReward) else error
@@ -37,6 +38,8 @@ async def inspect_text(
             found.problems.append(f"On {tasks.where(index)}{after}: {error}.{detail}")
         if found.problems:
             return found
+    if tools:
+        found.warnings.append(f"Its tools were offered, but not called: {', '.join(sorted(tools))}.")
     if len(found.plays) > 1 and all(it.seen[0] == found.plays[0].seen[0] for it in found.plays):
         found.warnings.append("Every task began with the same observation.")
     return found
@@ -53,6 +56,7 @@ async def _play(
             reward, _ = await paid(step.reward)
             play.seconds.append(time.perf_counter() - began)
             play.seen.append(([it.get("content") for it in step.observation], reward, *step[2:4]))
+            play.tools |= env.tools.keys()
             play.reward, play.has_ended = play.reward + reward, step.terminated or step.truncated
             if play.has_ended or len(taken) == most_steps:
                 return play

@@ -21,7 +21,11 @@ class Question:
     def reset(self, task: Task) -> list[Message]:
         """Raises ShapeError for a task that it could not play."""
         self.task, self.expected, self.turn = task, self.verifier.expected(task), 0
-        name = None if "prompt" in task else next((it for it in _QUESTIONS if it in task), None)
+        name = (
+            None
+            if "prompt" in task
+            else next((it for it in _QUESTIONS if task.get(it) not in (None, "")), None)
+        )
         *earlier, last = prompt_of({**task, "prompt": str(task[name])} if name else task).messages
         if isinstance(last.get("content"), str):
             last = {**last, "content": self.posed(last["content"])}

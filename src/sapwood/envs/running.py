@@ -65,6 +65,7 @@ class Running:
             if is_plumbing(error) or isinstance(error, NotAReward):
                 raise
             return Step(f"Error: {str(error) or type(error).__name__}")
+        await self._find_tools()
         if not isinstance(result, Step):
             return Step(as_text(result))
         text = as_text(result.observation)

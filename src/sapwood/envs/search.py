@@ -3,11 +3,13 @@
 import logging
 import re
 import threading
+import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from sapwood.contracts.episodes import Step, Task
+from sapwood.contracts.errors import InputError
 from sapwood.contracts.messages import Message
 from sapwood.data.generated import search as generated
 from sapwood.data.shapes import ShapeError
@@ -49,6 +51,10 @@ class SearchQuestion(Question):
         self._own = _context(task["context"]) if corpus is None and "context" in task else None
         if corpus is None and self._own is None and task.get("corpus") != "generated":
             raise ShapeError('there is nothing to search. Set env.corpus, or give each task a "context".')
+        if corpus and task.get("corpus") == "generated":
+            raise ShapeError(
+                "it asks about the generated corpus. Set tasks.train to questions about env.corpus."
+            )
         if corpus:
             with _indexing:
                 read_corpus(corpus)
@@ -75,6 +81,8 @@ def read_corpus(file: str) -> list[str]:
             if not (name := next((it for it in _TEXTS if it in row), None)):
                 raise ShapeError(f'a passage needs "text" or "contents" (found: {", ".join(row):.300}).')
             passages.append(": ".join(str(it) for it in (row.get("title"), row[name]) if it))
+    if not any(it.strip() for it in passages):
+        raise InputError(f"every passage in {file} is empty.", "env.corpus")
     return passages
 
 
@@ -104,4 +112,4 @@ def _context(value: Any) -> list[str]:
 
 def _words(text: str) -> list[str]:
     """Chinese and Japanese have no spaces, so there each character is a word."""
-    return re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", text.casefold())
+    return re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", unicodedata.normalize("NFKC", text).casefold())

@@ -12,9 +12,11 @@ from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from sapwood.contracts.episodes import Split, Step, Task
+from sapwood.contracts.errors import NotAReward
 from sapwood.data.generated.splits import FIRST_HELD_OUT_SEED
+from sapwood.data.shapes import ShapeError
 from sapwood.data.tasks import TaskSet
-from sapwood.envs.adapters.openenv import OURS, Json
+from sapwood.envs.adapters.openenv import NO_RETRY, OURS, Json
 from sapwood.envs.protocol import paid, seed_of
 from sapwood.envs.running import Maker, Running, started
 from sapwood.gateway.access import check_key
@@ -78,11 +80,14 @@ class EnvServer:
         given = {key: it for key, it in data.items() if key != "episode_id" and it is not None}
         if given.keys() - {"seed"}:
             return given
-        seed = seed_of(given) if given else secrets.randbelow(FIRST_HELD_OUT_SEED)
+        usual = FIRST_HELD_OUT_SEED * (self._tasks.keys() == {"eval"})
+        seed = seed_of(given) if given else usual + secrets.randbelow(FIRST_HELD_OUT_SEED)
         if not self._tasks:
             return {"seed": seed}
-        is_held_out = "train" not in self._tasks or (seed >= FIRST_HELD_OUT_SEED and "eval" in self._tasks)
-        tasks = self._tasks["eval" if is_held_out else "train"]
+        split: Split = "eval" if seed >= FIRST_HELD_OUT_SEED else "train"
+        if not (tasks := self._tasks.get(split)):
+            fix = f"Set tasks.{split} on the server, or to null here"
+            raise _Mistake(f"the seed {seed} is for tasks.{split}, and this server has none. {fix}", NO_RETRY)
         return tasks[seed % FIRST_HELD_OUT_SEED % len(tasks)]
 
     async def _talk(self, socket: WebSocket) -> None:
@@ -128,7 +133,9 @@ class _Table:
         except _Mistake as mistake:
             return _error(str(mistake), mistake.code)
         except Exception as error:
-            return _error(str(error), "EXECUTION_ERROR")
+            return _error(
+                str(error), NO_RETRY if isinstance(error, NotAReward | ShapeError) else "EXECUTION_ERROR"
+            )
 
     async def _reset(self, data: Json) -> Json:
         self._env = None

@@ -1,9 +1,14 @@
 """`sql`: the model tries queries on a database, and is graded on its last."""
 
+import re
+
 from sapwood.contracts.episodes import Step
 from sapwood.envs.questions import Question
 from sapwood.verifiers.replies import tagged, text_of
-from sapwood.verifiers.sql import query_in
+from sapwood.verifiers.sql import is_query, query_in
+
+_ASKS = re.compile(r"```\s*sql|<(answer|solution|sql)>", re.IGNORECASE)
+_DONE = re.compile(r"\W*done\b", re.IGNORECASE)
 
 
 class SqlQuestion(Question):
@@ -20,6 +25,8 @@ class SqlQuestion(Question):
     def step(self, action: str) -> Step:
         self.turn += 1
         query = query_in(reply := text_of(action))
+        if self._last and not _ASKS.search(reply) and (_DONE.match(reply) or not is_query(query or "")):
+            query = None  # closing words often quote a part of the query, or its result
         is_repeated = query == query_in(self._last)
         self._last = reply if query else self._last
         is_final = tagged(reply, "answer") is not None or tagged(reply, "solution") is not None

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sapwood.contracts.episodes import DEFAULT_ROLE, ROLE_NAME
 from sapwood.contracts.errors import InputError, Refused, RunError
@@ -47,6 +47,8 @@ class Gateway:
         self._opening: Opening | None = None
         self._said: set[str] = set()
         self._broken: BaseException | None = None
+        self.tinker: ASGIApp | None = None
+        """Answers the routes under /api/v1."""
 
     @asynccontextmanager
     async def serving(self, host: str = "127.0.0.1", port: int = 0) -> AsyncIterator[None]:
@@ -91,6 +93,9 @@ class Gateway:
         if (request.method, scope["path"]) == ("GET", "/health"):
             await delivery.json({"status": "ok"})
             return
+        if self.tinker and scope["path"].startswith("/api/v1/"):
+            await self.tinker(scope, receive, send)
+            return
         path = _PATH.fullmatch(scope["path"])
         episode, role, route = path.group("episode", "role", "route") if path else (None, None, "")
         is_anthropic = route.startswith("messages") or "anthropic-version" in request.headers
@@ -104,14 +109,14 @@ class Gateway:
             if not learning and (route in LEARNING_ROUTES or episode is not None):
                 raise not_learning()
             if learning and route in LEARNING_ROUTES:
-                await delivery.json(await answer_learning(learning, route, await _read_body(request)))
+                await delivery.json(await answer_learning(learning, route, await read_body(request)))
             elif route == "models":
                 await delivery.json(api.model_list(self.model))
             elif is_models:
                 await delivery.json(api.model_entry(self._known(route.removeprefix("models/"))))
             else:
                 incoming = Incoming(
-                    await _read_body(request), role or DEFAULT_ROLE, self.model, admitted.store
+                    await read_body(request), role or DEFAULT_ROLE, self.model, admitted.store
                 )
                 exchange = _EXCHANGES[route](incoming)
                 if route == _COUNT:
@@ -174,7 +179,7 @@ def _check_route(request: Request, method: str | None, role: str | None) -> None
         )
 
 
-async def _read_body(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     limit, chunks, size = MAX_BODY_MEGABYTES << 20, [], 0
     declared = int(request.headers.get("content-length", 0))
     async for chunk in request.stream():

@@ -274,7 +274,9 @@ def is_classic(layers: Sequence[Mapping[str, Any]]) -> bool:
         sections = [layer.get(key) for layer in layers]
         return [it.get("name") if isinstance(it, Mapping) else it for it in sections]
 
-    if any("model" in layer for layer in layers) or any(map(is_for_text, names("env"))):
+    if any(layer.keys() & {"model", "agent", "reward", "rollout", "tasks"} for layer in layers) or any(
+        map(is_for_text, names("env"))
+    ):
         return False
     return any("env" in layer for layer in layers) or any(
         it in list(CLASSIC.kinds) for it in names("algorithm")

@@ -10,8 +10,9 @@ from sapwood.manifest.section import Section, spelt_out
 
 
 class Family:
-    def __init__(self, kinds: Iterable[type[Section]]) -> None:
+    def __init__(self, kinds: Iterable[type[Section]], noun: str = "algorithm") -> None:
         """The first is the default."""
+        self.noun = noun
         self.kinds: Mapping[str, type[Section]] = {it.model_fields["name"].default: it for it in kinds}
         self.default = next(iter(self.kinds))
 
@@ -35,7 +36,7 @@ class Family:
         def choose(value: Any) -> Section:
             if isinstance(value, Section) and type(value) in self.kinds.values():
                 return value
-            name = _Name.model_validate(value, context=self.kinds).name
+            name = _Name.model_validate(value, context=self).name
             return self.kinds[name or self.default].model_validate(value)
 
         in_a_file: Any = Union[Literal[*self.kinds], *self.kinds.values()]
@@ -46,8 +47,8 @@ class OpenFamily(Family):
     """One that has no default, and in which any name but a plain word is that of the user's own code."""
 
     def __init__(self, noun: str, kinds: Iterable[type[Section]], own: type[Section]) -> None:
-        super().__init__(kinds)
-        self.noun, self.own = noun, own
+        super().__init__(kinds, noun)
+        self.own = own
 
     def kind_of(self, settings: Any) -> type[Section] | None:
         name = settings.get("name") if isinstance(settings, Mapping) else settings
@@ -76,7 +77,7 @@ class Chosen(Section):
         reference = super().__get_pydantic_json_schema__(core_schema, handler)
         schema = handler.resolve_ref_schema(reference)
         schema["type"] = "object"  # a family lists its names itself
-        if cls.model_fields["name"].default not in ("grpo", "ppo"):
+        if cls.model_fields["name"].default not in ("grpo", "ppo", "builtin"):
             schema["required"] = sorted({"name", *schema.get("required", ())})
         return reference
 
@@ -87,8 +88,10 @@ class _Name(Section, extra="ignore"):
     @field_validator("name")
     @classmethod
     def _check_known(cls, name: str, info: ValidationInfo) -> str:
-        known = info.context or {}
+        family = info.context
+        assert isinstance(family, Family)
+        known = family.kinds
         if name not in known:
             meant = prefixed if (prefixed := f"llm_{name.lower()}") in known else name
-            raise ValueError(f'there is no algorithm "{name:.60}". {suggest(meant, known)}')
+            raise ValueError(f'there is no {family.noun} "{name:.60}". {suggest(meant, known)}')
         return name

@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from sapwood.contracts.errors import InputError, Problem, suggest
 from sapwood.contracts.text_files import read_text
 from sapwood.manifest.algorithms import LANGUAGE, Algorithm
+from sapwood.manifest.backends import BACKENDS, Backend
 from sapwood.manifest.classic import ClassicManifest, is_classic
 from sapwood.manifest.classic_algorithms import CLASSIC, ClassicAlgorithm
 from sapwood.manifest.environments import ENVIRONMENTS, Environment, OutsideEnv, ToolAgent, is_tool_agent
@@ -39,6 +40,7 @@ RUN_MANIFEST = "manifest.yaml"
 _FAMILIES: Mapping[type[Section] | None, Family] = {
     Algorithm: LANGUAGE,
     ClassicAlgorithm: CLASSIC,
+    Backend: BACKENDS,
     Term: REWARDS,
     Environment: ENVIRONMENTS,
 }
@@ -171,7 +173,7 @@ def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
     if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
         return over
     is_renamed = over.get("name", base.get("name")) != base.get("name")
-    if is_renamed and isinstance(_FAMILIES.get(section), OpenFamily):
+    if is_renamed and (section is Backend or isinstance(_FAMILIES.get(section), OpenFamily)):
         return over
     if section is Train and (over.get("epochs") or "steps" in over):  # each takes the other's place
         base = {key: value for key, value in base.items() if key not in ("steps", "epochs")}

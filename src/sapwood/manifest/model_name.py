@@ -3,20 +3,31 @@
 from pathlib import Path
 
 from sapwood.contracts.errors import InputError
+from sapwood.manifest.backends import TINKER_POINTER
 from sapwood.manifest.schema import Model
 
 
-def check_model(model: Model, has_checkpoint: bool) -> None:
+def check_model(model: Model, has_checkpoint: bool, on_tinker: bool = False) -> None:
     """A checkpoint takes the place of the adapter that its run started from, which may be gone by now."""
     if Path(model.name).is_absolute():
         _require(Path(model.name), "config.json", "a transformers model", "model.name")
     else:
         _check_hub(model.name)
-    if model.adapter and not has_checkpoint:
+    if model.adapter and not has_checkpoint and on_tinker:
+        _require(Path(model.adapter), TINKER_POINTER, "a checkpoint of backend: tinker", "model.adapter")
+    elif model.adapter and not has_checkpoint:
+        check_local(Path(model.adapter))
         for file in ("adapter_config.json", "adapter_model.safetensors"):
             _require(Path(model.adapter), file, "a PEFT adapter", "model.adapter")
     if model.chat_template and not Path(model.chat_template).is_file():
         raise InputError(f"{model.chat_template} does not exist.", "model.chat_template")
+
+
+def check_local(checkpoint: Path) -> None:
+    if (checkpoint / TINKER_POINTER).exists():
+        raise InputError(
+            f"the weights of {checkpoint} are on a Tinker server. Fetch them with `sapwood export`."
+        )
 
 
 def _require(folder: Path, file: str, what: str, key: str) -> None:

@@ -27,6 +27,8 @@ def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False)
     anchored |= {key: _code(anchored[key], folders) for key in _HOLD_CODE & anchored.keys()}
     if isinstance(env := anchored.get("env"), Mapping):
         anchored["env"] = _by_key(env, folders, databases=_file, corpus=_file)
+    if isinstance(backend := anchored.get("backend"), Mapping):
+        anchored["backend"] = _by_key(backend, folders, folder=_file, python=_program)
     for section, (key, place) in _PLACES.items():
         if isinstance(own := anchored.get(section), Mapping):
             anchored[section] = {**own, key: _each(own[key], place, folders)} if key in own else own
@@ -74,6 +76,10 @@ def _file(value: Any, folders: Sequence[Path]) -> Any:
     # Unlike pathlib's, these two do not raise on an unknown user or an impossible name.
     paths = [os.path.normpath(folder / os.path.expanduser(value)) for folder in folders]  # noqa: PTH111
     return next(filter(os.path.exists, paths), paths[0])
+
+
+def _program(name: Any, folders: Sequence[Path]) -> Any:
+    return name if isinstance(name, str) and os.sep not in name else _file(name, folders)
 
 
 def _tasks(split: str, source: Any, folders: Sequence[Path]) -> Any:

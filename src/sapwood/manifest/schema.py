@@ -7,6 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sapwood.contracts.episodes import ROLE_NAME, Split, Task
 from sapwood.manifest.algorithms import AnyAlgorithm, Dpo, Grpo, Ilql, Reinforcement, Rewarded, Supervised
+from sapwood.manifest.backends import AnyBackend, Builtin
 from sapwood.manifest.environments import AnyEnvironment, ToolAgent, is_tool_agent
 from sapwood.manifest.population import Population, Range, changed
 from sapwood.manifest.rewards import AnyReward
@@ -221,6 +222,8 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     """How replies are sampled."""
     sampler: SamplerSettings = SamplerSettings()
     """The sampling engine."""
+    backend: AnyBackend = Builtin()
+    """Whose engine trains."""
     rollout: RolloutSettings = RolloutSettings()
     """How episodes are run."""
     train: Train = Train()
@@ -308,6 +311,13 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
                 it: GENERATED[it] for it in played if it not in self.tasks.model_fields_set
             }
             object.__setattr__(self, "tasks", self.tasks.model_copy(update=usual))
+        return self
+
+    @model_validator(mode="after")
+    def _cap_turns(self) -> Self:
+        """These environments grade at their own last turn, and so must reach it."""
+        if self.env and getattr(self.env, "turns", 0) > self.rollout.max_turns:
+            object.__setattr__(self, "env", self.env.model_copy(update={"turns": self.rollout.max_turns}))
         return self
 
     @model_validator(mode="after")

@@ -34,6 +34,8 @@ class Assignment:
     split: Split
     step: int
     chat: ChatSettings
+    open_chat: Callable[[ChatSettings], Chat] | None = None
+    """In place of the runner's."""
 
 
 class Runner:
@@ -41,7 +43,7 @@ class Runner:
         self,
         pool: Pool,
         gateway: Gateway,
-        open_chat: Callable[[ChatSettings], Chat],
+        open_chat: Callable[[ChatSettings], Chat] | None,
         settings: RolloutSettings,
     ) -> None:
         self._pool = pool
@@ -67,11 +69,12 @@ class Runner:
     async def _attempt(self, assignment: Assignment, attempt: int) -> Rollout:
         """Starting again for another episode's fault, or a busy server's, is free, and keeps the seed."""
         settings = replace(assignment.chat, seed=derive_seed(assignment.chat.seed, attempt))
-        restarts, alone = 0, False
+        restarts, alone, open_chat = 0, False, assignment.open_chat or self._open_chat
+        assert open_chat
         while True:
             try:
                 async with self._pool.lease(alone) as worker:
-                    rollout = await self._on(worker, assignment, self._open_chat(settings))
+                    rollout = await self._on(worker, assignment, open_chat(settings))
                 if not rollout.failure or rollout.failure.fault != "plumbing":
                     self._waiting_room.got_through()
                 return replace(rollout, restarts=restarts)

@@ -27,6 +27,8 @@ from sapwood.runs.results import (
 )
 
 LOCK, LOG = ".lock", "run.log"
+TRAINER = "trainer"
+"""The folder of verl's or slime's own files."""
 
 
 class RunFolder:
@@ -43,7 +45,7 @@ class RunFolder:
         # Stages are resumed only under a manifest.
         if (self.path / STAGES).exists():
             (self.path / RUN_MANIFEST).unlink(missing_ok=True)
-        for folder in ("checkpoints", "episodes", STAGES):
+        for folder in ("checkpoints", "episodes", STAGES, TRAINER):
             if (self.path / folder).exists():
                 shutil.rmtree(self.path / folder)
         for name in (RUN_MANIFEST, METRICS, EVALS, LOG, LINEAGE, SCHEDULE):

@@ -16,7 +16,7 @@ RESULT, METRICS, EVALS = "result.json", "metrics.jsonl", "evals.jsonl"
 LINEAGE, SCHEDULE = "population.jsonl", "schedule.json"
 STAGES = "stages"
 Metrics = dict[str, float | int | str | None]
-Status = Literal["running", "completed", "interrupted", "failed"]
+Status = Literal["prepared", "running", "completed", "interrupted", "failed"]
 
 
 class _Record(BaseModel):

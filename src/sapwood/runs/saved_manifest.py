@@ -18,7 +18,10 @@ from sapwood.runs.files import json_lines, write_atomically
 log = logging.getLogger(__name__)
 FROM_PYTHON = "<given in Python>"
 # With another value for one of these, the checkpoint would not be that of the run which is asked for.
-_FIXED = ("seed", "model.name", "model.lora", "algorithm.name", "roles", "train.tasks_per_step", "population")
+_FIXED = (
+    *("seed", "model.name", "model.lora", "algorithm.name", "backend.name"),
+    *("roles", "train.tasks_per_step", "population"),
+)
 _FIXED_IN_CLASSIC = (
     "seed",
     *(f"network.{key}" for key in ("name", "hidden", "activation", "channels")),
@@ -80,6 +83,14 @@ def check_nothing_from_python(manifest: Section, within: str | tuple[str, ...] =
     for key, value in _values(manifest):
         if key.startswith(within) and isinstance(value, str) and value == FROM_PYTHON:
             raise InputError("this was given in Python, and the run could not keep it. Give it again.", key)
+
+
+def check_nameable(manifest: Manifest, who: str) -> None:
+    """For a run whose code is loaded from its saved manifest."""
+    saved = _settings(manifest)
+    for key, value in _values({key: saved[key] for key in ("agent", "env", "reward")}):
+        if isinstance(value, str) and value == FROM_PYTHON:
+            raise InputError(f"{who} must be able to import it. Name it as file.py:name.", key)
 
 
 def _values(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from sapwood.backends.limits import backend_problems
 from sapwood.contracts.episodes import Split
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.data.shapes import prompt_of
@@ -14,6 +15,7 @@ from sapwood.gateway.calls import Ask
 from sapwood.gateway.chat import check_fits
 from sapwood.gateway.openai_chat import parse_request
 from sapwood.manifest.algorithms import Distill, Ppo
+from sapwood.manifest.backends import Tinker
 from sapwood.manifest.environments import ToolAgent
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.rewards import terms_of
@@ -55,8 +57,10 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
         *_setting_problems(manifest, purpose),
         *role_problems(manifest, purpose),
         *lesson_problems(manifest),
+        *backend_problems(manifest, purpose),
     ]
     tasks: dict[Split, TaskSet] = {}
+    on_tinker = isinstance(manifest.backend, Tinker)
     splits: list[Split] = ["train", "eval"] if purpose == "train" else ["eval"]
     for split in splits:
         source = sources[split]
@@ -84,7 +88,7 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
         problems += error.problems
     try:
         if not manifest.model.base_url:
-            check_model(manifest.model, has_checkpoint)
+            check_model(manifest.model, has_checkpoint, on_tinker)
     except InputError as error:
         problems += error.problems
     plugins, teacher = Plugins(), None
@@ -92,7 +96,7 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
         if purpose == "train":
             plugins = load_plugins(manifest.algorithm)
             if isinstance(manifest.algorithm, Distill):
-                teacher = find_teacher(manifest.algorithm.teacher, manifest.model)
+                teacher = find_teacher(manifest.algorithm.teacher, manifest.model, on_tinker)
     except InputError as error:
         problems += error.problems
     if problems:

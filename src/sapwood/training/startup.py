@@ -5,7 +5,7 @@ import importlib
 import math
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from sapwood.contracts.errors import InputError
 from sapwood.contracts.learning import Team
 from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.server import Gateway
+from sapwood.manifest.backends import Tinker
 from sapwood.rollout.pool import open_pool
 from sapwood.rollout.runner import Runner
 from sapwood.runs.progress import Display
@@ -24,6 +25,8 @@ from sapwood.training.lessons import Lessons
 from sapwood.training.supervised import Course
 
 if TYPE_CHECKING:
+    from sapwood.backends.tinker_team import TinkerTeam
+    from sapwood.engine.assembly import Engine
     from sapwood.engine.loading import ModelFiles
 
 # The client insists on a key, and a local server mostly takes any.
@@ -37,22 +40,17 @@ async def on_engine(
     """Starts the workers, the model and the gateway, so that the quickest to find a mistake goes first."""
     manifest = inputs.manifest
     display.activity("loading the model")
-    async with open_pool(manifest) as pool:
+    async with open_pool(manifest) as pool, AsyncExitStack() as stack:
         if manifest.rollout.mode == "inline":
             await pool.ready()  # two threads that import transformers at once see it half made
         importing = asyncio.create_task(asyncio.to_thread(importlib.import_module, "sapwood.engine.assembly"))
         await pool.ready()
         await importing
-        from sapwood.engine.assembly import start_engine
         from sapwood.engine.loading import open_model
-        from sapwood.engine.teacher import open_teacher
 
         files = await asyncio.to_thread(open_model, manifest.model)
         await asyncio.to_thread(inputs.check_prompt_lengths, files.template, files.context)
-        teacher = await asyncio.to_thread(open_teacher, inputs.teacher, files) if inputs.teacher else None
-        engine = await start_engine(
-            manifest, files, checkpoint, resume, training="train" in inputs.tasks, teacher=teacher
-        )
+        engine = await stack.enter_async_context(_started(inputs, files, checkpoint, resume))
         if engine.sampler.context < files.context:
             await asyncio.to_thread(inputs.check_prompt_lengths, files.template, engine.sampler.context)
         gateway = Gateway(manifest.model.name)
@@ -74,11 +72,29 @@ async def on_course(
         async with on_engine(inputs, display, checkpoint, resume) as (games, team):
             yield Course(inputs, lessons, team), games, team
     else:
-        from sapwood.engine.assembly import start_engine
-
         display.activity("loading the model")
-        engine = await start_engine(inputs.manifest, files, checkpoint, resume)
-        yield Course(inputs, lessons, engine), None, engine
+        async with _started(inputs, files, checkpoint, resume) as engine:
+            yield Course(inputs, lessons, engine), None, engine
+
+
+@asynccontextmanager
+async def _started(
+    inputs: Inputs, files: "ModelFiles", checkpoint: Path | None, resume: bool
+) -> AsyncIterator["Engine | TinkerTeam"]:
+    from sapwood.engine.assembly import start_engine
+    from sapwood.engine.teacher import open_teacher
+
+    manifest = inputs.manifest
+    # DPO's held-out loss needs its reference too.
+    training = "train" in inputs.tasks or not inputs.plays
+    teacher = await asyncio.to_thread(open_teacher, inputs.teacher, files) if inputs.teacher else None
+    if isinstance(manifest.backend, Tinker):
+        from sapwood.backends.tinker_team import tinker_team
+
+        async with tinker_team(manifest, files, checkpoint, resume, training, inputs.teacher) as team:
+            yield team
+    else:
+        yield await start_engine(manifest, files, checkpoint, resume, training, teacher)
 
 
 def open_files(inputs: Inputs, check: bool) -> "ModelFiles":

@@ -12,7 +12,10 @@ from sapwood.contracts.errors import InputError
 from sapwood.contracts.text_files import read_text
 
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
-_DESCRIBING = {"table_info", "table_xinfo", "table_list", "foreign_key_list", "index_list", "index_info"}
+_DESCRIBING = {
+    *("table_info", "table_xinfo", "table_list", "foreign_key_list", "index_list", "index_info"),
+    "data_version",  # which a full-text table reads
+}
 _VALUE_BYTES, _RESULT_BYTES, _BYTES_A_CELL, _SHOWN_CHARACTERS = 2**20, 2**27, 48, 200
 _SCHEMA = "SELECT sql FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"
 
@@ -38,6 +41,8 @@ class Database:
                 with closing(sqlite3.connect(":memory:")) as new:
                     new.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
                     new.executescript(script or read_text(self._path, max_megabytes=256))
+                    if not new.execute(_SCHEMA).fetchone():
+                        raise QueryError("it makes no table")
                     self._image = new.serialize()
             self.schema = "\n".join(f"{it};" for (it,) in self.run(_SCHEMA).rows)
         except (sqlite3.Error, QueryError) as error:

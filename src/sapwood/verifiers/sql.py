@@ -18,7 +18,7 @@ from sapwood.verifiers.database import Database, QueryError, Result
 from sapwood.verifiers.replies import fenced, tagged
 from sapwood.verifiers.verifier import Verifier, answer_of, field
 
-_START = r"(?:SELECT\s|WITH\s+(?:RECURSIVE\s+)?\w+\s*(?:\([^)]*\)\s*)?AS\b)"
+_START = r"(?:SELECT[\s(*]|WITH\s+(?:RECURSIVE\s+)?[^\s(]+\s*(?:\([^)]*\)\s*)?AS\b)"
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _IN_PROSE = re.compile(
     rf"`((?i:{_START})[^`]*)`|((?:\A(?i:{_START})|\b{_START})(?:{_QUOTED}|[^;\n]|\n(?!\s*\n))*)"
@@ -37,8 +37,14 @@ class Gold:
 class SqlVerifier(Verifier[Sql]):
     def expected(self, task: Task) -> Gold:
         name = str(field(task, "db_id", "It names the task's database."))
-        query = str(answer_of(task, self.settings.answer_field, "query", "SQL"))
-        return Gold(_database(self.settings.databases, name, self.settings.timeout), query)
+        database, fields = _database(self.settings.databases, name, self.settings.timeout), ("query", "SQL")
+        # Beside its query, a row may have that query's result as its answer.
+        given = (answer_of(task, self.settings.answer_field, *fields), *map(task.get, fields))
+        if not (query := next((it for it in given if isinstance(it, str) and is_query(it)), None)):
+            raise ShapeError(
+                f"the right answer must be a query that begins with SELECT or WITH: {given[0]!r:.80}."
+            )
+        return Gold(database, query)
 
     async def grade(self, expected: Gold, reply: str, episode: Episode | None) -> float | None:
         return await asyncio.to_thread(is_right, expected, query_in(reply))
@@ -49,10 +55,14 @@ def query_in(reply: str) -> str | None:
     inner = next(filter(None, (tagged(reply, it) for it in ("answer", "solution", "sql"))), None)
     if blocks := fenced(inner or reply, ["sql", "sqlite"]):
         return next((it for it in blocks[::-1] if re.search(_START, it, re.IGNORECASE)), blocks[-1]).strip()
-    if inner and re.match(_START, _COMMENTS.sub("", inner).lstrip(), re.IGNORECASE):
+    if inner and is_query(inner):
         return inner.strip()
     found = _IN_PROSE.findall(inner or reply)
     return "".join(found[-1]).strip().removesuffix(".") if found else None
+
+
+def is_query(text: str) -> bool:
+    return bool(re.match(_START, _COMMENTS.sub("", text).lstrip(), re.IGNORECASE))
 
 
 def is_right(gold: Gold, query: str | None) -> bool | None:

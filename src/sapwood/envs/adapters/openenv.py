@@ -16,6 +16,8 @@ from sapwood.verifiers.replies import fenced, marked, text_of
 Json = dict[str, Any]
 OURS = "sapwood"
 """The key in an observation's metadata under which a Sapwood server says what OpenEnv has no place for."""
+NO_RETRY = "SAPWOOD_CANNOT_PLAY"
+"""A Sapwood server's code for a wrong shape or task, which another attempt would meet again."""
 _OF_A_TOOL_CALL = {"type", "tool_name", "arguments"}
 
 

@@ -12,8 +12,8 @@ from http.client import HTTPException
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidHandshake, InvalidStatus
 
-from sapwood.contracts.errors import Busy, Retry
-from sapwood.envs.adapters.openenv import InvalidAction, Json
+from sapwood.contracts.errors import Busy, NotAReward, Retry
+from sapwood.envs.adapters.openenv import NO_RETRY, InvalidAction, Json
 from sapwood.envs.keys import key_headers
 
 MAX_FRAME = 2**26
@@ -69,6 +69,8 @@ class ServerLink:
             return found
         if found.get("code") == "CAPACITY_REACHED":
             raise Busy(f"{self._url} is full: {found.get('message')}")
+        if found.get("code") == NO_RETRY:
+            raise NotAReward(f"{self._url} cannot play this: {str(found.get('message')).rstrip('.')}")
         if found.get("code") == "VALIDATION_ERROR" and kind == "step":
             said = (
                 f"{'.'.join(map(str, it.get('loc', ())))}: {it.get('msg')}" for it in found.get("errors", ())

@@ -1,6 +1,7 @@
 """The environments that GEM, skyrl-gym and reasoning-gym register by name."""
 
 import importlib
+import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -90,10 +91,14 @@ class Package:
 
     def names(self) -> Collection[str]:
         place, _, name = self.registry.rpartition(".")
+        # GEM calls logging.basicConfig, after which every request would be printed. That needs a bare root.
+        logging.root.addHandler(guard := logging.NullHandler())
         try:
             importlib.import_module(self.module)
         except ImportError as error:
             raise InputError(f"it needs: pip install {self.distribution} ({error}).", "env") from None
+        finally:
+            logging.root.removeHandler(guard)
         names: Collection[str] = getattr(importlib.import_module(place), name)
         return names
 

@@ -1,0 +1,1 @@
+"""Training on someone else's engine."""

@@ -1,0 +1,114 @@
+"""Playing a run's episodes inside another trainer, which samples for them and learns from them."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sapwood.backends.whole_replies import Complete, WholeReplySampler
+from sapwood.contracts.episodes import Rollout
+from sapwood.contracts.sampling import SampleRequest, Token
+from sapwood.engine.loading import ModelFiles, open_model
+from sapwood.engine.packing import branches_of
+from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.exchange import Rejected
+from sapwood.gateway.server import Gateway
+from sapwood.manifest.loading import load_manifest
+from sapwood.rollout.health import Health
+from sapwood.rollout.pool import open_pool
+from sapwood.rollout.runner import Assignment, Runner
+
+
+@dataclass(frozen=True)
+class Thread:
+    """One branch of an episode, as these trainers take it."""
+
+    prompt: list[int]
+    response: list[int]
+    mask: list[int]
+    """1 for a token of the response that was sampled, unless another branch has it too and counts it."""
+    logprobs: list[float]
+
+
+class _Chat(SampledChat):
+    """A failure of the trainer's engine costs the episode an attempt, and the run nothing."""
+
+    def __init__(self, complete: Complete, files: ModelFiles, settings: ChatSettings) -> None:
+        super().__init__(
+            WholeReplySampler(self._guarded, files.template, files.context), files.template, settings
+        )
+        self._complete = complete
+        self.lost: str | None = None
+
+    async def _guarded(self, request: SampleRequest) -> Sequence[Token]:
+        try:
+            if tokens := await self._complete(request):
+                return tokens
+            self.lost = "The trainer's engine aborted a reply."
+        except Exception as error:
+            self.lost = f"The trainer's engine failed: {error!r}"
+        raise Rejected(424, self.lost)
+
+
+class Guest:
+    """One for a process of the trainer. Its workers end with that process."""
+
+    _started: dict[str, "asyncio.Task[Guest]"] = {}  # noqa: RUF012
+
+    def __init__(self, manifest: Path) -> None:
+        self.manifest = load_manifest(manifest)
+        self.files = open_model(self.manifest.model)
+        self.stack = AsyncExitStack()
+        self._health = Health(self.manifest.rollout.max_failure_rate)
+
+    @classmethod
+    async def of(cls, manifest: str) -> "Guest":
+        if manifest not in cls._started:
+            cls._started[manifest] = asyncio.create_task(cls(Path(manifest))._start())
+        return await asyncio.shield(cls._started[manifest])
+
+    async def play(
+        self, row: Mapping[str, Any], temperature: float, step: int, complete: Complete
+    ) -> Rollout:
+        """`row` is what the launch wrote of a task."""
+        manifest, split = self.manifest, row["split"]
+        settings = ChatSettings(
+            secrets.randbits(63),
+            manifest.sampling.max_tokens,
+            temperature,
+            tuple(manifest.sampling.stop),
+            manifest.rollout.max_turns,
+            history=manifest.rollout.history,
+        )
+        task, index, open_chat = (
+            json.loads(row["task"]),
+            int(row["index"]),
+            partial(_Chat, complete, self.files),
+        )
+        rollout = await self._runner.play(Assignment(task, index, 0, split, step, settings, open_chat))
+        self._health.observe([rollout], f"{split} task {index}")
+        self._health.check()
+        return rollout
+
+    async def _start(self) -> "Guest":
+        pool = await self.stack.enter_async_context(open_pool(self.manifest))
+        await pool.ready()
+        await self.stack.enter_async_context((gateway := Gateway(self.manifest.model.name)).serving())
+        self._runner = Runner(pool, gateway, None, self.manifest.rollout)
+        return self
+
+
+def threads_of(rollout: Rollout) -> Iterator[Thread]:
+    for trace in rollout.traces.values():
+        for branch in branches_of(trace, 0):
+            tokens, start = [*branch.inputs.tolist(), int(branch.targets[-1])], int(branch.places[0]) + 1
+            mask, logprobs = np.zeros(len(tokens), int), np.zeros(len(tokens))
+            mask[branch.places + 1], logprobs[branch.places + 1] = 1, np.array(trace.logprobs)[branch.terms]
+            yield Thread(tokens[:start], tokens[start:], mask[start:].tolist(), logprobs[start:].tolist())

@@ -1,0 +1,72 @@
+"""The settings that each backend cannot honour."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from sapwood.contracts.episodes import Split
+from sapwood.contracts.errors import Problem
+from sapwood.manifest.backends import TINKER_ALPHA, Slime, Tinker, Trainer
+from sapwood.manifest.schema import Manifest
+from sapwood.manifest.section import Section
+
+_OF_THE_ENGINE = ("model.device", "model.dtype", "model.attention", "sampler.", "train.micro_batch_tokens")
+_NOT_ON_TINKER = (*_OF_THE_ENGINE, "model.lora.targets", "algorithm.entropy_bonus", "population")
+_IN_A_TRAINER = (
+    *("version", "seed", "backend.", "tasks.", "agent", "env", "reward", "sampling.", "rollout."),
+    *(f"model.{it}" for it in ("name", "context", "lora", "chat_template")),
+    *(
+        f"algorithm.{it}"
+        for it in ("name", "lr", "betas", "eps", "weight_decay", "max_grad_norm", "group_size")
+    ),
+    *(
+        f"algorithm.{it}"
+        for it in ("minibatches", "clip_low", "clip_high", "kl", "entropy_bonus", "scale_by_std")
+    ),
+    *(f"train.{it}" for it in ("steps", "epochs", "tasks_per_step", "checkpoint_every")),
+    *(f"eval.{it}" for it in ("every", "samples", "temperature")),
+)
+
+
+def backend_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
+    """verl and slime only train: an evaluation of their manifest uses the built-in engine."""
+    backend = manifest.backend
+    if isinstance(backend, Tinker) and not manifest.model.base_url:
+        yield from _on_tinker(manifest, purpose)
+    elif isinstance(backend, Trainer) and purpose == "train":
+        fix = f"Remove it, and give {backend.name}'s own setting in backend.args."
+        if manifest.algorithm.name != "grpo":
+            yield Problem("algorithm.name", f"only grpo is handed to {backend.name}. {fix}")
+            return
+        for key in _changed(manifest):
+            if not key.startswith(_IN_A_TRAINER):
+                yield Problem(key, f"this is not handed to {backend.name}. {fix}")
+        if isinstance(backend, Slime) and manifest.model.lora:
+            yield Problem("model.lora", "slime trains every weight. Set it to null.")
+        if manifest.train.tasks_per_step * manifest.rl.group_size % manifest.rl.minibatches:
+            yield Problem("algorithm.minibatches", f"in {backend.name} it must divide a step's episodes.")
+
+
+def _on_tinker(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
+    if not find_spec("tinker"):
+        yield Problem("backend", "it needs Sapwood's tinker extra, or: pip install tinker")
+    for key in _changed(manifest):
+        if key.startswith(_NOT_ON_TINKER):
+            yield Problem(key, "the Tinker API has no such thing. Remove it, or train with backend: builtin.")
+    if not manifest.model.lora or manifest.model.lora.alpha != TINKER_ALPHA:
+        yield Problem(
+            "model.lora", f"the Tinker API trains LoRA with an alpha of {TINKER_ALPHA}, and nothing else."
+        )
+    if (name := manifest.algorithm.name) in ("llm_ppo", "ilql"):
+        yield Problem("algorithm.name", f"{name} needs value heads, which the Tinker API does not have.")
+    if purpose == "train" and manifest.plays("train") and manifest.sampling.temperature != 1:
+        yield Problem("sampling.temperature", "a Tinker server trains at 1. eval.temperature may differ.")
+
+
+def _changed(section: Section, prefix: str = "") -> Iterator[str]:
+    """The keys that do not have their default."""
+    for key, field in type(section).model_fields.items():
+        value = getattr(section, key)
+        if isinstance(value, Section) and field.default is not None:
+            yield from _changed(value, f"{prefix}{key}.")
+        elif value != field.default:
+            yield prefix + key

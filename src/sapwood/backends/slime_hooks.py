@@ -1,0 +1,66 @@
+"""The functions that slime calls: one plays an episode, and one turns a step's rewards into advantages."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from sapwood.backends.guest import Guest, Thread, threads_of
+from sapwood.contracts.sampling import SampleRequest, Token
+from sapwood.objectives.advantages import group_advantages
+
+_STAND_IN = "sapwood_takes_lowest_reward"
+
+
+async def generate(args: Any, sample: Any, sampling_params: dict[str, Any]) -> list[Any]:
+    """A sample for each branch. One episode's share a `rollout_id`, by which slime counts them once."""
+    from slime.utils.http_utils import post
+
+    guest = await Guest.of(sample.metadata["manifest"])
+
+    async def complete(request: SampleRequest) -> list[Token]:
+        own = {
+            "max_new_tokens": request.max_tokens,
+            "stop_token_ids": [*request.stop_ids],
+            "no_stop_trim": True,
+        }
+        settings = {**sampling_params, **own, "stop": [*request.stop_strings]}
+        body = {"input_ids": [*request.prompt], "sampling_params": settings, "return_logprob": True}
+        about = (await post(f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate", body))[
+            "meta_info"
+        ]
+        if about["finish_reason"]["type"] == "abort":
+            return []
+        return [Token(id, logprob, 0) for logprob, id, *_ in about["output_token_logprobs"]]
+
+    rollout = await guest.play(sample.metadata, sampling_params["temperature"], 0, complete)
+    given = guest.manifest.rollout.failure_reward
+    reward, threads = rollout.reward_or(given or 0.0), [*threads_of(rollout)]
+    is_learned_from = reward is not None and bool(threads)
+    filler = min(guest.files.template.stop_ids)
+    samples = []
+    # slime wants as many episodes back as it asked for.
+    for thread in threads if is_learned_from else [Thread([filler], [filler], [0], [0.0])]:
+        samples.append(it := copy.deepcopy(sample))
+        it.tokens, it.response_length = thread.prompt + thread.response, len(thread.response)
+        it.response = guest.files.template.decode(thread.response)
+        it.loss_mask, it.rollout_log_probs = thread.mask, thread.logprobs
+        it.rollout_id, it.reward, it.remove_sample = sample.index, reward or 0.0, not is_learned_from
+        is_cut = any(call.finish_reason == "length" for call in rollout.calls)
+        it.status = type(sample).Status.TRUNCATED if is_cut else type(sample).Status.COMPLETED
+        it.metadata[_STAND_IN] = bool(rollout.failure) and given is None
+    return samples
+
+
+def advantages(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[float]]:
+    """The rewards as they are, and each less its group's mean, in which an episode counts once."""
+    groups: dict[int, dict[int, Any]] = defaultdict(dict)
+    for sample in samples:
+        if not sample.remove_sample:
+            groups[sample.group_index][sample.index] = sample
+    found: dict[int, float] = {}
+    for group in groups.values():
+        lowest = min((it.reward for it in group.values() if not it.metadata[_STAND_IN]), default=0.0)
+        rewards = [lowest if it.metadata[_STAND_IN] else it.reward for it in group.values()]
+        found |= zip(group, group_advantages(rewards, args.grpo_std_normalization), strict=True)
+    return [it.reward for it in samples], [found.get(it.index, 0.0) for it in samples]

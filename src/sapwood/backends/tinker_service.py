@@ -1,0 +1,101 @@
+"""A session with a Tinker server, through the official SDK."""
+
+import asyncio
+import inspect
+import os
+import urllib.error
+import urllib.request
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import tinker
+
+from sapwood.contracts.errors import InputError, RunError, suggest
+from sapwood.manifest.backends import TINKER_POINTER, Tinker
+from sapwood.runs.files import read_record
+
+_NO_KEY = "tml-no-key-given"
+_CLOSING_SECONDS, _LINK_SECONDS = 10, 3600
+
+
+async def call(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Some of the SDK's methods block and some give a future, and which do differs between its releases."""
+    try:
+        value = await asyncio.to_thread(method, *arguments, **options)
+        if inspect.isawaitable(value):
+            return await value
+        return await asyncio.wrap_future(value) if isinstance(value, Future) else value
+    except (tinker.TinkerError, ValueError, AssertionError) as error:
+        raise RunError(f"The Tinker server's {method.__name__} failed: {error}") from error
+
+
+@asynccontextmanager
+async def connected(backend: Tinker) -> AsyncIterator[tinker.ServiceClient]:
+    url = backend.base_url or os.environ.get("TINKER_BASE_URL") or None
+    key = os.environ.get(backend.api_key_env, "").strip() or (_NO_KEY if url else "")
+    if not (key.startswith("tml-") and key.isascii() and key.isprintable()):
+        raise InputError(
+            f"${backend.api_key_env} must hold a key that begins with tml-.", "backend.api_key_env"
+        )
+    if url:
+        await asyncio.to_thread(_check_reachable, url)
+    service = tinker.ServiceClient(base_url=url, api_key=key)
+    try:
+        yield service
+    finally:
+        with suppress(RunError, TimeoutError, AttributeError):  # older releases cannot close
+            await asyncio.wait_for(call(service.close, "success"), _CLOSING_SECONDS)
+
+
+async def context_of(service: tinker.ServiceClient, model: str, key: str) -> int | None:
+    """The server's limit for a model. Raises InputError if it lacks that model."""
+    try:
+        listed = (await call(service.get_server_capabilities)).supported_models
+    except RunError as error:
+        raise InputError(str(error), "backend") from None
+    offered = {it.model_name: getattr(it, "max_context_length", None) for it in listed}
+    if model not in offered:
+        raise InputError(f'the Tinker server has no "{model}". {suggest(model, offered)}', key)
+    return offered[model]
+
+
+def path_in(checkpoint: Path) -> str:
+    """Where the server has this checkpoint's weights."""
+    if not (checkpoint / TINKER_POINTER).exists():
+        raise InputError(
+            f"{checkpoint} was not trained with backend: tinker, which cannot take other weights."
+        )
+    return str(read_record(checkpoint / TINKER_POINTER)["path"])
+
+
+async def download(backend: Tinker, checkpoint: Path, folder: Path) -> None:
+    """The adapter's files, as the server writes them."""
+    async with connected(backend) as service:
+        client = await call(service.create_training_client_from_state, path_in(checkpoint))
+        path = (await call(client.save_weights_external, "export", ttl_seconds=_LINK_SECONDS)).path
+        rest = service.create_rest_client()
+        for name, url in (await call(rest.get_external_weights_urls, path)).urls.items():
+            if Path(name).name != name or not url.startswith(("http://", "https://")):
+                raise RunError(
+                    f"The Tinker server offers {name!r:.200}, which is not a plain file to download."
+                )
+            try:
+                await asyncio.to_thread(urllib.request.urlretrieve, url, folder / name)
+            except OSError as error:
+                raise RunError(f"Downloading {name} from the Tinker server failed: {error}") from None
+        await call(rest.delete_checkpoint_from_tinker_path, path)
+
+
+def _check_reachable(url: str) -> None:
+    """The SDK would try a wrong address for minutes."""
+    try:
+        urllib.request.urlopen(f"{url.rstrip('/')}/api/v1/healthz", timeout=30).close()
+    except urllib.error.HTTPError as answer:
+        answer.close()
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"no server answers at {url}: {getattr(error, 'reason', error)}.", "backend.base_url"
+        ) from None

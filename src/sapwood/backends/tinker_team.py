@@ -1,0 +1,174 @@
+"""A run's learners and its sampler, on a Tinker server."""
+
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import tinker
+
+from sapwood.backends.tinker_learner import TinkerLearner
+from sapwood.backends.tinker_service import call, connected, context_of, path_in
+from sapwood.backends.whole_replies import WholeReplySampler
+from sapwood.contracts.episodes import DEFAULT_ROLE
+from sapwood.contracts.errors import RunError
+from sapwood.contracts.sampling import DEFAULT_ADAPTER, SampleRequest, Token
+from sapwood.contracts.seeds import derive_seed
+from sapwood.engine.assembly import weights_of
+from sapwood.engine.loading import ModelFiles
+from sapwood.manifest.backends import TINKER_POINTER, Tinker
+from sapwood.manifest.schema import Manifest, Model, Role
+
+log = logging.getLogger(__name__)
+
+
+class TinkerTeam:
+    """Its names, and the folders of its checkpoints, are those of the built-in engine."""
+
+    def __init__(
+        self, service: tinker.ServiceClient, manifest: Manifest, files: ModelFiles, context: int
+    ) -> None:
+        self.sampler = WholeReplySampler(self._complete, files.template, context)
+        self.learners: dict[str, TinkerLearner] = {}
+        self.adapters: dict[str, str | None] | None = None
+        self.aliases: Mapping[str | None, str] = {}
+        self._service, self._manifest = service, manifest
+        self._others: dict[str, TinkerLearner] = {}
+        """Frozen roles, references and the teacher."""
+        self._kept: list[str] = []
+        """Those of the others that checkpoints hold."""
+        self._saved: dict[Path, str] = {}
+
+    async def start(
+        self, checkpoint: Path | None, resume: bool, training: bool, teacher: Model | None
+    ) -> None:
+        manifest = self._manifest
+        names = {role: f"roles/{role}" for role, it in manifest.roles.items() if it != Role()}
+        if manifest.roles:
+            self.adapters = {**dict.fromkeys([*manifest.roles, DEFAULT_ROLE], DEFAULT_ADAPTER), **names}
+        for role, name in {"": DEFAULT_ADAPTER, **names}.items():
+            first = weights_of(manifest, None, role) if role else _adapter(manifest.model)
+            now = (weights_of(manifest, checkpoint, role) if role else checkpoint) if checkpoint else first
+            learner = await self._learner(manifest.model, now, resume and checkpoint is not None, role)
+            await learner.publish(0)
+            if role and manifest.roles[role].frozen:
+                self._others[name] = learner
+                self._kept += [name] * bool(now)
+                continue
+            self.learners[name] = learner
+            if training and manifest.needs_reference:
+                place = f"reference/{name}"
+                first = checkpoint / place if checkpoint and (checkpoint / place).exists() else first
+                self._others[place] = await self._learner(manifest.model, first, False, role)
+                self._kept += [place] * bool(first)
+        if teacher:
+            await context_of(self._service, teacher.name, "algorithm.teacher")
+            self._others["teacher"] = await self._learner(teacher, _adapter(teacher), False, "")
+        if checkpoint and resume:
+            self._saved = {
+                it: path_in(it.parent) for it in checkpoint.parent.glob(f"step-*/**/{TINKER_POINTER}")
+            }
+
+    def trained_as(self, role: str) -> str | None:
+        name = DEFAULT_ADAPTER if self.adapters is None else self.adapters[role]
+        return name if name in self.learners else None
+
+    def reference(self, name: str) -> TinkerLearner:
+        return self._others[f"reference/{name}"]
+
+    def teacher(self) -> TinkerLearner:
+        return self._others["teacher"]
+
+    def critic(self, name: str) -> NoReturn:
+        raise RunError("The Tinker API has no value heads.")
+
+    async def sibling(self, number: int, checkpoint: Path | None) -> NoReturn:
+        raise RunError("The Tinker API cannot copy one model into another.")
+
+    async def rest(self) -> None:
+        """The memory is the server's."""
+
+    async def save(self, folder: Path) -> None:
+        await self.delete_dropped()
+        for name, learner in {**self.learners, **{it: self._others[it] for it in self._kept}}.items():
+            (place := folder if name == DEFAULT_ADAPTER else folder / name).mkdir(parents=True, exist_ok=True)
+            await learner.save(place)
+            self._saved[place / TINKER_POINTER] = path_in(place)
+
+    async def load(self, folder: Path) -> None:
+        for name, learner in self.learners.items():
+            await learner.load(folder if name == DEFAULT_ADAPTER else folder / name)
+
+    async def delete_dropped(self) -> None:
+        """From the server, those that `train.keep_checkpoints` has removed here."""
+        # If the run's folder has moved, then all seem gone and none is.
+        for file in [it for it in self._saved if not it.exists() and any(map(Path.exists, self._saved))]:
+            try:
+                await call(
+                    self._service.create_rest_client().delete_checkpoint_from_tinker_path,
+                    self._saved.pop(file),
+                )
+            except RunError as error:
+                log.warning("An old checkpoint stays on the server. %s", error)
+
+    async def _learner(self, model: Model, weights: Path | None, resume: bool, role: str) -> TinkerLearner:
+        service = self._service
+        if weights is None:
+            assert self._manifest.model.lora
+            rank, seed = (
+                self._manifest.model.lora.rank,
+                derive_seed(self._manifest.seed, "adapter", role) % 2**31,
+            )
+            client = await call(
+                service.create_lora_training_client, model.name, rank, seed, train_unembed=False
+            )
+        elif resume:
+            client = await call(service.create_training_client_from_state_with_optimizer, path_in(weights))
+        else:
+            client = await call(service.create_training_client_from_state, path_in(weights))
+        return TinkerLearner(service, client)
+
+    async def _complete(self, request: SampleRequest) -> list[Token]:
+        published = {**self.learners, **self._others}[request.adapter or DEFAULT_ADAPTER].published
+        assert published
+        version, client = published
+        settings = tinker.SamplingParams(
+            max_tokens=request.max_tokens,
+            seed=request.seed % 2**31,
+            # The API takes one kind, and either keeps the model's own end of text.
+            stop=[*request.stop_strings] or [*request.stop_ids],
+            temperature=request.temperature,
+            top_k=request.top_k or -1,
+            top_p=request.top_p,
+        )
+        more: dict[str, Any] = {"topk_sample_logprobs": request.top_logprobs} if request.top_logprobs else {}
+        prompt = tinker.ModelInput.from_ints([*request.prompt])
+        [reply] = (await call(client.sample, prompt, 1, settings, **more)).sequences
+        if not reply.tokens:
+            raise RunError("The Tinker server sampled no token.")
+        tops = reply.topk_logprobs if more else [()] * len(reply.tokens)
+        found = zip(reply.tokens, reply.logprobs, tops, strict=True)
+        return [Token(id, logprob, version, top=tuple(top)) for id, logprob, top in found]
+
+
+@asynccontextmanager
+async def tinker_team(
+    manifest: Manifest,
+    files: ModelFiles,
+    checkpoint: Path | None,
+    resume: bool,
+    training: bool,
+    teacher: Model | None,
+) -> AsyncIterator[TinkerTeam]:
+    assert isinstance(manifest.backend, Tinker)
+    async with connected(manifest.backend) as service:
+        limit = await context_of(service, manifest.model.name, "model.name")
+        team = TinkerTeam(service, manifest, files, min(files.context, limit or files.context))
+        await team.start(checkpoint, resume, training, teacher)
+        yield team
+        await team.delete_dropped()
+
+
+def _adapter(model: Model) -> Path | None:
+    return Path(model.adapter) if model.adapter else None

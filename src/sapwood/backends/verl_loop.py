@@ -1,0 +1,54 @@
+"""The agent loop that verl runs. It is imported in verl's processes, and nowhere else."""
+
+import uuid
+from typing import Any
+
+from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput
+
+from sapwood.backends.guest import Guest, threads_of
+from sapwood.contracts.sampling import SampleRequest, Token
+
+
+class AgentLoop(AgentLoopBase):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, manifest: str, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._manifest = manifest
+
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> list[AgentLoopOutput]:
+        """An output for each branch, which verl counts as one episode. One that was not scored has none."""
+        guest, step = await Guest.of(self._manifest), int(row.get("global_steps", 0))
+        episode = uuid.uuid4().hex  # which keeps its calls on one replica, and so on that one's cache
+        versions = []
+
+        async def complete(request: SampleRequest) -> list[Token]:
+            own = {"max_tokens": request.max_tokens, "stop_token_ids": [*request.stop_ids], "logprobs": True}
+            reply = await self.server_manager.generate(
+                request_id=episode, prompt_ids=[*request.prompt], sampling_params={**sampling_params, **own}
+            )
+            versions.extend(reply.extra_fields.get(f"{it}_global_steps") for it in ("min", "max"))
+            if reply.stop_reason in ("abort", "aborted"):
+                return []
+            return [Token(id, it, step) for id, it in zip(reply.token_ids, reply.log_probs, strict=True)]
+
+        rollout = await guest.play(row["extra_info"], sampling_params["temperature"], step, complete)
+        if (reward := rollout.reward_or(guest.manifest.rollout.failure_reward or 0.0)) is None:
+            return []
+        known = [it for it in versions if it is not None] or [step]
+        extra = {
+            "min_global_steps": min(known),
+            "max_global_steps": max(known),
+            "reward_extra_info": {"failed": float(rollout.failure is not None)},
+        }
+        return [
+            AgentLoopOutput(
+                prompt_ids=it.prompt,
+                response_ids=it.response,
+                response_mask=it.mask,
+                response_logprobs=it.logprobs,
+                reward_score=reward,
+                num_turns=len(rollout.calls),
+                metrics=AgentLoopMetrics(generate_sequences=rollout.seconds),
+                extra_fields={**extra},
+            )
+            for it in threads_of(rollout)
+        ]

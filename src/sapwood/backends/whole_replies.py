@@ -1,0 +1,32 @@
+"""The sampler seam over an engine that gives a reply all at once."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import replace
+
+from sapwood.contracts.errors import Refused
+from sapwood.contracts.sampling import SampleRequest, Token
+from sapwood.trace.template import ChatTemplate
+
+Complete = Callable[[SampleRequest], Awaitable[Sequence[Token]]]
+"""At least one token. It may go on past a stop."""
+
+
+class WholeReplySampler:
+    def __init__(self, complete: Complete, template: ChatTemplate, context: int) -> None:
+        self.context = context
+        self._complete, self._template = complete, template
+
+    async def stream(self, request: SampleRequest) -> AsyncGenerator[Token, None]:
+        if request.grammar:
+            asked = "a response_format, a strict tool, a tool_choice or parallel_tool_calls=false"
+            raise Refused(f"This backend cannot enforce {asked}. Leave it out, or use backend: builtin.")
+        request = replace(request, max_tokens=min(request.max_tokens, self.context - len(request.prompt)))
+        reply, ids = await self._complete(request), [*request.prompt]
+        for number, token in enumerate(reply, 1):
+            ids.append(token.id)
+            finish = request.finish(ids, self._template.decode) or (
+                "length" if number == len(reply) else None
+            )
+            yield replace(token, finish=finish)
+            if finish:
+                return

@@ -1,0 +1,42 @@
+"""What a model makes of each token of a prompt."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.contracts.sampling import SampleRequest
+from sapwood.engine.backbone import Backbone
+from sapwood.engine.layout import Chain
+
+
+@dataclass(frozen=True)
+class PromptReading:
+    """Each has a row for each of the tokens that were asked about."""
+
+    logprobs: Tensor
+    """[N, K], of the targets, at temperature 1."""
+    top_ids: Tensor
+    top_logprobs: Tensor
+    drawn_ids: Tensor
+    drawn_logprobs: Tensor
+    """Of independent draws, at the request's temperature."""
+
+
+@torch.inference_mode()
+def read_prompt(
+    backbone: Backbone, request: SampleRequest, targets: Tensor, top: int, draws: int
+) -> PromptReading:
+    """`targets` [N, K] has ids to score in place of each of the prompt's last N tokens."""
+    tokens, adapter = request.prompt[:-1], backbone.published[request.adapter].adapter
+    hidden = backbone.hidden(tokens, [Chain(np.arange(len(tokens)), len(tokens))], adapter)[-len(targets) :]
+    head, chance, parts = backbone.head.under(adapter), torch.Generator().manual_seed(request.seed), []
+    for states, ids in zip(hidden.split(head.chunk_rows), targets.split(head.chunk_rows), strict=True):
+        logprobs = among = head.logits(states).log_softmax(-1).cpu()
+        best, drawn = logprobs.topk(min(top, head.size)), logprobs.argmax(-1, keepdim=True).expand(-1, draws)
+        if draws and request.temperature:
+            among = (logprobs.double() / request.temperature).log_softmax(-1).float()
+            drawn = among.exp().multinomial(draws, replacement=True, generator=chance)
+        parts.append((logprobs.gather(1, ids), best.indices, best.values, drawn, among.gather(1, drawn)))
+    return PromptReading(*map(torch.cat, zip(*parts, strict=True)))

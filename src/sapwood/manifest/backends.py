@@ -1,0 +1,68 @@
+"""Whose engine trains: the built-in one, a Tinker server, verl or slime."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SerializeAsAny, field_validator
+
+from sapwood.manifest.families import Chosen, Family
+from sapwood.manifest.section import words
+
+TINKER_ALPHA = 32
+"""The API has no place for LoRA's alpha, and this is the custom."""
+TINKER_POINTER = "tinker.json"
+"""In a checkpoint, in place of weights that a Tinker server holds."""
+
+
+class Backend(Chosen):
+    name: str
+    """The backend."""
+
+
+class Builtin(Backend):
+    name: Literal["builtin"] = "builtin"
+
+
+class Tinker(Backend):
+    name: Literal["tinker"] = "tinker"
+    base_url: str | None = Field(default=None, pattern=r"^https?://")
+    """The server; null is $TINKER_BASE_URL, or else the hosted service."""
+    api_key_env: str = "TINKER_API_KEY"
+    """The environment variable that holds its key."""
+
+
+class Trainer(Backend):
+    """One that has a loop of its own, inside which the agent runs."""
+
+    python: str | None = None
+    """The Python that has both it and Sapwood; null is this one."""
+    gpus: int = Field(default=1, ge=1)
+    """On each node."""
+    nodes: int = Field(default=1, ge=1)
+    """How many nodes it trains on."""
+    args: list[str] = []
+    """More of its own arguments, which come after Sapwood's and so take their place."""
+    launch: bool = True
+    """With false, `launch.sh` and its files are only written."""
+
+    @field_validator("args", mode="before")
+    @classmethod
+    def _check_words(cls, value: Any) -> Any:
+        return (
+            [str(it) if type(it) in (int, float) else it for it in value]
+            if isinstance(words(value), list)
+            else value
+        )
+
+
+class Verl(Trainer):
+    name: Literal["verl"] = "verl"
+
+
+class Slime(Trainer):
+    name: Literal["slime"] = "slime"
+    folder: str = "/root/slime"
+    """The checkout that has its `train.py`. The default is that of its Docker image."""
+
+
+BACKENDS = Family([Builtin, Tinker, Verl, Slime], "backend")
+AnyBackend = Annotated[SerializeAsAny[Backend], BACKENDS.validator()]

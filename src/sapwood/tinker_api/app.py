@@ -1,0 +1,82 @@
+"""What a Tinker request meets first. Neither the SDK nor the state folder is touched until one comes."""
+
+import asyncio
+import importlib
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Match, Route
+from starlette.types import Receive, Scope, Send
+
+from sapwood.contracts.errors import InputError, Refused
+from sapwood.engine.assembly import Engine
+from sapwood.gateway.access import check_key
+from sapwood.gateway.exchange import Rejected, status_of
+
+if TYPE_CHECKING:
+    from sapwood.tinker_api.service import Service
+
+log = logging.getLogger(__name__)
+
+
+class TinkerApp:
+    def __init__(self, engine: Engine, state: Path, key: str | None) -> None:
+        self._engine, self._state, self._key = engine, state.absolute(), key
+        self._routes: list[Route] = []
+        self._service: Service | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self._answer(scope, receive)
+        except ClientDisconnect:
+            return
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()[:5])
+            response = JSONResponse({"detail": "; ".join(problems)}, 422)
+        except (Refused, InputError) as error:
+            response = JSONResponse(
+                {"detail": str(error)}, status_of(error) if isinstance(error, Refused) else 400
+            )
+        except Exception as error:
+            log.error("A Tinker request failed.", exc_info=error)
+            # A client would try again for ever after a 500.
+            response = JSONResponse({"detail": f"The server failed: {error!r}"}, 424)
+        await response(scope, receive, send)
+
+    async def close(self) -> None:
+        if self._service:
+            await self._service.close()
+
+    async def _answer(self, scope: Scope, receive: Receive) -> Response:
+        is_signed = scope["path"].startswith("/api/v1/download/")
+        if not is_signed:
+            check_key(self._key, Request(scope).headers)
+            await self._open()
+        for route in self._routes:
+            match, found = route.matches(scope)
+            if match == Match.FULL:
+                answer = await route.endpoint(Request({**scope, **found}, receive))
+                return answer if isinstance(answer, Response) else JSONResponse(answer)
+        raise Rejected(404, f"Sapwood's Tinker API has no route {scope['method']} {scope['path']!r:.200}.")
+
+    async def _open(self) -> None:
+        if self._service:
+            return
+        if not self._engine.backbone.layers:
+            raise Refused(
+                "The Tinker API trains adapters. Serve this model by its folder, without model.lora=null."
+            )
+        try:
+            module = await asyncio.to_thread(importlib.import_module, "sapwood.tinker_api.routes")
+        except ImportError as error:
+            raise Refused(f"The server needs Sapwood's tinker extra ({error}).") from None
+        if not self._service:
+            handlers, self._service = module.open_routes(self._engine, self._state)
+            for name, handler in handlers.items():
+                method, path = name.split()
+                self._routes.append(Route(f"/api/v1/{path}", handler, methods=[method]))
+            log.info("Tinker's checkpoints are kept in %s.", self._state)

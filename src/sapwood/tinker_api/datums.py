@@ -1,0 +1,184 @@
+"""A forward_backward request, checked whole before anything is computed, and then run on a learner."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from tinker.proto import tinker_public_pb2 as proto
+
+from sapwood.contracts.episodes import Trace
+from sapwood.contracts.errors import Refused, suggest
+from sapwood.contracts.learning import Example, Learner, LossInput, LossOutput
+from sapwood.tinker_api.losses import LOSSES, RECORDED_TOPS, Kind, Positions
+from sapwood.tinker_api.tensors import Array, check_ids, check_size, from_proto, unpacked
+
+Recorded = Callable[[str], tuple[Array, Array]]
+"""From a sampled sequence's id to the likeliest ids and their log-probs at each of its tokens."""
+
+
+@dataclass(frozen=True)
+class Datum:
+    tokens: Array
+    targets: Array
+    """[n, K]. They need not be the tokens that follow."""
+    given: Mapping[str, Array]
+    """Each is [n, 1] or [n, K]."""
+    shape: tuple[int, ...]
+    """Of the targets as they were sent."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocabulary: int
+    context: int
+
+
+def read_datums(request: proto.ForwardBackwardRequest, limits: Limits, recorded: Recorded) -> list[Datum]:
+    if not (kind := LOSSES.get(name := request.loss_fn)):
+        raise Refused(f'There is no loss "{name:.80}". {suggest(name, LOSSES)}')
+    if request.head_losses or not request.data:
+        raise Refused("The model has no other heads." if request.data else "The request has no datum.")
+    settings, datums, rows, width = _settings(request, kind), [], 0, 0
+    for number, message in enumerate(request.data):
+        try:
+            datums.append(datum := _datum(message, name, settings, limits, recorded))
+            rows, width = rows + len(datum.tokens), max(width, datum.targets.shape[1])
+            check_size(rows, width, "target_tokens")
+        except Refused as refusal:
+            raise Refused(f"Datum {number}: {refusal}") from None
+    return datums
+
+
+async def run_datums(learner: Learner, datums: Sequence[Datum], loss_name: str, learns: bool) -> bytes:
+    """A datum's targets ride along as the `tops` of a trace, so that they add no branch to the tree."""
+    ends = np.cumsum([len(it.tokens) for it in datums])
+    given = {name: _stacked([it.given[name] for it in datums]) for name in datums[0].given}
+    found = torch.zeros(int(ends[-1]), max(it.targets.shape[1] for it in datums))
+
+    def loss(batch: LossInput) -> LossOutput:
+        rows, logprobs = batch.columns["row"].long().cpu(), batch.top_logprobs
+        assert logprobs is not None
+        found[rows] = logprobs.detach().cpu()
+        own = {name: it[rows].to(logprobs.device) for name, it in given.items()}
+        losses = LOSSES[loss_name].losses(Positions(logprobs, own, batch.episodes))
+        return LossOutput((losses * own["weights"]).sum(-1))
+
+    examples = [
+        Example(_trace(it), columns={"row": range(end - len(it.tokens), end)})
+        for it, end in zip(datums, ends.tolist(), strict=True)
+    ]
+    done = await (learner.accumulate if learns else learner.measure)(examples, loss)
+    outputs = map(_record, datums, np.split(found.numpy(), ends[:-1]))
+    metrics = {"loss:sum": done.loss, "tokens_computed:sum": done.tokens_computed}
+    return proto.ForwardBackwardOutput(
+        loss_fn_output_type="ArrayRecord", loss_fn_outputs=outputs, metrics=metrics
+    ).SerializeToString()
+
+
+def _settings(request: proto.ForwardBackwardRequest, kind: Kind) -> dict[str, float]:
+    newer = request.loss_fn_config_v2.items()
+    asked = {
+        **request.loss_fn_config,
+        **{key: math.nan if it.HasField("text") else it.number for key, it in newer},
+    }
+    for key, value in asked.items():
+        if key not in kind.settings:
+            raise Refused(f'{request.loss_fn} has no setting "{key:.80}". {suggest(key, kind.settings)}')
+        if math.isnan(value):
+            raise Refused(f"The setting {key} must be a number.")
+    return {**kind.settings, **asked}
+
+
+def _datum(
+    message: proto.Datum, loss: str, settings: Mapping[str, float], limits: Limits, recorded: Recorded
+) -> Datum:
+    kind, tokens = LOSSES[loss], _tokens(message, limits)
+    needed = ("target_tokens", *kind.needs)
+    known = (*needed, *kind.takes, *settings)
+    for name in needed:
+        if name not in message.loss_fn_inputs:
+            raise Refused(
+                f'{loss} needs the input "{name}" (found: {", ".join(message.loss_fn_inputs):.200}).'
+            )
+    for name in set(message.loss_fn_inputs) - set(known):
+        raise Refused(f'{loss} takes no input "{name:.80}". {suggest(name, known)}')
+    given = {name: from_proto(it, name) for name, it in message.loss_fn_inputs.items()}
+    targets = given.pop("target_tokens")
+    if len(targets) != len(tokens) or not targets.size or (targets.ndim > 1 and loss != "cross_entropy"):
+        wanted = f"[{len(tokens)}]" + f" or [{len(tokens)}, K]" * (loss == "cross_entropy")
+        raise Refused(f"target_tokens has the shape {[*targets.shape]}, and model_input asks for {wanted}.")
+    check_ids(targets, limits.vocabulary, "target_tokens")
+    for name, values in given.items():
+        if values.shape != targets.shape:
+            raise Refused(f"{name} has the shape {[*values.shape]}, and target_tokens {[*targets.shape]}.")
+        if not np.isfinite(values).all():
+            raise Refused(f"{name} has a value that is not finite.")
+    given = {name: it.reshape(len(tokens), -1).astype(np.float32) for name, it in given.items()}
+    usual = {name: np.full((len(tokens), 1), it) for name, it in {"weights": 1, **settings}.items()}
+    if loss == "gspo":
+        usual["sequence_ratio_mask"] = given["advantages"] != 0
+    columns = targets.reshape(len(tokens), -1)
+    if loss == "stable_reinforce":
+        tops, usual["recorded"] = _recorded(message, given["advantages"], recorded)
+        columns = np.hstack([columns, tops])
+    return Datum(tokens, columns, usual | given, targets.shape)
+
+
+def _tokens(message: proto.Datum, limits: Limits) -> Array:
+    if not all(it.HasField("encoded_text") for it in message.model_input):
+        raise Refused("model_input may hold only text: images and audio are not supported.")
+    tokens = unpacked(b"".join(it.encoded_text.tokens for it in message.model_input), np.int32, "model_input")
+    if not 0 < len(tokens) <= limits.context:
+        raise Refused(f"model_input needs 1 to {limits.context} tokens, not {len(tokens)}.")
+    check_ids(tokens, limits.vocabulary, "model_input")
+    return tokens
+
+
+def _recorded(message: proto.Datum, advantages: Array, recorded: Recorded) -> tuple[Array, Array]:
+    """What the sampler found likeliest at each position. Where it sampled nothing, log-probs are -inf."""
+    ids = np.zeros((len(advantages), RECORDED_TOPS), np.int64)
+    logprobs, start = np.full(ids.shape, -np.inf, np.float32), 0
+    for span in message.loss_fn_input_spans:
+        own = span.sampled_tokens if (is_sampled := span.HasField("sampled_tokens")) else span.prompt_tokens
+        end = start + own.length
+        if not start <= end <= len(ids) or own.offset < 0:
+            raise Refused("the spans of its provenance do not tile its targets.")
+        if is_sampled:
+            found = [it[own.offset : own.offset + own.length] for it in recorded(own.sequence_id)]
+            if len(found[0]) < own.length:
+                raise Refused(f"a span reaches past the end of the sequence {own.sequence_id}.")
+            ids[start:end], logprobs[start:end] = found
+        start = end
+    if advantages[np.isinf(logprobs[:, 0])].any():
+        fix = "Name the sampled tokens with Datum.with_provenance"
+        raise Refused(f"stable_reinforce takes advantages only where a token was sampled. {fix}.")
+    return ids, logprobs
+
+
+def _trace(datum: Datum) -> Trace:
+    count = len(datum.tokens)
+    return Trace(
+        tokens=(*datum.tokens.tolist(), 0),
+        parents=tuple(range(-1, count)),
+        sampled=tuple(range(1, count + 1)),
+        logprobs=(0.0,) * count,
+        tops=tuple(tuple((id, 0.0) for id in row) for row in datum.targets.tolist()),
+    )
+
+
+def _stacked(arrays: Sequence[Array]) -> torch.Tensor:
+    """Only weights differ in width, so the narrower are filled up with zeros."""
+    width = max(it.shape[1] for it in arrays)
+    filled = [it if it.shape[1] == width else np.pad(it, [(0, 0), (0, width - it.shape[1])]) for it in arrays]
+    return torch.from_numpy(np.concatenate(filled, dtype=np.float32))
+
+
+def _record(datum: Datum, logprobs: Array) -> proto.ArrayRecord:
+    data = logprobs[:, : math.prod(datum.shape[1:])].tobytes()
+    offsets = np.array([0, len(data)], np.int64).tobytes()
+    tensor = proto.BatchedTensor(
+        data=data, offsets=offsets, dtype=proto.DTYPE_FLOAT32, trailing_shape=datum.shape[1:]
+    )
+    return proto.ArrayRecord(fields={"logprobs": tensor}, num_datums=1)

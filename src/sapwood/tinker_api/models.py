@@ -1,0 +1,96 @@
+"""A client's LoRA model: an adapter and its optimizer, on the server's one base."""
+
+import asyncio
+import math
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from tinker import types
+
+from sapwood.contracts.errors import Refused
+from sapwood.contracts.learning import AdamStep
+from sapwood.engine.adapter_files import save_adapter
+from sapwood.engine.backbone import Backbone, compute
+from sapwood.engine.learner import BuiltinLearner
+from sapwood.gateway.parameters import Json
+from sapwood.manifest.backends import TINKER_ALPHA
+from sapwood.manifest.schema import Lora
+from sapwood.tinker_api.store import Saved, Store, TrainingRun
+
+MOST_RANK = 1024
+_IN_MLP = re.compile(r"mlp|feed_forward|ffn|moe|expert|\.fc\d")
+
+
+def lora_of(run: TrainingRun, backbone: Backbone) -> Lora:
+    """A layer that is neither the head nor part of an MLP counts as attention."""
+    assert backbone.layers
+    head = backbone.layers.head
+    targets = [
+        name
+        for name in backbone.layers.names
+        if (run.train_unembed if name == head else run.train_mlp if _IN_MLP.search(name) else run.train_attn)
+    ]
+    if not 0 < run.rank <= MOST_RANK:
+        raise Refused(f"The rank must be from 1 to {MOST_RANK}, not {run.rank}.")
+    if not targets:
+        raise Refused("train_attn, train_mlp and train_unembed leave no layer of this model to train.")
+    return Lora(rank=run.rank, alpha=TINKER_ALPHA, targets=targets)
+
+
+class Model:
+    def __init__(self, run: TrainingRun, seed: int, backbone: Backbone, micro_batch_tokens: int) -> None:
+        assert backbone.layers
+        self.run, self.lora, self.has_unsaved_steps = run, lora_of(run, backbone), False
+        self._adapter, self._transposed = (
+            backbone.layers.new_adapter(self.lora, seed),
+            backbone.layers.transposed,
+        )
+        self.learner = BuiltinLearner(backbone, self._adapter, micro_batch_tokens, run.id)
+
+    async def step(self, it: object) -> Json:
+        if not isinstance(it, types.AdamParams):
+            raise Refused("The only optimizer here is AdamW.")
+        rates = (it.learning_rate, it.eps, it.weight_decay, it.grad_clip_norm)
+        if not (
+            all(0 <= own < math.inf for own in rates) and it.eps and 0 <= it.beta1 < 1 and 0 <= it.beta2 < 1
+        ):
+            raise Refused(
+                f"Adam's parameters must be finite and from 0, eps above 0 and betas below 1: {it}."
+            )
+        adam = AdamStep(it.learning_rate, (it.beta1, it.beta2), it.eps, it.weight_decay, it.grad_clip_norm)
+        if not math.isfinite(norm := await self.learner.step(adam)):
+            raise Refused("The gradient was not finite, and was cleared without a step.")
+        self.has_unsaved_steps = True
+        return {"metrics": {"grad_norm:mean": norm}}
+
+    async def write_weights(self, folder: Path) -> None:
+        await compute(save_adapter, self._adapter, folder, self.run.base_model, self._transposed)
+
+    async def save(self, store: Store, saved: Saved, recipients: Sequence[str] = ()) -> Saved:
+        draft = store.draft()
+        try:
+            await (self.learner.save if saved.kind == "weights" else self.write_weights)(draft)
+            if recipients:
+                await asyncio.to_thread(_encrypt, draft, recipients)
+            store.add(saved := await asyncio.to_thread(store.seal, draft, saved))
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        self.has_unsaved_steps &= saved.kind != "weights"
+        return saved
+
+
+def _encrypt(folder: Path, recipients: Sequence[str]) -> None:
+    import pyrage
+
+    try:
+        keys = [
+            (pyrage.x25519 if it.startswith("age1") else pyrage.ssh).Recipient.from_str(it)
+            for it in recipients
+        ]
+    except pyrage.RecipientError as error:
+        raise Refused(f"An age recipient is neither an age1 key nor an SSH public key: {error}.") from None
+    for file in [*folder.iterdir()]:
+        pyrage.encrypt_file(str(file), f"{file}.age", keys)
+        file.unlink()

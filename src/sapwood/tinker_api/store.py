@@ -1,0 +1,180 @@
+"""The state folder: training runs and their checkpoints, which outlive the server."""
+
+import logging
+import re
+import secrets
+import shutil
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field, ValidationError
+
+from sapwood.contracts.errors import InputError, Refused
+from sapwood.gateway.exchange import Rejected
+from sapwood.runs.checkpoints import MARKER, Checkpoint
+from sapwood.runs.files import flush, read_record, write_record
+
+Kind = Literal["weights", "sampler_weights", "external_weights"]
+R = TypeVar("R", bound=BaseModel)
+_STATE, _LONGEST_LIFE = "state.json", 100 * 365 * 24 * 3600
+log = logging.getLogger(__name__)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class TrainingRun(BaseModel):
+    id: str
+    base_model: str
+    rank: int
+    train_attn: bool
+    train_mlp: bool
+    train_unembed: bool
+    user_metadata: dict[str, Any] | None = None
+    time: datetime = Field(default_factory=now)
+
+
+class Saved(BaseModel):
+    run: str
+    kind: Kind
+    name: str
+    folder: str = ""
+    time: datetime = Field(default_factory=now)
+    expires: datetime | None = None
+    user_metadata: dict[str, str] | None = None
+    files: dict[str, int] = {}
+    """Their sizes."""
+
+    @property
+    def path(self) -> str:
+        return f"tinker://{self.run}/{self.kind}/{self.name}"
+
+
+def expiry(seconds: int | None) -> datetime | None:
+    if seconds is not None and not 0 < seconds <= _LONGEST_LIFE:
+        raise Refused(f"ttl_seconds must be from 1 to {_LONGEST_LIFE}, or None.")
+    return now() + timedelta(seconds=seconds) if seconds else None
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        """Holds the folder against other servers."""
+        self.root, self.scratch = root, root / "scratch"
+        self._lock = FileLock(root / ".lock", timeout=0, thread_local=False)
+        self._claim()
+        try:
+            self._load()
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def close(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._lock.release()
+
+    def add_run(self, run: TrainingRun) -> None:
+        write_record(self.root / "runs" / f"{run.id.replace(':', '-')}.json", run.model_dump(mode="json"))
+        self.runs[run.id] = run
+
+    def run(self, id: str) -> TrainingRun:
+        if id not in self.runs:
+            raise Rejected(404, f"There is no training run {id!r:.200}.")
+        return self.runs[id]
+
+    def find(self, path: str) -> Saved:
+        if not (saved := self.checkpoints.get(path)):
+            raise Rejected(
+                404, f"There is no checkpoint {path!r:.300}. It may have been deleted, or expired."
+            )
+        return saved
+
+    def place(self, saved: Saved) -> Path:
+        """Its folder, once that is known to be whole."""
+        Checkpoint(folder := self.root / "checkpoints" / saved.folder, 0).verify()
+        return folder
+
+    def draft(self) -> Path:
+        """An empty folder, which is gone at the next start unless it is kept."""
+        (folder := self.scratch / secrets.token_hex(8)).mkdir()
+        return folder
+
+    def seal(self, draft: Path, saved: Saved) -> Saved:
+        """Makes a draft a checkpoint on the disk. It waits for that, and may run in a thread."""
+        files = {it.name: it.stat().st_size for it in draft.iterdir()}
+        # The name is only a hint here, so that no file system can confuse two checkpoints.
+        folder = f"{re.sub(r'[^A-Za-z0-9_-]', '_', saved.name):.60}-{draft.name}"
+        saved = saved.model_copy(update={"files": files, "folder": folder})
+        write_record(draft / MARKER, saved.model_dump(mode="json"))
+        for path in (*draft.iterdir(), draft):
+            flush(path)
+        flush(draft.rename(self.root / "checkpoints" / folder).parent)
+        return saved
+
+    def add(self, saved: Saved) -> None:
+        """In place of any with its path."""
+        if older := self.checkpoints.get(saved.path):
+            self.delete(older)
+        self.checkpoints[saved.path] = saved
+
+    def set_expiry(self, saved: Saved, seconds: int | None) -> None:
+        saved.expires = expiry(seconds)
+        write_record(self.root / "checkpoints" / saved.folder / MARKER, saved.model_dump(mode="json"))
+
+    def delete(self, saved: Saved) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree((self.root / "checkpoints" / saved.folder).rename(self.scratch / saved.folder))
+        del self.checkpoints[saved.path]
+
+    def delete_expired(self) -> None:
+        for saved in [it for it in self.checkpoints.values() if it.expires and it.expires < now()]:
+            self.delete(saved)
+
+    def _claim(self) -> None:
+        root, fix = self.root, "Choose another folder with --state."
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            if not (root / _STATE).exists() and any(not it.name.startswith(".") for it in root.iterdir()):
+                raise InputError(f"{root} holds files that are not a server's state. {fix}")
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"{root} is in use by another server. {fix}") from None
+        except OSError as error:
+            raise InputError(f"cannot keep state in {root}: {error.strerror}. {fix}") from None
+
+    def _load(self) -> None:
+        if not (self.root / _STATE).exists():
+            write_record(self.root / _STATE, {})
+        read_record(self.root / _STATE)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        for name in ("runs", "checkpoints", "scratch"):
+            (self.root / name).mkdir(exist_ok=True)
+        runs = (_read(TrainingRun, it) for it in self.root.glob("runs/[!.]*.json"))
+        self.runs = {it.id: it for it in sorted(filter(None, runs), key=lambda it: it.time)}
+        self.checkpoints: dict[str, Saved] = {}
+        found = []
+        for folder in self.root.glob("checkpoints/*/"):
+            if saved := _read(Saved, folder / MARKER):
+                found.append(saved.model_copy(update={"folder": folder.name}))
+        for saved in sorted(found, key=lambda it: it.time):
+            self.add(saved)
+        self.delete_expired()
+
+
+def check_name(name: str | None) -> str:
+    if not (name and re.fullmatch(r"\w[\w .,+=@:-]{0,199}", name)):
+        rule = "up to 200 letters, digits, spaces and _.,+=@:- that begin with a letter, digit or _"
+        raise Refused(f"{name!r:.220} is no checkpoint's name. Use {rule}.")
+    return name
+
+
+def _read(kind: type[R], file: Path) -> R | None:
+    """One damaged record does not close the rest."""
+    try:
+        return kind.model_validate(read_record(file))
+    except (InputError, ValidationError) as error:
+        log.warning("%s is left out: %s", file, error)
+        return None

@@ -1,0 +1,81 @@
+"""A run that verl or slime trains: checking it, writing its launch, and waiting for the trainer."""
+
+import asyncio
+import logging
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from sapwood.backends.launching import SCRIPT, rows_of, write_launch
+from sapwood.contracts.errors import InputError, RunError
+from sapwood.manifest.backends import Slime, Trainer
+from sapwood.runs.folder import TRAINER, RunFolder
+from sapwood.runs.results import is_run
+from sapwood.runs.saved_manifest import check_nameable, save_manifest
+from sapwood.training.inputs import Inputs
+from sapwood.training.interrupts import uninterrupted
+from sapwood.training.jobs import check_same_run, check_user_code
+from sapwood.training.startup import open_files
+
+log = logging.getLogger(__name__)
+_FINDS = (
+    "import sys, importlib.util as u; print(*(it for it in sys.argv[1:] if not u.find_spec(it)), sep=', ')"
+)
+
+
+async def hand_over(inputs: Inputs, folder: RunFolder, resume: bool) -> None:
+    """Each of these trainers goes on from its own last checkpoint, if its folder has one."""
+    manifest, own = inputs.manifest, (folder.path / TRAINER).absolute()
+    backend = manifest.backend
+    assert isinstance(backend, Trainer)
+    check_nameable(manifest, f"{backend.name}'s processes")
+    if len(inputs.tasks["train"]) < manifest.train.tasks_per_step:
+        raise InputError(f"{backend.name} needs at least as many tasks.", "train.tasks_per_step")
+    for split, tasks in inputs.tasks.items():
+        all(rows_of(manifest, tasks, split, own))
+    if backend.launch:
+        await _check_installed(backend)
+    await check_user_code(manifest)
+    files = await asyncio.to_thread(open_files, inputs, check=True)
+    if resume and is_run(folder.path):
+        check_same_run(inputs, folder)
+        folder.rewind(0)
+    else:
+        folder.start(inputs.fingerprint())
+    save_manifest(manifest, folder.path, folder.root)
+    write_launch(manifest, inputs.tasks, files.context, own)
+    if not backend.launch:
+        folder.update(status="prepared")
+        return
+    log.info("Starting %s: %s", backend.name, own / SCRIPT)
+    process = await asyncio.create_subprocess_exec("sh", own / SCRIPT, stdout=2, start_new_session=True)
+    try:
+        code = await process.wait()
+    except asyncio.CancelledError:
+        process.send_signal(signal.SIGINT)
+        folder.update(status="interrupted")
+        await uninterrupted(process.wait())
+        raise
+    if code:
+        folder.update(
+            status="failed", error=(error := f"{backend.name} exited with {code}. Its own output says why.")
+        )
+        raise RunError(error)
+    folder.update(status="completed", steps=manifest.train.steps)
+
+
+async def _check_installed(backend: Trainer) -> None:
+    python, fix = backend.python or sys.executable, "With backend.launch=false, the launch is only written."
+    if not shutil.which(python):
+        raise InputError(f"there is no program {python}. {fix}", "backend.python")
+    if isinstance(backend, Slime) and not Path(backend.folder, "train.py").is_file():
+        raise InputError(f"{backend.folder} has no train.py. {fix}", "backend.folder")
+    needed = ["sapwood"] if isinstance(backend, Slime) else ["sapwood", "verl"]
+    process = await asyncio.create_subprocess_exec(
+        python, "-c", _FINDS, *needed, stdout=asyncio.subprocess.PIPE
+    )
+    if missing := (await process.communicate())[0].decode().strip():
+        raise InputError(
+            f"{python} cannot import {missing}. Install it there, or name another. {fix}", "backend.python"
+        )

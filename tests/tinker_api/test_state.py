@@ -1,0 +1,129 @@
+"""Checkpoints, keys, and what becomes of a session."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx
+import pyrage
+import pytest
+import tinker
+from safetensors.torch import load
+from tinkering import KEY, connect, logprobs_of, sample, teach, tinker_server
+
+from sapwood.tinker_api import service as service_module
+
+TOKENS = [1, 5, 9, 13, 17]
+
+
+@contextmanager
+def killed_afterwards(model, folder):
+    command = [sys.executable, "-m", "sapwood", "serve", model, "--port=0", "--json", "--api-key", KEY]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=folder) as process:
+        try:
+            yield SimpleNamespace(url=json.loads(process.stdout.readline())["base_url"].removesuffix("/v1"))
+        finally:
+            process.kill()
+
+
+def listed(service):
+    return [
+        it.tinker_path for it in service.create_rest_client().list_user_checkpoints().result().checkpoints
+    ]
+
+
+def test_after_a_kill_checkpoints_are_listed_and_training_goes_on_exactly(model, tmp_path):
+    with killed_afterwards(model, tmp_path) as first, connect(first) as service:
+        assert not (tmp_path / "tinker-state").exists()
+        client = service.create_lora_training_client(str(model), 4, user_metadata={"for": "me"}).result()
+        teach(client, TOKENS, 2)
+        paths = [
+            client.save_state("step 2").result().path,
+            client.save_weights_for_sampler("2").result().path,
+        ]
+        wanted = teach(client, TOKENS, 3)
+    with tinker_server(model, tmp_path / "tinker-state") as second, connect(second) as service:
+        rest = service.create_rest_client()
+        [run] = rest.list_training_runs().result().training_runs
+        assert (run.lora_rank, run.user_metadata, run.last_checkpoint.tinker_path) == (
+            4,
+            {"for": "me"},
+            paths[0],
+        )
+        assert (
+            listed(service) == paths[::-1]
+            and rest.get_weights_info_by_tinker_path(paths[0]).result().train_mlp
+        )
+        assert (
+            teach(service.create_training_client_from_state_with_optimizer(paths[0]).result(), TOKENS, 3)
+            == wanted
+        )
+        afresh = teach(service.create_training_client_from_state(paths[0]).result(), TOKENS, 3)
+        assert afresh[0] == wanted[0] and afresh[1] != wanted[1]
+        assert sample(service.create_sampling_client(paths[1]).result(), TOKENS).sequences[0].tokens
+        rest.delete_checkpoint_from_tinker_path(paths[0]).result()
+        assert [
+            it.tinker_path for it in rest.list_checkpoints(run.training_run_id).result().checkpoints
+        ] == paths[1:]
+        with pytest.raises(tinker.RequestFailedError, match="no checkpoint"):
+            service.create_training_client_from_state(paths[0]).result()
+    assert len([*tmp_path.glob("tinker-state/checkpoints/*")]) == 1
+
+
+def test_a_name_cannot_leave_the_folder_and_replaces_nothing_unasked(new_client, server):
+    client = new_client()
+    for name in ("../../out", "/out", "a/b", "..", "", "a" * 300, "a\n"):
+        with pytest.raises(tinker.RequestFailedError, match="is no checkpoint's name"):
+            client.save_state(name).result()
+    client.save_state("twice").result()
+    with pytest.raises(tinker.RequestFailedError, match="overwrite=True"):
+        client.save_state("twice").result()
+    client.save_state("twice", overwrite=True).result()
+    assert [*server.state.parent.iterdir()] == [server.state] and len([*server.state.glob("*/twice-*")]) == 1
+
+
+def test_weights_are_downloaded_by_signed_links_and_may_be_encrypted(new_client, service):
+    client, identity = new_client(), pyrage.x25519.Identity.generate()
+    saves = [
+        client.save_weights_external("plain"),
+        client.save_weights_external("secret", 3600, [str(identity.to_public())]),
+    ]
+    plain, secret = (
+        service.create_rest_client().get_external_weights_urls(it.result().path).result().urls for it in saves
+    )
+    weights = httpx.get(url := plain["adapter_model.safetensors"]).content
+    assert load(weights)["base_model.model.lm_head.lora_A.weight"].shape == (4, 32)
+    assert pyrage.decrypt(httpx.get(secret["adapter_model.safetensors.age"]).content, [identity]) == weights
+    assert httpx.get(url.replace("/plain-", "/secret-")).status_code == 403
+    assert httpx.get(url.replace("adapter_model.safetensors", "checkpoint.json")).status_code == 404
+
+
+def test_keys_are_checked_and_a_state_folder_has_one_server(server, service, model):
+    with pytest.raises(tinker.AuthenticationError):
+        tinker.ServiceClient(base_url=server.url, api_key="tml-wrong").get_server_capabilities()
+    [offered] = service.get_server_capabilities().supported_models
+    assert (offered.model_name, offered.max_context_length) == (str(model), 1024)
+    with tinker_server(model, server.state) as second, pytest.raises(tinker.BadRequestError, match="--state"):
+        connect(second).get_server_capabilities()
+
+
+def test_a_silent_session_frees_its_memory_and_loses_no_step(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(service_module, "SWEEP_EVERY", 0.05)
+    with tinker_server(model, tmp_path) as server, connect(server) as service, connect(server) as later:
+        teach(client := service.create_lora_training_client(str(model), 4).result(), TOKENS)
+        client.save_weights_for_sampler("brief", ttl_seconds=1).result()
+        wanted, published = logprobs_of(client, TOKENS), server.tinker._engine.backbone.published
+        usual = set(published)
+        sample(client.save_weights_and_get_sampling_client().result(), TOKENS)
+        assert set(published) > usual
+        with monkeypatch.context() as patch:
+            patch.setattr(service_module, "ABANDONED_AFTER", 0)
+            while [it.rpartition("/")[2][:7] for it in listed(later)] != ["unsaved"]:
+                time.sleep(0.05)
+        assert set(published) == usual and not [*tmp_path.glob("scratch/*")]
+        with pytest.raises(tinker.NotFoundError, match="was silent"):
+            logprobs_of(client, TOKENS)
+        assert logprobs_of(later.create_training_client_from_state(*listed(later)).result(), TOKENS) == wanted
