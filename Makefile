@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-outside test-install lint bench constraints
+.PHONY: demo test test-outside test-verl test-install lint bench constraints
 
 demo: $(VENV)/.installed
 	$(BIN)/sapwood train src/sapwood/examples/calculator
@@ -13,6 +13,9 @@ test: $(VENV)/.installed
 
 test-outside: $(VENV)/.outside
 	$(PYTEST) -m outside
+
+test-verl: $(VENV)-verl/.installed
+	$(VENV)-verl/bin/pytest -m verl tests/backends/test_verl.py
 
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -m install
@@ -35,6 +38,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Sapwood needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# verl needs an older transformers than the tested one, and leaves out some of what it imports.
+$(VENV)-verl/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)-verl
+	$(VENV)-verl/bin/pip install --quiet --no-compile --editable . $$(grep -E '^(torch|pytest.*)==' constraints.txt) \
+		verl==0.9.1 TransferQueue==0.1.11 cachetools fastapi
 	@touch $@
 
 $(VENV)/.outside: $(VENV)/.installed

@@ -15,8 +15,9 @@ def shown(evaluation: dict) -> str:
 
 if __name__ == "__main__":
     print(f"{machine()}\n\n| Example | Before | Solved | After | Solved | Wall time |\n{'|---' * 6}|")
-    for name in sys.argv[1:] or ("sql", "search", "gem"):
+    for name in sys.argv[1:] or ("sql", "search", "gem", "finance"):
         with tempfile.TemporaryDirectory() as out:
             done = measure("-m", "sapwood", "train", EXAMPLES / name, "--out", out, "--json")
-        rewards = " | ".join(shown(done.result[it]) for it in ("baseline", "final"))
+        last = (done.result["stages"] or [done.result])[-1]  # after a warm-up, the gain counts from there
+        rewards = " | ".join(shown(last[it]) for it in ("baseline", "final"))
         print(f"| `{name}` | {rewards} | {done.seconds:.0f} s |", flush=True)

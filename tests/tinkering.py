@@ -39,6 +39,14 @@ def connect(server):
     return tinker.ServiceClient(base_url=server.url, api_key=KEY)
 
 
+def rest_of(server, key=KEY):
+    return tinker.RestClient(base_url=server.url, api_key=key)
+
+
+def listed(server):
+    return [it.tinker_path for it in rest_of(server).list_user_checkpoints().result().checkpoints]
+
+
 def datum(tokens, **inputs):
     """By default, it teaches each next token."""
     usual = {} if "advantages" in inputs else {"weights": [1.0] * (len(tokens) - 1)}

@@ -12,7 +12,7 @@ import pyrage
 import pytest
 import tinker
 from safetensors.torch import load
-from tinkering import KEY, connect, logprobs_of, sample, teach, tinker_server
+from tinkering import KEY, connect, listed, logprobs_of, rest_of, sample, teach, tinker_server
 
 from sapwood.tinker_api import service as service_module
 
@@ -29,12 +29,6 @@ def killed_afterwards(model, folder):
             process.kill()
 
 
-def listed(service):
-    return [
-        it.tinker_path for it in service.create_rest_client().list_user_checkpoints().result().checkpoints
-    ]
-
-
 def test_after_a_kill_checkpoints_are_listed_and_training_goes_on_exactly(model, tmp_path):
     with killed_afterwards(model, tmp_path) as first, connect(first) as service:
         assert not (tmp_path / "tinker-state").exists()
@@ -46,7 +40,7 @@ def test_after_a_kill_checkpoints_are_listed_and_training_goes_on_exactly(model,
         ]
         wanted = teach(client, TOKENS, 3)
     with tinker_server(model, tmp_path / "tinker-state") as second, connect(second) as service:
-        rest = service.create_rest_client()
+        rest = rest_of(second)
         [run] = rest.list_training_runs().result().training_runs
         assert (run.lora_rank, run.user_metadata, run.last_checkpoint.tinker_path) == (
             4,
@@ -54,7 +48,7 @@ def test_after_a_kill_checkpoints_are_listed_and_training_goes_on_exactly(model,
             paths[0],
         )
         assert (
-            listed(service) == paths[::-1]
+            listed(second) == paths[::-1]
             and rest.get_weights_info_by_tinker_path(paths[0]).result().train_mlp
         )
         assert (
@@ -85,14 +79,14 @@ def test_a_name_cannot_leave_the_folder_and_replaces_nothing_unasked(new_client,
     assert [*server.state.parent.iterdir()] == [server.state] and len([*server.state.glob("*/twice-*")]) == 1
 
 
-def test_weights_are_downloaded_by_signed_links_and_may_be_encrypted(new_client, service):
+def test_weights_are_downloaded_by_signed_links_and_may_be_encrypted(new_client, server):
     client, identity = new_client(), pyrage.x25519.Identity.generate()
     saves = [
         client.save_weights_external("plain"),
         client.save_weights_external("secret", 3600, [str(identity.to_public())]),
     ]
     plain, secret = (
-        service.create_rest_client().get_external_weights_urls(it.result().path).result().urls for it in saves
+        rest_of(server).get_external_weights_urls(it.result().path).result().urls for it in saves
     )
     weights = httpx.get(url := plain["adapter_model.safetensors"]).content
     assert load(weights)["base_model.model.lm_head.lora_A.weight"].shape == (4, 32)
@@ -101,13 +95,13 @@ def test_weights_are_downloaded_by_signed_links_and_may_be_encrypted(new_client,
     assert httpx.get(url.replace("adapter_model.safetensors", "checkpoint.json")).status_code == 404
 
 
-def test_keys_are_checked_and_a_state_folder_has_one_server(server, service, model):
+def test_keys_are_checked_and_a_state_folder_has_one_server(server, model):
     with pytest.raises(tinker.AuthenticationError):
-        tinker.ServiceClient(base_url=server.url, api_key="tml-wrong").get_server_capabilities()
-    [offered] = service.get_server_capabilities().supported_models
+        rest_of(server, "tml-wrong").get_server_capabilities().result()
+    [offered] = rest_of(server).get_server_capabilities().result().supported_models
     assert (offered.model_name, offered.max_context_length) == (str(model), 1024)
     with tinker_server(model, server.state) as second, pytest.raises(tinker.BadRequestError, match="--state"):
-        connect(second).get_server_capabilities()
+        rest_of(second).get_server_capabilities().result()
 
 
 def test_a_silent_session_frees_its_memory_and_loses_no_step(model, tmp_path, monkeypatch):
@@ -121,9 +115,11 @@ def test_a_silent_session_frees_its_memory_and_loses_no_step(model, tmp_path, mo
         assert set(published) > usual
         with monkeypatch.context() as patch:
             patch.setattr(service_module, "ABANDONED_AFTER", 0)
-            while [it.rpartition("/")[2][:7] for it in listed(later)] != ["unsaved"]:
+            while [it.rpartition("/")[2][:7] for it in listed(server)] != ["unsaved"]:
                 time.sleep(0.05)
         assert set(published) == usual and not [*tmp_path.glob("scratch/*")]
         with pytest.raises(tinker.NotFoundError, match="was silent"):
             logprobs_of(client, TOKENS)
-        assert logprobs_of(later.create_training_client_from_state(*listed(later)).result(), TOKENS) == wanted
+        assert (
+            logprobs_of(later.create_training_client_from_state(*listed(server)).result(), TOKENS) == wanted
+        )

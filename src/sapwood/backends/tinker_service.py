@@ -8,6 +8,7 @@ import urllib.request
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,12 @@ from sapwood.runs.files import read_record
 
 _NO_KEY = "tml-no-key-given"
 _CLOSING_SECONDS, _LINK_SECONDS = 10, 3600
+
+
+@dataclass(frozen=True)
+class Server:
+    service: tinker.ServiceClient
+    rest: Any
 
 
 async def call(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -33,7 +40,7 @@ async def call(method: Callable[..., Any], *arguments: Any, **options: Any) -> A
 
 
 @asynccontextmanager
-async def connected(backend: Tinker) -> AsyncIterator[tinker.ServiceClient]:
+async def connected(backend: Tinker) -> AsyncIterator[Server]:
     url = backend.base_url or os.environ.get("TINKER_BASE_URL") or None
     key = os.environ.get(backend.api_key_env, "").strip() or (_NO_KEY if url else "")
     if not (key.startswith("tml-") and key.isascii() and key.isprintable()):
@@ -44,16 +51,21 @@ async def connected(backend: Tinker) -> AsyncIterator[tinker.ServiceClient]:
         await asyncio.to_thread(_check_reachable, url)
     service = tinker.ServiceClient(base_url=url, api_key=key)
     try:
-        yield service
+        # SkyRL's server needs an old release of the SDK, which has other ways to the same routes.
+        if hasattr(tinker, "RestClient"):
+            yield Server(service, await _opened(tinker.RestClient, base_url=url, api_key=key))
+        else:
+            yield Server(service, await _opened(service.create_rest_client))
     finally:
         with suppress(RunError, TimeoutError, AttributeError):  # older releases cannot close
             await asyncio.wait_for(call(service.close, "success"), _CLOSING_SECONDS)
 
 
-async def context_of(service: tinker.ServiceClient, model: str, key: str) -> int | None:
+async def context_of(server: Server, model: str, key: str) -> int | None:
     """The server's limit for a model. Raises InputError if it lacks that model."""
     try:
-        listed = (await call(service.get_server_capabilities)).supported_models
+        asked = server.rest if hasattr(server.rest, "get_server_capabilities") else server.service
+        listed = (await call(asked.get_server_capabilities)).supported_models
     except RunError as error:
         raise InputError(str(error), "backend") from None
     offered = {it.model_name: getattr(it, "max_context_length", None) for it in listed}
@@ -73,11 +85,10 @@ def path_in(checkpoint: Path) -> str:
 
 async def download(backend: Tinker, checkpoint: Path, folder: Path) -> None:
     """The adapter's files, as the server writes them."""
-    async with connected(backend) as service:
-        client = await call(service.create_training_client_from_state, path_in(checkpoint))
+    async with connected(backend) as server:
+        client = await call(server.service.create_training_client_from_state, path_in(checkpoint))
         path = (await call(client.save_weights_external, "export", ttl_seconds=_LINK_SECONDS)).path
-        rest = service.create_rest_client()
-        for name, url in (await call(rest.get_external_weights_urls, path)).urls.items():
+        for name, url in (await call(server.rest.get_external_weights_urls, path)).urls.items():
             if Path(name).name != name or not url.startswith(("http://", "https://")):
                 raise RunError(
                     f"The Tinker server offers {name!r:.200}, which is not a plain file to download."
@@ -86,7 +97,15 @@ async def download(backend: Tinker, checkpoint: Path, folder: Path) -> None:
                 await asyncio.to_thread(urllib.request.urlretrieve, url, folder / name)
             except OSError as error:
                 raise RunError(f"Downloading {name} from the Tinker server failed: {error}") from None
-        await call(rest.delete_checkpoint_from_tinker_path, path)
+        await call(server.rest.delete_checkpoint_from_tinker_path, path)
+
+
+async def _opened(make: Callable[..., Any], **options: Any) -> Any:
+    """The first call to the server, which is the one that shows a wrong key."""
+    try:
+        return await call(make, **options)
+    except RunError as error:
+        raise InputError(f"the Tinker server refuses: {error.__cause__}", "backend") from None
 
 
 def _check_reachable(url: str) -> None:

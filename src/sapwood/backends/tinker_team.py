@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import tinker
 
 from sapwood.backends.tinker_learner import TinkerLearner
-from sapwood.backends.tinker_service import call, connected, context_of, path_in
+from sapwood.backends.tinker_service import Server, call, connected, context_of, path_in
 from sapwood.backends.whole_replies import WholeReplySampler
 from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import RunError
@@ -26,14 +26,12 @@ log = logging.getLogger(__name__)
 class TinkerTeam:
     """Its names, and the folders of its checkpoints, are those of the built-in engine."""
 
-    def __init__(
-        self, service: tinker.ServiceClient, manifest: Manifest, files: ModelFiles, context: int
-    ) -> None:
+    def __init__(self, server: Server, manifest: Manifest, files: ModelFiles, context: int) -> None:
         self.sampler = WholeReplySampler(self._complete, files.template, context)
         self.learners: dict[str, TinkerLearner] = {}
         self.adapters: dict[str, str | None] | None = None
         self.aliases: Mapping[str | None, str] = {}
-        self._service, self._manifest = service, manifest
+        self._server, self._manifest = server, manifest
         self._others: dict[str, TinkerLearner] = {}
         """Frozen roles, references and the teacher."""
         self._kept: list[str] = []
@@ -63,7 +61,7 @@ class TinkerTeam:
                 self._others[place] = await self._learner(manifest.model, first, False, role)
                 self._kept += [place] * bool(first)
         if teacher:
-            await context_of(self._service, teacher.name, "algorithm.teacher")
+            await context_of(self._server, teacher.name, "algorithm.teacher")
             self._others["teacher"] = await self._learner(teacher, _adapter(teacher), False, "")
         if checkpoint and resume:
             self._saved = {
@@ -106,14 +104,14 @@ class TinkerTeam:
         for file in [it for it in self._saved if not it.exists() and any(map(Path.exists, self._saved))]:
             try:
                 await call(
-                    self._service.create_rest_client().delete_checkpoint_from_tinker_path,
+                    self._server.rest.delete_checkpoint_from_tinker_path,
                     self._saved.pop(file),
                 )
             except RunError as error:
                 log.warning("An old checkpoint stays on the server. %s", error)
 
     async def _learner(self, model: Model, weights: Path | None, resume: bool, role: str) -> TinkerLearner:
-        service = self._service
+        service = self._server.service
         if weights is None:
             assert self._manifest.model.lora
             rank, seed = (
@@ -162,9 +160,9 @@ async def tinker_team(
     teacher: Model | None,
 ) -> AsyncIterator[TinkerTeam]:
     assert isinstance(manifest.backend, Tinker)
-    async with connected(manifest.backend) as service:
-        limit = await context_of(service, manifest.model.name, "model.name")
-        team = TinkerTeam(service, manifest, files, min(files.context, limit or files.context))
+    async with connected(manifest.backend) as server:
+        limit = await context_of(server, manifest.model.name, "model.name")
+        team = TinkerTeam(server, manifest, files, min(files.context, limit or files.context))
         await team.start(checkpoint, resume, training, teacher)
         yield team
         await team.delete_dropped()

@@ -18,7 +18,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         """An output for each branch, which verl counts as one episode. One that was not scored has none."""
         guest, step = await Guest.of(self._manifest), int(row.get("global_steps", 0))
         episode = uuid.uuid4().hex  # which keeps its calls on one replica, and so on that one's cache
-        versions = []
+        versions: list[int | None] = []
 
         async def complete(request: SampleRequest) -> list[Token]:
             own = {"max_tokens": request.max_tokens, "stop_token_ids": [*request.stop_ids], "logprobs": True}

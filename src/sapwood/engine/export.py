@@ -43,7 +43,7 @@ def write_export(settings: Model, weights: Path, folder: Path, merge: bool) -> N
 def _merge(adapter: Adapter, model: PreTrainedModel) -> None:
     head = model.get_output_embeddings()
     if adapter.head and head.weight is model.get_input_embeddings().weight:
-        head.weight = torch.nn.Parameter(head.weight.clone())  # the embeddings have no update
+        head.weight = torch.nn.Parameter(model.get_parameter(f"{adapter.head}.weight").clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     uses = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     for name, (a, b) in adapter.layers.items():

@@ -72,9 +72,10 @@ async def run_datums(learner: Learner, datums: Sequence[Datum], loss_name: str, 
     done = await (learner.accumulate if learns else learner.measure)(examples, loss)
     outputs = map(_record, datums, np.split(found.numpy(), ends[:-1]))
     metrics = {"loss:sum": done.loss, "tokens_computed:sum": done.tokens_computed}
-    return proto.ForwardBackwardOutput(
+    output = proto.ForwardBackwardOutput(
         loss_fn_output_type="ArrayRecord", loss_fn_outputs=outputs, metrics=metrics
-    ).SerializeToString()
+    )
+    return bytes(output.SerializeToString())
 
 
 def _settings(request: proto.ForwardBackwardRequest, kind: Kind) -> dict[str, float]:

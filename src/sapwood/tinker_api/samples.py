@@ -140,7 +140,7 @@ def _targets(given: Any, rows: int, vocabulary: int) -> Array:
         return np.zeros((rows, 0), np.int64)
     if len(given.shape or ()) != 2 or given.shape[0] != rows:
         raise Refused(f"{name} has the shape {given.shape}, and the prompt asks for [{rows}, K].")
-    check_size(*given.shape, name)
+    check_size(rows, given.shape[1], name)
     check_ids(values := np.array(given.data or np.zeros(0, np.int64)), vocabulary, name, least=-1)
     if given.sparse_crow_indices is None:
         return shaped(values, given.shape, name)

@@ -154,7 +154,7 @@ class Session:
             response.sequences.append(samples.sequence(tokens, asked.topk_sample_logprobs))
             if asked.record_stability_info:
                 self.records.add(id, tokens)
-        return response.SerializeToString()
+        return bytes(response.SerializeToString())
 
     async def end(self, patience: float | None, rescue: bool) -> list[str]:
         """`rescue` keeps steps that were not saved for a day. Returns those checkpoints' paths."""
