@@ -13,7 +13,7 @@ from sapwood.engine.backbone import Backbone, compute
 from sapwood.engine.critic import Critic
 from sapwood.engine.guided import GuidedLearner, warn_if_unguided
 from sapwood.engine.learner import BuiltinLearner
-from sapwood.engine.loading import ModelFiles
+from sapwood.engine.loading import ModelFiles, return_free_pages
 from sapwood.engine.sampler import BuiltinSampler
 from sapwood.engine.teacher import load_teacher
 from sapwood.manifest.algorithms import Ilql, Ppo
@@ -61,6 +61,8 @@ class Engine:
 
     async def rest(self) -> None:
         self.sampler.rest()
+        if self.manifest.population:  # a single run would gain little, and pays to get the pages back
+            await compute(return_free_pages)
 
     async def save(self, folder: Path) -> None:
         for name, learner in {**self.learners, **self.frozen, **self.companions}.items():

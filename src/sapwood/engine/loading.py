@@ -1,5 +1,6 @@
 """Loading a model: first its small files, which show most mistakes, and then its weights."""
 
+import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,12 @@ def free_memory(device: torch.device) -> int:
     if limit.exists() and (text := limit.read_text().strip()).isdecimal():
         return min(available, max(int(text) - psutil.Process().memory_info().rss, 0))
     return available
+
+
+def return_free_pages() -> None:
+    """glibc keeps the pages between blocks that live on, and so a process's size only ever ratchets up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _stop_ids(name: str, config: Any) -> list[int]:

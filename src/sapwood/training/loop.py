@@ -84,10 +84,10 @@ class Loop:
                 self._check(step, batches)
                 self._display.activity("learning")
                 played = time.perf_counter()
-                if not playing:  # what is cached is for weights that are about to go
-                    await members[0].team.rest()
                 # Until the first weight moves, the step can still be given up.
-                prepared = [await self._prepare(*it) for it in zip(members, batches, strict=True)]
+                prepared = [
+                    await self._prepare(*it, not playing) for it in zip(members, batches, strict=True)
+                ]
                 await uninterrupted(self._apply(step, prepared, started, played))
                 await uninterrupted(journal.save_checkpoint_if_due())
                 await self._evaluate_if_due()
@@ -123,7 +123,9 @@ class Loop:
         if any(it.skipped == ALL_CUT_OFF for it in batches):
             health.mention("cut off", _NOTHING_WHOLE)
 
-    async def _prepare(self, member: Member, batch: Batch) -> _Prepared:
+    async def _prepare(self, member: Member, batch: Batch, is_idle: bool) -> _Prepared:
+        if is_idle:  # what is cached is for weights that are about to go
+            await member.team.rest()
         rounds = await plan(batch, member.team, member.manifest, self._plugins.loss)
         return _Prepared(member, batch, rounds, [await it.accumulate() for own in rounds[:1] for it in own])
 
