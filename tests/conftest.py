@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
@@ -10,11 +11,16 @@ os.environ["FASTMCP_CHECK_FOR_UPDATES"] = "off"
 os.environ["TINKER_TELEMETRY"] = "0"
 os.environ["TINKER_BASE_URL"] = "http://127.0.0.1:9"  # its default is the hosted service
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9"
+os.environ["AWS_ACCESS_KEY_ID"] = os.environ["AWS_SECRET_ACCESS_KEY"] = "testing"
+os.environ["AWS_DEFAULT_REGION"] = "us-west-2"
 
 import pytest
 import tiny
 import torch
 
+STATE = tempfile.TemporaryDirectory()
+os.environ["XDG_STATE_HOME"] = STATE.name  # or runs here would stop the sessions that real ones left
 # Tiny models gain nothing from a second thread, and workers need the core.
 torch.set_num_threads(1)
 

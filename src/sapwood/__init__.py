@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from sapwood.envs.calculator import calculate
     from sapwood.envs.tools import tool_schema
     from sapwood.runs.results import Evaluation, Run
-    from sapwood.sandbox.local import open_sandbox
+    from sapwood.sandbox.opening import open_sandbox
     from sapwood.verifiers.database import Database
 
 __all__ = [
@@ -46,7 +46,7 @@ _ON_FIRST_USE = {
     "train": "sapwood.api.jobs",
     "evaluate": "sapwood.api.jobs",
     "load": "sapwood.api.policy",
-    "open_sandbox": "sapwood.sandbox.local",
+    "open_sandbox": "sapwood.sandbox.opening",
     "calculate": "sapwood.envs.calculator",
     "Database": "sapwood.verifiers.database",
     "tool_schema": "sapwood.envs.tools",

@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import importlib
+import shutil
 import sys
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -76,6 +77,19 @@ def test_the_trainer_is_started_with_its_arguments_and_its_failure_is_the_runs(p
     with pytest.raises(sapwood.RunError, match="slime exited with 1"):
         sapwood.train(run.path, resume=True, backend={"args": ["--fail"]})
     assert run.result.status == "failed"
+
+
+def test_a_second_trainer_is_refused_and_so_is_overwriting_the_model(project, model):
+    (project / "train.py").write_text(
+        "import os, time\nif not os.fork():\n    while os.path.exists('train.py'):\n        time.sleep(0.1)"
+    )
+    run, _ = prepared(project, {"name": "slime", "folder": ".", "launch": True}, **SLIME)
+    with pytest.raises(sapwood.InputError, match="still runs"):
+        sapwood.train(run.path, resume=True)
+    (project / "train.py").unlink()
+    kept = shutil.copytree(model, run.path / "trainer/checkpoints/last")
+    with pytest.raises(sapwood.InputError, match="would delete"):
+        sapwood.train(run.path, overwrite=True, model={"name": str(kept)})
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import shutil
 from dataclasses import replace
 from functools import partial
 
@@ -122,6 +123,9 @@ def test_a_run_learns_resumes_and_is_exported(project, server):
     assert CliRunner().invoke(app, ["export", "run", "fetched"]).exit_code == 0 and len(listed(server)) == 2
     here = sapwood.evaluate(project, model={"name": "fetched", "lora": {"alpha": 32}}, rollout=INLINE)
     assert here.reward > run.result.baseline.reward + 0.3
+    shutil.copytree(run.path, "copy")
+    sapwood.train("copy", resume=True, train={"steps": 14, "checkpoint_every": 1})
+    assert set(kept) < set(listed(server))
 
 
 def test_stages_a_reference_and_roles_stay_on_the_server(project, server):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import sapwood
-from sapwood.sandbox.local import open_sandbox
+from sapwood.sandbox.opening import open_sandbox
 
 isolated = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 SLEEP = "import time; time.sleep(600)"
@@ -182,7 +182,7 @@ async def test_a_command_cannot_end_or_speak_for_the_warden():
 async def test_nothing_outlives_a_user_that_is_killed(mark):
     code = f"""
 import asyncio
-from sapwood.sandbox.local import open_sandbox
+from sapwood.sandbox.opening import open_sandbox
 async def main():
     async with open_sandbox() as sandbox:
         await sandbox.run({python(SLEEP, mark)})

@@ -123,3 +123,11 @@ def test_a_silent_session_frees_its_memory_and_loses_no_step(model, tmp_path, mo
         assert (
             logprobs_of(later.create_training_client_from_state(*listed(server)).result(), TOKENS) == wanted
         )
+
+
+def test_a_script_that_crashes_loses_no_step(model, tmp_path):
+    with tinker_server(model, tmp_path) as server:
+        with pytest.raises(ZeroDivisionError), connect(server) as service:
+            teach(service.create_lora_training_client(str(model), 4).result(), TOKENS)
+            raise ZeroDivisionError
+        assert [it.rpartition("/")[2][:7] for it in listed(server)] == ["unsaved"]

@@ -218,6 +218,35 @@ def test_a_bad_request_fails_alone_and_leaves_the_gradient(new_client):
     assert logprobs_of(troubled, TOKENS) == logprobs_of(calm, TOKENS)
 
 
+def test_a_long_batch_fails_whole_and_wild_sampler_logprobs_leave_the_gradient_finite(new_client):
+    client, stay = new_client(), tinker.AdamParams(learning_rate=0)
+    with pytest.raises(tinker.RequestFailedError, match="Datum 1100"):
+        client.forward_backward([*[datum([1, 2])] * 1100, datum([VOCABULARY, 2])], "cross_entropy").result()
+    wild = {**RL, "logprobs": [-200.0, -1e9]}
+    for loss in ("ppo", "gspo"):
+        done = client.forward_backward([datum([1, 2, 3], **wild)], loss).result()
+        assert done.metrics["loss:sum"] == pytest.approx(-2.4)
+    client.forward_backward([datum([1, 2, 3], **wild, weights=[0.0, 0.0])], "importance_sampling")
+    assert client.optim_step(stay).result().metrics["grad_norm:mean"] == 0
+
+
+def test_a_model_that_diverges_fails_only_its_own_samples(new_client):
+    calm, diverged = new_client(), new_client()
+    diverged.forward_backward([datum(TOKENS)], "cross_entropy")
+    diverged.optim_step(tinker.AdamParams(learning_rate=1e30))
+    good, bad = (it.save_weights_and_get_sampling_client().result() for it in (calm, diverged))
+    asked = (
+        tinker.ModelInput.from_ints(TOKENS),
+        1,
+        tinker.SamplingParams(max_tokens=300, temperature=0, stop=[]),
+    )
+    beside = good.sample(*asked)
+    for _ in range(3):
+        with pytest.raises(tinker.RequestFailedError, match="not finite"):
+            bad.sample(*asked).result()
+    assert beside.result().sequences[0].tokens == good.sample(*asked).result().sequences[0].tokens
+
+
 def test_a_model_that_cannot_be_made_is_the_users_error(service, new_client):
     with pytest.raises(tinker.RequestFailedError, match="There is no model 'Qwen/Qwen3-8B' here"):
         service.create_lora_training_client("Qwen/Qwen3-8B").result()

@@ -27,6 +27,8 @@ from sapwood.manifest.environments import OutsideEnv, is_for_text
 from sapwood.manifest.functions import find_function
 from sapwood.manifest.loading import load_classic, load_manifest
 from sapwood.manifest.schema import GENERATED, Manifest
+from sapwood.terminals.checking import Tried, try_tasks
+from sapwood.terminals.terminal import Terminals, check_terminal_tasks
 from sapwood.training.interrupts import run_to_end
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ def listed(source: str | None) -> dict[str, str]:
         raise InputError(f"there is no such source. {suggest(source, [*PACKAGES, 'gymnasium'])}")
     return {
         **{name: it.summary for name, it in BUILT_IN.items()},
+        "world": "Your tools on a state, under a policy, graded by the state that they leave",
         "file.py:name": "Your own, an OpenEnv class, or an Eval Protocol test",
         "http://HOST:PORT": "An OpenEnv server",
         **{
@@ -69,6 +72,20 @@ def check(
         raise InputError("required. Name a file of tasks, or how many to generate.", "tasks.train")
     first = tasks.get("train") or tasks["eval"]
     return run_to_end(inspect_text(maker, first, episodes, steps or _MOST_TEXT_STEPS, actions))
+
+
+def try_terminal(source: str, overrides: Overrides) -> list[Tried] | None:
+    """None unless it is a manifest with a terminal."""
+    if not _is_manifest(source) or load_classic(source, *overrides):
+        return None
+    if not (manifest := load_manifest(source, *overrides)).terminal:
+        return None
+    if not (sets := _tasks(manifest).values()):
+        raise InputError("required. Name a folder or a file of tasks.", "tasks.train")
+    for tasks in sets:
+        check_terminal_tasks(manifest.terminal, tasks)
+    named = {tasks.where(index): it for tasks in sets for index, it in enumerate(tasks)}
+    return run_to_end(try_tasks(Terminals(manifest.terminal), named.items()))
 
 
 def serve(

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from sapwood.api.trained import Overrides
 from sapwood.api.weights import SETTINGS, check_keys, locate_weights
+from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.backends import Tinker
 from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.files import flush
 from sapwood.runs.results import is_run
-from sapwood.training.interrupts import uninterrupted
 
 log = logging.getLogger(__name__)
 

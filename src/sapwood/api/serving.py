@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sapwood.api.weights import Weights
+from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.errors import InputError
 from sapwood.gateway.server import Gateway
-from sapwood.training.interrupts import uninterrupted
 
 
 def check_address(host: str, key: str | None) -> None:

@@ -100,7 +100,8 @@ class Guest:
     async def _start(self) -> "Guest":
         pool = await self.stack.enter_async_context(open_pool(self.manifest))
         await pool.ready()
-        await self.stack.enter_async_context((gateway := Gateway(self.manifest.model.name)).serving())
+        gateway = Gateway(self.manifest.model.name)
+        await self.stack.enter_async_context(gateway.serving_episodes(self.manifest.rollout.gateway))
         self._runner = Runner(pool, gateway, None, self.manifest.rollout)
         return self
 

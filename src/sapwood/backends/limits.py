@@ -12,7 +12,7 @@ from sapwood.manifest.section import Section
 _OF_THE_ENGINE = ("model.device", "model.dtype", "model.attention", "sampler.", "train.micro_batch_tokens")
 _NOT_ON_TINKER = (*_OF_THE_ENGINE, "model.lora.targets", "algorithm.entropy_bonus", "population")
 _IN_A_TRAINER = (
-    *("version", "seed", "backend.", "tasks.", "agent", "env", "reward", "sampling.", "rollout."),
+    *("version", "seed", "backend.", "tasks.", "agent", "env", "terminal", "reward", "sampling.", "rollout."),
     *(f"model.{it}" for it in ("name", "context", "lora", "chat_template")),
     *(
         f"algorithm.{it}"

@@ -126,7 +126,7 @@ class TinkerLearner:
 
     async def save(self, folder: Path) -> None:
         saved = await call(self._client.save_state, f"sapwood-{secrets.token_hex(6)}")
-        write_record(folder / TINKER_POINTER, {"path": saved.path})
+        write_record(folder / TINKER_POINTER, {"path": saved.path, "folder": str(folder.absolute())})
 
     async def load(self, folder: Path) -> None:
         self._client = await call(

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import os
 import urllib.error
 import urllib.request
@@ -18,6 +19,8 @@ from sapwood.contracts.errors import InputError, RunError, suggest
 from sapwood.manifest.backends import TINKER_POINTER, Tinker
 from sapwood.runs.files import read_record
 
+log = logging.getLogger(__name__)
+WATCH_EVERY = 15.0
 _NO_KEY = "tml-no-key-given"
 _CLOSING_SECONDS, _LINK_SECONDS = 10, 3600
 
@@ -50,6 +53,7 @@ async def connected(backend: Tinker) -> AsyncIterator[Server]:
     if url:
         await asyncio.to_thread(_check_reachable, url)
     service = tinker.ServiceClient(base_url=url, api_key=key)
+    watching = asyncio.create_task(_watch(url))
     try:
         # SkyRL's server needs an old release of the SDK, which has other ways to the same routes.
         if hasattr(tinker, "RestClient"):
@@ -57,6 +61,7 @@ async def connected(backend: Tinker) -> AsyncIterator[Server]:
         else:
             yield Server(service, await _opened(service.create_rest_client))
     finally:
+        watching.cancel()
         with suppress(RunError, TimeoutError, AttributeError):  # older releases cannot close
             await asyncio.wait_for(call(service.close, "success"), _CLOSING_SECONDS)
 
@@ -106,6 +111,20 @@ async def _opened(make: Callable[..., Any], **options: Any) -> Any:
         return await call(make, **options)
     except RunError as error:
         raise InputError(f"the Tinker server refuses: {error.__cause__}", "backend") from None
+
+
+async def _watch(url: str | None) -> None:
+    """The SDK waits for a server that is down, and says nothing."""
+    was_up = True
+    while url:
+        await asyncio.sleep(WATCH_EVERY)
+        try:
+            await asyncio.to_thread(_check_reachable, url)
+            was_up = True
+        except InputError as error:
+            if was_up:
+                log.warning("%s Waiting for it. To leave, press Ctrl-C twice, and --resume later.", error)
+            was_up = False
 
 
 def _check_reachable(url: str) -> None:

@@ -19,6 +19,7 @@ from sapwood.engine.assembly import weights_of
 from sapwood.engine.loading import ModelFiles
 from sapwood.manifest.backends import TINKER_POINTER, Tinker
 from sapwood.manifest.schema import Manifest, Model, Role
+from sapwood.runs.files import read_record
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +65,12 @@ class TinkerTeam:
             await context_of(self._server, teacher.name, "algorithm.teacher")
             self._others["teacher"] = await self._learner(teacher, _adapter(teacher), False, "")
         if checkpoint and resume:
+            records = {it: read_record(it) for it in checkpoint.parent.glob(f"step-*/**/{TINKER_POINTER}")}
+            # A copy of a run must not delete what the original points to.
             self._saved = {
-                it: path_in(it.parent) for it in checkpoint.parent.glob(f"step-*/**/{TINKER_POINTER}")
+                it: own["path"]
+                for it, own in records.items()
+                if own.get("folder") == str(it.parent.absolute())
             }
 
     def trained_as(self, role: str) -> str | None:

@@ -6,12 +6,14 @@ from typing import Annotated
 import typer
 
 from sapwood.cli import env
+from sapwood.cli.agentcore import agentcore
 from sapwood.cli.chat import chat
 from sapwood.cli.eval import evaluate
 from sapwood.cli.export import export
 from sapwood.cli.init import init
 from sapwood.cli.schema import schema
 from sapwood.cli.serve import serve
+from sapwood.cli.synthesize import synthesize
 from sapwood.cli.train import train
 from sapwood.cli.validate import validate
 
@@ -22,6 +24,8 @@ app.command("eval")(evaluate)
 app.command()(serve)
 app.command()(chat)
 app.command()(export)
+app.command()(synthesize)
+app.command()(agentcore)
 app.command()(validate)
 app.command()(schema)
 app.add_typer(env.app, name="env")

@@ -3,12 +3,16 @@
 import signal
 import sys
 from contextlib import redirect_stdout, suppress
-from typing import Annotated
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sapwood.cli.arguments import ApiKey, AsJson, Assignments, Host, Port, source_and_overrides
 from sapwood.cli.reporting import WRONG_INPUT, handling_errors, report
+
+if TYPE_CHECKING:
+    from sapwood.terminals.checking import Tried
 
 app = typer.Typer(no_args_is_help=True, help="List, check and serve environments.")
 Env = Annotated[
@@ -45,11 +49,13 @@ def check(
     action: Annotated[list[str] | None, typer.Option(help="A reply to send. Repeat it for several.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Play a text, Gymnasium or PettingZoo environment without a model, and report its mistakes and speed."""
+    """Play an environment without a model, and report its mistakes and speed; or try a terminal's tasks."""
     from sapwood.api import envs
     from sapwood.runs.progress import printable
 
     with handling_errors(as_json):
+        if (tried := envs.try_terminal(*source_and_overrides(source, assignments))) is not None:
+            return _report_tasks(tried, as_json)
         found = envs.check(*source_and_overrides(source, assignments), episodes, steps, action or ())
     figures = found.figures()
     lines = [*(f"problem: {it}" for it in found.problems), *(f"warning: {it}" for it in found.warnings)]
@@ -65,6 +71,22 @@ def check(
     }
     report(as_json, data | figures, printable("\n".join(lines)))
     if found.problems:
+        raise typer.Exit(WRONG_INPUT)
+    return None
+
+
+def _report_tasks(tried: "list[Tried]", as_json: bool) -> None:
+    from sapwood.runs.progress import printable
+
+    is_sound = all(it.is_sound for it in tried)
+    found = [it.error or f"idle {it.idle}, solution {it.solved}" for it in tried]
+    lines = (
+        f"{'ok' if it.is_sound else 'problem'}: {it.name}: {own}"
+        for it, own in zip(tried, found, strict=True)
+    )
+    data = {"ok": is_sound, "kind": "terminal", "tasks": [*map(asdict, tried)]}
+    report(as_json, data, printable("\n".join(lines)))
+    if not is_sound:
         raise typer.Exit(WRONG_INPUT)
 
 

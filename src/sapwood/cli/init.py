@@ -27,13 +27,16 @@ def init(
         if template not in TEMPLATES:
             hint = f"{suggest(template, TEMPLATES)} The folder comes second: sapwood init calculator DIR."
             raise InputError(f'there is no template "{template}". {hint}')
-        files = sorted(file for file in (EXAMPLES / template).iterdir() if file.is_file())
+        files = sorted(it for it in (EXAMPLES / template).iterdir() if it.name != "__pycache__")
         if taken := [file.name for file in files if (folder / file.name).exists()]:
             raise InputError(f"{folder.absolute()} already has {', '.join(taken)}. Choose another folder.")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             for file in files:
-                shutil.copyfile(file, folder / file.name)
+                if file.is_dir():
+                    shutil.copytree(file, folder / file.name, ignore=shutil.ignore_patterns("__pycache__"))
+                else:
+                    shutil.copyfile(file, folder / file.name)
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error.strerror}.") from None
     names, manifest = [file.name for file in files], str(folder / "sapwood.yaml")

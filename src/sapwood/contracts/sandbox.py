@@ -1,7 +1,9 @@
 """The sandbox seam: a folder, and commands that run in it under limits."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Literal, Protocol
 
 Limit = Literal["time", "memory", "output"]
@@ -15,6 +17,16 @@ class Ran:
     stderr: str
     limit: Limit | None = None
     """The limit for which it was killed."""
+
+
+def check_words(command: Sequence[str]) -> None:
+    if isinstance(command, str) or not command or any("\0" in word for word in command):
+        raise ValueError(f'A command is a list of words, such as ["sh", "-c", "ls"], not {command!r:.80}.')
+
+
+def check_path(path: str) -> None:
+    if "\0" in path or PurePath(path).is_absolute() or os.pardir in PurePath(path).parts:
+        raise ValueError(f"{path!r:.80} is not a path within the sandbox's folder.")
 
 
 class Process(Protocol):

@@ -7,6 +7,7 @@ from typing import Any
 
 from sapwood.contracts.errors import InputError
 from sapwood.data.arrow_rows import dataset_rows, is_dataset, is_saved_dataset, open_dataset, parquet_rows
+from sapwood.data.harbor import harbor_rows
 from sapwood.data.json_rows import JsonRows
 from sapwood.data.spool import Spool
 from sapwood.data.table_rows import TableRows
@@ -55,7 +56,10 @@ def _open_path(path: Path, key: str, columns: Collection[str]) -> Opened:
     if is_saved_dataset(path):
         return open_source(Dataset(dataset=str(path.absolute())), key, columns)
     if path.is_dir():
-        raise InputError(f"{path} is not a file, nor a folder that save_to_disk wrote. Name a file.", key)
+        if tasks := harbor_rows(path, key):
+            return Opened(str(path), tasks, tasks, lambda index: tasks[index]["task_folder"])
+        kinds = "a folder that save_to_disk wrote, nor one of Harbor's tasks"
+        raise InputError(f"{path} is not a file, nor {kinds}. Name a file.", key)
     if not path.is_file():
         hint = "" if path.suffix else " For a Hugging Face data set, write {dataset: its name}."
         raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.{hint}", key)

@@ -104,14 +104,23 @@ class BuiltinSampler:
             await asyncio.sleep(self._quickest_pass * _QUIET_SHARE)
             if len(self._running) == before:
                 break
+        suspects: list[str | None] = []
         while running := list(self._running):
+            if suspects:
+                running = [it for it in running if it.request.adapter == suspects[-1]]
             try:
-                sampled = await compute(self._pass, running)
+                sampled = await compute(self._pass, running) if running else []
             except Exception as error:
                 self.decoder = self._new_decoder()  # its tree lists tokens that were never computed
+                # One adapter's NaN spoils all who share its pass, so each is tried alone.
+                if len(adapters := {it.request.adapter for it in running}) > 1:
+                    suspects = [*adapters]
+                    continue
                 for generation in self._running.keys() & running:
                     self._running.pop(generation).put_nowait(error)
                 continue
+            if sampled or not running:
+                del suspects[-1:]
             for generation, token in sampled:
                 if (queue := self._running.get(generation)) is None:
                     continue

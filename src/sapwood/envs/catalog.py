@@ -23,7 +23,8 @@ from sapwood.envs.questions import CodeQuestion, MathQuestion, Question
 from sapwood.envs.running import Maker
 from sapwood.envs.search import SearchQuestion
 from sapwood.envs.sql import SqlQuestion
-from sapwood.manifest.environments import Environment, OutsideEnv
+from sapwood.envs.world import Visit, check_task
+from sapwood.manifest.environments import Environment, OutsideEnv, WorldEnv
 from sapwood.manifest.functions import find_function
 from sapwood.verifiers.code import CodeVerifier
 from sapwood.verifiers.maths import MathVerifier
@@ -50,6 +51,9 @@ BUILT_IN = {
 
 def load_env(env: Environment) -> Maker | EvaluationTest:
     """Imports what it needs. Raises InputError if it cannot work here."""
+    if isinstance(env, WorldEnv):
+        kind = find_function(env.source, "env.source")
+        return Maker(partial(Visit, kind, env.user), is_seeded=False, takes_llm=True)
     if not isinstance(env, OutsideEnv):
         built_in = BUILT_IN[env.name]
         (verifier := built_in.verifier(env)).prepare()
@@ -78,6 +82,8 @@ def tasks_of(env: Environment | None, split: Split, source: Any, fields: Fields)
     if env and isinstance(source, int):
         if str(env.name).startswith("skyrl/"):
             raise InputError("skyrl-gym makes no tasks. Name a file of SkyRL's rows.", f"tasks.{split}")
+        if isinstance(env, WorldEnv):
+            raise InputError("name a file of tasks. `sapwood synthesize` writes one.", f"tasks.{split}")
         is_built_in = not isinstance(env, OutsideEnv)
         source = drawn(BUILT_IN[env.name].make_task, split, source) if is_built_in else seeds(split, source)
         return replace(
@@ -91,7 +97,9 @@ def check_env_tasks(env: Environment | None, tasks: TaskSet) -> None:
     if env is None:
         return
     check: Callable[[Task], Any] = seed_of
-    if not isinstance(env, OutsideEnv):
+    if isinstance(env, WorldEnv):
+        check = check_task
+    elif not isinstance(env, OutsideEnv):
         check = BUILT_IN[env.name].kind(env, BUILT_IN[env.name].verifier(env)).reset
     elif str(env.name).startswith("skyrl/"):
         check = prompt_of

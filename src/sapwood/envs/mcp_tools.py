@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from sapwood.contracts.errors import Busy, InputError, Retry, is_plumbing
+from sapwood.contracts.keys import key_headers
 from sapwood.contracts.messages import Tool
-from sapwood.envs.keys import key_headers
 from sapwood.envs.tools import Offered, as_text, remote
 from sapwood.manifest.environments import Mcp
 

@@ -23,12 +23,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Maker:
-    make: Callable[[], Any]
+    make: Callable[..., Any]
     timeout: float | None = None
     is_seeded: bool = True
     """It gets global generators of its own, which start from the task's seed."""
     settings: OutsideEnv = field(default_factory=OutsideEnv)
     """For an environment that turns out to be OpenEnv's."""
+    takes_llm: bool = False
+    """`make` may be given the episode's."""
 
 
 class Running:

@@ -5,9 +5,9 @@ from functools import partial
 
 from sapwood.contracts.episodes import Step, Task
 from sapwood.contracts.errors import InputError
+from sapwood.contracts.keys import key_headers
 from sapwood.contracts.messages import Message
 from sapwood.data.shapes import prompt_of
-from sapwood.envs.keys import key_headers
 from sapwood.envs.mcp_tools import Connection, check_installed
 from sapwood.envs.protocol import WrongShape
 from sapwood.envs.running import Maker

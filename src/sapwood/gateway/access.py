@@ -1,7 +1,6 @@
 """Whose request it is: an episode's, by its key, or that of anyone whom a server is open to."""
 
 import asyncio
-import ipaddress
 import secrets
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
@@ -14,13 +13,17 @@ from sapwood.gateway.calls import Chat
 from sapwood.gateway.exchange import Rejected
 from sapwood.gateway.learning import Learning
 from sapwood.gateway.response_store import ResponseStore
+from sapwood.gateway.terminal import Terminal
+from sapwood.manifest.runtimes import is_loopback
 
 
 class Admitted:
     """What one key opens: a chat, the responses that it gave, and the calls that are running."""
 
-    def __init__(self, chat: Chat, learning: Learning | None = None) -> None:
-        self.chat, self.learning = chat, learning
+    def __init__(
+        self, chat: Chat, learning: Learning | None = None, terminal: Terminal | None = None
+    ) -> None:
+        self.chat, self.learning, self.terminal = chat, learning, terminal
         self.store = ResponseStore()
         self._calls: set[asyncio.Task[None]] = set()
         self._ended: Rejected | None = None
@@ -88,7 +91,6 @@ def _refuse_web_pages(headers: Mapping[str, str]) -> None:
 
 def _is_loopback(url: str) -> bool:
     try:
-        host = urlsplit(url).hostname or ""
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+        return is_loopback(urlsplit(url).hostname or "")
     except ValueError:
         return False

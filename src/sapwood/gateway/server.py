@@ -6,6 +6,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -23,6 +24,8 @@ from sapwood.gateway.listening import listening
 from sapwood.gateway.openai_chat_reply import ChatExchange
 from sapwood.gateway.openai_completions import CompletionExchange
 from sapwood.gateway.openai_responses_reply import ResponsesExchange
+from sapwood.gateway.terminal import Terminal, answer_terminal
+from sapwood.manifest.runtimes import GatewaySettings
 
 MAX_BODY_MEGABYTES = 32
 log = logging.getLogger(__name__)
@@ -43,6 +46,7 @@ class Gateway:
     def __init__(self, model: str) -> None:
         self.model = model
         self.base_url = ""
+        self._address = GatewaySettings()
         self._episodes: dict[str, Admitted] = {}
         self._opening: Opening | None = None
         self._said: set[str] = set()
@@ -61,6 +65,23 @@ class Gateway:
                 if self._opening:
                     self._opening.admitted.end(Rejected(503, "The server is shutting down."))
 
+    @asynccontextmanager
+    async def serving_episodes(self, settings: GatewaySettings) -> AsyncIterator[None]:
+        self._address = settings
+        async with self.serving(settings.host, settings.port):
+            yield
+
+    @property
+    def local_url(self) -> str:
+        return self.base_url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+
+    def url_from(self, host: str | None) -> str:
+        """The base URL for an agent elsewhere, which may have its own name for this machine."""
+        port = urlsplit(self.base_url).port
+        if url := self._address.url:
+            return f"{url.replace('{port}', str(port)).rstrip('/').removesuffix('/v1')}/v1"
+        return f"http://{host}:{port}/v1" if host else self.local_url
+
     def open_to(self, chat: Chat, key: str | None, learning: Learning | None = None) -> None:
         """Makes `chat` answer whoever has the key. Without one, it answers any program on this machine."""
         if key == "":
@@ -68,10 +89,10 @@ class Gateway:
         self._opening = Opening(Admitted(chat, learning), key)
 
     @contextmanager
-    def admit(self, chat: Chat) -> Iterator[str]:
+    def admit(self, chat: Chat, terminal: Terminal | None = None) -> Iterator[str]:
         """A secret key for one episode. Leaving ends the key, and any call that is still running."""
         key = f"sk-{secrets.token_urlsafe(24)}"
-        self._episodes[key] = Admitted(chat)
+        self._episodes[key] = Admitted(chat, terminal=terminal)
         try:
             yield key
         finally:
@@ -102,7 +123,8 @@ class Gateway:
         api = anthropic_reply if is_anthropic else openai_shapes
         try:
             is_models = route == "models" or route.startswith("models/")
-            method = "GET" if is_models else "POST" if route in _EXCHANGES else LEARNING_ROUTES.get(route)
+            is_posted = route in _EXCHANGES or route == "terminal"
+            method = "GET" if is_models else "POST" if is_posted else LEARNING_ROUTES.get(route)
             _check_route(request, method, role)
             admitted = self._admitted(request.headers)
             learning = admitted.learning
@@ -110,6 +132,9 @@ class Gateway:
                 raise not_learning()
             if learning and route in LEARNING_ROUTES:
                 await delivery.json(await answer_learning(learning, route, await read_body(request)))
+            elif route == "terminal":
+                body = await read_body(request)
+                await admitted.run(partial(answer_terminal, admitted.terminal, body, delivery), receive)
             elif route == "models":
                 await delivery.json(api.model_list(self.model))
             elif is_models:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from sapwood.contracts.cancelling import uninterrupted
 from sapwood.gateway.chat import SERVER_MEMORY_TOKENS, SampledChat, Turn
 from sapwood.gateway.parameters import Json
 from sapwood.live.ledger import Ledger
 from sapwood.live.served import key_of
 from sapwood.live.trainer import Trainer
-from sapwood.training.interrupts import uninterrupted
 
 MAX_CONVERSATIONS = 4096
 _CLOSED = (

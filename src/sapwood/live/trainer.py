@@ -6,6 +6,7 @@ import logging
 import time
 from pathlib import Path
 
+from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.errors import InputError
 from sapwood.contracts.learning import Accumulated, AdamStep, Loss, Team
 from sapwood.gateway.exchange import Rejected
@@ -15,7 +16,6 @@ from sapwood.runs.checkpoints import Checkpoint
 from sapwood.runs.files import FORMAT, read_record
 from sapwood.runs.folder import RunFolder
 from sapwood.training.batches import Batch, make_batch
-from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal
 from sapwood.training.metrics import Update
 from sapwood.training.stepping import adam_at, take_rounds

@@ -11,6 +11,7 @@ from sapwood.manifest.section import Function, Section, words
 
 PACKAGES = ("gem", "skyrl", "reasoning_gym")
 """Those whose environments are named as `package/name`."""
+USER_ROLE = "user"
 _URLS = ("http://", "https://", "ws://", "wss://")
 
 
@@ -68,6 +69,33 @@ class SearchEnv(Exact, Environment):
     """How many passages a search shows."""
 
 
+class SimulatedUser(Section):
+    turns: int = Field(default=8, ge=1)
+    """The most times that it answers the agent."""
+    max_tokens: int = Field(default=256, ge=1)
+    """In one answer."""
+    model: str | None = None
+    """Its name at `base_url`."""
+    base_url: str | None = Field(default=None, pattern=r"^https?://")
+    """An OpenAI-compatible endpoint; null is the frozen role `user` of the run's own model."""
+    api_key_env: str = "OPENAI_API_KEY"
+    """The environment variable that holds the endpoint's key."""
+
+    @model_validator(mode="after")
+    def _check_endpoint(self) -> Self:
+        if bool(self.model) != bool(self.base_url):
+            raise ValueError("give both a model and its base_url, or neither.")
+        return self
+
+
+class WorldEnv(Environment):
+    name: Literal["world"] = "world"
+    source: Function
+    """`file.py:name` of a class with `policy`, `state` and `tools`."""
+    user: SimulatedUser | None = None
+    """A model that answers the agent as its user; null ends at the first reply that calls no tool."""
+
+
 class OutsideEnv(Environment):
     name: Function = ""
     """`file.py:name` of a class or function, `gem/ID`, `skyrl/ID`, `reasoning_gym/ID` or a server's URL."""
@@ -87,12 +115,19 @@ class OutsideEnv(Environment):
         return isinstance(self.name, str) and self.name.startswith(_URLS)
 
 
-ENVIRONMENTS = OpenFamily("environment", [MathEnv, CodeEnv, SqlEnv, SearchEnv], OutsideEnv)
+ENVIRONMENTS = OpenFamily("environment", [MathEnv, CodeEnv, SqlEnv, SearchEnv, WorldEnv], OutsideEnv)
 AnyEnvironment = Annotated[
     Environment | None,
     PlainValidator(
         lambda value: None if value is None else ENVIRONMENTS.read(value),
-        json_schema_input_type=MathEnv | CodeEnv | SqlEnv | SearchEnv | OutsideEnv | Function | None,
+        json_schema_input_type=MathEnv
+        | CodeEnv
+        | SqlEnv
+        | SearchEnv
+        | WorldEnv
+        | OutsideEnv
+        | Function
+        | None,
     ),
 ]
 

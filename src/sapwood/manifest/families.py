@@ -77,7 +77,7 @@ class Chosen(Section):
         reference = super().__get_pydantic_json_schema__(core_schema, handler)
         schema = handler.resolve_ref_schema(reference)
         schema["type"] = "object"  # a family lists its names itself
-        if cls.model_fields["name"].default not in ("grpo", "ppo", "builtin"):
+        if cls.model_fields["name"].default not in ("grpo", "ppo", "builtin", "local"):
             schema["required"] = sorted({"name", *schema.get("required", ())})
         return reference
 

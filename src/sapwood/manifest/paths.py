@@ -29,6 +29,7 @@ def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False)
         anchored["env"] = _by_key(env, folders, databases=_file, corpus=_file)
     if isinstance(backend := anchored.get("backend"), Mapping):
         anchored["backend"] = _by_key(backend, folders, folder=_file, python=_program)
+    anchored = _in_runtime(anchored, lambda runtime: _by_key(runtime, folders, folder=_file))
     for section, (key, place) in _PLACES.items():
         if isinstance(own := anchored.get(section), Mapping):
             anchored[section] = {**own, key: _each(own[key], place, folders)} if key in own else own
@@ -44,10 +45,21 @@ def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False)
 
 
 def place_command(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Gives an agent's section that has no folder yet this one."""
+    """Gives an agent's section, or a runtime's program, that has no folder yet this one."""
+
+    def placed(section: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**section, "folder": section.get("folder") or os.path.normpath(folder)}
+
     settings = _in_stages(settings, lambda stage: place_command(stage, folder))
-    if isinstance(agent := settings.get("agent"), Mapping) and agent.get("folder") is None:
-        return {**settings, "agent": {**agent, "folder": os.path.normpath(folder)}}
+    settings = _in_runtime(settings, lambda runtime: placed(runtime) if "command" in runtime else runtime)
+    return {**settings, "agent": placed(it)} if isinstance(it := settings.get("agent"), Mapping) else settings
+
+
+def _in_runtime(settings: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    if isinstance(rollout := settings.get("rollout"), Mapping) and isinstance(
+        rollout.get("runtime"), Mapping
+    ):
+        return {**settings, "rollout": {**rollout, "runtime": change(rollout["runtime"])}}
     return settings
 
 

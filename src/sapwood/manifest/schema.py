@@ -8,9 +8,11 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from sapwood.contracts.episodes import ROLE_NAME, Split, Task
 from sapwood.manifest.algorithms import AnyAlgorithm, Dpo, Grpo, Ilql, Reinforcement, Rewarded, Supervised
 from sapwood.manifest.backends import AnyBackend, Builtin
-from sapwood.manifest.environments import AnyEnvironment, ToolAgent, is_tool_agent
+from sapwood.manifest.environments import USER_ROLE, AnyEnvironment, ToolAgent, WorldEnv, is_tool_agent
 from sapwood.manifest.population import Population, Range, changed
 from sapwood.manifest.rewards import AnyReward
+from sapwood.manifest.runtimes import AnyRuntime, GatewaySettings, Local, Remote
+from sapwood.manifest.sandbox import TerminalSettings
 from sapwood.manifest.section import NAME_IN_A_FILE, Function, Section, words
 
 TaskSource = Annotated[str | Iterable[Task], NAME_IN_A_FILE]
@@ -133,6 +135,10 @@ class SamplerSettings(Section):
 
 
 class RolloutSettings(Section):
+    runtime: AnyRuntime = Local()
+    """Where the agent runs."""
+    gateway: GatewaySettings = GatewaySettings()
+    """Where agents reach the model."""
     mode: Literal["process", "inline"] = "process"
     """Run the agent and reward in worker processes, or inline, where a debugger can reach them."""
     workers: int | None = Field(default=None, ge=1, le=256)
@@ -214,6 +220,10 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     """`file.py:name` of a function (task, llm) -> result, a program, or tools; null sends `prompt` once."""
     env: AnyEnvironment = None
     """In place of an agent, an environment that the model plays."""
+    rollout: RolloutSettings = RolloutSettings()
+    """How episodes are run."""
+    terminal: TerminalSettings | None = None
+    """Gives each episode a terminal in a sandbox, and grades it by the task's hidden tests."""
     reward: AnyReward = Field(default=None, validate_default=True)
     """`file.py:name` of a function (task, result[, episode]) -> number, a built-in one, or a list to sum."""
     roles: dict[Annotated[str, Field(pattern=f"^{ROLE_NAME}$")], Role] = {}
@@ -224,8 +234,6 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     """The sampling engine."""
     backend: AnyBackend = Builtin()
     """Whose engine trains."""
-    rollout: RolloutSettings = RolloutSettings()
-    """How episodes are run."""
     train: Train = Train()
     """The length and size of training."""
     eval: Eval = Eval()
@@ -243,12 +251,16 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
 
     @property
     def is_rewarded(self) -> bool:
-        return self.reward is not None or self.env is not None
+        return self.reward is not None or bool(self.env or self.terminal or self.remote)
+
+    @property
+    def remote(self) -> Remote | None:
+        return runtime if isinstance(runtime := self.rollout.runtime, Remote) else None
 
     @property
     def player(self) -> Any:
         """What says how an episode is played. None sends each task's prompt once."""
-        return self.env or self.agent
+        return self.env or self.agent or self.remote
 
     @property
     def rl(self) -> Reinforcement:
@@ -291,10 +303,23 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     @field_validator("reward")
     @classmethod
     def _require_reward(cls, value: Any, info: ValidationInfo) -> Any:
-        has_env = info.data.get("env", "one with a mistake") is not None
-        if value is None and not has_env and isinstance(info.data.get("algorithm"), Rewarded):
+        """A section that is not in `data` has a mistake of its own."""
+        runtime = getattr(info.data.get("rollout"), "runtime", None)
+        has_none = isinstance(runtime, Local) and not any(info.data.get(it, 1) for it in ("env", "terminal"))
+        if value is None and has_none and isinstance(info.data.get("algorithm"), Rewarded):
             raise ValueError(f"required. {cls.meaning('reward')}")
         return value
+
+    @model_validator(mode="after")
+    def _check_player(self) -> Self:
+        if self.remote and (self.agent or self.env):
+            key, name = "agent" if self.agent else "env", self.remote.name
+            raise ValueError(
+                f"{key}: with the runtime {name}, the agent is the app that runs there. Remove it."
+            )
+        if self.terminal and (self.env or isinstance(self.agent, ToolAgent) or not self.player):
+            raise ValueError("terminal: it needs an agent of your own, or a rollout.runtime that has one.")
+        return self
 
     @model_validator(mode="after")
     def _fill_tasks(self) -> Self:
@@ -306,11 +331,19 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
             if isinstance(source, int) and not (self.env and self.plays(split)):
                 raise ValueError(f"tasks.{split}: only tasks that are played in an env can be generated.")
         played = [split for split in GENERATED if self.plays(split)]
-        if self.env and all(isinstance(given[split], int | None) for split in played):
+        makes_tasks = self.env and not isinstance(self.env, WorldEnv)
+        if makes_tasks and all(isinstance(given[split], int | None) for split in played):
             usual: dict[str, int] = {
                 it: GENERATED[it] for it in played if it not in self.tasks.model_fields_set
             }
             object.__setattr__(self, "tasks", self.tasks.model_copy(update=usual))
+        return self
+
+    @model_validator(mode="after")
+    def _fill_user(self) -> Self:
+        user = self.env.user if isinstance(self.env, WorldEnv) else None
+        if user and not user.base_url and USER_ROLE not in self.roles:
+            object.__setattr__(self, "roles", {**self.roles, USER_ROLE: Role(frozen=True)})
         return self
 
     @model_validator(mode="after")

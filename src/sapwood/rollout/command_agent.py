@@ -7,9 +7,10 @@ import shutil
 import sys
 import tempfile
 from asyncio.subprocess import PIPE
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from sapwood.contracts.episodes import Task
 from sapwood.contracts.errors import InputError, Retry
@@ -50,42 +51,53 @@ def _is_bare_script(path: Path) -> bool:
     return False
 
 
+@asynccontextmanager
+async def kept(
+    command: Sequence[str], folder: str | None, variables: Mapping[str, str], stdin: IO[bytes] | int
+) -> AsyncIterator[tuple[asyncio.subprocess.Process, Callable[[], None]]]:
+    """A program, and how to end it with all that it started. Leaving does so too, as does being killed."""
+    lifeline, held = (os.fdopen(end, mode) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True))
+    with held:
+        with lifeline:
+            keeper = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", str(_KEEPER), str(lifeline.fileno()), *command),
+                stdin=stdin,
+                stdout=PIPE,
+                stderr=PIPE,
+                cwd=folder,
+                env=variables,
+                pass_fds=[lifeline.fileno()],
+                start_new_session=True,  # it must outlive a worker that is killed, to tidy up
+            )
+        try:
+            yield keeper, held.close
+        finally:
+            held.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(keeper.wait(), 0.5)
+
+
 async def run_command(agent: Command, task: Task, llm: LLM) -> str:
     result, complaints = bytearray(), bytearray()
-    lifeline, held = (os.fdopen(end, mode) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True))
 
     def keep_result(chunk: bytes) -> None:
         if len(result) <= MAX_RESULT_BYTES:
             result.extend(chunk)
         else:
-            held.close()
+            end()
 
     def keep_complaints(chunk: bytes) -> None:
         complaints[:] = (complaints + chunk)[-_STDERR_BYTES:]
 
-    with held:
-        # Unlike a pipe, a file does not mind whether or when the program reads it.
-        with lifeline, tempfile.TemporaryFile() as stdin:
-            stdin.write(json.dumps(task).encode() + b"\n")
-            stdin.seek(0)
-            keeper = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", str(_KEEPER), str(lifeline.fileno()), *agent.command),
-                stdin=stdin,
-                stdout=PIPE,
-                stderr=PIPE,
-                cwd=agent.folder,
-                env=for_program(llm),
-                pass_fds=[lifeline.fileno()],
-                start_new_session=True,  # it must outlive a worker that is killed, to tidy up
+    # Unlike a pipe, a file does not mind whether or when the program reads it.
+    with tempfile.TemporaryFile() as stdin:
+        stdin.write(json.dumps(task).encode() + b"\n")
+        stdin.seek(0)
+        async with kept(agent.command, agent.folder, for_program(llm), stdin) as (keeper, end):
+            ended = asyncio.gather(
+                _read(keeper.stdout, keep_result), _read(keeper.stderr, keep_complaints), keeper.wait()
             )
-        ended = asyncio.gather(
-            _read(keeper.stdout, keep_result), _read(keeper.stderr, keep_complaints), keeper.wait()
-        )
-        try:
             *_, code = await asyncio.shield(ended)
-        finally:
-            held.close()
-            await asyncio.wait([ended], timeout=0.5)
     if len(result) > MAX_RESULT_BYTES:
         raise ProgramFailed(f"{agent.command[0]} printed more than {MAX_RESULT_BYTES >> 20} MB")
     if code:

@@ -15,7 +15,7 @@ from sapwood.rollout.loop_watch import LoopWatch, current_episode
 from sapwood.rollout.orders import Blocker, Done, Order, Play, Ready, Report, Score, Stop, Stopping, WhoBlocks
 from sapwood.rollout.outcomes import added_up, blame, for_transcript
 from sapwood.rollout.signal_watch import install_signal_watch, watching_signals
-from sapwood.rollout.user_code import UserCode
+from sapwood.rollout.user_code import Grader, UserCode
 
 
 class Host:
@@ -67,7 +67,10 @@ class Host:
                 done = Done(order.id, for_transcript(result))
                 self._results[order.id] = result
             else:
-                result, graders, values = self._results.pop(order.id), self._code.graders, []
+                [result] = order.given or [self._results.pop(order.id)]
+                graders, values = [*self._code.graders], []
+                if verdict := order.verdict:
+                    graders.insert(0, Grader(lambda *_: verdict, False, "tests", 1.0))
                 for grader in graders:
                     episode = [order.episode] if grader.takes_episode else []
                     values.append(await self._grade(grader.function, order.task, result, *episode))

@@ -77,7 +77,7 @@ class ProcessLink:
                     start_new_session=True,  # Ctrl-C is the trainer's, and one signal ends the whole group
                 )
             assert process.stdout
-            printing = asyncio.create_task(_relay(process.stdout))
+            printing = asyncio.create_task(relay(process.stdout))
             try:
                 await self._converse(ours, hear)
                 await asyncio.wait([printing], timeout=0.5)  # let it exit with its own code and last words
@@ -151,7 +151,7 @@ def _wind_down(loop: asyncio.AbstractEventLoop) -> None:
     loop.close()
 
 
-async def _relay(output: asyncio.StreamReader) -> None:
+async def relay(output: asyncio.StreamReader) -> None:
     """What user code prints goes to stderr, above the progress display and away from JSON output."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     while chunk := await output.read(1 << 16):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sapwood.contracts.episodes import ROLE_NAME
+from sapwood.contracts.sandbox import Ran
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI, OpenAI
@@ -27,6 +28,15 @@ class LLM:
             raise ValueError(f"{name!r:.80} cannot name a role. A name is {rule}.")
         root = re.sub(f"(/roles/{ROLE_NAME})?/v1$", "", self.base_url)
         return replace(self, base_url=f"{root}/roles/{name}/v1")
+
+    def terminal(self, command: str) -> Ran:
+        """Runs a shell command in the episode's sandbox, where the manifest has a `terminal`."""
+        ran: Any = self.openai().post("/terminal", cast_to=object, body={"command": command})
+        return Ran(**ran)
+
+    async def async_terminal(self, command: str) -> Ran:
+        ran: Any = await self.async_openai().post("/terminal", cast_to=object, body={"command": command})
+        return Ran(**ran)
 
     def openai(self) -> OpenAI:
         """An `openai` client for this episode. It is cheap to make: all share their connections."""

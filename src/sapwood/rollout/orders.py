@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from sapwood.contracts.episodes import Episode, Failure, Phase, Task
+from sapwood.contracts.episodes import Episode, Failure, Phase, Reward, Task
 from sapwood.contracts.errors import Problem
 from sapwood.rollout.llm import LLM
 
@@ -24,6 +24,10 @@ class Score:
     id: int
     task: Task
     episode: Episode
+    given: tuple[Any] | None = None
+    """In its place, the result of an agent that ran elsewhere."""
+    verdict: Reward | None = None
+    """What a terminal's tests gave, to which the rewards are added."""
     phase: ClassVar[Phase] = "reward"
 
 

@@ -4,6 +4,8 @@ import json
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sapwood.contracts.episodes import Reward, Step, Task
@@ -54,6 +56,7 @@ async def play(maker: Maker, settings: Playing, task: Task, llm: LLM) -> Played:
     from openai import BadRequestError
 
     client, said, rewards = llm.async_openai(), "", []
+    maker = replace(maker, make=partial(maker.make, llm)) if maker.takes_llm else maker
     async with started(maker, task) as env:
         memory, steps = Memory(settings, env.first), list[Step]()
         while not any(it.terminated or it.truncated for it in steps):

@@ -3,18 +3,26 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
+from sapwood.contracts.cancelling import uninterrupted
 from sapwood.manifest.schema import Manifest
+from sapwood.remote.ledger import stop_leftovers
 from sapwood.rollout.links import InlineLink, Link, ProcessLink
+from sapwood.rollout.runtime import Runtime, open_runtime, reported
 from sapwood.rollout.worker import Worker
+from sapwood.terminals.terminal import Terminals
 
 SINGLE_WORKERS = 4
 
 
 class Pool:
     def __init__(self, make_link: Callable[[], Link], size: int) -> None:
+        self.runtime: Runtime | None = None
+        """Where the agent runs, if the workers only score."""
+        self.terminals: Terminals | None = None
         self._make_link = make_link
+        self._is_checked = False
         self._all: set[Worker] = set()
         self._shared = [self._start() for _ in range(size)]
         self._idle_singles: list[Worker] = []
@@ -24,6 +32,9 @@ class Pool:
         """Raises InputError if the agent or reward cannot be loaded."""
         for worker in self._shared:
             await worker.ready()
+        if self.runtime and not self._is_checked:
+            self._is_checked = True
+            await self.runtime.check()
 
     @asynccontextmanager
     async def lease(self, alone: bool) -> AsyncIterator[Worker]:
@@ -62,7 +73,10 @@ async def _counted(worker: Worker) -> AsyncIterator[Worker]:
 @asynccontextmanager
 async def open_pool(manifest: Manifest, *, only_to_check: bool = False) -> AsyncIterator[Pool]:
     """Starts the workers, without waiting for them."""
-    functions, settings = (manifest.player, manifest.reward), manifest.rollout
+    remote, settings = manifest.remote, manifest.rollout
+    functions = manifest.player, manifest.reward or (reported if remote and not manifest.terminal else None)
+    if not only_to_check:
+        await stop_leftovers()
     if only_to_check:
         pool = Pool(lambda: ProcessLink(functions, warm=False), 1)
     elif settings.mode == "inline":
@@ -70,7 +84,13 @@ async def open_pool(manifest: Manifest, *, only_to_check: bool = False) -> Async
     else:
         size = settings.workers or min(max((os.cpu_count() or 1) // 4, 2), 8)
         pool = Pool(lambda: ProcessLink(functions, warm=True), min(size, settings.concurrency))
-    try:
+    async with AsyncExitStack() as stack:
+        if not only_to_check:  # the workers are killed, and their sandboxes with them
+            stack.push_async_callback(lambda: uninterrupted(stop_leftovers()))
+        stack.push_async_callback(pool.close)
+        if remote and not only_to_check:
+            pool.runtime = await stack.enter_async_context(open_runtime(remote, settings.gateway))
+        if manifest.terminal:
+            pool.terminals = Terminals(manifest.terminal)
+            await pool.terminals.check()
         yield pool
-    finally:
-        await pool.close()

@@ -4,20 +4,25 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-from sapwood.contracts.episodes import Episode, Failure, Rollout, Split, Task
-from sapwood.contracts.errors import Busy, suggest
+from sapwood.contracts.episodes import Episode, Failure, Reward, Rollout, Split, Task
+from sapwood.contracts.errors import Busy, NotAReward, Retry, suggest
 from sapwood.contracts.seeds import derive_seed
 from sapwood.gateway.calls import Chat
 from sapwood.gateway.chat import ChatSettings
 from sapwood.gateway.server import Gateway
 from sapwood.manifest.schema import RolloutSettings
+from sapwood.remote.pacing import Pace
 from sapwood.rollout.llm import LLM
 from sapwood.rollout.orders import Done, Play, Score
+from sapwood.rollout.outcomes import blame, for_transcript
 from sapwood.rollout.places import Places
 from sapwood.rollout.pool import Pool
+from sapwood.rollout.runtime import Runtime
 from sapwood.rollout.waiting_room import WaitingRoom
 from sapwood.rollout.worker import Displaced, Worker
 
@@ -38,6 +43,16 @@ class Assignment:
     """In place of the runner's."""
 
 
+@dataclass(frozen=True)
+class _Played:
+    chat: Chat
+    done: Done
+    given: tuple[Any] | None
+    verdict: Reward | None = None
+    failure: Failure | None = None
+    """The terminal's, or that of its tests."""
+
+
 class Runner:
     def __init__(
         self,
@@ -52,6 +67,7 @@ class Runner:
         self._settings = settings
         self._places = Places(settings.concurrency)
         self._waiting_room = WaitingRoom(settings.patience)
+        self._pace = Pace(settings.runtime.rate)
         self._ids = itertools.count()
 
     async def play(self, assignment: Assignment) -> Rollout:
@@ -71,16 +87,21 @@ class Runner:
         settings = replace(assignment.chat, seed=derive_seed(assignment.chat.seed, attempt))
         restarts, alone, open_chat = 0, False, assignment.open_chat or self._open_chat
         assert open_chat
+        played: _Played | None = None
         while True:
             try:
+                if self._pool.runtime and not played:  # its result outlives a worker
+                    played = await self._play(self._pool.runtime, assignment, open_chat(settings))
                 async with self._pool.lease(alone) as worker:
-                    rollout = await self._on(worker, assignment, open_chat(settings))
+                    own = played or await self._play(worker, assignment, open_chat(settings))
+                    rollout = await self._score(worker, assignment, own)
                 if not rollout.failure or rollout.failure.fault != "plumbing":
                     self._waiting_room.got_through()
                 return replace(rollout, restarts=restarts)
-            except Busy as busy:
-                if not await self._waiting_room.wait(str(busy)):
-                    failure = Failure("plumbing", "agent", str(busy))
+            except Retry as error:
+                self._gateway.check()
+                if not (isinstance(error, Busy) and await self._waiting_room.wait(str(error))):
+                    failure = Failure("plumbing", "agent", str(error))
                     return Rollout(assignment.task_index, assignment.member, failure=failure)
             except Displaced as displacement:
                 if alone:
@@ -88,33 +109,57 @@ class Runner:
                 restarts += 1
                 alone = displacement.needs_own_worker or restarts >= _RESTARTS_BEFORE_ALONE
 
-    async def _on(self, worker: Worker, assignment: Assignment, chat: Chat) -> Rollout:
-        id, settings = next(self._ids), self._settings
-        with self._gateway.admit(chat) as key:
-            llm = LLM(self._gateway.base_url, key, self._gateway.model)
-            # Ending the key wakes a thread that is waiting on the model, which nothing else can cancel.
-            end_key = partial(self._gateway.dismiss, key)
-            played = await worker.carry_out(Play(id, assignment.task, llm), settings.timeout, end_key)
-        self._gateway.check()
-        if played.is_busy and played.failure:
-            raise Busy(played.failure.message.removeprefix("Busy: "))
+    async def _play(self, place: Worker | Runtime, assignment: Assignment, chat: Chat) -> _Played:
+        id, timeout, terminals = next(self._ids), self._settings.timeout, self._pool.terminals
+        await self._pace.turn()
+        async with terminals.opened(assignment.task) if terminals else nullcontext() as terminal:
+            task, given = terminal.brief if terminal else assignment.task, None
+            with self._gateway.admit(chat, terminal.execute if terminal else None) as key:
+                if isinstance(place, Worker):
+                    llm = LLM(self._gateway.local_url, key, self._gateway.model)
+                    # Ending the key wakes a thread that is waiting on the model, which nothing else can.
+                    done = await place.carry_out(
+                        Play(id, task, llm), timeout, partial(self._gateway.dismiss, key)
+                    )
+                else:
+                    llm = LLM(self._gateway.url_from(place.app.host), key, self._gateway.model)
+                    given = (found := await place.play(task, llm, timeout, chat.calls),)
+                    done = (
+                        Done(id, failure=found)
+                        if isinstance(found, Failure)
+                        else Done(id, for_transcript(found))
+                    )
+            self._gateway.check()
+            if done.is_busy and done.failure:
+                raise Busy(done.failure.message.removeprefix("Busy: "))
+            played = _Played(chat, done, given)
+            if not terminal:
+                return played
+            try:
+                verdict = None if done.failure and not terminal.lost else await terminal.verify()
+            except (Retry, NotAReward) as error:
+                return replace(played, failure=blame(error, "reward"))
+            return replace(played, verdict=verdict)
+
+    async def _score(self, worker: Worker, assignment: Assignment, played: _Played) -> Rollout:
+        scored, chat, id, settings = played.done, played.chat, played.done.id, self._settings
         calls, traces = tuple(chat.calls), chat.traces()
-        scored = played
-        if not played.failure:
+        if not scored.failure:
             # Also after a lost call: scoring is what frees the result that the worker holds.
-            order = Score(id, assignment.task, Episode(calls, assignment.split, assignment.step))
+            episode = Episode(calls, assignment.split, assignment.step)
+            order = Score(id, assignment.task, episode, played.given, played.verdict)
             scored = await worker.carry_out(order, settings.reward_timeout or settings.timeout)
         # An agent that catches an endpoint's failure, and answers anyway, has not been fairly tried.
         if lost := getattr(chat, "lost", None):
             scored = Done(id, failure=Failure("plumbing", "agent", lost))
-        elif failure := _unknown_role(scored, assignment.chat.adapters):
+        elif failure := played.failure or _unknown_role(scored, assignment.chat.adapters):
             scored = Done(id, failure=failure)
         return Rollout(
             task_index=assignment.task_index,
             member=assignment.member,
             traces=traces,
             calls=calls,
-            result=played.result,
+            result=played.done.result,
             reward=scored.reward,
             parts=scored.parts,
             role_rewards=scored.role_rewards,

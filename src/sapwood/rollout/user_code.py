@@ -10,12 +10,13 @@ from sapwood.contracts.errors import InputError
 from sapwood.manifest.environments import Environment, Playing, ToolAgent
 from sapwood.manifest.functions import Function, find_function
 from sapwood.manifest.rewards import Own, Term, terms_of
+from sapwood.manifest.runtimes import Remote
 from sapwood.manifest.schema import Command
 from sapwood.rollout.command_agent import check_command, run_command
 from sapwood.rollout.prompt_agent import send_prompt
 from sapwood.verifiers.catalog import verifier_of
 
-Player = str | Function | Command | ToolAgent | Environment | None
+Player = str | Function | Command | ToolAgent | Environment | Remote | None
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ def _agent(player: Player) -> Function:
         check_command(player)
         return partial(run_command, player)
     if not isinstance(player, Playing):
-        return load_function(player or send_prompt, "agent", "task", "llm")
+        return load_function(
+            send_prompt if isinstance(player, Remote | None) else player, "agent", "task", "llm"
+        )
     # Only these workers pay for importing numpy and the rest.
     from sapwood.envs.catalog import load_env
     from sapwood.envs.running import Maker

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from sapwood.contracts.errors import InputError, Retry
-from sapwood.contracts.sandbox import Process, Ran, Sandbox
+from sapwood.contracts.sandbox import Process, Ran, Sandbox, check_path, check_words
 from sapwood.data.turns import Json
 from sapwood.manifest.sandbox import SandboxSettings
 from sapwood.sandbox import bubblewrap
@@ -29,14 +29,12 @@ _CANNOT_RUN = 127
 
 
 @asynccontextmanager
-async def open_sandbox(name: str = "bubblewrap", **limits: int) -> AsyncIterator[Sandbox]:
-    """Takes the keys of a manifest's `sandbox`. Raises InputError where there is no isolation."""
-    settings = SandboxSettings.model_validate({"name": name, **limits})
+async def on_this_machine(settings: SandboxSettings) -> AsyncIterator[Sandbox]:
     with ExitStack() as held:
         if settings.name == "none":
             before, folder = [], held.enter_context(tempfile.TemporaryDirectory())
         else:
-            before, folder = bubblewrap.command(settings), bubblewrap.FOLDER
+            before, folder = bubblewrap.command(settings), bubblewrap.TEMPORARY
         script = Path(__file__).with_name("warden.py").read_text()
         user = 0 if os.geteuid() else secrets.choice(_UNUSED_USERS)
         words = [*before, sys.executable, "-I", "-S", "-c", script, settings.model_dump_json(), str(user)]
@@ -80,10 +78,7 @@ class _Local(Sandbox):
         return said.decode(errors="replace").rpartition("\n")[2] or None
 
     async def start(self, command: Sequence[str], *, stdin: str = "", timeout: float = 60) -> Process:
-        if isinstance(command, str) or not command or any("\0" in word for word in command):
-            raise ValueError(
-                f'A command is a list of words, such as ["sh", "-c", "ls"], not {command!r:.80}.'
-            )
+        check_words(command)
         data = _encoded(stdin.encode(errors="replace"))
         return _Process(self, *self.order(command=[*command], data=data, timeout=timeout), timeout)
 
@@ -121,8 +116,7 @@ class _Local(Sandbox):
         return awaited.result()
 
     async def _copy(self, path: str, **order: str) -> bytes:
-        if "\0" in path or Path(path).is_absolute() or os.pardir in Path(path).parts:
-            raise ValueError(f"{path!r:.80} is not a path within the sandbox's folder.")
+        check_path(path)
         answer = await self.answer(self.order(path=path, **order)[1])
         if "errno" in answer:
             raise OSError(answer["errno"], answer["error"], path)

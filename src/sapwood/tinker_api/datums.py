@@ -87,7 +87,7 @@ def _settings(request: proto.ForwardBackwardRequest, kind: Kind) -> dict[str, fl
     for key, value in asked.items():
         if key not in kind.settings:
             raise Refused(f'{request.loss_fn} has no setting "{key:.80}". {suggest(key, kind.settings)}')
-        if math.isnan(value):
+        if math.isnan(value) or (math.isinf(value) and not key.startswith("clip")):
             raise Refused(f"The setting {key} must be a number.")
     return {**kind.settings, **asked}
 

@@ -11,7 +11,7 @@ from sapwood.objectives.off_policy import centered_loss, truncated
 
 RECORDED_TOPS = 16
 _BOUNDS = ("clip_low_threshold", "clip_high_threshold")
-_MOST_WEIGHT = 2.0
+_MOST_WEIGHT, _WIDEST_GAP = 2.0, 20.0
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,15 @@ class Positions:
 
     @property
     def ratio(self) -> Tensor:
-        """1 where there is no advantage: whatever fills `logprobs` there must not overflow."""
-        return self.gap.masked_fill(self.given["advantages"] == 0, 0).exp()
+        return _exp(self.gap)
 
     def clipped(self, ratio: Tensor) -> Tensor:
         return ratio.clamp(*(self.given[it] for it in _BOUNDS))
+
+
+def _exp(gap: Tensor) -> Tensor:
+    """Whatever fills `logprobs` must not overflow, or a weight of 0 or a clip would leave NaN."""
+    return gap.clamp(max=_WIDEST_GAP).exp()
 
 
 def _cross_entropy(it: Positions) -> Tensor:
@@ -60,7 +64,7 @@ def _gspo(it: Positions) -> Tensor:
     sums, counts = (
         mask.new_zeros(len(mask), 1).index_add(0, it.datums, own) for own in (it.gap * mask, mask)
     )
-    return _ppo(it, (sums / counts.masked_fill(counts == 0, 1))[it.datums].exp())
+    return _ppo(it, _exp(sums / counts.masked_fill(counts == 0, 1))[it.datums])
 
 
 def _pull(it: Positions) -> Tensor:

@@ -39,6 +39,10 @@ def lora_of(run: TrainingRun, backbone: Backbone) -> Lora:
     return Lora(rank=run.rank, alpha=TINKER_ALPHA, targets=targets)
 
 
+_LEAST_EPS = 1e-37
+"""Less is 0 in float32."""
+
+
 class Model:
     def __init__(self, run: TrainingRun, seed: int, backbone: Backbone, micro_batch_tokens: int) -> None:
         assert backbone.layers
@@ -54,10 +58,13 @@ class Model:
             raise Refused("The only optimizer here is AdamW.")
         rates = (it.learning_rate, it.eps, it.weight_decay, it.grad_clip_norm)
         if not (
-            all(0 <= own < math.inf for own in rates) and it.eps and 0 <= it.beta1 < 1 and 0 <= it.beta2 < 1
+            all(0 <= own < math.inf for own in rates)
+            and it.eps >= _LEAST_EPS
+            and 0 <= it.beta1 < 1
+            and 0 <= it.beta2 < 1
         ):
             raise Refused(
-                f"Adam's parameters must be finite and from 0, eps above 0 and betas below 1: {it}."
+                f"Adam's parameters must be finite and from 0, eps from 1e-37 and betas below 1: {it}."
             )
         adam = AdamStep(it.learning_rate, (it.beta1, it.beta2), it.eps, it.weight_decay, it.grad_clip_norm)
         if not math.isfinite(norm := await self.learner.step(adam)):

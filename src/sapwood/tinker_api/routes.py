@@ -18,6 +18,12 @@ from sapwood.tinker_api.store import Store
 
 Handler = Callable[[Request], Awaitable[Json | Response]]
 _CHECKPOINT = "training_runs/{run}/checkpoints/{kind}/{name}"
+# A batch fails as a whole only if it comes in one request. In parallel, its first would be sent last.
+_CLIENT = {
+    "fwdbwd_max_chunk_len": 1_000_000,
+    "fwdbwd_max_chunk_bytes_count": 24_000_000,
+    "parallel_fwdbwd_chunks": False,
+}
 
 
 def open_routes(engine: Engine, state: Path) -> tuple[dict[str, Handler], Service]:
@@ -26,8 +32,7 @@ def open_routes(engine: Engine, state: Path) -> tuple[dict[str, Handler], Servic
     listing, new, own = Listing(store), service.new_model, service.on_model
     routes: dict[str, Handler] = {
         "GET healthz": partial(_always, {"status": "ok"}),
-        # In parallel, a batch's first chunk would be sent last.
-        "POST client/config": partial(_always, {"parallel_fwdbwd_chunks": False}),
+        "POST client/config": partial(_always, _CLIENT),
         "POST client/dynamic_config": partial(_always, {"sample_cancel_enabled": True}),
         "POST telemetry": partial(_always, {"status": "accepted"}),
         "GET get_server_capabilities": service.capabilities,

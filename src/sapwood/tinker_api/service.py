@@ -56,8 +56,9 @@ class Service:
         return {}
 
     async def finish(self, request: Request) -> Json:
+        has_failed = b'"success"' not in await read_body(request)
         if session := self._sessions.pop(request.path_params["id"], None):
-            await session.end(patience=None, rescue=False)
+            await session.end(patience=None, rescue=has_failed)
         return {}
 
     async def sessions(self, request: Request) -> Json:

@@ -1,21 +1,23 @@
 """A run that verl or slime trains: checking it, writing its launch, and waiting for the trainer."""
 
 import asyncio
+import fcntl
 import logging
+import os
 import shutil
 import signal
 import sys
 from pathlib import Path
 
 from sapwood.backends.launching import SCRIPT, rows_of, write_launch
+from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.errors import InputError, RunError
 from sapwood.manifest.backends import Slime, Trainer
 from sapwood.runs.folder import TRAINER, RunFolder
 from sapwood.runs.results import is_run
 from sapwood.runs.saved_manifest import check_nameable, save_manifest
 from sapwood.training.inputs import Inputs
-from sapwood.training.interrupts import uninterrupted
-from sapwood.training.jobs import check_same_run, check_user_code
+from sapwood.training.jobs import check_replaceable, check_same_run, check_user_code
 from sapwood.training.startup import open_files
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,24 @@ _FINDS = (
 
 async def hand_over(inputs: Inputs, folder: RunFolder, resume: bool) -> None:
     """Each of these trainers goes on from its own last checkpoint, if its folder has one."""
+    if not resume:
+        check_replaceable(inputs, folder)
+    lock = os.open(folder.path, os.O_RDONLY)  # the trainer holds it too, and may outlive this process
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"a trainer that was started in {folder.path} still runs. Stop it first."
+            ) from None
+        except OSError:
+            pass  # a file system that cannot lock a folder
+        await _hand_over(inputs, folder, resume, lock)
+    finally:
+        os.close(lock)
+
+
+async def _hand_over(inputs: Inputs, folder: RunFolder, resume: bool, lock: int) -> None:
     manifest, own = inputs.manifest, (folder.path / TRAINER).absolute()
     backend = manifest.backend
     assert isinstance(backend, Trainer)
@@ -49,7 +69,9 @@ async def hand_over(inputs: Inputs, folder: RunFolder, resume: bool) -> None:
         folder.update(status="prepared")
         return
     log.info("Starting %s: %s", backend.name, own / SCRIPT)
-    process = await asyncio.create_subprocess_exec("sh", own / SCRIPT, stdout=2, start_new_session=True)
+    process = await asyncio.create_subprocess_exec(
+        "sh", own / SCRIPT, stdout=2, start_new_session=True, pass_fds=[lock]
+    )
     try:
         code = await process.wait()
     except asyncio.CancelledError:

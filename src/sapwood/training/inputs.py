@@ -20,7 +20,9 @@ from sapwood.manifest.environments import ToolAgent
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.rewards import terms_of
 from sapwood.manifest.schema import Manifest, Model, Train
+from sapwood.rollout.apps import check_runtime
 from sapwood.runs.saved_manifest import FROM_PYTHON, check_nothing_from_python
+from sapwood.terminals.terminal import check_terminal_tasks
 from sapwood.trace.template import ChatTemplate
 from sapwood.training.lessons import check_shapes, lesson_problems
 from sapwood.training.plugins import Plugins, load_plugins
@@ -79,11 +81,14 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
                     _check_prompts(tasks[split])
                 check_tasks(manifest.reward, tasks[split])
                 check_env_tasks(manifest.env, tasks[split])
+                check_terminal_tasks(manifest.terminal, tasks[split])
         except InputError as error:
             problems += error.problems
     try:
         check_nothing_from_python(manifest, ("env.", "agent.tools"))
         check_server(manifest.env)
+        if manifest.remote:
+            check_runtime(manifest.remote, manifest.rollout.gateway)
     except InputError as error:
         problems += error.problems
     try:

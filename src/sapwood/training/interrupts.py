@@ -22,16 +22,6 @@ class Interrupted(KeyboardInterrupt):
         self.exit_code, self.forced = 128 + number, forced
 
 
-async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
-    """Holds a cancellation back until the work is done."""
-    task = asyncio.create_task(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await task
-        raise
-
-
 @contextmanager
 def signals_deferred(stop: Callable[[], object] = lambda: None) -> Iterator[Callable[[], bool]]:
     """Yields whether a signal came. The first calls `stop` and is raised at the end; a second, at once."""
@@ -44,9 +34,10 @@ def signals_deferred(stop: Callable[[], object] = lambda: None) -> Iterator[Call
         elif signals[-1][1] - signals[0][1] > _ECHO_SECONDS:
             raise Interrupted(number, forced=True)
 
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])):
                 undo.callback(signal.signal, number, signal.signal(number, on_signal) or signal.SIG_DFL)
         yield lambda: bool(signals)
     if signals:

@@ -5,18 +5,19 @@ import logging
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST
 from sapwood.manifest.schema import Manifest
 from sapwood.rollout.pool import open_pool
 from sapwood.runs.checkpoints import Checkpoint
-from sapwood.runs.folder import LOG, RunFolder
+from sapwood.runs.folder import LOG, TRAINER, RunFolder
 from sapwood.runs.progress import Display
 from sapwood.runs.results import METRICS, STAGES, Evaluation, Run
 from sapwood.runs.saved_manifest import check_resumable, save_manifest
 from sapwood.training.evaluation import summarise
+from sapwood.training.games import Group
 from sapwood.training.inputs import Inputs
-from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal
 from sapwood.training.loop import Loop
 from sapwood.training.members import gather
@@ -66,15 +67,15 @@ async def train(
         try:
             await run()
         except asyncio.CancelledError:
-            await uninterrupted(journal.save_checkpoint())
             folder.update(status="interrupted")
+            await uninterrupted(journal.save_checkpoint())
             log.warning(
                 "Stopped after step %d. Go on with: sapwood train %s --resume", journal.step, folder.root
             )
             raise
         except Exception as error:
-            await uninterrupted(journal.save_checkpoint())
             folder.update(status="failed", error=str(error) or repr(error))
+            await uninterrupted(journal.save_checkpoint())
             raise
         folder.update(status="completed")
 
@@ -84,14 +85,19 @@ async def evaluate(inputs: Inputs, checkpoint: Path | None, display: Display) ->
     if not manifest.plays("eval"):
         async with on_course(inputs, display, checkpoint) as (course, _, _):
             return await course.measure()
-    if manifest.model.base_url:
+    groups = await play_held_out(inputs, checkpoint, display)
+    return summarise(groups, manifest.rollout.failure_reward, manifest.eval.pass_reward)
+
+
+async def play_held_out(inputs: Inputs, checkpoint: Path | None, display: Display) -> list[Group]:
+    if inputs.manifest.model.base_url:
         async with on_endpoint(inputs, display) as games:
             groups = await games.for_evaluation(0)
     else:
         async with on_engine(inputs, display, checkpoint) as (games, _):
             groups = await games.for_evaluation(0)
     games.health.check(at_end=True)
-    return summarise(groups, manifest.rollout.failure_reward, manifest.eval.pass_reward)
+    return groups
 
 
 async def check_user_code(manifest: Manifest, *, apart: bool = True) -> None:
@@ -102,7 +108,7 @@ async def check_user_code(manifest: Manifest, *, apart: bool = True) -> None:
 
 
 def check_replaceable(inputs: Inputs, folder: RunFolder) -> None:
-    cleared = [(folder.path / name).resolve() for name in ("checkpoints", STAGES)]
+    cleared = [(folder.path / name).resolve() for name in ("checkpoints", STAGES, TRAINER)]
     model, teacher = inputs.manifest.model, inputs.teacher
     taught = teacher and (teacher.adapter or teacher.name)
     for key, path in {

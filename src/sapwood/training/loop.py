@@ -6,13 +6,13 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.learning import Accumulated
 from sapwood.manifest.algorithms import Grouped
 from sapwood.manifest.schema import Manifest
 from sapwood.runs.progress import Display
 from sapwood.training.batches import ALL_CUT_OFF, Batch, make_batch
 from sapwood.training.games import Games, together
-from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal
 from sapwood.training.members import Member, Troupe
 from sapwood.training.metrics import Update

@@ -54,7 +54,7 @@ async def on_engine(
         if engine.sampler.context < files.context:
             await asyncio.to_thread(inputs.check_prompt_lengths, files.template, engine.sampler.context)
         gateway = Gateway(manifest.model.name)
-        async with gateway.serving():
+        async with gateway.serving_episodes(manifest.rollout.gateway):
             open_chat = partial(SampledChat, engine.sampler, files.template)
             runner = Runner(pool, gateway, open_chat, manifest.rollout)
             yield Games(inputs, runner, engine.adapters, display), engine
@@ -130,7 +130,10 @@ async def on_endpoint(inputs: Inputs, display: Display) -> AsyncIterator[Games]:
     gateway = Gateway(model.name)
     async with open_pool(manifest) as pool:
         await pool.ready()
-        async with AsyncOpenAI(base_url=model.base_url, api_key=key) as client, gateway.serving():
+        async with (
+            AsyncOpenAI(base_url=model.base_url, api_key=key) as client,
+            gateway.serving_episodes(manifest.rollout.gateway),
+        ):
             patience = (manifest.rollout.timeout or math.inf) / 2
             open_chat = partial(RemoteChat, client, model.name, patience=patience)
             runner = Runner(pool, gateway, open_chat, manifest.rollout)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.episodes import Split
 from sapwood.contracts.learning import Accumulated, Example, Loss, Team
 from sapwood.contracts.sampling import DEFAULT_ADAPTER
@@ -18,7 +19,6 @@ from sapwood.runs.progress import Display
 from sapwood.runs.results import Evaluation, Metrics
 from sapwood.training.games import Games
 from sapwood.training.inputs import Inputs
-from sapwood.training.interrupts import uninterrupted
 from sapwood.training.journal import Journal
 from sapwood.training.lessons import Lessons, demonstrations, preferences, rewarded
 from sapwood.training.members import Member, Troupe

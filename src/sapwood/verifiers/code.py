@@ -18,7 +18,7 @@ from sapwood.contracts.sandbox import Sandbox
 from sapwood.data.shapes import ShapeError
 from sapwood.data.turns import unpacked
 from sapwood.manifest.rewards import Code
-from sapwood.sandbox.local import open_sandbox
+from sapwood.sandbox.opening import open_sandbox
 from sapwood.verifiers.replies import fenced
 from sapwood.verifiers.verifier import Verifier, field
 
@@ -95,17 +95,16 @@ class CodeVerifier(Verifier[Code]):
             return await self._passes(sandbox, expected)
 
     async def _passes(self, sandbox: Sandbox, tests: Tests) -> bool:
-        timeout = self.settings.timeout
+        timeout, is_here = self.settings.timeout, self.settings.sandbox.name in ("bubblewrap", "none")
+        python = sys.executable if is_here else "python3"
         for given, wanted in tests.cases:
-            ran = await sandbox.run([sys.executable, "solution.py"], stdin=given, timeout=timeout)
+            ran = await sandbox.run([python, "solution.py"], stdin=given, timeout=timeout)
             if ran.code or ran.limit or not _prints(ran.stdout, wanted):
                 return False
         if not tests.assertions:
             return True
         given = f"{(word := secrets.token_hex())}\n{tests.assertions}"
-        return (
-            word in (await sandbox.run([sys.executable, "-c", _HARNESS], stdin=given, timeout=timeout)).stdout
-        )
+        return word in (await sandbox.run([python, "-c", _HARNESS], stdin=given, timeout=timeout)).stdout
 
 
 def _program(reply: str, tests: Tests) -> str | None:

@@ -13,8 +13,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidHandshake, InvalidStatus
 
 from sapwood.contracts.errors import Busy, NotAReward, Retry
+from sapwood.contracts.keys import key_headers
 from sapwood.envs.adapters.openenv import NO_RETRY, InvalidAction, Json
-from sapwood.envs.keys import key_headers
 
 MAX_FRAME = 2**26
 _SECONDS_TO_CONNECT, _SECONDS_TO_CLOSE = 20, 5

@@ -1,0 +1,173 @@
+"""Makes an app that answers `POST /invocations` trainable by Sapwood.
+
+    sapwood_agent.trainable(app)
+
+A trainer's call is answered at once, and handed to the app in the background as an ordinary request.
+All other requests pass through untouched.
+"""
+
+import asyncio
+import json
+import os
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+__all__ = ["LLM", "Retry", "llm", "trainable"]
+_ENVELOPE, _SWITCH = "_agentcore_runtime", "SAPWOOD_TRAINING"
+_KEPT_SECONDS = 3600
+_current: ContextVar["LLM | None"] = ContextVar("sapwood_llm", default=None)
+
+
+class Retry(Exception):
+    """Raise this when the plumbing failed, to get a fresh attempt at the episode."""
+
+    def __str__(self) -> str:
+        return f"Retry: {super().__str__()}"  # only an error's text reaches the trainer
+
+
+@dataclass(frozen=True)
+class LLM:
+    """An OpenAI-compatible endpoint for one episode."""
+
+    base_url: str
+    api_key: str = field(repr=False)
+    model: str
+
+    def role(self, name: str) -> "LLM":
+        return LLM(f"{self.base_url.removesuffix('/v1')}/roles/{name}/v1", self.api_key, self.model)
+
+    def terminal(self, command: str) -> dict[str, Any]:
+        """Runs a shell command in the episode's sandbox. Gives its `code`, `stdout`, `stderr` and `limit`."""
+        headers = {"Authorization": f"Bearer {self.api_key}", "Content-Type": "application/json"}
+        body = json.dumps({"command": command}).encode()
+        try:
+            with urllib.request.urlopen(
+                urllib.request.Request(f"{self.base_url}/terminal", body, headers)
+            ) as reply:
+                return dict(json.load(reply))
+        except urllib.error.HTTPError as error:
+            raise Retry(error.read().decode(errors="replace")) from None
+        except OSError as error:
+            raise Retry(f"the terminal is out of reach: {error}") from None
+
+
+def llm() -> LLM | None:
+    """The model that is being trained, inside an entrypoint that a trainer has called. Otherwise None."""
+    return _current.get()
+
+
+def trainable(app: Starlette, capacity: int = 32) -> None:
+    """Takes a BedrockAgentCoreApp, or any Starlette or FastAPI app. Episodes past `capacity` wait their turn.
+
+    A trainer chooses where the app's prompts go, so it is served only where SAPWOOD_TRAINING=1 is set.
+    """
+    app.user_middleware.append(Middleware(_Episodes, owner=app, capacity=capacity))  # inside the app's own
+
+
+class _Episodes:
+    def __init__(self, app: ASGIApp, owner: Any, capacity: int) -> None:
+        self._app, self._owner, self._capacity = app, owner, capacity
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._ended: dict[str, tuple[float, dict[str, Any]]] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or not scope["path"].endswith("/invocations"):
+            return await self._app(scope, receive, send)
+        body, payload = await Request(scope, receive).body(), None
+        with suppress(ValueError, RecursionError):
+            payload = json.loads(body) if _ENVELOPE.encode() in body else None
+        if not (isinstance(payload, dict) and _ENVELOPE in payload):
+            return await self._app(scope, _replaying(body, receive), send)
+        try:
+            status, answer = self._answer(scope, payload)
+        except (KeyError, TypeError, ValueError) as error:
+            status, answer = 400, {"error": f"This is not a trainer's call: {error!r}"}
+        return await JSONResponse(answer, status)(scope, receive, send)
+
+    def _answer(self, scope: Scope, payload: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+        if os.environ.get(_SWITCH) != "1":  # as 200, since AgentCore passes on no other answer's text
+            return 200, {"error": f"Training is off here. Set {_SWITCH}=1 in the app's environment."}
+        envelope = payload.pop(_ENVELOPE)
+        id, operation = str(envelope["invocation_id"]), envelope["operation"]
+        if envelope["version"] != 1 or operation not in ("start", "get", "stop"):
+            raise ValueError(envelope)
+        if operation == "start" and id not in self._running and id not in self._ended:
+            if len(self._running) >= self._capacity:
+                return 429, {"error": f"{self._capacity} episodes are running, which is the app's capacity."}
+            model = LLM(*(payload["_config"][it] for it in ("base_url", "api_key", "model_id")))
+            self._running[id] = asyncio.create_task(self._play(id, scope, payload, model))
+        elif operation == "stop":
+            if task := self._running.pop(id, None):
+                task.cancel()
+            self._end(id, {"status": "interrupted"})  # a start that comes late finds this
+        state = {"status": "in_progress" if id in self._running else "not_found"}
+        return 200, {"version": 1, "invocation_id": id, **self._ended.get(id, (0, state))[1]}
+
+    async def _play(self, id: str, scope: Scope, payload: dict[str, Any], model: LLM) -> None:
+        _current.set(model)
+        body, said = json.dumps(payload).encode(), list[Message]()
+        headers = [it for it in scope["headers"] if it[0] not in (b"content-length", b"transfer-encoding")]
+        own = {**scope, "headers": [*headers, (b"content-length", b"%d" % len(body))]}
+
+        async def hear(message: Message) -> None:
+            said.append(message)
+
+        # While AWS's SDK knows of a task, /ping says HealthyBusy, which keeps an idle session alive.
+        busy = self._owner.add_async_task("episode") if hasattr(self._owner, "add_async_task") else None
+        try:
+            await self._app(own, _replaying(body, asyncio.get_running_loop().create_future), hear)
+            outcome = _outcome(said)
+        except Exception as error:
+            outcome = {"error": str(error) or repr(error)}
+        finally:
+            if busy is not None:
+                self._owner.complete_async_task(busy)
+        if self._running.pop(id, None):
+            self._end(id, {"status": "completed", **outcome})
+
+    def _end(self, id: str, state: dict[str, Any]) -> None:
+        self._ended.pop(id, None)
+        self._ended[id] = (now := time.monotonic(), state)
+        while self._ended[oldest := next(iter(self._ended))][0] < now - _KEPT_SECONDS:
+            del self._ended[oldest]
+
+
+def _replaying(body: bytes, afterwards: Callable[[], Any]) -> Receive:
+    unread = [{"type": "http.request", "body": body}]
+
+    async def receive() -> Message:
+        return unread.pop() if unread else dict(await afterwards())
+
+    return receive
+
+
+def _outcome(said: list[Message]) -> dict[str, Any]:
+    """A stream's result is its events, joined if all are text."""
+    text = b"".join(it.get("body", b"") for it in said).decode(errors="replace")
+    if said[0]["status"] >= 400:
+        return {"error": str(it["error"] if isinstance(it := _read(text), dict) and "error" in it else text)}
+    if b"event-stream" not in dict(said[0]["headers"]).get(b"content-type", b""):
+        return {"result": _read(text)}
+    events = [_read(line[5:]) for line in text.split("\n") if line.startswith("data:")]
+    if events and isinstance(events[-1], dict) and {"error", "error_type"} <= events[-1].keys():
+        return {"error": str(events[-1]["error"])}
+    return {"result": "".join(events) if all(isinstance(it, str) for it in events) else events}
+
+
+def _read(text: str) -> Any:
+    try:
+        return json.loads(text, parse_constant=lambda _: None)
+    except ValueError:
+        return text

@@ -1,0 +1,144 @@
+"""`sapwood synthesize`: growing a file of tasks, and keeping those that the policy sometimes solves."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import openai
+
+from sapwood.api.trained import Overrides, open_run, run_of
+from sapwood.contracts.episodes import Task
+from sapwood.contracts.errors import InputError, RunError
+from sapwood.data.tasks import read_tasks
+from sapwood.envs.world import World
+from sapwood.manifest.environments import WorldEnv
+from sapwood.manifest.functions import find_function, user_traceback
+from sapwood.manifest.loading import load_manifest
+from sapwood.manifest.model_name import check_model
+from sapwood.manifest.schema import Manifest, Tasks
+from sapwood.runs.files import json_lines, write_atomically
+from sapwood.runs.origins import with_origin
+from sapwood.runs.progress import Display, open_display
+from sapwood.synthesis.growing import Grower
+from sapwood.training import jobs
+from sapwood.training.inputs import read_inputs
+from sapwood.training.interrupts import run_to_end
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Wish:
+    """The command's options."""
+
+    out: Path
+    count: int
+    writer: str
+    writer_url: str | None
+    writer_key_env: str
+    calls: int
+    samples: int
+    pass_rate: tuple[float, float]
+    exclude: Sequence[Path]
+    demonstrations: Path | None
+
+    @property
+    def rejected(self) -> Path:
+        return self.out.with_suffix(".rejected.jsonl")
+
+
+def synthesize(source: str, overrides: Overrides, wish: Wish, quiet: bool) -> dict[str, Any]:
+    run = run_of(source)
+    manifest, checkpoint = (
+        open_run(run, overrides) if run else (with_origin(load_manifest(source, *overrides)), None)
+    )
+    grower = _grower(manifest, wish)
+    if wish.samples and not manifest.model.base_url:
+        check_model(manifest.model, bool(checkpoint), manifest.backend.name == "tinker")
+    with open_display(quiet) as display:
+        tasks = run_to_end(_grow(grower, wish, manifest.seed, display))
+        if wish.samples:
+            rates = run_to_end(_pass_rates(manifest, checkpoint, tasks, wish.samples, display))
+            kept, rejected = list[Task](), list[Task]()
+            for task, rate in zip(tasks, rates, strict=True):
+                fits = rate is not None and wish.pass_rate[0] <= rate <= wish.pass_rate[1]
+                (kept if fits else rejected).append({**task, "pass_rate": rate})
+            write_atomically(wish.rejected, json_lines(rejected))
+            write_atomically(wish.out, json_lines(tasks := kept))
+            grower.dropped["pass rate"] = len(rejected)
+            if not kept:
+                fix = "Warm the policy up on --demonstrations first, or set --samples 0."
+                raise RunError(f"No task's pass rate is in the range. All are in {wish.rejected}. {fix}")
+    return {"path": str(wish.out), "tasks": len(tasks), "dropped": dict(+grower.dropped)}
+
+
+def _grower(manifest: Manifest, wish: Wish) -> Grower:
+    if not isinstance(manifest.env, WorldEnv):
+        raise InputError("tasks are grown from a world: {name: world, source: file.py:name}.", "env")
+    if not 0 <= wish.pass_rate[0] <= wish.pass_rate[1] <= 1:
+        raise InputError("--pass-rate takes the least and the most, from 0 to 1.")
+    for path in filter(None, (wish.out, wish.demonstrations, wish.rejected if wish.samples else None)):
+        if path.exists() or not path.absolute().parent.is_dir():
+            raise InputError(f"{path} exists, or its folder does not. Choose another name.")
+    if wish.demonstrations and wish.demonstrations.resolve() == wish.out.resolve():
+        raise InputError("--out and --demonstrations need a file each.")
+    kind = find_function(manifest.env.source, "env.source")
+    try:
+        World(kind, {"seed": 0}).close()
+    except Exception as error:
+        raise InputError(f"it cannot be made from a seed:\n{user_traceback(error)}", "env.source") from None
+    key = os.environ.get(wish.writer_key_env, "").strip() or "none"
+    grower = Grower(
+        kind,
+        openai.AsyncOpenAI(base_url=wish.writer_url, api_key=key, max_retries=5),
+        wish.writer,
+        wish.calls,
+    )
+    for path in wish.exclude:
+        grower.exclude(read_tasks(str(path), "--exclude"))
+    return grower
+
+
+async def _grow(grower: Grower, wish: Wish, seed: int, display: Display) -> list[Task]:
+    """Each is written as it comes, since the writer's work may have been paid for."""
+    tasks: list[Task] = []
+    display.activity("writing", wish.count)
+    try:
+        async with grower.client:
+            async for task in grower.grow(wish.count, seed):
+                tasks.append(task)
+                _append(wish.out, task)
+                if wish.demonstrations:
+                    _append(wish.demonstrations, grower.demonstration(task))
+                display.episode_finished()
+    except openai.APIError as error:
+        problem = f"The writer at {grower.client.base_url} failed: {error}"
+        raise (
+            RunError(f"{problem} {wish.out} has {len(tasks)} tasks.") if tasks else InputError(problem)
+        ) from None
+    reasons = ", ".join(f"{count} for {why}" for why, count in (+grower.dropped).items())
+    if not tasks:
+        raise RunError(f"No task was found. Dropped: {reasons}.")
+    if len(tasks) < wish.count:
+        log.warning("Only %d tasks were found. Dropped: %s.", len(tasks), reasons)
+    return tasks
+
+
+def _append(path: Path, row: Task) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json_lines([row]))
+
+
+async def _pass_rates(
+    manifest: Manifest, checkpoint: Path | None, tasks: list[Task], samples: int, display: Display
+) -> list[float | None]:
+    """At the temperature of training, which is where a task must give a signal."""
+    settings = manifest.eval.model_copy(update={"samples": samples, "measure": "reward", "temperature": None})
+    manifest = manifest.model_copy(update={"tasks": Tasks(eval=tasks), "eval": settings})
+    groups = await jobs.play_held_out(read_inputs(manifest, "eval", bool(checkpoint)), checkpoint, display)
+    scored = [[it for one in group if (it := one.reward_or(-float("inf"))) is not None] for group in groups]
+    return [fmean(it >= settings.pass_reward for it in own) if own else None for own in scored]

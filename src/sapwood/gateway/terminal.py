@@ -1,0 +1,26 @@
+"""The route by which an agent, wherever it runs, gives commands to its episode's terminal."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+
+from sapwood.contracts.errors import Retry
+from sapwood.contracts.sandbox import Ran
+from sapwood.gateway.delivery import Delivery
+from sapwood.gateway.exchange import Rejected
+from sapwood.gateway.parameters import Parameters
+
+Terminal = Callable[[str], Awaitable[Ran]]
+
+
+class _Command(Parameters):
+    command: str
+
+
+async def answer_terminal(terminal: Terminal | None, body: bytes, delivery: Delivery) -> None:
+    if not terminal:
+        raise Rejected(404, "This episode has no terminal. Add a terminal section to the manifest.")
+    command = _Command.read(body).command
+    try:
+        await delivery.json(asdict(await terminal(command)))
+    except Retry as error:
+        raise Rejected(424, f"The terminal failed: {error}") from None

@@ -1,0 +1,123 @@
+"""Where an agent runs, and how it reaches the gateway from there."""
+
+import ipaddress
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
+
+from sapwood.manifest.families import Chosen, Family
+from sapwood.manifest.section import Section, words
+
+Engine = Literal["auto", "podman", "docker"]
+
+
+def _check_arn(arn: str) -> str:
+    parts = arn.split(":", 5)
+    if len(parts) < 6 or (parts[0], parts[2]) != ("arn", "bedrock-agentcore") or not parts[3]:
+        raise ValueError(f"expected arn:aws:bedrock-agentcore:REGION:ACCOUNT:runtime/ID, not {arn!r:.80}.")
+    return arn
+
+
+def check_image(image: str) -> str:
+    if not (image[:1].isalnum() and image.isprintable()) or " " in image:
+        raise ValueError(f"{image!r:.80} is not an image's name.")
+    return image
+
+
+Arn = Annotated[str, AfterValidator(_check_arn)]
+Image = Annotated[str, AfterValidator(check_image)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+class GatewaySettings(Section):
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address that it listens on. On any, it answers only a running episode's key."""
+    port: int = Field(default=0, ge=0, le=65_535)
+    """0 takes a free one."""
+    url: str | None = Field(default=None, pattern=r"^https?://[^/]")
+    """Its address as a runtime's app sees it, such as a TLS proxy's. `{port}` stands for the port."""
+
+    @property
+    def is_on_all(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+    @property
+    def is_reachable(self) -> bool:
+        """Whether it has an address that means something on another machine."""
+        return bool(self.url) or not (is_loopback(self.host) or self.is_on_all)
+
+
+class Runtime(Chosen):
+    name: str
+    """The runtime."""
+    rate: float | None = Field(default=None, gt=0)
+    """The most episodes to start in a second; null is no limit."""
+
+
+class Local(Runtime):
+    name: Literal["local"] = "local"
+
+
+class Remote(Runtime):
+    """One in which the agent is an app that answers `POST /invocations`."""
+
+    start_timeout: float = Field(default=300, gt=0)
+    """Seconds that a session may take to start, or be out of reach. `rollout.timeout` begins after."""
+    poll: float = Field(default=5, gt=0)
+    """The most seconds between asking for a result. It is asked sooner after each reply of the model."""
+    s3_bucket: str | None = None
+    """Only for apps on agentcore-rl-toolkit's `rollout_entrypoint`: where they write their results."""
+
+
+class Http(Remote):
+    name: Literal["http"] = "http"
+    url: str | None = Field(default=None, pattern=r"^https?://[^/]")
+    """A service that is running."""
+    api_key_env: str | None = None
+    """The environment variable that holds its key."""
+    command: list[str] | None = Field(default=None, min_length=1)
+    """In place of `url`, a program that serves on $PORT, which runs for as long as training does."""
+    folder: str | None = None
+    """Where that runs; null is the manifest's folder."""
+
+    _check_words = field_validator("command", mode="before")(words)
+
+    @model_validator(mode="after")
+    def _check_place(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give either a command or a url.")
+        return self
+
+
+class Container(Remote):
+    name: Literal["container"] = "container"
+    rate: float | None = Field(default=4, gt=0)
+    image: Image
+    """The app's image, of which each episode gets a container."""
+    engine: Engine = "auto"
+    """auto is Podman if it is installed, or else Docker."""
+    port: int = Field(default=8080, ge=1, le=65_535)
+    """The one that the app listens on."""
+    args: list[str] = []
+    """More arguments for the engine's `run`, such as `--memory=4g` or `--env=NAME`."""
+
+    _check_words = field_validator("args", mode="before")(words)
+
+
+class AgentCore(Remote):
+    name: Literal["agentcore"] = "agentcore"
+    rate: float | None = Field(default=20, gt=0)
+    arn: Arn
+    """The agent runtime's ARN."""
+    qualifier: str = "DEFAULT"
+    """Its endpoint."""
+
+
+RUNTIMES = Family([Local, Http, Container, AgentCore], "runtime")
+AnyRuntime = Annotated[SerializeAsAny[Runtime], RUNTIMES.validator()]

@@ -1,0 +1,1 @@
+"""Sessions that live outside this process, and so must be paced, retried and stopped."""

@@ -1,0 +1,134 @@
+"""Containers, through the command that Docker and Podman have in common."""
+
+import asyncio
+import hashlib
+import shutil
+import uuid
+from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sapwood.contracts.cancelling import uninterrupted
+from sapwood.contracts.errors import InputError, Retry
+from sapwood.remote.pacing import Transient
+
+_ANSWER_TIMEOUT, _KEPT_BYTES = 60.0, 1500
+
+
+def find_engine(name: str, key: str) -> str:
+    names = ("podman", "docker") if name == "auto" else (name,)
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    raise InputError(f"it needs {' or '.join(names)}, which is not on the PATH.", key)
+
+
+async def ask(*words: str, timeout: float = _ANSWER_TIMEOUT) -> tuple[bool, str]:
+    """Whether the engine did it, and the end of what it said."""
+    process = await spawn(*words, stdin=DEVNULL)
+    try:
+        async with asyncio.timeout(timeout):
+            said = await last_words(process)
+    except TimeoutError:
+        return False, f"no answer within {timeout:g} s"
+    finally:
+        await end(process)
+    return process.returncode == 0, said
+
+
+async def spawn(*words: str, stdin: int, stderr: int = STDOUT) -> Process:
+    """In a session of its own: Ctrl-C is the trainer's to act on."""
+    return await asyncio.create_subprocess_exec(
+        *words, stdin=stdin, stdout=PIPE, stderr=stderr, start_new_session=True
+    )
+
+
+async def last_words(process: Process) -> str:
+    assert process.stdout
+    kept = b""
+    while chunk := await process.stdout.read(1 << 16):
+        kept = (kept + chunk)[-_KEPT_BYTES:]
+    await process.wait()
+    return kept.decode(errors="replace").strip()
+
+
+async def end(process: Process) -> None:
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            process.kill()
+    with suppress(TimeoutError):  # a program that it started may hold its output open
+        await asyncio.wait_for(process.wait(), 2)
+
+
+async def has_image(engine: str, image: str) -> bool:
+    return (await ask(engine, "image", "inspect", "--format={{.Id}}", image))[0]
+
+
+async def pull(engine: str, image: str, timeout: float) -> None:
+    """Unless it is here already."""
+    if not await has_image(engine, image):
+        done, said = await ask(engine, "pull", image, timeout=timeout)
+        if not done:
+            raise Retry(f"there is no image {image} here, and pulling it failed: {said}")
+
+
+async def build(engine: str, folder: Path, timeout: float) -> str:
+    """The image of a folder with a Dockerfile, which is built again only when a file there changes."""
+    image = f"localhost/sapwood-task:{await asyncio.to_thread(_digest, folder)}"
+    if not await has_image(engine, image):
+        done, said = await ask(engine, "build", "--tag", image, str(folder), timeout=timeout)
+        if not done:
+            raise Retry(f"building {folder} failed: {said}")
+    return image
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(it for it in folder.rglob("*") if it.is_file()):
+        with path.open("rb") as file:
+            own = hashlib.file_digest(file, "sha256").hexdigest()
+        digest.update(f"{path.relative_to(folder)!r} {path.stat().st_mode} {own}".encode())
+    return digest.hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class ContainerSession:
+    id: str
+    engine: str
+
+    @classmethod
+    def new(cls, engine: str) -> "ContainerSession":
+        return cls(f"sapwood-{uuid.uuid4()}", engine)
+
+    @property
+    def is_podman(self) -> bool:
+        return Path(self.engine).name == "podman"
+
+    @asynccontextmanager
+    async def running(self, words: Sequence[str]) -> AsyncIterator["asyncio.Task[str]"]:
+        """Gives a task that ends when the container does, with its last words."""
+        own = (f"--name={self.id}", "--rm", "--pull=never", "--stop-timeout=0", "--log-driver=none")
+        process = await spawn(self.engine, "run", *own, *words, stdin=PIPE)
+        ended = asyncio.create_task(last_words(process))
+
+        async def remove() -> None:
+            # One that is still being made cannot be removed yet, and would outlive its `run`.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_ANSWER_TIMEOUT):
+                    while not ended.done():
+                        await ask(self.engine, "rm", "--force", "--volumes", self.id)
+                        await asyncio.wait([ended], timeout=0.5)
+            assert process.stdin
+            process.stdin.close()
+            await end(process)
+
+        try:
+            yield ended
+        finally:
+            await uninterrupted(remove())
+
+    async def stop(self) -> None:
+        done, said = await ask(self.engine, "rm", "--force", "--volumes", self.id)
+        if not done and "no such container" not in said.lower():
+            raise Transient(said)

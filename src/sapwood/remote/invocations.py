@@ -1,0 +1,34 @@
+"""The messages that start an app's episode and fetch its result. They are agentcore-rl-toolkit's."""
+
+import json
+from typing import Any
+
+from sapwood.contracts.errors import InputError
+
+ENVELOPE = "_agentcore_runtime"
+MAX_REPLY_BYTES = 100 << 20
+CALL_TIMEOUT = 120.0
+_STATES = ("in_progress", "completed", "interrupted", "not_found")
+Json = dict[str, Any]
+
+
+def envelope(operation: str, id: str) -> Json:
+    own = {"background": True} if operation == "start" else {}
+    return {ENVELOPE: {"version": 1, "operation": operation, "invocation_id": id, **own}}
+
+
+def parsed(body: bytes) -> Any:
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return body[:300].decode(errors="replace")
+
+
+def state_in(reply: Any, id: str) -> Json:
+    if isinstance(reply, dict) and reply.get("invocation_id") == id and reply.get("status") in _STATES:
+        return reply
+    is_older = isinstance(reply, dict) and reply.get("status") == "processing"
+    fix = "Set s3_bucket for it." if is_older else "Is sapwood_agent.trainable(app) in it?"
+    raise InputError(
+        f"the app answered {reply!r:.300}, which is no episode's state. {fix}", "rollout.runtime"
+    )

@@ -1,0 +1,82 @@
+"""A file for each open session, so that those which a killed process left are stopped by the next.
+
+Its owner holds a lock on it, which the system releases however the owner ends.
+"""
+
+import asyncio
+import fcntl
+import json
+import logging
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from sapwood.contracts.cancelling import uninterrupted
+from sapwood.contracts.errors import InputError, Retry
+from sapwood.remote.aws import AwsSession
+from sapwood.remote.containers import ContainerSession
+from sapwood.remote.pacing import patiently
+from sapwood.remote.service import ServiceSession
+
+log = logging.getLogger(__name__)
+Session = AwsSession | ContainerSession | ServiceSession
+_KINDS: dict[str, type[Session]] = {"aws": AwsSession, "container": ContainerSession, "http": ServiceSession}
+PATIENCE = 30.0
+_LONGEST_LIFE = 14 * 24 * 3600
+"""AgentCore's, in seconds. After it, there is no point in trying."""
+_AT_ONCE = 16
+
+
+def folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "sapwood/sessions")
+
+
+@asynccontextmanager
+async def recorded(session: Session) -> AsyncIterator[None]:
+    """Enter this before the session starts. Leaving stops it."""
+    kind = next(name for name, it in _KINDS.items() if isinstance(session, it))
+    path = folder() / f"{session.id}.json"
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file = path.with_suffix(".draft").open("x")
+    except OSError as error:
+        fix = "Set XDG_STATE_HOME to a folder that can be written."
+        raise InputError(f"cannot note a session in {path.parent}: {error.strerror}. {fix}") from None
+    with file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        print(json.dumps({"kind": kind, **asdict(session)}), file=file, flush=True)
+        path.with_suffix(".draft").rename(path)
+        try:
+            yield
+        finally:
+            await uninterrupted(_stop(session, path, PATIENCE))
+
+
+async def stop_leftovers() -> None:
+    places = asyncio.Semaphore(_AT_ONCE)
+
+    async def tidy(path: Path) -> bool:
+        async with places:
+            with suppress(OSError, ValueError, TypeError, KeyError), path.open() as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if path.stat().st_mtime < time.time() - _LONGEST_LIFE:
+                    path.unlink()
+                noted = json.load(file)
+                return await _stop(_KINDS[noted.pop("kind")](**noted), path, PATIENCE / 10)
+        return False
+
+    if count := sum(await asyncio.gather(*map(tidy, folder().glob("*.json")))):
+        log.info("Stopped %d sessions that were left open.", count)
+
+
+async def _stop(session: Session, path: Path, patience: float) -> bool:
+    try:
+        await patiently(session.stop, patience)
+    except (Retry, InputError, OSError) as error:
+        log.warning("Could not stop a session, and the next run will try again (%s): %s", path, error)
+        return False
+    path.unlink(missing_ok=True)
+    return True

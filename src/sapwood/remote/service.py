@@ -1,0 +1,59 @@
+"""An episode in an app that is reached over plain HTTP."""
+
+import json
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from typing import Any
+from urllib.parse import urlsplit
+
+from sapwood.contracts.errors import Busy, InputError, Retry
+from sapwood.contracts.keys import key_headers
+from sapwood.remote.invocations import CALL_TIMEOUT, MAX_REPLY_BYTES, Json, envelope, parsed
+from sapwood.remote.pacing import Transient, in_thread
+
+_SESSION = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"
+
+
+class Down(Transient):
+    """Nothing listens there."""
+
+
+@dataclass(frozen=True)
+class ServiceSession:
+    id: str
+    url: str
+    api_key_env: str | None = None
+
+    async def send(self, payload: Json) -> Any:
+        status, body = await in_thread(self._post, json.dumps(payload).encode())
+        said = f"{self.url} answered {status}: {parsed(body)!s:.300}"
+        if status == 429:
+            raise Busy(said)
+        if status in (408, 424, 502, 503, 504):
+            raise Transient(said, is_unsure=True)
+        if status >= 500:
+            raise Retry(said)
+        if status >= 300:
+            raise InputError(said, "rollout.runtime")
+        return parsed(body)
+
+    async def stop(self) -> None:
+        """Only sapwood-agent knows this operation, and a service that is down has nothing to stop."""
+        with suppress(Down):
+            await in_thread(self._post, json.dumps(envelope("stop", self.id)).encode())
+
+    def _post(self, body: bytes) -> tuple[int, bytes]:
+        url, key = urlsplit(self.url), key_headers(self.api_key_env, "rollout.runtime.api_key_env")
+        path = url.path.rstrip("/").removesuffix("/invocations") + "/invocations"
+        headers = {"Content-Type": "application/json", _SESSION: self.id, **key}
+        kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        try:
+            with closing(kind(url.netloc, timeout=CALL_TIMEOUT)) as connection:
+                connection.request("POST", f"{path}?{url.query}".rstrip("?"), body, headers)
+                with connection.getresponse() as response:
+                    return response.status, response.read(MAX_REPLY_BYTES)
+        except ConnectionRefusedError:
+            raise Down(f"nothing listens at {self.url}") from None
+        except (OSError, HTTPException) as error:
+            raise Transient(f"{self.url} did not answer: {error!r}", is_unsure=True) from None

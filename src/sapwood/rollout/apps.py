@@ -1,0 +1,144 @@
+"""Where an app's episode runs: in a service, a container or a session of AgentCore Runtime."""
+
+import asyncio
+import socket
+import uuid
+from asyncio.subprocess import DEVNULL
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+from sapwood.contracts.errors import InputError, Retry
+from sapwood.contracts.keys import key_headers
+from sapwood.manifest.runtimes import AgentCore, Container, GatewaySettings, Http, Remote, is_loopback
+from sapwood.manifest.schema import Command
+from sapwood.remote import aws, containers
+from sapwood.remote.containers import ContainerSession
+from sapwood.remote.invocations import Json
+from sapwood.remote.ledger import recorded
+from sapwood.remote.pacing import Transient
+from sapwood.remote.service import ServiceSession
+from sapwood.rollout.command_agent import check_command, kept
+from sapwood.rollout.environment import for_worker
+from sapwood.rollout.links import relay
+from sapwood.sandbox.elsewhere import PULL_TIMEOUT
+
+KEY = "rollout.runtime"
+_ALLOWS_TRAINING = "SAPWOOD_TRAINING"
+_SLIRP_HOST = "10.0.2.2"
+"""What this machine's loopback is called inside Podman's user-mode network."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """To one session."""
+
+    id: str
+    send: Callable[[Json], Awaitable[Any]]
+
+
+@dataclass(frozen=True)
+class App:
+    session: Callable[[], AbstractAsyncContextManager[Line]]
+    host: str | None = None
+    """What it calls the gateway's machine, if not by the gateway's own address."""
+
+
+def check_runtime(settings: Remote, gateway: GatewaySettings) -> None:
+    """What shows without starting anything."""
+    if settings.s3_bucket or isinstance(settings, AgentCore):
+        aws.check_installed(KEY)
+    is_far = isinstance(settings, AgentCore)
+    if isinstance(settings, Http):
+        key_headers(settings.api_key_env, f"{KEY}.api_key_env")
+        is_far = bool(settings.url) and not is_loopback(urlsplit(settings.url or "").hostname or "")
+        if settings.command:
+            check_command(Command(command=settings.command, folder=settings.folder), f"{KEY}.command")
+    elif isinstance(settings, Container):
+        containers.find_engine(settings.engine, f"{KEY}.engine")
+    if is_far and not gateway.is_reachable:
+        fix = "Set its host to an address that the agent can reach, or its url to that of a proxy or tunnel."
+        raise InputError(
+            f"the agent runs on another machine, and must call this one. {fix}", "rollout.gateway"
+        )
+
+
+@asynccontextmanager
+async def open_app(settings: Remote, gateway: GatewaySettings) -> AsyncIterator[App]:
+    if isinstance(settings, AgentCore):
+        yield App(partial(_on_agentcore, settings))
+    elif isinstance(settings, Container):
+        engine = containers.find_engine(settings.engine, f"{KEY}.engine")
+        try:
+            await containers.pull(engine, settings.image, PULL_TIMEOUT)
+        except Retry as error:
+            raise InputError(str(error), f"{KEY}.image") from None
+        network, host = _network(ContainerSession.new(engine).is_podman, gateway)
+        yield App(partial(_in_container, settings, engine, network), host)
+    elif isinstance(settings, Http) and settings.url:
+        yield App(partial(_in_service, settings.url, settings.api_key_env, None))
+    else:
+        assert isinstance(settings, Http) and settings.command
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        variables = {**for_worker(), "PORT": str(port), _ALLOWS_TRAINING: "1"}
+        async with kept(settings.command, settings.folder, variables, DEVNULL) as (program, _):
+            printing = asyncio.gather(*(relay(it) for it in (program.stdout, program.stderr) if it))
+            yield App(partial(_in_service, f"http://127.0.0.1:{port}", settings.api_key_env, program))
+        printing.cancel()
+
+
+def _network(is_podman: bool, gateway: GatewaySettings) -> tuple[list[str], str | None]:
+    if gateway.is_reachable:
+        return [], None
+    if not is_podman:
+        return ["--add-host=host.docker.internal:host-gateway"], "host.docker.internal"
+    if gateway.is_on_all:
+        return [], "host.containers.internal"
+    return ["--network=slirp4netns:allow_host_loopback=true", "--http-proxy=false"], _SLIRP_HOST
+
+
+@asynccontextmanager
+async def _on_agentcore(settings: AgentCore) -> AsyncIterator[Line]:
+    async with recorded(session := await aws.AwsSession.new(settings.arn, settings.qualifier)):
+        yield Line(session.id, session.send)
+
+
+@asynccontextmanager
+async def _in_service(
+    url: str, api_key_env: str | None, program: asyncio.subprocess.Process | None
+) -> AsyncIterator[Line]:
+    async def send(payload: Json) -> Any:
+        if program and (code := program.returncode) is not None:
+            raise InputError(f"it exited with code {code}. Its own output says why.", f"{KEY}.command")
+        return await session.send(payload)
+
+    async with recorded(session := ServiceSession(str(uuid.uuid4()), url, api_key_env)):
+        yield Line(session.id, send)
+
+
+@asynccontextmanager
+async def _in_container(settings: Container, engine: str, network: Sequence[str]) -> AsyncIterator[Line]:
+    container, url = ContainerSession.new(engine), ""
+    # With DOCKER_CONTAINER, AWS's SDK listens on more than the container's own loopback.
+    variables = [
+        f"--env={it}" for it in (f"{_ALLOWS_TRAINING}=1", "DOCKER_CONTAINER=1", f"PORT={settings.port}")
+    ]
+    words = [*network, *variables, f"--publish=127.0.0.1::{settings.port}", *settings.args, settings.image]
+
+    async def send(payload: Json) -> Any:
+        nonlocal url
+        if ended.done():
+            raise Retry(f"the container has ended: {ended.result()}")
+        if not url:
+            found, said = await containers.ask(engine, "port", container.id, str(settings.port))
+            if not (found and said):
+                raise Transient(f"the container has not started: {said}")
+            url = f"http://{said.splitlines()[-1]}"
+        return await ServiceSession(container.id, url).send(payload)
+
+    async with recorded(container), container.running(words) as ended:
+        yield Line(container.id, send)

@@ -1,0 +1,141 @@
+"""Playing an episode in an app elsewhere: starting it once, asking for its result, and whose fault it was."""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sized
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from sapwood.contracts.episodes import Failure, Reward, Task
+from sapwood.contracts.errors import Busy, InputError, NotAReward, Retry
+from sapwood.manifest.runtimes import GatewaySettings, Remote
+from sapwood.remote import aws
+from sapwood.remote.invocations import Json, envelope, state_in
+from sapwood.remote.pacing import Transient, patiently
+from sapwood.rollout.apps import KEY, App, Line, open_app
+from sapwood.rollout.llm import LLM
+
+_TICK = 0.05
+# An app's error arrives as text alone. These are sapwood_agent.Retry's words, and the usual clients'.
+_PLUMBING = re.compile(r"^Retry: |\bConnection error\b|\bAPIConnectionError\b|\bConnection refused\b")
+Look = Callable[[], Awaitable[Json]]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    settings: Remote
+    app: App
+
+    async def check(self) -> None:
+        """Asks one session about an episode that it never had, which shows most mistakes."""
+        if self.settings.s3_bucket:  # such an app takes every call for an episode
+            return
+        try:
+            async with self.app.session() as line:
+                await patiently(partial(_state, line, envelope("get", line.id)), self.settings.start_timeout)
+        except Busy:
+            pass
+        except Retry as error:
+            raise InputError(f"the app does not answer: {error}", KEY) from None
+
+    async def play(self, task: Task, llm: LLM, timeout: float | None, calls: Sized) -> Any | Failure:
+        """`calls` grows as the model replies. Raises Retry where the plumbing fails."""
+        async with self.app.session() as line:
+            look = await patiently(partial(self._start, line, task, llm, calls), self.settings.start_timeout)
+            state = await self._wait(look, timeout, calls)
+        if state["status"] == "in_progress":
+            return Failure("policy", "agent", f"the agent did not finish within {timeout:g} s")
+        if state["status"] != "completed":
+            raise Retry("the session ended before its episode did")
+        if (error := state.get("error")) is None:
+            return state.get("result")
+        if _PLUMBING.search(error := str(error)[:2000]) or not len(calls):
+            hint = "" if len(calls) else f" (the model never replied; can it reach {llm.base_url}?)"
+            raise Retry(f"the app failed: {error}{hint}")
+        return Failure("policy", "agent", error, str(state.get("traceback", ""))[-20_000:])
+
+    async def _start(self, line: Line, task: Task, llm: LLM, calls: Sized) -> Look:
+        look = partial(_state, line, envelope("get", line.id))
+        model = {"base_url": llm.base_url, "model_id": llm.model, "api_key": llm.api_key}
+        if self.settings.s3_bucket:
+            return await _start_older(line, _payload(task), model, self.settings.s3_bucket, calls)
+        # An earlier try got through. Had its session died since, this would play a second time on one key.
+        if not len(calls):
+            await _state(line, {**_payload(task), "_config": model, **envelope("start", line.id)})
+        return look
+
+    async def _wait(self, look: Look, timeout: float | None, calls: Sized) -> Json:
+        """An episode mostly ends soon after a reply, so the pause grows with the time since the last."""
+        heard = asked = time.monotonic()
+        deadline, count = heard + (timeout or float("inf")), len(calls)
+        while True:
+            await asyncio.sleep(_TICK)
+            now = time.monotonic()
+            if count != len(calls):
+                heard, count = now, len(calls)
+            elif now >= min(asked + min(max(asked - heard, 0) / 2, self.settings.poll), deadline):
+                state, asked = await patiently(look, self.settings.start_timeout), time.monotonic()
+                if state["status"] != "in_progress" or now >= deadline:
+                    return state
+
+
+@asynccontextmanager
+async def open_runtime(settings: Remote, gateway: GatewaySettings) -> AsyncIterator[Runtime]:
+    async with open_app(settings, gateway) as app:
+        yield Runtime(settings, app)
+
+
+def reported(task: Task, result: Any) -> Reward:
+    """The reward that an app gives itself."""
+    given = result if isinstance(result, Mapping) else {}
+    value = given.get("reward", given.get("rewards"))
+    if value in (None, []):
+        fix = 'Return {"reward": ...} from it, or set reward in the manifest'
+        raise NotAReward(f"the app's result has no reward: {result!r:.200}. {fix}")
+    metrics = given["metrics"].items() if isinstance(given.get("metrics"), Mapping) else ()
+    parts = {name: it for name, it in metrics if isinstance(it, int | float) and abs(it) < 1e15}
+    return Reward(value[-1] if isinstance(value, list) else value, parts)
+
+
+def _payload(task: Task) -> Json:
+    payload = task["payload"] if isinstance(task.get("payload"), dict) else task
+    try:
+        json.dumps(payload)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a task must be JSON, to reach the app: {error}.", "tasks") from None
+    return payload
+
+
+async def _state(line: Line, payload: Json) -> Json:
+    return state_in(await line.send(payload), line.id)
+
+
+async def _start_older(line: Line, payload: Json, model: Json, bucket: str, calls: Sized) -> Look:
+    """Such an app begins anew at each call, so one that may have got through is not repeated."""
+    own = {"exp_id": "sapwood", "input_id": line.id, "s3_bucket": bucket, **model}
+    if len(calls):
+        raise Retry("the app's answer to the start was lost")
+    try:
+        reply = await line.send({**payload, "_rollout": own})
+    except Transient as error:
+        if error.is_unsure:
+            raise Retry(str(error)) from None
+        raise
+    if not (isinstance(reply, dict) and isinstance(reply.get("result_key"), str)):
+        raise InputError(f"the app answered {reply!r:.200}, with no result_key.", f"{KEY}.s3_bucket")
+
+    async def look() -> Json:
+        if (result := await aws.stored(bucket, reply["result_key"])) is None:
+            return {"status": "in_progress"}
+        if not isinstance(result, dict):
+            raise Retry(f"the result in S3 is {result!r:.200}")
+        result.pop("payload", None)  # the task again, and the episode's key
+        if result.get("status_code", 200) == 200:
+            return {"status": "completed", "result": result}
+        return {"status": "completed", "error": result.get("stop_reason", ""), **result}
+
+    return look

@@ -1,0 +1,139 @@
+"""A sandbox on any machine that can be asked to run a shell script. It needs no Python there."""
+
+import asyncio
+import base64
+import errno
+import os
+import shlex
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+
+from sapwood.contracts.errors import Retry
+from sapwood.contracts.sandbox import Limit, Process, Ran, Sandbox, check_path, check_words
+from sapwood.manifest.sandbox import SandboxSettings
+
+GRACE = 30.0
+_MOST_FILE_BYTES = 2**30
+# The command gets a process group, and a mark that its descendants inherit if they leave that.
+_RUN = """exec 3>&1 4>&2 2>/dev/null
+own='(exec "$@" >&3 2>&4 3>&- 4>&-); echo $?; kill -9 0'
+code=$(SAPWOOD_JOB={mark} setsid sh -c "$own" sh {words})
+{kill}
+exit "${{code:-137}}"
+"""
+_KILL = """for _ in 1 2 3 4 5 6 7 8; do
+  found=$(grep -las SAPWOOD_JOB={mark} /proc/[0-9]*/environ)
+  [ "$found" ] || break
+  for it in $found; do it=${{it#/proc/}}; kill -9 "-${{it%/*}}" "${{it%/*}}" 2>/dev/null; done
+done"""
+_GET = '[ -e "$1" ] || exit 2; [ -f "$1" ] || exit 22; base64 < "$1"'
+_PUT = '[ ! -e "$1" ] || [ -f "$1" ] || exit 22; mkdir -p "${1%/*}" && cat > "$1"'
+
+
+@dataclass
+class Output:
+    most: int
+    streams: tuple[bytearray, bytearray] = field(default_factory=lambda: (bytearray(), bytearray()))
+    is_over: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def add(self, stream: int, chunk: bytes) -> None:
+        kept = self.streams[stream]
+        kept += chunk
+        if len(kept) > self.most:
+            del kept[self.most :]
+            self.is_over.set()
+
+
+Execute = Callable[[str, bytes, float, Output], Awaitable[int]]
+"""Runs a script with this input, for about this long at most, and gives its exit code. Raises Retry."""
+
+
+class ShellSandbox(Sandbox):
+    def __init__(
+        self, execute: Execute, end: Callable[[], Awaitable[None]], settings: SandboxSettings
+    ) -> None:
+        self._execute, self._end, self._settings = execute, end, settings
+        self._jobs: set[asyncio.Task[Ran]] = set()
+        self._is_closed = False
+
+    async def start(self, command: Sequence[str], *, stdin: str = "", timeout: float = 60) -> Process:
+        check_words(command)
+        return self._start(command, stdin.encode(errors="replace"), timeout, self._settings.output_kb * 1024)
+
+    async def put(self, path: str, data: bytes) -> None:
+        await self._copy(_PUT, path, data)
+
+    async def get(self, path: str) -> bytes:
+        return base64.b64decode(await self._copy(_GET, path, b""))
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self._end()
+        await asyncio.gather(*self._jobs, return_exceptions=True)
+
+    async def _copy(self, script: str, path: str, data: bytes) -> str:
+        check_path(path)
+        ran = await self._start(["sh", "-c", script, "sh", f"./{path}"], data, 600, _MOST_FILE_BYTES).wait()
+        if ran.code:
+            number = ran.code if ran.code in (errno.ENOENT, errno.EINVAL) else errno.EIO
+            raise OSError(number, ran.stderr.strip() or os.strerror(number), path)
+        return ran.stdout
+
+    def _start(self, command: Sequence[str], stdin: bytes, timeout: float, most: int) -> "_Process":
+        stop = asyncio.Event()
+        job = asyncio.create_task(self._run(command, stdin, timeout, Output(most), stop))
+        self._jobs.add(job)
+        job.add_done_callback(self._jobs.discard)
+        job.add_done_callback(lambda it: it.cancelled() or it.exception())  # nobody need wait for it
+        return _Process(job, stop)
+
+    async def _run(
+        self, command: Sequence[str], stdin: bytes, timeout: float, output: Output, stop: asyncio.Event
+    ) -> Ran:
+        self._check_open()
+        kill, folder = _KILL.format(mark=(mark := uuid.uuid4().hex)), self._settings.folder
+        script = _RUN.format(mark=mark, words=shlex.join(command), kill=kill)
+        if folder:
+            script = f"mkdir -p {shlex.quote(folder)} && cd {shlex.quote(folder)} || exit 126\n{script}"
+        running = asyncio.ensure_future(self._execute(script, stdin, timeout + GRACE, output))
+        watches = [asyncio.create_task(it.wait()) for it in (stop, output.is_over)]
+        try:
+            woken, _ = await asyncio.wait([running, *watches], timeout=timeout, return_when="FIRST_COMPLETED")
+            await self._kill(kill, running)
+        finally:
+            for it in (running, *watches):
+                it.cancel()
+            await asyncio.gather(running, return_exceptions=True)
+        self._check_open()
+        limit: Limit | None = "output" if output.is_over.is_set() else None if woken else "time"
+        stdout, stderr = (it.decode(errors="replace") for it in output.streams)
+        return Ran(running.result(), stdout, stderr, limit)
+
+    async def _kill(self, kill: str, running: "asyncio.Future[int]") -> None:
+        """Again and again, since the command may not have begun yet."""
+        try:
+            async with asyncio.timeout(GRACE):
+                while not running.done():
+                    await self._execute(kill, b"", GRACE, Output(0))
+                    await asyncio.wait([running], timeout=0.5)
+        except (TimeoutError, Retry):
+            self._is_closed = True
+            await self._end()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise Retry("the sandbox has ended, or no longer answers")
+
+
+@dataclass(frozen=True)
+class _Process:
+    job: "asyncio.Task[Ran]"
+    stopping: asyncio.Event
+
+    async def wait(self) -> Ran:
+        return await asyncio.shield(self.job)
+
+    async def stop(self) -> Ran:
+        self.stopping.set()
+        return await self.wait()

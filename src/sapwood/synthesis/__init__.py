@@ -1,0 +1,1 @@
+"""Growing tasks from a world alone."""

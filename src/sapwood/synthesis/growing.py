@@ -1,0 +1,88 @@
+"""From a world to distinct tasks, each with its request, solution and goal."""
+
+import asyncio
+import json
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from openai import AsyncOpenAI
+
+from sapwood.contracts.episodes import Task
+from sapwood.contracts.seeds import derive_seed
+from sapwood.envs.world import World
+from sapwood.synthesis.exploring import explore
+from sapwood.synthesis.writing import plain, write_request
+
+log = logging.getLogger(__name__)
+_AT_ONCE, _MOST_IN_VAIN = 16, 200
+
+
+@dataclass
+class Grower:
+    kind: Callable[..., Any]
+    client: AsyncOpenAI
+    model: str
+    most_calls: int
+    dropped: Counter[str] = field(default_factory=Counter)
+    _seen: set[str] = field(default_factory=set)
+
+    def exclude(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            self._seen |= {_solution_of(task), plain(str(task.get("prompt")))}
+
+    async def grow(self, count: int, seed: int) -> AsyncIterator[Task]:
+        """Fewer, if many worlds in a row give none."""
+        stuck: dict[str, str] = {}
+        used, tried, last_found = set[str](), 0, 0
+        while count and tried - last_found < _MOST_IN_VAIN:
+            drafts: list[Task] = []
+            while len(drafts) < min(count, _AT_ONCE) and tried - last_found < _MOST_IN_VAIN:
+                tried += 1
+                if not (task := explore(self.kind, derive_seed(seed, tried) % 2**31, self.most_calls, stuck)):
+                    self.dropped["no solution that replays"] += 1
+                elif self._is_new(_solution_of(task)):
+                    used |= {it["name"] for it in task["solution"]}
+                    drafts.append(task)
+            for task, request in zip(drafts, await asyncio.gather(*map(self._request, drafts)), strict=True):
+                if not request:
+                    self.dropped["no fair request"] += 1
+                    self._seen.remove(_solution_of(task))
+                elif self._is_new(plain(request)):
+                    count, last_found = count - 1, tried
+                    yield {"prompt": request, **task, "model_written_by": self.model}
+        for name, reason in stuck.items():
+            if reason and name not in used:
+                log.warning("No task uses %s: %s", name, reason)
+
+    def demonstration(self, task: Task) -> Task:
+        with closing(World(self.kind, task)) as world:
+            messages: list[Any] = [{"role": "system", "content": world.policy}]
+            messages.append({"role": "user", "content": task["prompt"]})
+            for number, call in enumerate(task["solution"]):
+                made = {"id": f"call_{number}", "type": "function", "function": call}
+                messages.append({"role": "assistant", "tool_calls": [made]})
+                messages.append({"role": "tool", "tool_call_id": made["id"], "content": world.call(call)})
+            return {
+                "messages": [*messages, {"role": "assistant", "content": "Done."}],
+                "tools": [it.described() for it in world.tools.values()],
+                "model_written_by": self.model,
+            }
+
+    async def _request(self, task: Task) -> str | None:
+        with closing(World(self.kind, task)) as world:
+            policy = world.policy
+        return await write_request(self.client, self.model, policy, task["solution"], task["seed"])
+
+    def _is_new(self, mark: str) -> bool:
+        is_new = mark not in self._seen
+        self._seen.add(mark)
+        self.dropped["duplicate"] += not is_new
+        return is_new
+
+
+def _solution_of(task: Task) -> str:
+    return json.dumps(sorted(json.dumps(it, sort_keys=True) for it in task.get("solution") or ()))

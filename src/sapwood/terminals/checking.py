@@ -1,0 +1,36 @@
+"""Whether each task's reference solution scores 1, and doing nothing 0."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sapwood.contracts.episodes import Task
+from sapwood.contracts.errors import NotAReward, Retry
+from sapwood.terminals.terminal import Terminals
+
+
+@dataclass(frozen=True)
+class Tried:
+    name: str
+    idle: float | None = None
+    solved: float | None = None
+    """None where it has no solution."""
+    error: str | None = None
+
+    @property
+    def is_sound(self) -> bool:
+        return self.idle == 0 and self.solved in (1, None)
+
+
+async def try_tasks(terminals: Terminals, tasks: Iterable[tuple[str, Task]]) -> list[Tried]:
+    await terminals.check()
+    return [await _try(terminals, *it) for it in tasks]
+
+
+async def _try(terminals: Terminals, name: str, task: Task) -> Tried:
+    try:
+        async with terminals.opened(task) as terminal:
+            idle = (await terminal.verify()).value
+        async with terminals.opened(task) as terminal:
+            return Tried(name, idle, (await terminal.verify()).value if await terminal.solve() else None)
+    except (Retry, NotAReward) as error:
+        return Tried(name, error=str(error))

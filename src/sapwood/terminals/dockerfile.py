@@ -1,0 +1,73 @@
+"""The part of a Dockerfile that can be followed in a sandbox which has no image of the task's own."""
+
+import json
+import posixpath
+import re
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sapwood.contracts.sandbox import Sandbox
+from sapwood.contracts.text_files import read_text
+from sapwood.data.turns import ShapeError
+from sapwood.terminals.workplace import contents, copy_in, required, shell
+
+_UNUSED = ("FROM", "LABEL", "MAINTAINER", "EXPOSE", "CMD")
+# What these would install must be in the sandbox already.
+_INSTALLS = re.compile(r"\s*(\w+=\S+ +)*(apt-get|apt|apk|pip3?|python3? -m pip|rm -rf /var/lib/apt)\b")
+
+
+@dataclass
+class Recipe:
+    folder: str = "/app"
+    preamble: str = ""
+    steps: list[str | tuple[dict[str, Path], str]] = field(default_factory=list)
+    """A script, or files and their folder."""
+
+    async def follow(self, sandbox: Sandbox) -> None:
+        for step in self.steps:
+            ran = await (shell(sandbox, step) if isinstance(step, str) else copy_in(sandbox, *step))
+            required(ran, "a step of the task's Dockerfile")
+
+
+def read_recipe(file: Path) -> Recipe:
+    recipe, text = Recipe(), re.sub(r"(?m)^[ \t]*#.*\n?", "", read_text(file, 1))
+    for line in filter(str.strip, re.sub(r"\\[ \t]*\n", " ", text).splitlines()):
+        word, rest = [*line.split(None, 1), ""][:2]
+        word, rest = word.upper(), rest.strip()
+        if word == "WORKDIR":
+            recipe.folder = posixpath.normpath(posixpath.join(recipe.folder, rest))
+        elif word == "ENV" and re.match(r"\w+=", rest):
+            recipe.preamble += f"export {rest}\n"
+        elif word == "RUN" and not re.match(r"--|\[|.*<<", rest):
+            if own := [it for it in rest.split("&&") if not _INSTALLS.match(it)]:
+                there = shlex.quote(recipe.folder)
+                recipe.steps.append(f"{recipe.preamble}mkdir -p {there} && cd {there} && {'&&'.join(own)}")
+        elif word == "COPY" and not rest.startswith(("--", "<<")):
+            recipe.steps.append(_copied(file, rest, recipe.folder))
+        elif word not in _UNUSED:
+            raise ShapeError(
+                f"only a container can follow {line!r:.80} in {file}. Set terminal.sandbox=container."
+            )
+    return recipe
+
+
+def _copied(file: Path, line: str, folder: str) -> tuple[dict[str, Path], str]:
+    try:
+        *patterns, target = json.loads(line) if line.startswith("[") else shlex.split(line)
+        named = [it.strip("/") for it in patterns]
+        found = [[file.parent] if it in ("", ".") else sorted(file.parent.glob(it)) for it in named]
+    except (ValueError, AttributeError):
+        raise ShapeError(f"{file} has a COPY that cannot be read: {line!r:.80}") from None
+    sources = [it for own in found for it in own]
+    if not (
+        found and all(found) and all(it.resolve().is_relative_to(file.parent.resolve()) for it in sources)
+    ):
+        raise ShapeError(f"{file} copies {line!r:.80}, which is not in its folder.")
+    place = posixpath.normpath(posixpath.join(folder, target))
+    if len(sources) == 1 and sources[0].is_file() and not target.endswith(("/", ".")) and place != folder:
+        return {posixpath.basename(place): sources[0]}, posixpath.dirname(place)
+    files: dict[str, Path] = {}
+    for source in sources:
+        files |= contents(source) if source.is_dir() else {source.name: source}
+    return files, place

@@ -1,0 +1,165 @@
+"""A row in the format of SWE-bench, or of SWE-Gym, as a task."""
+
+import asyncio
+import json
+import re
+import shlex
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from sapwood.contracts.episodes import Reward, Task
+from sapwood.contracts.errors import NotAReward, Retry
+from sapwood.contracts.sandbox import Sandbox
+from sapwood.data.turns import ShapeError
+from sapwood.manifest.runtimes import check_image
+from sapwood.manifest.sandbox import SandboxSettings, TerminalSettings
+from sapwood.remote import containers
+from sapwood.sandbox.elsewhere import PULL_TIMEOUT
+from sapwood.terminals.workplace import required, shell, unpack
+
+_TEST_TIMEOUT = 1800.0
+_IMAGES = {"swe-bench": ("swebench", "_1776_"), "swe-gym": ("xingyaoww", "_s_")}
+"""Each has a publisher, and its own stand-in for the `__` that an image's name cannot hold."""
+_APPLY = [
+    "sh",
+    "-c",
+    """cat > /tmp/change.diff; git apply /tmp/change.diff || patch -tp1 -i /tmp/change.diff""",
+]
+_RUNNERS = {
+    "django/django": "python tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1",
+    "sympy/sympy": "python bin/test -C --verbose",
+}
+_LOG = "sapwood-tests.log"
+
+
+class SweTask:
+    preamble = "[ ! -f /opt/miniconda3/bin/activate ] || . /opt/miniconda3/bin/activate testbed\n"
+
+    def __init__(self, task: Task, settings: TerminalSettings) -> None:
+        for name in ("instance_id", "problem_statement", "test_patch"):
+            if not (isinstance(task.get(name), str) and task[name]):
+                raise ShapeError(f'a SWE-bench row needs text in "{name}".')
+        self._task, self._settings, self.prompt = task, settings.sandbox, task["problem_statement"]
+        self._mended, self._kept = _names(task, "FAIL_TO_PASS"), _names(task, "PASS_TO_PASS")
+        self._files = [
+            *dict.fromkeys(re.findall(r"(?m)^(?:--- a|\+\+\+ b)/([^\t\r\n]+)", task["test_patch"]))
+        ]
+        self._originals: dict[str, bytes | None] = {}
+        if not (self._mended and any(it.endswith((".py", ".txt", ".test")) for it in self._files)):
+            raise ShapeError("it needs FAIL_TO_PASS, and a test_patch that changes a Python project's tests.")
+        repo = Path(str(task.get("repo") or ""))
+        self._local = repo if (repo / ".git").exists() and task.get("repo") else None
+        publisher, gap = _IMAGES[settings.images]
+        usual = f"docker.io/{publisher}/sweb.eval.x86_64.{task['instance_id'].replace('__', gap)}:latest"
+        named = next(filter(None, map(task.get, ("image", "image_name", "docker_image"))), usual.lower())
+        try:
+            self._image = self._settings.image or check_image(str(named))
+        except ValueError as error:
+            raise ShapeError(str(error)) from None
+        if self._settings.name == "bubblewrap" and not self._local:
+            raise ShapeError(
+                "its repo is no git folder here, so it needs its image. Set terminal.sandbox=container."
+            )
+
+    async def settings(self) -> SandboxSettings:
+        if self._settings.name == "container":
+            engine = containers.find_engine(self._settings.engine, "terminal.sandbox.engine")
+            await containers.pull(engine, self._image, PULL_TIMEOUT)
+        return self._settings.model_copy(
+            update={"image": self._image, "folder": self._settings.folder or "/testbed"}
+        )
+
+    async def set_up(self, sandbox: Sandbox) -> None:
+        if self._local:  # without its history, which has the fix
+            commit = str(self._task.get("base_commit") or "HEAD")
+            words = ["git", "-C", str(self._local), "archive", "--end-of-options", commit]
+            done = await asyncio.to_thread(subprocess.run, words, capture_output=True)
+            if done.returncode:
+                raise Retry(f"{self._local} has no commit {commit}: {done.stderr.decode(errors='replace')}")
+            required(await unpack(sandbox, done.stdout, "."), "copying the repository")
+        for name in self._files:
+            try:
+                self._originals[name] = await sandbox.get(name)
+            except FileNotFoundError:
+                self._originals[name] = None
+            except (OSError, ValueError) as error:
+                raise Retry(f"the test_patch changes {name}, which cannot be read: {error}") from None
+
+    async def solve(self, sandbox: Sandbox) -> bool:
+        if patch := self._task.get("patch"):
+            required(await sandbox.run(_APPLY, stdin=_ended(patch)), "applying the row's patch")
+        return bool(patch)
+
+    async def verify(self, sandbox: Sandbox) -> Reward:
+        try:
+            await shell(sandbox, shlex.join(["rm", "-rf", "--", _LOG, *self._files]))
+            for name, data in self._originals.items():
+                if data is not None:
+                    await sandbox.put(name, data)
+        except OSError:
+            return Reward(0.0)
+        if (applied := await sandbox.run(_APPLY, stdin=_ended(self._task["test_patch"]))).code:
+            raise NotAReward(f"the test_patch does not apply: {applied.stderr[-500:]}")
+        await shell(sandbox, f"{self.preamble}({self._command()}\n) > {_LOG} 2>&1", _TEST_TIMEOUT)
+        try:
+            found = dict(outcomes((await sandbox.get(_LOG)).decode(errors="replace")))
+        except OSError:
+            return Reward(0.0)
+        mended = [found.get(it) == "passed" for it in self._mended]
+        kept = [found.get(it) in ("passed", "skipped") for it in self._kept]
+        return Reward(float(all(mended + kept)), {"fail_to_pass": sum(mended) / len(mended)})
+
+    def _command(self) -> str:
+        if own := self._task.get("test_command"):
+            return str(own)
+        repo, files = str(self._task.get("repo")), [it for it in self._files if it.endswith(".py")]
+        if repo == "django/django":
+            files = [it.removeprefix("tests/").removesuffix(".py").replace("/", ".") for it in files]
+        elif repo not in _RUNNERS:
+            files = (
+                sorted({it.partition("::")[0] for it in (*self._mended, *self._kept) if "::" in it}) or files
+            )
+        return f"{_RUNNERS.get(repo, 'python -m pytest -rA -p no:cacheprovider')} {shlex.join(files)}"
+
+
+def outcomes(log: str) -> Iterator[tuple[str, str]]:
+    """Each test's name and "passed", "skipped" or "failed", from pytest's, unittest's or SymPy's output."""
+    words = {
+        "PASSED": "passed",
+        "XFAIL": "passed",
+        "ok": "passed",
+        "SKIPPED": "skipped",
+        "skipped": "skipped",
+    }
+    waiting = None
+    for line in re.sub(r"\x1b\[[0-9;]*m", "", log).splitlines():
+        if found := re.match(r"(PASSED|XFAIL|SKIPPED|FAILED|ERROR) (\S.*)", line):
+            # The data sets' own names end at the first space.
+            for name in {found[2].partition(" - ")[0], found[2].split()[0]}:
+                yield name, words.get(found[1], "failed")
+        elif " ... " in line:
+            waiting, _, rest = line.strip().partition(" ... ") if line[-1] != " " else (line[:-5], "", "")
+            if found := re.search(r"\b(ok|FAIL|ERROR)$|^(skipped)", rest):
+                yield waiting, words.get(found[1] or found[2], "failed")
+                waiting = None
+        elif waiting and line in ("ok", "FAIL", "ERROR"):  # the test printed something first
+            yield waiting, words.get(line, "failed")
+            waiting = None
+        elif found := re.match(r"(test_\w+) (ok|F|E)\b", line):
+            yield found[1], words.get(found[2], "failed")
+
+
+def _names(task: Task, field: str) -> list[str]:
+    """The hub's files hold these lists as JSON text."""
+    try:
+        names = json.loads(given) if isinstance(given := task.get(field) or [], str) else given
+    except ValueError:
+        names = None
+    if not (isinstance(names, list) and all(isinstance(it, str) for it in names)):
+        raise ShapeError(f'"{field}" should be a list of tests\' names, not {given!r:.60}.')
+    return names
+
+
+def _ended(patch: str) -> str:
+    return patch if patch.endswith("\n") else f"{patch}\n"
