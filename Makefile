@@ -1,9 +1,10 @@
 PYTHON ?= python3
+NEWER_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-outside test-verl test-install lint bench constraints
+.PHONY: demo test test-outside test-agents test-verl test-install lint bench constraints
 
 demo: $(VENV)/.installed
 	$(BIN)/sapwood train src/sapwood/examples/calculator
@@ -13,6 +14,9 @@ test: $(VENV)/.installed
 
 test-outside: $(VENV)/.outside
 	$(PYTEST) -m outside
+
+test-agents: $(VENV)/.installed $(VENV)-agents/.installed
+	AGENTS_PYTHON=$(abspath $(VENV))-agents/bin/python $(BIN)/pytest -m agents tests/examples/test_terminal.py
 
 test-verl: $(VENV)-verl/.installed
 	$(VENV)-verl/bin/pytest -m verl tests/backends/test_verl.py
@@ -38,6 +42,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Sapwood needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' --editable agent
+	@touch $@
+
+# OpenHands needs Python 3.12, and mini-swe-agent another LiteLLM than Eval Protocol does.
+$(VENV)-agents/.installed: src/sapwood/examples/terminal/requirements.txt
+	$(NEWER_PYTHON) -m venv $(VENV)-agents
+	$(VENV)-agents/bin/pip install --quiet --no-compile --editable agent --requirement $< \
+		mini-swe-agent==2.4.6 openhands-sdk==1.58.2
 	@touch $@
 
 # verl needs an older transformers than the tested one, and leaves out some of what it imports.

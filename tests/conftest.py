@@ -18,6 +18,7 @@ os.environ["AWS_DEFAULT_REGION"] = "us-west-2"
 import pytest
 import tiny
 import torch
+from places import apps, aws, podman  # noqa: F401
 
 STATE = tempfile.TemporaryDirectory()
 os.environ["XDG_STATE_HOME"] = STATE.name  # or runs here would stop the sessions that real ones left

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sapwood.api.policy import Policy, load
     from sapwood.envs.calculator import calculate
     from sapwood.envs.tools import tool_schema
+    from sapwood.envs.world import demonstration
     from sapwood.runs.results import Evaluation, Run
     from sapwood.sandbox.opening import open_sandbox
     from sapwood.verifiers.database import Database
@@ -34,6 +35,7 @@ __all__ = [
     "Step",
     "Trajectory",
     "calculate",
+    "demonstration",
     "evaluate",
     "load",
     "open_sandbox",
@@ -48,6 +50,7 @@ _ON_FIRST_USE = {
     "load": "sapwood.api.policy",
     "open_sandbox": "sapwood.sandbox.opening",
     "calculate": "sapwood.envs.calculator",
+    "demonstration": "sapwood.envs.world",
     "Database": "sapwood.verifiers.database",
     "tool_schema": "sapwood.envs.tools",
     "Policy": "sapwood.api.policy",

@@ -14,7 +14,7 @@ from sapwood.api.trained import Overrides, open_run, run_of
 from sapwood.contracts.episodes import Task
 from sapwood.contracts.errors import InputError, RunError
 from sapwood.data.tasks import read_tasks
-from sapwood.envs.world import World
+from sapwood.envs.world import World, demonstration
 from sapwood.manifest.environments import WorldEnv
 from sapwood.manifest.functions import find_function, user_traceback
 from sapwood.manifest.loading import load_manifest
@@ -113,7 +113,7 @@ async def _grow(grower: Grower, wish: Wish, seed: int, display: Display) -> list
                 tasks.append(task)
                 _append(wish.out, task)
                 if wish.demonstrations:
-                    _append(wish.demonstrations, grower.demonstration(task))
+                    _append(wish.demonstrations, demonstration(grower.kind, task))
                 display.episode_finished()
     except openai.APIError as error:
         problem = f"The writer at {grower.client.base_url} failed: {error}"

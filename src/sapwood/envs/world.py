@@ -64,6 +64,21 @@ def replayed(kind: Callable[..., Any], task: Task, calls: Sequence[Mapping[str, 
         return world.changes()
 
 
+def demonstration(kind: Callable[..., Any], task: Task) -> Task:
+    """A world's task, with its solution played out, as a row for SFT."""
+    with closing(World(kind, task)) as world:
+        messages: list[Any] = [{"role": "system", "content": world.policy}, *prompt_of(task).messages]
+        for number, call in enumerate(task["solution"]):
+            made = {"id": f"call_{number}", "type": "function", "function": call}
+            messages.append({"role": "assistant", "tool_calls": [made]})
+            messages.append({"role": "tool", "tool_call_id": made["id"], "content": world.call(call)})
+        return {
+            "messages": [*messages, {"role": "assistant", "content": "Done."}],
+            "tools": [it.described() for it in world.tools.values()],
+            **{key: task[key] for key in ("model_written_by",) if key in task},
+        }
+
+
 def check_task(task: Task) -> None:
     prompt_of(task)
     seed_of(task)

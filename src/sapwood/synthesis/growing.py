@@ -58,20 +58,6 @@ class Grower:
             if reason and name not in used:
                 log.warning("No task uses %s: %s", name, reason)
 
-    def demonstration(self, task: Task) -> Task:
-        with closing(World(self.kind, task)) as world:
-            messages: list[Any] = [{"role": "system", "content": world.policy}]
-            messages.append({"role": "user", "content": task["prompt"]})
-            for number, call in enumerate(task["solution"]):
-                made = {"id": f"call_{number}", "type": "function", "function": call}
-                messages.append({"role": "assistant", "tool_calls": [made]})
-                messages.append({"role": "tool", "tool_call_id": made["id"], "content": world.call(call)})
-            return {
-                "messages": [*messages, {"role": "assistant", "content": "Done."}],
-                "tools": [it.described() for it in world.tools.values()],
-                "model_written_by": self.model,
-            }
-
     async def _request(self, task: Task) -> str | None:
         with closing(World(self.kind, task)) as world:
             policy = world.policy

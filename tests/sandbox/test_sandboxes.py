@@ -1,7 +1,6 @@
-"""Both kinds of sandbox keep the seam's promises, and bubblewrap stops code that misbehaves."""
+"""Every kind of sandbox keeps the seam's promises, and bubblewrap stops code that misbehaves."""
 
 import asyncio
-import shutil
 import socket
 import sys
 import uuid
@@ -9,17 +8,34 @@ from pathlib import Path
 
 import psutil
 import pytest
+from aws import ARN
+from places import IMAGE, VOLUMES, isolated
 
 import sapwood
 from sapwood.sandbox.opening import open_sandbox
 
-isolated = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 SLEEP = "import time; time.sleep(600)"
 
 
-@pytest.fixture(params=[pytest.param("bubblewrap", marks=isolated), "none"])
-async def sandbox(request):
-    async with open_sandbox(request.param, output_kb=64) as opened:
+ELSEWHERE = {
+    "container": ("podman", {"image": IMAGE, "args": VOLUMES, "folder": "/work"}),
+    "agentcore": ("aws", {"arn": ARN}),
+}
+
+
+@pytest.fixture(
+    params=["none", "container", *(pytest.param(it, marks=isolated) for it in ("bubblewrap", "agentcore"))]
+)
+def kind(request):
+    fixture, settings = ELSEWHERE.get(request.param, (None, {}))
+    place = fixture and request.getfixturevalue(fixture)
+    yield {"name": request.param, **settings}
+    assert not (place and (place() if fixture == "podman" else place.open))
+
+
+@pytest.fixture
+async def sandbox(kind):
+    async with open_sandbox(**kind, output_kb=64) as opened:
         yield opened
 
 
@@ -33,7 +49,12 @@ def python(code, *words):
 
 
 def alive(mark):
-    return [it for it in psutil.process_iter(["cmdline"]) if mark in (it.info["cmdline"] or ())]
+    def is_marked(words):
+        return words[0] == sys.executable and mark in words
+
+    return [
+        it for it in psutil.process_iter(["cmdline"]) if it.info["cmdline"] and is_marked(it.info["cmdline"])
+    ]
 
 
 async def until(condition):
@@ -77,7 +98,7 @@ async def test_loops_and_floods_are_killed_and_their_output_is_kept(sandbox):
 async def test_a_background_command_outlives_others_until_it_is_stopped_or_the_sandbox_closes(sandbox, mark):
     first, second = [await sandbox.start(python(SLEEP, mark)) for _ in range(2)]
     await sandbox.run(["true"])
-    assert len(alive(mark)) == 2
+    await until(lambda: len(alive(mark)) == 2)
     assert (await first.stop()).code == 137 and len(alive(mark)) == 1
     await sandbox.close()
     await until(lambda: not alive(mark))
@@ -91,6 +112,26 @@ async def test_cancelling_a_run_kills_its_command(sandbox, mark):
     running.cancel()
     await asyncio.wait([running])
     assert running.cancelled() and not alive(mark)
+
+
+async def test_a_container_has_no_network_and_none_of_this_machines_files_or_secrets(
+    podman, monkeypatch, mark
+):
+    monkeypatch.setenv("API_KEY", mark)
+    async with open_sandbox("container", image=IMAGE, disk_mb=1) as sandbox:
+        assert (await sandbox.run(["ls", "/sys/class/net"])).stdout == "lo\n"
+        assert (await sandbox.run(["cat", __file__])).code and mark not in (await sandbox.run(["env"])).stdout
+        assert (await sandbox.run(["dd", "if=/dev/zero", "of=big", "bs=1M", "count=2"])).code
+
+
+@isolated
+async def test_a_session_that_died_is_not_taken_for_the_same_sandbox(aws):
+    aws.faults = {"ThrottlingException": 0.3}
+    async with open_sandbox("agentcore", arn=ARN) as sandbox:
+        assert (await sandbox.run(["echo", "x" * 100_000])).stdout == "x" * 100_000 + "\n"
+        aws.faults = {"death": 1}
+        with pytest.raises(sapwood.Retry, match="files are lost"):
+            await sandbox.run(["true"])
 
 
 @isolated

@@ -1,0 +1,2 @@
+#!/bin/bash
+sed -i 's|= EMPTY|= dict(EMPTY)|' cart.py

@@ -1,0 +1,2 @@
+#!/bin/bash
+sed -i 's|split("=")|split("=", 1)|' settings.py

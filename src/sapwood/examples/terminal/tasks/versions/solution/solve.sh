@@ -1,0 +1,2 @@
+#!/bin/bash
+sed -i 's|part.strip()|int(part)|' versions.py

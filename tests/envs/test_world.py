@@ -1,0 +1,77 @@
+"""The customer-service and office examples, through real workers and the gateway."""
+
+import json
+import runpy
+
+import pytest
+from playing import call, play, shown
+
+from sapwood.cli.init import EXAMPLES
+
+SHOP = {"name": "world", "source": f"{EXAMPLES}/service/shop.py:Shop"}
+OFFICE = {"name": "world", "source": f"{EXAMPLES}/office/office.py:Office"}
+
+
+def tasks_of(example):
+    files = (EXAMPLES / example / f"{it}.jsonl" for it in ("train", "eval"))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+
+
+def calls_of(task):
+    return "\n".join(call(it["name"], **it["arguments"]) for it in task["solution"])
+
+
+@pytest.mark.parametrize(
+    ("example", "env"), [("service", SHOP), pytest.param("office", OFFICE, marks=pytest.mark.outside)]
+)
+async def test_every_reference_solution_scores_1_and_doing_nothing_0(example, env):
+    tasks = tasks_of(example)
+    solutions = iter([it for task in tasks for it in (calls_of(task), "Done.")])
+    solved = await play([*solutions], *tasks, env=env, rollout={"concurrency": 1})
+    idle = await play(["Done."], *tasks, env=env)
+    assert {it.reward for it in solved} == {1} and {it.reward for it in idle} == {0}
+
+
+async def test_only_the_final_state_counts():
+    orders = runpy.run_path(f"{EXAMPLES}/service/shop.py")["Shop"](1).orders
+    first, second, *_ = (id for id, it in orders.items() if it["status"] == "pending")
+    task = {"seed": 1, "prompt": "To Oslo.", "goal": {f"/orders/{first}/city": "Oslo"}}
+    right, other = (call("change_city", order_id=it, city="Oslo") for it in (first, second))
+    detour = [call("get_order", order_id="W0"), call("change_city", order_id=first, city="Bern"), right]
+    [round_about], [overdone] = [
+        await play([*it, "Done."], task, env=SHOP) for it in (detour, [right, other])
+    ]
+    assert (round_about.reward, overdone.reward) == (1, 0) and "there is no order W0" in shown(
+        round_about, 1
+    )[-1]
+
+
+async def test_a_simulated_user_knows_what_the_agent_does_not_and_ends_the_visit():
+    task = {**tasks_of("service")[0], "user_knows": "Your dog is called Rex."}
+    replies = ["Which order?", "That one.", calls_of(task), "Done.", "###STOP###"]
+    [rollout] = await play(replies, task, env={**SHOP, "user": {}})
+    assert rollout.reward == 1 and [it.role for it in rollout.calls] == [
+        "agent",
+        "user",
+        "agent",
+        "agent",
+        "user",
+    ]
+    assert (
+        "Rex" in shown(rollout, 1)[0]
+        and "Rex" not in str(shown(rollout, 3))
+        and "That one." in shown(rollout, 3)
+    )
+
+
+@pytest.mark.outside
+def test_the_office_edits_a_file_that_another_reader_opens_and_leaves_the_original():
+    from openpyxl import load_workbook
+
+    office = runpy.run_path(f"{EXAMPLES}/office/office.py")["Office"]({"file": "books/0.xlsx"})
+    office.write_cell("B2", 1000)
+    mine, original = (
+        load_workbook(it, data_only=True).active for it in (office.file, EXAMPLES / "office/books/0.xlsx")
+    )
+    assert mine["D2"].value == 1000 * original["C2"].value and original["B2"].value != 1000
+    office.close()

@@ -1,0 +1,200 @@
+"""One contract for every runtime, with a real app on AWS's SDK, real boto3 and real Podman."""
+
+import asyncio
+import itertools
+import json
+import signal
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager
+from functools import partial
+
+import httpx
+import pytest
+import yaml
+from aws import ARN
+from places import APP, IMAGE, VOLUMES, running_app
+from scripted import TEMPLATE, Echo, serving, until
+from tiny import episodes
+
+import sapwood
+from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.manifest.loading import load_manifest
+from sapwood.remote import ledger
+from sapwood.rollout.pool import open_pool
+from sapwood.rollout.runner import Assignment, Runner
+
+AGENTCORE = {"name": "agentcore", "arn": ARN, "rate": None}
+GATEWAY = {"url": "http://127.0.0.1:{port}"}
+
+
+@asynccontextmanager
+async def playing(runtime, sampler=None, **settings):
+    own = {"agent": f"{APP}:locally", "reward": f"{APP}:score"} if runtime["name"] == "local" else {}
+    rollout = {"runtime": runtime, "mode": "inline", **settings}
+    manifest = load_manifest({"model": "none", "tasks": {}, "rollout": rollout, **own})
+    async with open_pool(manifest) as pool, serving() as gateway:
+        runner = Runner(pool, gateway, partial(SampledChat, sampler or Echo(), TEMPLATE), manifest.rollout)
+
+        async def play(*tasks):
+            given = (Assignment(it, at, 0, "train", 1, ChatSettings(at, 20)) for at, it in enumerate(tasks))
+            return await asyncio.gather(*map(runner.play, given))
+
+        yield play
+
+
+def is_busy(url):
+    return httpx.get(f"{url}/ping", trust_env=False).json()["status"] == "HealthyBusy"
+
+
+@pytest.fixture
+def cloud(aws, apps):
+    aws.apps = apps
+    return aws
+
+
+@pytest.fixture(params=["local", "http", "container", "agentcore"])
+def runtime(request):
+    """Afterwards, nothing of it may be left running."""
+    if request.param == "local":
+        yield {"name": "local"}
+    elif request.param == "http":
+        url = request.getfixturevalue("apps")[0]
+        yield {"name": "http", "url": url}
+        assert not is_busy(url)
+    elif request.param == "container":
+        listed = request.getfixturevalue("podman")
+        yield {"name": "container", "image": IMAGE, "args": VOLUMES}
+        assert not listed()
+    else:
+        cloud = request.getfixturevalue("cloud")
+        yield AGENTCORE
+        assert cloud.seen and not cloud.open
+    assert not [*ledger.folder().glob("*")]
+
+
+async def test_a_result_an_error_and_a_deadline_are_the_same_everywhere(runtime):
+    async with playing(runtime, timeout=6, retries=0) as play:
+        good, raised, late = await play({"prompt": "12"}, {"raise": "oops"}, {"seconds": 600})
+    assert (good.reward, good.result["said"], len(good.calls), good.failure) == (0.5, "12", 1, None)
+    assert raised.failure.fault == "policy" and "oops" in raised.failure.message and raised.calls
+    assert late.failure.fault == "policy" and "within 6 s" in late.failure.message
+
+
+async def test_cancelling_stops_what_has_started_and_what_is_starting(runtime):
+    async with playing(runtime, sampler := Echo()) as play:
+        first = asyncio.create_task(play({"prompt": "wait"}))
+        async with asyncio.timeout(120):
+            while not sampler.running:
+                await asyncio.sleep(0.02)
+        second = asyncio.create_task(play({"prompt": "wait"}))
+        await asyncio.sleep(0.05)
+        for it in (first, second):
+            it.cancel()
+        await asyncio.wait([first, second])
+        await until(lambda: not sampler.running)
+
+
+async def test_starts_keep_to_the_rate(runtime, monkeypatch):
+    from sapwood.gateway.server import Gateway
+
+    starts, admit = [], Gateway.admit
+    monkeypatch.setattr(Gateway, "admit", lambda *given: starts.append(time.monotonic()) or admit(*given))
+    async with playing({**runtime, "rate": 4}) as play:
+        assert [it.reward for it in await play(*[{"reward": 1}] * 3)] == [1] * 3
+    assert len(starts) == 3 and min(b - a for a, b in itertools.pairwise(starts)) > 0.24
+
+
+def test_200_episodes_train_through_throttling_424s_lost_answers_and_dying_sessions(cloud, project):
+    cloud.faults = {"ThrottlingException": 0.15, "RuntimeClientError": 0.15, "InternalServerException": 0.1}
+    cloud.faults["death"] = 0.05
+    tasks = [{"prompt": f"task {it}", "seconds": 0.1} for it in range(50)]
+    run = sapwood.train(
+        project,
+        agent=None,
+        reward=None,
+        out="run",
+        quiet=True,
+        tasks={"train": tasks, "eval": None},
+        rollout={"runtime": AGENTCORE, "gateway": GATEWAY, "retries": 8},
+        train={"steps": 5, "tasks_per_step": 10},
+    )
+    rows, retries = episodes(run.path), sum(it["retries"] for it in run.metrics)
+    print(cloud.injected, len(cloud.seen), retries)  # the figures in docs/runtimes.md
+    assert len(rows) == len({(it["task_index"], it["member"]) for it in rows}) == 200
+    assert all(len(it["calls"]) == 1 and it["calls"][0]["reply"] == it["result"]["said"] for it in rows)
+    assert min(cloud.injected.values()) > 10 and len(cloud.seen) >= 200 + retries > 200 and not cloud.open
+    assert all(it["grad_norm"] > 0 and not it["failed_episodes"] for it in run.metrics)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+async def test_ctrl_c_stops_the_sessions_and_those_of_a_killed_run_are_stopped_by_the_next(
+    cloud, project, how
+):
+    manifest = yaml.safe_load((project / "sapwood.yaml").read_text()) | {"agent": None, "reward": None}
+    manifest |= {"rollout": {"runtime": AGENTCORE, "gateway": GATEWAY}, "tasks": {"train": "slow.jsonl"}}
+    (project / "sapwood.yaml").write_text(json.dumps(manifest))
+    (project / "slow.jsonl").write_text('{"seconds": 600}\n{"seconds": 601}')
+    with subprocess.Popen([sys.executable, "-m", "sapwood", "train", "--quiet"]) as trainer:
+        while len(cloud.open) < 8:
+            assert trainer.poll() is None
+            await asyncio.sleep(0.05)
+        await ledger.stop_leftovers()
+        assert len(cloud.open) == 8  # a living run's are its own
+        trainer.send_signal(how)
+    assert len(cloud.open) == (8 if how == signal.SIGKILL else 0)
+    async with playing({"name": "local"}):
+        assert not cloud.open and not [*ledger.folder().glob("*")]
+
+
+async def test_a_full_app_costs_a_wait_and_a_program_lives_as_long_as_the_run(monkeypatch):
+    monkeypatch.setenv("CAPACITY", "1")
+    async with playing({"name": "http", "command": [sys.executable, str(APP)]}, retries=0) as play:
+        assert [it.reward for it in await play(*[{"reward": 1, "seconds": 0.3}] * 3)] == [1] * 3
+
+
+async def test_an_app_is_busy_while_it_plays_and_serves_its_users_as_before(apps):
+    async with playing({"name": "http", "url": apps[0]}) as play:
+        played = asyncio.create_task(play({"seconds": 1}, {"reward": None}, {"raise": "Retry: down"}))
+        await until(lambda: is_busy(apps[0]))
+        assert httpx.post(f"{apps[0]}/invocations", json={}, trust_env=False).json() == {"in": "production"}
+        good, silent, down = await played
+    assert good.parts == {"digits": 0} and "has no reward" in silent.failure.message
+    assert down.failure.fault == "plumbing" and down.retried
+
+
+@pytest.mark.parametrize(
+    ("form", "variables", "problem"),
+    [("untouched", {}, r"sapwood_agent\.trainable"), ("", {"SAPWOOD_TRAINING": ""}, "Training is off")],
+)
+def test_an_app_that_is_not_trainable_is_named_before_a_run_begins(project, form, variables, problem):
+    with running_app(form, **variables) as url, pytest.raises(sapwood.InputError, match=problem):
+        sapwood.train(project, agent=None, rollout={"runtime": {"name": "http", "url": url}}, out="run")
+    assert not (project / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("rollout", "problem"),
+    [
+        ({"runtime": AGENTCORE}, "rollout.gateway: the agent runs on another machine"),
+        ({"runtime": {**AGENTCORE, "arn": ARN[:-1]}, "gateway": GATEWAY}, "ResourceNotFound"),
+        ({"runtime": {**AGENTCORE, "arn": "agent"}}, "expected arn:aws"),
+        ({"runtime": {"name": "http", "url": "http://127.0.0.1:1", "start_timeout": 0.2}}, "nothing listens"),
+        ({"runtime": {"name": "http", "command": ["false"]}}, "exited with code 1"),
+    ],
+)
+def test_mistakes_are_named(cloud, project, rollout, problem):
+    with pytest.raises(sapwood.InputError, match=problem):
+        sapwood.train(project, agent=None, rollout=rollout, out="run")
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize("form", ["toolkit", "older"])
+async def test_apps_written_for_agentcore_rl_toolkit_play_as_they_are(aws, form, tmp_path):
+    with running_app(form, STATE=str(tmp_path)) as url:
+        aws.apps, aws.faults = [url], {"ThrottlingException": 0.3, "RuntimeClientError": 0.3}
+        async with playing({**AGENTCORE, "s3_bucket": "results" if form == "older" else None}) as play:
+            good, raised = await play({"prompt": "123"}, {"raise": "oops"})
+    assert (good.reward, len(good.calls), raised.failure.fault) == (0.75, 1, "policy")
+    assert "oops" in raised.failure.message and not aws.open
