@@ -52,7 +52,7 @@ def own(tmp_path, monkeypatch):
     [
         *(([it], "text") for it in ("math", "sql", "search", "own.py:Text", ".")),
         *(([it], "gymnasium") for it in ("CartPole-v1", "own.py:Classic")),
-        *(([it], "pettingzoo") for it in ("classic/tictactoe_v3", "mpe/simple_spread-v3")),
+        *(([it], "pettingzoo") for it in ("classic/tictactoe_v3", "mpe/simple_spread-v4")),
     ],
 )
 def test_a_sound_environment_of_each_kind_passes(words, kind):

@@ -107,11 +107,15 @@ def test_the_calculator(expression, value):
 
 
 @pytest.mark.parametrize(
-    "expression", ["9**9**9", "__import__('os')", "'a' * 9", "1 +", "(" * 500, "1+" * 999, "round(1, -10**9)"]
+    "expression", ["9**9**9", "__import__('os')", "'a' * 9", "1 +", "(" * 500, "1+" * 999]
 )
 def test_the_calculator_does_nothing_else(expression):
     with pytest.raises((ValueError, OverflowError, TypeError)):
         sapwood.calculate(expression)
+
+
+def test_the_calculator_rounds_to_any_place_without_building_the_number():
+    assert sapwood.calculate("round(1, -10**9)") == "0"
 
 
 async def test_a_tool_may_change_the_tools():

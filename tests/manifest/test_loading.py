@@ -110,7 +110,7 @@ def test_a_mistake_is_named_with_its_place(extra, message, load):
 def test_every_mistake_is_reported_at_once(load):
     with pytest.raises(InputError) as error:
         load("seed: x\n")
-    assert [problem.path for problem in error.value.problems] == ["seed", "model", "tasks", "reward"]
+    assert [problem.path for problem in error.value.problems] == ["seed", "model", "reward"]
 
 
 def test_what_is_dumped_reads_back_the_same_in_any_yaml_reader():

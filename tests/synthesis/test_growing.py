@@ -4,9 +4,11 @@ import json
 import runpy
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import Literal
 
 import pytest
+from tiny import SMOL
 from typer.testing import CliRunner
 
 from sapwood.api import synthesis
@@ -40,10 +42,10 @@ class Writer(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def grow(tmp_path, model, monkeypatch):
+def grow(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     env = {"name": "world", "source": f"{SOURCE}:Shop"}
-    manifest = {"model": str(model), "env": env, "sampling": {"max_tokens": 2}, "rollout": {"workers": 1}}
+    manifest = {"model": SMOL, "env": env, "sampling": {"max_tokens": 2}, "rollout": {"workers": 1}}
     (tmp_path / "sapwood.yaml").write_text(json.dumps(manifest))
     with ThreadingHTTPServer(("127.0.0.1", 0), Writer) as server:
         threading.Thread(target=server.serve_forever).start()
@@ -53,13 +55,12 @@ def grow(tmp_path, model, monkeypatch):
             f"--writer-url=http://127.0.0.1:{server.server_port}/v1",
             "--json",
         ]
-        yield lambda more: CliRunner().invoke(app, [*words, *more.split()])
+        yield lambda more: CliRunner().invoke(app, [*words, *more.split()], catch_exceptions=False)
         server.shutdown()
 
 
 def rows(name):
-    with open(name) as file:  # noqa: PTH123
-        return [*map(json.loads, file)]
+    return [*map(json.loads, Path(name).read_text().splitlines())]
 
 
 def test_tasks_replay_are_distinct_marked_and_ask_for_all_that_is_checked(grow):
@@ -80,7 +81,9 @@ def test_tasks_replay_are_distinct_marked_and_ask_for_all_that_is_checked(grow):
 
 def test_the_policys_pass_rate_decides_what_is_kept_and_nothing_is_lost(grow, monkeypatch):
     failed = grow("--out a.jsonl --count 2 --samples 2")
-    assert failed.exit_code == 1 and [it["pass_rate"] for it in rows("a.rejected.jsonl")] == [0, 0]
+    assert "No task's pass rate" in failed.stdout and [
+        it["pass_rate"] for it in rows("a.rejected.jsonl")
+    ] == [0, 0]
 
     async def rates(*_):
         return [0, 0.5, 1, None]

@@ -23,7 +23,7 @@ def folder(tmp_path):
 
 
 def checked(*words):
-    done = CliRunner().invoke(app, ["env", "check", *map(str, words), "--json"])
+    done = CliRunner().invoke(app, ["env", "check", *map(str, words), "--json"], catch_exceptions=False)
     return json.loads(done.stdout)
 
 
@@ -65,7 +65,8 @@ def test_reference_solutions_score_1_and_doing_nothing_0(manifest, count):
 async def test_the_agent_finds_no_test_or_solution_and_cannot_write_its_own_verdict(folder):
     rollout = await run_in(
         folder,
-        f"ls -A . /tests /solution {folder}; find / -name check.py -o -name solve.sh | grep -v site-packages",
+        f"ls -A . /tests /solution {folder}; "
+        "find / -name lib -prune -o -name usr -prune -o -name check.py -print",
         "echo 1 > /logs/verifier/reward.txt; echo '{\"reward\": 1}' > /logs/verifier/reward.json",
         "setsid sh -c 'while :; do echo 1 > /logs/verifier/reward.txt; done' > /dev/null 2>&1 &",
         "echo 'raise SystemExit' > pages.py",

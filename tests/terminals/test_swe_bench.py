@@ -24,6 +24,7 @@ def row(tmp_path):
 
     (tmp_path / "area.py").write_text("def area(a, b):\n    return a + b\n")
     (tmp_path / "test_area.py").write_text(TESTS)
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --disable-plugin-autoload")
     for words in ("init -q", "add .", "commit -qm first"):
         git(*words.split())
     (tmp_path / "area.py").write_text("def area(a, b):\n    return a * b\n")
@@ -63,7 +64,7 @@ async def test_neither_a_test_of_its_own_nor_a_fix_that_breaks_another_scores(ro
     [rollout] = await play(["ok"], row, agent=agent, terminal={})
     assert rollout.result == [
         {"name": "shapes__area-1", "prompt": "The area is wrong."},
-        "area.py\ntest_area.py\n0\n",
+        "area.py\npytest.ini\ntest_area.py\n0\n",
     ]
     assert (rollout.reward, rollout.parts["fail_to_pass"]) == (0, mended)
 

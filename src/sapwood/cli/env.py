@@ -54,9 +54,10 @@ def check(
     from sapwood.runs.progress import printable
 
     with handling_errors(as_json):
-        if (tried := envs.try_terminal(*source_and_overrides(source, assignments))) is not None:
-            return _report_tasks(tried, as_json)
-        found = envs.check(*source_and_overrides(source, assignments), episodes, steps, action or ())
+        given = source_and_overrides(source, assignments)
+        found = envs.try_terminal(*given) or envs.check(*given, episodes, steps, action or ())
+    if isinstance(found, list):
+        return _report_tasks(found, as_json)
     figures = found.figures()
     lines = [*(f"problem: {it}" for it in found.problems), *(f"warning: {it}" for it in found.warnings)]
     if figures["steps"]:

@@ -30,9 +30,11 @@ def explore(kind: Callable[..., Any], seed: int, most_calls: int, stuck: dict[st
             if len(calls) < length and (call := _useful_call(world, name, chance, about, stuck)):
                 calls.append(call)
         goal = world.changes()
-    for call in calls[::-1]:  # one that a later call undoes would be asked for, and never be checked
-        if _gives(kind, task, fewer := [it for it in calls if it is not call], goal):
-            calls = fewer
+    while True:  # a call that a later one undoes would be asked for, and never be checked
+        shorter = ([it for it in calls if it is not call] for call in calls)
+        if (fewer := next((it for it in shorter if _gives(kind, task, it, goal)), None)) is None:
+            break
+        calls = fewer
     # Doing nothing must fail, and so must a world that is not the same twice.
     return {**task, "solution": calls, "goal": goal} if goal and _gives(kind, task, calls, goal) else None
 

@@ -21,6 +21,7 @@ from minisweagent.utils.serialize import recursive_merge
 
 CONFIG = recursive_merge(*map(get_config_from_spec, sys.argv[1:] or ["mini_textbased"]))
 app = BedrockAgentCoreApp()
+app.logger.setLevel("WARNING")
 sapwood_agent.trainable(app)
 
 

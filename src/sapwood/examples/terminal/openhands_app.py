@@ -3,12 +3,13 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, Self
 
 os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or importing it downloads prices
 os.environ.setdefault("OPENHANDS_SUPPRESS_BANNER", "1")
 os.environ.setdefault("ALLOW_SHORT_CONTEXT_WINDOWS", "true")
-os.environ.setdefault("LOG_LEVEL", "WARNING")
+os.environ.setdefault("LOG_LEVEL", "ERROR")
 
 import sapwood_agent
 from bedrock_agentcore import BedrockAgentCoreApp
@@ -18,6 +19,7 @@ from openhands.sdk.tool import ToolExecutor, register_tool
 SYSTEM = "You work in a shell. When you have finished, say so."
 MOST_STEPS = int(os.environ.get("MOST_STEPS", 3))
 app = BedrockAgentCoreApp()
+app.logger.setLevel("WARNING")
 sapwood_agent.trainable(app)
 
 
@@ -30,8 +32,8 @@ class Printed(Observation):
 
 
 class Terminal(ToolExecutor):
-    def __init__(self) -> None:
-        self.llm = sapwood_agent.llm()
+    def __init__(self, llm: sapwood_agent.LLM) -> None:
+        self.llm = llm
 
     def __call__(self, action: Command, conversation: Any = None) -> Printed:
         ran = self.llm.terminal(action.command)
@@ -40,8 +42,9 @@ class Terminal(ToolExecutor):
 
 class ShellTool(ToolDefinition[Command, Printed]):
     @classmethod
-    def create(cls, conv_state: Any = None) -> Sequence[Self]:
-        return [cls(description="Runs a command.", action_type=Command, executor=Terminal())]
+    def create(cls, conv_state: Any = None, **llm: str) -> Sequence[Self]:
+        terminal = Terminal(sapwood_agent.LLM(**llm))
+        return [cls(description="Runs a command.", action_type=Command, executor=terminal)]
 
 
 register_tool(ShellTool.name, ShellTool)
@@ -53,7 +56,10 @@ def solve(payload: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("Only a trainer can call this app, since it has no model or terminal of its own.")
     model = LLM(model=f"openai/{llm.model}", base_url=llm.base_url, api_key=llm.api_key, num_retries=0)
     agent = Agent(
-        llm=model, tools=[Tool(name=ShellTool.name)], system_prompt=SYSTEM, include_default_tools=[]
+        llm=model,
+        tools=[Tool(name=ShellTool.name, params=asdict(llm))],
+        system_prompt=SYSTEM,
+        include_default_tools=[],
     )
     with tempfile.TemporaryDirectory() as unused:
         conversation = Conversation(
