@@ -66,10 +66,11 @@ async def test_the_agent_finds_no_test_or_solution_and_cannot_write_its_own_verd
     rollout = await run_in(
         folder,
         f"ls -A . /tests /solution {folder}; "
-        "find / -name lib -prune -o -name usr -prune -o -name check.py -print",
+        f"find / -name 'lib*' -prune -o -name usr -prune -o -name solve.sh -print; ls -A {EXAMPLES}",
         "echo 1 > /logs/verifier/reward.txt; echo '{\"reward\": 1}' > /logs/verifier/reward.json",
         "setsid sh -c 'while :; do echo 1 > /logs/verifier/reward.txt; done' > /dev/null 2>&1 &",
         "echo 'raise SystemExit' > pages.py",
+        sandbox={"readable": [str(EXAMPLES.parent)]},  # as where Sapwood is installed with pip
     )
     assert rollout.result["task"] == {"name": "one", "prompt": "Fix it."}
     assert rollout.result["said"][0].split() == [".:", "pages.py", "/solution:", "/tests:"]
@@ -90,6 +91,10 @@ async def test_tests_that_give_no_verdict_are_the_graders_failure_and_a_json_ver
     (folder / "tests/test.sh").write_text("""echo '{"a": 1, "b": 0}' > /logs/verifier/reward.json""")
     rollout = await run_in(folder)
     assert rollout.reward == 0.5 and rollout.parts == {"a": 1, "b": 0}
+
+
+def test_tasks_that_the_sandbox_could_read_are_refused(folder):
+    assert "and so its tests" in str(check(folder, {"readable": [str(folder.parent)]})["errors"])
 
 
 def test_a_task_that_was_saved_on_windows_is_the_same(folder):

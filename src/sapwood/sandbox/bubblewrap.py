@@ -15,6 +15,8 @@ FIX = (
 )
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _SHARED_MEMORY = 2**24
+_EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+"""They are installed among this Python's packages, and hold answers and hidden tests."""
 
 
 def command(settings: SandboxSettings) -> list[str]:
@@ -39,11 +41,25 @@ def command(settings: SandboxSettings) -> list[str]:
             "--tmpfs",
             folder,
         ]
-    shared = (*_SYSTEM, *settings.readable)
+    for path in _shared(settings):
+        words += ["--dir", str(path.parent), "--ro-bind", str(path), str(path)]
+        if _EXAMPLES.is_relative_to(path.resolve()):
+            hidden = str(path / _EXAMPLES.relative_to(path.resolve()))
+            words += ["--tmpfs", hidden, "--remount-ro", hidden]
+    return [*words, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", working, "--"]
+
+
+def can_read(settings: SandboxSettings, path: Path) -> bool:
+    inside = path.resolve().is_relative_to
+    return not inside(_EXAMPLES) and any(inside(it.resolve()) for it in _shared(settings))
+
+
+def _shared(settings: SandboxSettings) -> list[Path]:
     # Not a whole prefix, which may be a project's folder or the home folder.
     prefixes = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve().parents[1]}
     python = (it / part for it in sorted(prefixes) for part in ("bin", "lib", "lib64", "pyvenv.cfg"))
-    for path in (*map(Path, shared), *(it for it in python if not it.is_relative_to("/usr"))):
-        if path.exists():
-            words += ["--dir", str(path.parent), "--ro-bind", str(path), str(path)]
-    return [*words, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", working, "--"]
+    paths = (
+        *map(Path, (*_SYSTEM, *settings.readable)),
+        *(it for it in python if not it.is_relative_to("/usr")),
+    )
+    return [it for it in paths if it.exists()]

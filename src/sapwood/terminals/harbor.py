@@ -17,6 +17,7 @@ from sapwood.data.turns import ShapeError
 from sapwood.manifest.runtimes import Image
 from sapwood.manifest.sandbox import SandboxSettings, TerminalSettings
 from sapwood.remote import containers
+from sapwood.sandbox.bubblewrap import can_read
 from sapwood.terminals.dockerfile import Recipe, read_recipe
 from sapwood.terminals.workplace import contents, copy_in, required, shell
 
@@ -64,6 +65,8 @@ class HarborTask:
             )
         if not (self._folder / "tests/test.sh").is_file():
             raise ShapeError("there is no tests/test.sh.")
+        if self._settings.name == "bubblewrap" and can_read(self._settings, self._folder):
+            raise ShapeError("the sandbox can read this folder, and so its tests. Move it elsewhere.")
         has_file = (self._context / "Dockerfile").is_file()
         self._has_image = self._settings.name == "container" and not self._settings.image
         if not (has_file or (self._has_image and config.environment.docker_image)):
