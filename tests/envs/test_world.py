@@ -13,7 +13,7 @@ OFFICE = {"name": "world", "source": f"{EXAMPLES}/office/office.py:Office"}
 
 
 def tasks_of(example):
-    files = (EXAMPLES / example / f"{it}.jsonl" for it in ("train", "eval"))
+    files = (it for it in sorted((EXAMPLES / example).glob("*.jsonl")) if it.stem != "demonstrations")
     return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
 
@@ -44,6 +44,29 @@ async def test_only_the_final_state_counts():
     assert (round_about.reward, overdone.reward) == (1, 0) and "there is no order W0" in shown(
         round_about, 1
     )[-1]
+
+
+@pytest.mark.parametrize(
+    ("goal", "reward"),
+    [
+        ({"/tags": [*"abcdefg"], "/note/text": "hi"}, 1),
+        ({"/tags/6": "g"}, 1),
+        ({"/tags/6": "g", "/note": None}, 0),
+    ],
+)
+async def test_a_goal_may_name_whole_values_a_set_is_sorted_and_the_last_turn_may_be_a_call(goal, reward):
+    class Board:
+        policy = ""
+
+        def __init__(self):
+            self.state, self.tools = {"tags": {*"abcdef"}, "note": {"text": "hi"}}, [self.tag]
+
+        def tag(self, name: str):
+            self.state["tags"].add(name)
+
+    env, task = {"name": "world", "source": Board}, {"prompt": "Tag it.", "goal": goal}
+    [rollout] = await play([call("tag", name="g")], task, env=env, rollout={"max_turns": 1})
+    assert rollout.reward == reward
 
 
 async def test_a_simulated_user_knows_what_the_agent_does_not_and_ends_the_visit():

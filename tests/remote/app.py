@@ -5,7 +5,9 @@ import json
 import logging
 import os
 import sys
+import time
 import urllib.request
+from pathlib import Path
 
 
 async def solve(task, model):
@@ -23,6 +25,10 @@ async def solve(task, model):
 
     said = await asyncio.to_thread(ask)
     await asyncio.sleep(task.get("seconds", 0))
+    time.sleep(task.get("block", 0))
+    if (marker := task.get("crash once")) and not Path(marker).exists():
+        Path(marker).touch()
+        os._exit(1)
     if problem := task.get("raise"):
         raise ValueError(problem)
     digits = sum(map(str.isdigit, said)) / 4

@@ -154,6 +154,19 @@ async def test_a_full_app_costs_a_wait_and_a_program_lives_as_long_as_the_run(mo
         assert [it.reward for it in await play(*[{"reward": 1, "seconds": 0.3}] * 3)] == [1] * 3
 
 
+async def test_a_program_that_crashes_is_started_again_and_one_that_blocks_still_has_a_deadline(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sapwood.rollout.runtime._GRACE", 0.5)
+    monkeypatch.setattr("sapwood.remote.service._STOP_TIMEOUT", 0.5)
+    async with playing({"name": "http", "command": [sys.executable, str(APP)]}, timeout=2) as play:
+        [crashed] = await play({"reward": 1, "crash once": str(tmp_path / "marker")})
+        [blocked] = await play({"block": 600})
+        with pytest.raises(sapwood.InputError, match="must be an object"):
+            await play({"payload": "a question", "answer": 42})
+    assert (crashed.reward, len(crashed.retried)) == (1, 1) and "within 2 s" in blocked.failure.message
+
+
 async def test_an_app_is_busy_while_it_plays_and_serves_its_users_as_before(apps):
     async with playing({"name": "http", "url": apps[0]}) as play:
         played = asyncio.create_task(play({"seconds": 1}, {"reward": None}, {"raise": "Retry: down"}))

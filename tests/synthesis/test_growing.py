@@ -5,9 +5,10 @@ import runpy
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
+from pydantic import Field
 from tiny import SMOL
 from typer.testing import CliRunner
 
@@ -119,6 +120,19 @@ def test_a_world_that_does_not_repeat_gives_no_task_and_a_tool_without_values_is
 
     stuck = {}
     assert not any(explore(Clock, seed, 2, stuck) for seed in range(20)) and '"text"' in stuck["note"]
+
+
+def test_optional_parameters_and_fractions_are_tried():
+    class Oven:
+        policy = ""
+
+        def __init__(self):
+            self.state, self.tools = {}, [self.turn]
+
+        def turn(self, share: Annotated[float, Field(gt=0.1, lt=0.5)] | None = None):
+            self.state["share"] = share
+
+    assert 0.1 < explore(Oven, 0, 1, {})["goal"]["/share"] < 0.5
 
 
 @pytest.mark.parametrize(

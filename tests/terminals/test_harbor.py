@@ -93,6 +93,13 @@ async def test_tests_that_give_no_verdict_are_the_graders_failure_and_a_json_ver
     assert rollout.reward == 0.5 and rollout.parts == {"a": 1, "b": 0}
 
 
+async def test_a_dockerfile_is_followed_across_its_folders(folder):
+    steps = "WORKDIR /srv\nRUN pip install a && mkdir lib\nCOPY repo/pages.py lib\nCOPY repo/pages.py b.py\nWORKDIR src"
+    (folder / "environment/Dockerfile").write_text(f"{steps}\nCOPY repo /data/")
+    [said] = (await run_in(folder, "touch new; find /srv /data -type f | sort")).result["said"]
+    assert said.split() == ["/data/pages.py", "/srv/b.py", "/srv/lib/pages.py", "/srv/src/new"]
+
+
 def test_tasks_that_the_sandbox_could_read_are_refused(folder):
     assert "and so its tests" in str(check(folder, {"readable": [str(folder.parent)]})["errors"])
 
@@ -130,6 +137,9 @@ async def test_a_terminal_that_dies_is_the_plumbings_fault(aws, folder):
         ("environment/docker-compose.yaml", "", "several containers"),
         ("environment/Dockerfile", "FROM a\nUSER b", "only a container can follow 'USER b'"),
         ("environment/Dockerfile", "COPY ../tests /app", "not in its folder"),
+        ("environment/Dockerfile", "RUN apt-get update; touch a", "only a container"),
+        ("environment/Dockerfile", "WORKDIR $APP", "only a container"),
+        ("instruction.md", " ", "instruction.md is empty"),
         ("tests/test.sh", None, "no tests/test.sh"),
     ],
 )

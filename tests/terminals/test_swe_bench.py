@@ -13,6 +13,7 @@ from sapwood.terminals.swe_bench import SweTask, outcomes
 from sapwood.terminals.terminal import Terminals
 
 TESTS = "from area import area\n\ndef test_zero():\n    assert area(0, 0) == 0\n"
+TESTS += "\ndef test_later():\n    __import__('pytest').skip()\n"
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def row(tmp_path):
         "patch": git("diff", "area.py"),
         "test_patch": git("diff", "test_area.py"),
         "FAIL_TO_PASS": json.dumps(["test_area.py::test_oblong"]),  # as SWE-bench holds it
-        "PASS_TO_PASS": ["test_area.py::test_zero"],  # as SWE-Gym does
+        "PASS_TO_PASS": ["test_area.py::test_zero", "test_area.py::test_later"],  # as SWE-Gym does
     }
     git("commit", "-qam", "the fix")
     return row
@@ -45,8 +46,9 @@ def row(tmp_path):
 
 @isolated
 async def test_the_rows_patch_scores_1_and_doing_nothing_0(row):
-    [tried] = await try_tasks(Terminals(TerminalSettings()), [("row", row)])
-    assert (tried.idle, tried.solved) == (0, 1)
+    rows = {"good": row, "broken": row | {"test_command": "absent"}}
+    tried, broken = await try_tasks(Terminals(TerminalSettings()), rows.items())
+    assert (tried.idle, tried.solved) == (0, 1) and "cannot be run" in broken.error
 
 
 @isolated

@@ -14,9 +14,9 @@ from sapwood.api.trained import Overrides, open_run, run_of
 from sapwood.contracts.episodes import Task
 from sapwood.contracts.errors import InputError, RunError
 from sapwood.data.tasks import read_tasks
-from sapwood.envs.world import World, demonstration
+from sapwood.envs.world import demonstration
 from sapwood.manifest.environments import WorldEnv
-from sapwood.manifest.functions import find_function, user_traceback
+from sapwood.manifest.functions import find_function
 from sapwood.manifest.loading import load_manifest
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.schema import Manifest, Tasks
@@ -87,10 +87,6 @@ def _grower(manifest: Manifest, wish: Wish) -> Grower:
     if wish.demonstrations and wish.demonstrations.resolve() == wish.out.resolve():
         raise InputError("--out and --demonstrations need a file each.")
     kind = find_function(manifest.env.source, "env.source")
-    try:
-        World(kind, {"seed": 0}).close()
-    except Exception as error:
-        raise InputError(f"it cannot be made from a seed:\n{user_traceback(error)}", "env.source") from None
     key = os.environ.get(wish.writer_key_env, "").strip() or "none"
     grower = Grower(
         kind,

@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import cache
 from typing import Any
 
+from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from sapwood.contracts.episodes import Step, Task
@@ -20,6 +21,7 @@ from sapwood.manifest.environments import USER_ROLE, SimulatedUser
 
 Changes = dict[str, Any]
 """New values by their JSON pointers. None is one that was removed."""
+_ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
 _STOP = "###STOP###"
 _USER_BRIEF = f"""You are a customer, writing to an agent. Your first message says what you want.
 Answer the agent briefly, and make nothing up. When it is done, or cannot be done, reply only {_STOP}"""
@@ -42,7 +44,7 @@ class World:
     @property
     def state(self) -> Any:
         try:
-            return to_jsonable_python(self._own.state)
+            return to_jsonable_python(_ordered(_ANYTHING.dump_python(self._own.state)))
         except ValueError as error:
             raise WrongShape(f"a world's state must be like JSON: {error}") from None
 
@@ -52,6 +54,12 @@ class World:
     def changes(self) -> Changes:
         now = dict(_leaves(self.state))
         return {it: now.get(it) for it in sorted({*now, *self._first}) if now.get(it) != self._first.get(it)}
+
+    def has_reached(self, goal: Changes) -> bool:
+        named = tuple(f"{it}/" for it in goal)
+        wanted = {path: it for path, it in self._first.items() if not f"{path}/".startswith(named)}
+        wanted.update(leaf for path, it in goal.items() for leaf in _leaves(it, path))
+        return dict(_leaves(self.state)) == wanted
 
     def close(self) -> None:
         getattr(self._own, "close", int)()
@@ -88,6 +96,11 @@ def check_task(task: Task) -> None:
     )
     if not (isinstance(task.get("goal"), dict) or has_calls):
         raise ShapeError('it needs a "goal", or a "solution" that lists calls as {name, arguments}.')
+    for pointer in task["goal"] if isinstance(task.get("goal"), dict) else ():
+        if not pointer.startswith("/"):
+            raise ShapeError(
+                f'a goal names values by JSON pointers, such as "/orders/7", not {pointer!r:.60}.'
+            )
 
 
 class Visit:
@@ -106,15 +119,16 @@ class Visit:
         return [{"role": "system", "content": self._world.policy}, *messages]
 
     def step(self, action: str) -> Step:
+        return Step(said) if (said := self._answer(action)) else Step("", self.grade(), terminated=True)
+
+    def grade(self) -> float:
         assert self._world
-        if said := self._answer(action):
-            return Step(said)
         if not isinstance(goal := self._task.get("goal"), dict):
             try:
                 goal = replayed(self._kind, self._task, self._task["solution"])
             except Exception as error:
                 raise NotAReward(f"the task's solution does not replay: {error!r}") from error
-        return Step("", float(self._world.changes() == goal), terminated=True)
+        return float(self._world.has_reached(goal))
 
     def close(self) -> None:
         if self._world:
@@ -150,6 +164,15 @@ def _client(base_url: str, variable: str) -> Any:
     from openai import OpenAI
 
     return OpenAI(base_url=base_url, api_key=os.environ.get(variable) or "none", max_retries=5)
+
+
+def _ordered(value: Any) -> Any:
+    """A set's own order differs from one process to the next."""
+    if isinstance(value, dict):
+        return {key: _ordered(it) for key, it in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_ordered, value), key=repr)
+    return [*map(_ordered, value)] if isinstance(value, list | tuple) else value
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,6 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, TypeVar
 
 from sapwood.contracts.errors import Retry
@@ -50,11 +49,12 @@ async def patiently(call: Callable[[], Awaitable[T]], patience: float) -> T:
             pause = min(pause * 1.5, _LONGEST_PAUSE)
 
 
-async def in_thread(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+async def in_thread(function: Callable[..., T], *arguments: Any, hang_up: Callable[[], object] = int) -> T:
     """Cancelling waits for the call, which could otherwise start a session after that was stopped."""
-    called = asyncio.wrap_future(_THREADS.submit(partial(function, *arguments, **options)))
+    called = asyncio.wrap_future(_THREADS.submit(function, *arguments))
     try:
         return await asyncio.shield(called)
     except asyncio.CancelledError:
+        hang_up()
         await asyncio.gather(called, return_exceptions=True)
         raise

@@ -1,6 +1,8 @@
 """An episode in an app that is reached over plain HTTP."""
 
+import asyncio
 import json
+import socket
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -13,6 +15,7 @@ from sapwood.remote.invocations import CALL_TIMEOUT, MAX_REPLY_BYTES, Json, enve
 from sapwood.remote.pacing import Transient, in_thread
 
 _SESSION = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"
+_STOP_TIMEOUT = 5.0
 
 
 class Down(Transient):
@@ -26,7 +29,7 @@ class ServiceSession:
     api_key_env: str | None = None
 
     async def send(self, payload: Json) -> Any:
-        status, body = await in_thread(self._post, json.dumps(payload).encode())
+        status, body = await self._post(payload)
         said = f"{self.url} answered {status}: {parsed(body)!s:.300}"
         if status == 429:
             raise Busy(said)
@@ -40,19 +43,28 @@ class ServiceSession:
 
     async def stop(self) -> None:
         """Only sapwood-agent knows this operation, and a service that is down has nothing to stop."""
-        with suppress(Down):
-            await in_thread(self._post, json.dumps(envelope("stop", self.id)).encode())
+        with suppress(Down, TimeoutError):  # one that is blocked finds the message when it wakes
+            await asyncio.wait_for(self._post(envelope("stop", self.id)), _STOP_TIMEOUT)
 
-    def _post(self, body: bytes) -> tuple[int, bytes]:
+    async def _post(self, payload: Json) -> tuple[int, bytes]:
         url, key = urlsplit(self.url), key_headers(self.api_key_env, "rollout.runtime.api_key_env")
         path = url.path.rstrip("/").removesuffix("/invocations") + "/invocations"
         headers = {"Content-Type": "application/json", _SESSION: self.id, **key}
         kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
-        try:
-            with closing(kind(url.netloc, timeout=CALL_TIMEOUT)) as connection:
-                connection.request("POST", f"{path}?{url.query}".rstrip("?"), body, headers)
+        connection = kind(url.netloc, timeout=CALL_TIMEOUT)
+
+        def post() -> tuple[int, bytes]:
+            with closing(connection):
+                connection.request("POST", f"{path}?{url.query}".rstrip("?"), json.dumps(payload), headers)
                 with connection.getresponse() as response:
                     return response.status, response.read(MAX_REPLY_BYTES)
+
+        def hang_up() -> None:
+            with suppress(OSError, AttributeError):
+                connection.sock.shutdown(socket.SHUT_RDWR)
+
+        try:
+            return await in_thread(post, hang_up=hang_up)
         except ConnectionRefusedError:
             raise Down(f"nothing listens at {self.url}") from None
         except (OSError, HTTPException) as error:

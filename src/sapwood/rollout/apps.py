@@ -1,6 +1,7 @@
 """Where an app's episode runs: in a service, a container or a session of AgentCore Runtime."""
 
 import asyncio
+import logging
 import socket
 import uuid
 from asyncio.subprocess import DEVNULL
@@ -26,6 +27,7 @@ from sapwood.rollout.environment import for_worker
 from sapwood.rollout.links import relay
 from sapwood.sandbox.elsewhere import PULL_TIMEOUT
 
+log = logging.getLogger(__name__)
 KEY = "rollout.runtime"
 _ALLOWS_TRAINING = "SAPWOOD_TRAINING"
 _SLIRP_HOST = "10.0.2.2"
@@ -81,14 +83,37 @@ async def open_app(settings: Remote, gateway: GatewaySettings) -> AsyncIterator[
     elif isinstance(settings, Http) and settings.url:
         yield App(partial(_in_service, settings.url, settings.api_key_env, None))
     else:
-        assert isinstance(settings, Http) and settings.command
+        assert isinstance(settings, Http)
+        running = asyncio.create_task((program := _Program(settings)).run())
+        try:
+            yield App(partial(_in_service, program.url, settings.api_key_env, program))
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+
+
+class _Program:
+    """An app on this machine. It is started again if it ends, unless it never answered."""
+
+    def __init__(self, settings: Http) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        variables = {**for_worker(), "PORT": str(port), _ALLOWS_TRAINING: "1"}
-        async with kept(settings.command, settings.folder, variables, DEVNULL) as (program, _):
-            printing = asyncio.gather(*(relay(it) for it in (program.stdout, program.stderr) if it))
-            yield App(partial(_in_service, f"http://127.0.0.1:{port}", settings.api_key_env, program))
-        printing.cancel()
+            self._settings, self._port = settings, free.getsockname()[1]
+        self.url, self.has_answered = f"http://127.0.0.1:{self._port}", True
+        self.last_code: int | None = None
+
+    async def run(self) -> None:
+        variables = {**for_worker(), "PORT": str(self._port), _ALLOWS_TRAINING: "1"}
+        while self.has_answered:
+            self.has_answered = False
+            async with kept(self._settings.command or (), self._settings.folder, variables, DEVNULL) as (
+                own,
+                _,
+            ):
+                await asyncio.gather(*(relay(it) for it in (own.stdout, own.stderr) if it))
+                code = await own.wait()
+            if self.has_answered:
+                log.warning("The app exited with code %d, and is started again.", code)
+        self.last_code = code
 
 
 def _network(is_podman: bool, gateway: GatewaySettings) -> tuple[list[str], str | None]:
@@ -108,13 +133,14 @@ async def _on_agentcore(settings: AgentCore) -> AsyncIterator[Line]:
 
 
 @asynccontextmanager
-async def _in_service(
-    url: str, api_key_env: str | None, program: asyncio.subprocess.Process | None
-) -> AsyncIterator[Line]:
+async def _in_service(url: str, api_key_env: str | None, program: _Program | None) -> AsyncIterator[Line]:
     async def send(payload: Json) -> Any:
-        if program and (code := program.returncode) is not None:
+        if program and (code := program.last_code) is not None:
             raise InputError(f"it exited with code {code}. Its own output says why.", f"{KEY}.command")
-        return await session.send(payload)
+        reply = await session.send(payload)
+        if program:
+            program.has_answered = True
+        return reply
 
     async with recorded(session := ServiceSession(str(uuid.uuid4()), url, api_key_env)):
         yield Line(session.id, send)

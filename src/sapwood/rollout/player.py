@@ -13,7 +13,7 @@ from sapwood.contracts.messages import Message
 from sapwood.envs.adapters.eval_protocol import EvaluationTest
 from sapwood.envs.protocol import paid
 from sapwood.envs.running import Maker, Running, started
-from sapwood.manifest.environments import Environment, Playing
+from sapwood.manifest.environments import Environment, Playing, WorldEnv
 from sapwood.rollout.llm import LLM
 
 
@@ -55,7 +55,7 @@ async def play(maker: Maker, settings: Playing, task: Task, llm: LLM) -> Played:
     """An environment is cut off at `rollout.max_turns`. An agent that still calls tools then has failed."""
     from openai import BadRequestError
 
-    client, said, rewards = llm.async_openai(), "", []
+    client, said, rewards = llm.async_openai(), "", list[list[Any]]()
     maker = replace(maker, make=partial(maker.make, llm)) if maker.takes_llm else maker
     async with started(maker, task) as env:
         memory, steps = Memory(settings, env.first), list[Step]()
@@ -67,6 +67,8 @@ async def play(maker: Maker, settings: Playing, task: Task, llm: LLM) -> Played:
                 response = await client.chat.completions.create(model=llm.model, **request)
             except BadRequestError as error:
                 if error.code == "max_turns_exceeded" and isinstance(settings, Environment):
+                    if isinstance(settings, WorldEnv) and rewards:
+                        rewards[-1].append(await env.ask("grading", env.env.grade))
                     break
                 raise
             reply = {key: it for key, it in response.choices[0].message.to_dict().items() if it}

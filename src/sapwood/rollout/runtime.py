@@ -5,7 +5,7 @@ import json
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sized
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,7 +21,12 @@ from sapwood.rollout.llm import LLM
 
 _TICK = 0.05
 # An app's error arrives as text alone. These are sapwood_agent.Retry's words, and the usual clients'.
-_PLUMBING = re.compile(r"^Retry: |\bConnection error\b|\bAPIConnectionError\b|\bConnection refused\b")
+_PLUMBING = re.compile(
+    r"^Retry: |\b(API)?Connection ?[Ee]rror\b|\bConnection (refused|reset|aborted)\b"
+    r"|\bAll connection attempts failed\b|\bServer disconnected\b"
+)
+_GRACE = 5.0
+"""Seconds past the deadline for an answer, which an app with a blocked event loop does not give."""
 Look = Callable[[], Awaitable[Json]]
 
 
@@ -47,6 +52,9 @@ class Runtime:
         async with self.app.session() as line:
             look = await patiently(partial(self._start, line, task, llm, calls), self.settings.start_timeout)
             state = await self._wait(look, timeout, calls)
+        hint = "" if len(calls) else f" (the model never replied; can it reach {llm.base_url}?)"
+        if state["status"] == "in_progress" and hint:
+            raise Retry(f"the app did not finish within {timeout:g} s{hint}")
         if state["status"] == "in_progress":
             return Failure("policy", "agent", f"the agent did not finish within {timeout:g} s")
         if state["status"] != "completed":
@@ -54,7 +62,6 @@ class Runtime:
         if (error := state.get("error")) is None:
             return state.get("result")
         if _PLUMBING.search(error := str(error)[:2000]) or not len(calls):
-            hint = "" if len(calls) else f" (the model never replied; can it reach {llm.base_url}?)"
             raise Retry(f"the app failed: {error}{hint}")
         return Failure("policy", "agent", error, str(state.get("traceback", ""))[-20_000:])
 
@@ -72,13 +79,20 @@ class Runtime:
         """An episode mostly ends soon after a reply, so the pause grows with the time since the last."""
         heard = asked = time.monotonic()
         deadline, count = heard + (timeout or float("inf")), len(calls)
+
+        async def look_in_time() -> Json:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout and max(deadline - time.monotonic(), 0) + _GRACE):
+                    return await look()
+            return {"status": "in_progress"}
+
         while True:
             await asyncio.sleep(_TICK)
             now = time.monotonic()
             if count != len(calls):
                 heard, count = now, len(calls)
             elif now >= min(asked + min(max(asked - heard, 0) / 2, self.settings.poll), deadline):
-                state, asked = await patiently(look, self.settings.start_timeout), time.monotonic()
+                state, asked = await patiently(look_in_time, self.settings.start_timeout), time.monotonic()
                 if state["status"] != "in_progress" or now >= deadline:
                     return state
 
@@ -102,7 +116,10 @@ def reported(task: Task, result: Any) -> Reward:
 
 
 def _payload(task: Task) -> Json:
-    payload = task["payload"] if isinstance(task.get("payload"), dict) else task
+    if not isinstance(payload := task.get("payload", task), dict):
+        raise InputError(
+            f'"payload" is what the app gets, so it must be an object: {payload!r:.60}.', "tasks"
+        )
     try:
         json.dumps(payload)
     except (TypeError, ValueError) as error:

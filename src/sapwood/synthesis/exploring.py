@@ -8,7 +8,9 @@ from contextlib import closing, suppress
 from typing import Any
 
 from sapwood.contracts.episodes import Task
+from sapwood.contracts.errors import InputError
 from sapwood.envs.world import World, replayed
+from sapwood.manifest.functions import user_traceback
 
 Call = dict[str, Any]
 Named = Mapping[str, Sequence[Any]]
@@ -24,7 +26,13 @@ class NoValue(Exception):
 def explore(kind: Callable[..., Any], seed: int, most_calls: int, stuck: dict[str, str]) -> Task | None:
     """A task without its prompt. `stuck` gets, for each tool that found no use, the reason."""
     chance, task, calls = random.Random(seed), {"seed": seed}, list[Call]()
-    with closing(World(kind, task)) as world:
+    try:
+        world = World(kind, task)
+    except Exception as error:
+        raise InputError(
+            f"it cannot be made from seed {seed}:\n{user_traceback(error)}", "env.source"
+        ) from None
+    with closing(world):
         length, about = chance.randint(1, most_calls), chance.random()
         for name in chance.choices([*world.tools], k=length * 4) if world.tools else ():
             if len(calls) < length and (call := _useful_call(world, name, chance, about, stuck)):
@@ -120,18 +128,25 @@ def _value(schema: Any, name: str, root: Any, known: Sequence[Named], chance: ra
     if kinds := [it for it in schema.get("anyOf", ()) if it.get("type") != "null"]:
         return _value(chance.choice(kinds), name, root, known, chance)
     if (kind := schema.get("type")) == "object":
-        wanted = schema.get("properties", {})
-        return {it: _value(wanted[it], it, root, known, chance) for it in schema.get("required", ())}
+        made, wanted = {}, schema.get("properties", {})
+        for it in wanted:
+            if (is_needed := it in schema.get("required", ())) or chance.random() < 0.5:
+                with suppress(*(() if is_needed else (NoValue,))):
+                    made[it] = _value(wanted[it], it, root, known, chance)
+        return made
     if kind == "array":
         return [_value(schema.get("items", {}), _singular(name), root, known, chance)]
     if kind == "boolean":
         return chance.random() < 0.5
     is_number = kind in ("integer", "number")
-    if is_number and "maximum" in schema:
-        return chance.randint(int(schema.get("minimum", 0)), int(schema["maximum"]))
+    low, high = (schema.get(it, schema.get(f"exclusive{it.title()}")) for it in ("minimum", "maximum"))
+    if is_number and high is not None:  # the tool refuses a bound that is exclusive, and another is tried
+        low = min(0, high - 1) if low is None else low
+        is_whole = kind == "integer" or high - low > 10
+        return chance.randint(int(low), int(high)) if is_whole else round(chance.uniform(low, high), 2)
     for named in known[chance.random() > _FOCUS :]:
         if values := named.get(name) or named.get(_PREFIX.sub("", name)):
             return chance.choice(values)
     if is_number:
-        return chance.randint(1, 10) + int(schema.get("minimum", 0))
+        return chance.randint(1, 10) + int(low or 0)
     raise NoValue(name)

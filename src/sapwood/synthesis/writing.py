@@ -7,6 +7,7 @@ from typing import Any
 
 from openai import AsyncOpenAI
 
+from sapwood.contracts.errors import InputError
 from sapwood.contracts.seeds import derive_seed
 from sapwood.synthesis.exploring import Call
 
@@ -53,6 +54,8 @@ async def write_request(
             max_completion_tokens=_MOST_TOKENS,
             seed=derive_seed(seed, number) % 2**31,
         )
+        if not getattr(answer, "choices", None):
+            raise InputError(f"The writer at {client.base_url} gave no chat completion: {answer!r:.200}")
         said = (answer.choices[0].message.content or "").strip().strip('"')
         if answer.choices[0].finish_reason == "stop" and is_fair(said, calls):
             return said

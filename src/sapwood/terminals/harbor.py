@@ -72,14 +72,16 @@ class HarborTask:
         if not (has_file or (self._has_image and config.environment.docker_image)):
             raise ShapeError("there is no environment/Dockerfile, nor a docker_image for a container.")
         self._recipe = Recipe() if self._has_image else read_recipe(self._context / "Dockerfile")
+        self._workdir = config.environment.workdir or (None if self._has_image else self._recipe.folder)
         self.preamble = self._recipe.preamble + _exported(config.environment.env)
+        if self._workdir:
+            self._recipe.used.add(self._workdir)
+            self.preamble += "mkdir -p {0} && cd {0}\n".format(shlex.quote(self._workdir))
 
     async def settings(self) -> SandboxSettings:
         given, own = self._settings, self._config.environment
-        changes: dict[str, object] = {
-            "folder": own.workdir or (None if self._has_image else self._recipe.folder)
-        }
-        changes |= {"writable": [*given.writable, *_OWN_FOLDERS], "args": ["--user=0", *given.args]}
+        changes: dict[str, object] = {"writable": [*given.writable, *_OWN_FOLDERS, *self._recipe.roots]}
+        changes |= {"args": ["--user=0", *given.args]}
         changes |= {"memory_mb": own.memory_mb or given.memory_mb}
         if self._has_image:
             engine = containers.find_engine(given.engine, "terminal.sandbox.engine")

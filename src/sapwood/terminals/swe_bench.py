@@ -57,6 +57,9 @@ class SweTask:
             self._image = self._settings.image or check_image(str(named))
         except ValueError as error:
             raise ShapeError(str(error)) from None
+        is_guessed = not self._settings.image and named == usual.lower()
+        if self._local and is_guessed and self._settings.name == "container":
+            raise ShapeError("its repo is a folder here, so name an image for it: terminal.sandbox.image.")
         if self._settings.name == "bubblewrap" and not self._local:
             raise ShapeError(
                 "its repo is no git folder here, so it needs its image. Set terminal.sandbox=container."
@@ -101,11 +104,13 @@ class SweTask:
             return Reward(0.0)
         if (applied := await sandbox.run(_APPLY, stdin=_ended(self._task["test_patch"]))).code:
             raise NotAReward(f"the test_patch does not apply: {applied.stderr[-500:]}")
-        await shell(sandbox, f"{self.preamble}({self._command()}\n) > {_LOG} 2>&1", _TEST_TIMEOUT)
+        ran = await shell(sandbox, f"{self.preamble}({self._command()}\n) > {_LOG} 2>&1", _TEST_TIMEOUT)
         try:
-            found = dict(outcomes((await sandbox.get(_LOG)).decode(errors="replace")))
+            found = dict(outcomes(log := (await sandbox.get(_LOG)).decode(errors="replace")))
         except OSError:
             return Reward(0.0)
+        if not found and (ran.code in (126, 127) or log.endswith("No module named pytest\n")):
+            raise NotAReward(f"the tests cannot be run: {log[-500:].strip()}")
         mended = [found.get(it) == "passed" for it in self._mended]
         kept = [found.get(it) in ("passed", "skipped") for it in self._kept]
         return Reward(float(all(mended + kept)), {"fail_to_pass": sum(mended) / len(mended)})
@@ -120,7 +125,7 @@ class SweTask:
             files = (
                 sorted({it.partition("::")[0] for it in (*self._mended, *self._kept) if "::" in it}) or files
             )
-        return f"{_RUNNERS.get(repo, 'python -m pytest -rA -p no:cacheprovider')} {shlex.join(files)}"
+        return f"{_RUNNERS.get(repo, 'python -m pytest -v -rA -p no:cacheprovider')} {shlex.join(files)}"
 
 
 def outcomes(log: str) -> Iterator[tuple[str, str]]:
@@ -138,6 +143,8 @@ def outcomes(log: str) -> Iterator[tuple[str, str]]:
             # The data sets' own names end at the first space.
             for name in {found[2].partition(" - ")[0], found[2].split()[0]}:
                 yield name, words.get(found[1], "failed")
+        elif found := re.match(r"(\S+::\S+) SKIPPED", line):  # pytest's summary does not name these
+            yield found[1], "skipped"
         elif " ... " in line:
             waiting, _, rest = line.strip().partition(" ... ") if line[-1] != " " else (line[:-5], "", "")
             if found := re.search(r"\b(ok|FAIL|ERROR)$|^(skipped)", rest):

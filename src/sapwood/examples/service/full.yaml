@@ -8,7 +8,7 @@ env:
   name: world
   source: shop.py:Shop
   user: {model: Qwen/Qwen3-32B, base_url: "http://127.0.0.1:8000/v1", turns: 8}
-tasks: {train: train.jsonl, eval: eval.jsonl}
+tasks: {train: train.jsonl, eval: conversations.jsonl}  # these need a question, a look-up or a refusal
 sampling: {max_tokens: 1024}
 rollout: {max_turns: 30, timeout: 1800}
 train: {steps: 200, tasks_per_step: 16}

@@ -10,7 +10,7 @@ rollout: {max_turns: 5, timeout: 900}
 stages:
   - algorithm: {name: sft, lr: 1e-3}
     tasks: {train: demonstrations.jsonl}
-    train: {epochs: 2, tasks_per_step: 2}
+    train: {epochs: 1, tasks_per_step: 3}
   - algorithm: {name: grpo, lr: 2e-4, group_size: 6}
     tasks: {train: train.jsonl}
     train: {steps: 16, tasks_per_step: 4}
