@@ -94,7 +94,8 @@ async def test_tests_that_give_no_verdict_are_the_graders_failure_and_a_json_ver
 
 
 async def test_a_dockerfile_is_followed_across_its_folders(folder):
-    steps = "WORKDIR /srv\nRUN pip install a && mkdir lib\nCOPY repo/pages.py lib\nCOPY repo/pages.py b.py\nWORKDIR src"
+    steps = "WORKDIR /srv\nRUN pip install a && mkdir lib\nCOPY repo/pages.py lib\n"
+    steps += "COPY repo/pages.py b.py\nWORKDIR src"
     (folder / "environment/Dockerfile").write_text(f"{steps}\nCOPY repo /data/")
     [said] = (await run_in(folder, "touch new; find /srv /data -type f | sort")).result["said"]
     assert said.split() == ["/data/pages.py", "/srv/b.py", "/srv/lib/pages.py", "/srv/src/new"]

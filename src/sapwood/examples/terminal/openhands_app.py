@@ -9,6 +9,7 @@ from typing import Any, Self
 os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or importing it downloads prices
 os.environ.setdefault("OPENHANDS_SUPPRESS_BANNER", "1")
 os.environ.setdefault("ALLOW_SHORT_CONTEXT_WINDOWS", "true")
+os.environ.setdefault("LOG_JSON", "true")  # or an error takes 500 lines
 os.environ.setdefault("LOG_LEVEL", "ERROR")
 
 import sapwood_agent
@@ -17,6 +18,7 @@ from openhands.sdk import LLM, Action, Agent, Conversation, Observation, Tool, T
 from openhands.sdk.tool import ToolExecutor, register_tool
 
 SYSTEM = "You work in a shell. When you have finished, say so."
+OPTIONS = {"num_retries": 0, "reasoning_effort": None}  # the gateway refuses one that the model cannot heed
 MOST_STEPS = int(os.environ.get("MOST_STEPS", 3))
 app = BedrockAgentCoreApp()
 app.logger.setLevel("WARNING")
@@ -54,7 +56,7 @@ register_tool(ShellTool.name, ShellTool)
 def solve(payload: dict[str, Any]) -> dict[str, Any]:
     if not (llm := sapwood_agent.llm()):
         raise ValueError("Only a trainer can call this app, since it has no model or terminal of its own.")
-    model = LLM(model=f"openai/{llm.model}", base_url=llm.base_url, api_key=llm.api_key, num_retries=0)
+    model = LLM(model=f"openai/{llm.model}", base_url=llm.base_url, api_key=llm.api_key, **OPTIONS)
     agent = Agent(
         llm=model,
         tools=[Tool(name=ShellTool.name, params=asdict(llm))],
