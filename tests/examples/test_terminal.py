@@ -15,7 +15,7 @@ FINISH = "```bash\necho COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT\n```"
 OWN = "```mswea_bash_command"
 FIX = "sed -i 's|= EMPTY|= {}|' cart.py"
 APPS = {
-    "app.py brief.yaml": ["```bash\ncat cart.py\n```", f"```bash\n{FIX}\n```", FINISH],
+    "app.py prompts/brief.yaml": ["```bash\ncat cart.py\n```", f"```bash\n{FIX}\n```", FINISH],
     "app.py": [f"{OWN}\ncat cart.py\n```", f"{OWN}\n{FIX}\n```", FINISH.replace("```bash", OWN)],
     "openhands_app.py": [call("shell", command="cat cart.py"), call("shell", command=FIX), "Done."],
 }

@@ -144,8 +144,9 @@ def test_the_json_schema_describes_every_key_and_accepts_what_the_loader_does():
         assert all(field["description"] for field in section["properties"].values())
     examples = list(Path(sapwood.__file__).parent.glob("examples/*/*.yaml"))
     assert examples
+    validator = jsonschema.Draft202012Validator(schema)
     for text in (MINIMAL, *(file.read_text() for file in examples)):
-        jsonschema.validate(parse_yaml(text, "it"), schema)
+        validator.validate(parse_yaml(text, "it"))
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(parse_yaml(MINIMAL + "train: {step: 1}", "it"), schema)
 

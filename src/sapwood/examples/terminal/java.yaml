@@ -5,7 +5,7 @@ seed: 0
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 16, alpha: 32}}
 terminal: {sandbox: {readable: [/etc/java-17-openjdk, /etc/maven], memory_mb: 8192}}
 rollout:
-  runtime: {name: http, command: [python, app.py, brief.yaml]}
+  runtime: {name: http, command: [python, app.py, prompts/brief.yaml]}
   failure_reward: 0
   timeout: 600
 sampling: {max_tokens: 96}

@@ -15,7 +15,7 @@ SHELL = {
 
 
 def for_mini(prompt: str, fix: str) -> dict:
-    system = yaml.safe_load((HERE / "brief.yaml").read_text())["agent"]["system_template"]
+    system = yaml.safe_load((HERE / "prompts/brief.yaml").read_text())["agent"]["system_template"]
     said = [system, prompt, f"```bash\n{fix}\n```", "Exit code 0. \n", f"```bash\n{FINISH}\n```"]
     roles = ["system", "user", "assistant", "user", "assistant"]
     return {"messages": [{"role": role, "content": it} for role, it in zip(roles, said, strict=True)]}
