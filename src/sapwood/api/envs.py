@@ -58,7 +58,7 @@ def listed(source: str | None) -> dict[str, str]:
 
 def check(
     source: str, overrides: Overrides, episodes: int, steps: int | None, actions: Sequence[str]
-) -> Inspection:
+) -> Inspection | list[Tried]:
     given = source if _is_manifest(source) else {"env": source}
     if (_is_manifest(source) or _is_classic(source, overrides)) and (
         classic := load_classic(given, *overrides)
@@ -66,6 +66,8 @@ def check(
         if not classic.env.name or actions:
             raise InputError("--action is for text environments." if actions else f"{source} names no env.")
         return inspect_classic(classic.env, episodes, steps or _MOST_CLASSIC_STEPS)
+    if _is_manifest(source) and (manifest := load_manifest(source, *overrides)).terminal:
+        return _try_terminal(manifest)
     manifest = _text_manifest(source, overrides)
     maker, tasks = _maker(manifest), _tasks(manifest)
     if not tasks:
@@ -74,12 +76,8 @@ def check(
     return run_to_end(inspect_text(maker, first, episodes, steps or _MOST_TEXT_STEPS, actions))
 
 
-def try_terminal(source: str, overrides: Overrides) -> list[Tried] | None:
-    """None unless it is a manifest with a terminal."""
-    if not _is_manifest(source) or load_classic(source, *overrides):
-        return None
-    if not (manifest := load_manifest(source, *overrides)).terminal:
-        return None
+def _try_terminal(manifest: Manifest) -> list[Tried]:
+    assert manifest.terminal
     if not (sets := _tasks(manifest).values()):
         raise InputError("required. Name a folder or a file of tasks.", "tasks.train")
     for tasks in sets:

@@ -54,8 +54,7 @@ def check(
     from sapwood.runs.progress import printable
 
     with handling_errors(as_json):
-        given = source_and_overrides(source, assignments)
-        found = envs.try_terminal(*given) or envs.check(*given, episodes, steps, action or ())
+        found = envs.check(*source_and_overrides(source, assignments), episodes, steps, action or ())
     if isinstance(found, list):
         return _report_tasks(found, as_json)
     figures = found.figures()

@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from sapwood.manifest.families import Chosen, OpenFamily
 from sapwood.manifest.rewards import Code, Exact, Math, Sql
-from sapwood.manifest.section import Function, Section, words
+from sapwood.manifest.section import Function, Section, command_or_url, words
 
 PACKAGES = ("gem", "skyrl", "reasoning_gym")
 """Those whose environments are named as `package/name`."""
@@ -149,12 +149,7 @@ class Mcp(Section):
     """One session for all of a worker's episodes, which suits tools that keep no state."""
 
     _check_words = field_validator("command", mode="before")(words)
-
-    @model_validator(mode="after")
-    def _check_place(self) -> Self:
-        if bool(self.command) == bool(self.url):
-            raise ValueError("give either a command or a url.")
-        return self
+    _check_place = model_validator(mode="after")(command_or_url)
 
 
 class ToolAgent(Playing):

@@ -1,12 +1,12 @@
 """Where an agent runs, and how it reaches the gateway from there."""
 
 import ipaddress
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from sapwood.manifest.families import Chosen, Family
-from sapwood.manifest.section import Section, words
+from sapwood.manifest.section import Section, command_or_url, words
 
 Engine = Literal["auto", "podman", "docker"]
 
@@ -87,12 +87,7 @@ class Http(Remote):
     """Where that runs; null is the manifest's folder."""
 
     _check_words = field_validator("command", mode="before")(words)
-
-    @model_validator(mode="after")
-    def _check_place(self) -> Self:
-        if bool(self.command) == bool(self.url):
-            raise ValueError("give either a command or a url.")
-        return self
+    _check_place = model_validator(mode="after")(command_or_url)
 
 
 class Container(Remote):

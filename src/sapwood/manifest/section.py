@@ -34,6 +34,13 @@ def words(value: Any) -> Any:
     return value
 
 
+def command_or_url(section: Any) -> Any:
+    """Checks a section that names a program to start, or else a server that is running."""
+    if bool(section.command) == bool(section.url):
+        raise ValueError("give either a command or a url.")
+    return section
+
+
 class Section(BaseModel):
     bare_types: ClassVar[tuple[str, ...]] = ("string",)
     """What its `name` may be when that stands for it, as JSON Schema calls them."""

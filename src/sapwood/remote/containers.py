@@ -24,6 +24,10 @@ def find_engine(name: str, key: str) -> str:
     raise InputError(f"it needs {' or '.join(names)}, which is not on the PATH.", key)
 
 
+def is_podman(engine: str) -> bool:
+    return Path(engine).name == "podman"
+
+
 async def ask(*words: str, timeout: float = _ANSWER_TIMEOUT) -> tuple[bool, str]:
     """Whether the engine did it, and the end of what it said."""
     process = await spawn(*words, stdin=DEVNULL)
@@ -100,10 +104,6 @@ class ContainerSession:
     @classmethod
     def new(cls, engine: str) -> "ContainerSession":
         return cls(f"sapwood-{uuid.uuid4()}", engine)
-
-    @property
-    def is_podman(self) -> bool:
-        return Path(self.engine).name == "podman"
 
     @asynccontextmanager
     async def running(self, words: Sequence[str]) -> AsyncIterator["asyncio.Task[str]"]:

@@ -78,7 +78,7 @@ async def open_app(settings: Remote, gateway: GatewaySettings) -> AsyncIterator[
             await containers.pull(engine, settings.image, PULL_TIMEOUT)
         except Retry as error:
             raise InputError(str(error), f"{KEY}.image") from None
-        network, host = _network(ContainerSession.new(engine).is_podman, gateway)
+        network, host = _network(containers.is_podman(engine), gateway)
         yield App(partial(_in_container, settings, engine, network), host)
     elif isinstance(settings, Http) and settings.url:
         yield App(partial(_in_service, settings.url, settings.api_key_env, None))
@@ -98,22 +98,21 @@ class _Program:
     def __init__(self, settings: Http) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._settings, self._port = settings, free.getsockname()[1]
-        self.url, self.has_answered = f"http://127.0.0.1:{self._port}", True
+        self.url, self.has_answered = f"http://127.0.0.1:{self._port}", False
         self.last_code: int | None = None
 
     async def run(self) -> None:
+        command, folder = self._settings.command or (), self._settings.folder
         variables = {**for_worker(), "PORT": str(self._port), _ALLOWS_TRAINING: "1"}
-        while self.has_answered:
+        while True:
+            async with kept(command, folder, variables, DEVNULL) as (process, _):
+                await asyncio.gather(*(relay(it) for it in (process.stdout, process.stderr) if it))
+                code = await process.wait()
+            if not self.has_answered:
+                self.last_code = code
+                return
+            log.warning("The app exited with code %d, and is started again.", code)
             self.has_answered = False
-            async with kept(self._settings.command or (), self._settings.folder, variables, DEVNULL) as (
-                own,
-                _,
-            ):
-                await asyncio.gather(*(relay(it) for it in (own.stdout, own.stderr) if it))
-                code = await own.wait()
-            if self.has_answered:
-                log.warning("The app exited with code %d, and is started again.", code)
-        self.last_code = code
 
 
 def _network(is_podman: bool, gateway: GatewaySettings) -> tuple[list[str], str | None]:

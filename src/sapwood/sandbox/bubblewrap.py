@@ -31,16 +31,8 @@ def command(settings: SandboxSettings) -> list[str]:
     words += ["--proc", "/proc", "--dev", "/dev"]
     sizes = dict.fromkeys(sorted({TEMPORARY, working, *settings.writable}), settings.disk_mb * 2**20)
     for folder, size in {**sizes, "/dev/shm": _SHARED_MEMORY}.items():
-        words += [
-            "--dir",
-            str(Path(folder).parent),
-            "--perms",
-            "1777",
-            "--size",
-            str(size),
-            "--tmpfs",
-            folder,
-        ]
+        words += ["--dir", str(Path(folder).parent)]
+        words += ["--perms", "1777", "--size", str(size), "--tmpfs", folder]
     for path in _shared(settings):
         words += ["--dir", str(path.parent), "--ro-bind", str(path), str(path)]
         if _EXAMPLES.is_relative_to(path.resolve()):

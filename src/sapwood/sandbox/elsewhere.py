@@ -38,7 +38,7 @@ async def in_container(settings: SandboxSettings) -> AsyncIterator[Sandbox]:
         f"--pids-limit={settings.processes}",
         "--security-opt=no-new-privileges",
         *([] if settings.network else ["--network=none"]),
-        *(["--http-proxy=false"] if session.is_podman and not settings.network else []),
+        *(["--http-proxy=false"] if containers.is_podman(session.engine) and not settings.network else []),
         *settings.args,
         *("--interactive", "--entrypoint=sh", settings.image, "-c", _FIRST_PROCESS),
     ]

@@ -27,9 +27,10 @@ def workplace_of(task: Task, settings: TerminalSettings) -> Workplace:
 
 
 def check_terminal_tasks(settings: TerminalSettings | None, tasks: TaskSet) -> None:
-    for index, task in enumerate(tasks) if settings else ():
+    if settings is None:
+        return
+    for index, task in enumerate(tasks):
         with tasks.naming(index):
-            assert settings
             workplace_of(task, settings)
 
 

@@ -18,7 +18,7 @@ from sapwood.contracts.sandbox import Sandbox
 from sapwood.data.shapes import ShapeError
 from sapwood.data.turns import unpacked
 from sapwood.manifest.rewards import Code
-from sapwood.sandbox.opening import open_sandbox
+from sapwood.sandbox.opening import sandbox_of
 from sapwood.verifiers.replies import fenced
 from sapwood.verifiers.verifier import Verifier, field
 
@@ -63,7 +63,7 @@ class CodeVerifier(Verifier[Code]):
 
     def prepare(self) -> None:
         async def try_it() -> None:
-            async with open_sandbox(**dict(self.settings.sandbox)):
+            async with sandbox_of(self.settings.sandbox):
                 pass
 
         with ThreadPoolExecutor(1) as apart:  # this thread has an event loop, which must stay its own
@@ -90,7 +90,7 @@ class CodeVerifier(Verifier[Code]):
     async def grade(self, expected: Tests, reply: str, episode: Episode | None) -> float | None:
         if not (program := _program(reply, expected)):
             return None
-        async with self._places, open_sandbox(**dict(self.settings.sandbox)) as sandbox:
+        async with self._places, sandbox_of(self.settings.sandbox) as sandbox:
             await sandbox.put("solution.py", program.encode(errors="replace"))
             return await self._passes(sandbox, expected)
 
