@@ -128,6 +128,22 @@ def test_200_episodes_train_through_throttling_424s_lost_answers_and_dying_sessi
     assert all(it["grad_norm"] > 0 and not it["failed_episodes"] for it in run.metrics)
 
 
+async def test_a_session_that_dies_after_a_start_whose_answer_was_lost_is_not_started_again(cloud):
+    async with playing(AGENTCORE, sampler := Echo(), retries=0) as play:
+        plan, forward = ["InternalServerException", "death"], cloud.forward
+
+        async def once_the_model_is_asked(id, body):
+            reply = await forward(id, body)
+            while not sampler.requests:
+                await asyncio.sleep(0.001)
+            return reply
+
+        cloud.forward = once_the_model_is_asked
+        cloud.strikes = lambda fault: plan[:1] == [fault] and plan.pop(0)
+        [played] = await play({"prompt": "slow"})
+    assert not plan and len(played.calls) == 1 and played.result["said"] == "slow"
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 async def test_ctrl_c_stops_the_sessions_and_those_of_a_killed_run_are_stopped_by_the_next(
     cloud, project, how

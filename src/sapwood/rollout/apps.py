@@ -40,6 +40,8 @@ class Line:
 
     id: str
     send: Callable[[Json], Awaitable[Any]]
+    may_forget: bool = True
+    """Whether the app can die and come back, knowing nothing of its episode."""
 
 
 @dataclass(frozen=True)
@@ -166,4 +168,4 @@ async def _in_container(settings: Container, engine: str, network: Sequence[str]
         return await ServiceSession(container.id, url).send(payload)
 
     async with recorded(container), container.running(words) as ended:
-        yield Line(container.id, send)
+        yield Line(container.id, send, may_forget=False)

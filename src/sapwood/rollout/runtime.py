@@ -50,7 +50,7 @@ class Runtime:
     async def play(self, task: Task, llm: LLM, timeout: float | None, calls: Sized) -> Any | Failure:
         """`calls` grows as the model replies. Raises Retry where the plumbing fails."""
         async with self.app.session() as line:
-            look = await patiently(partial(self._start, line, task, llm, calls), self.settings.start_timeout)
+            look = await self._start(line, task, llm, calls)
             state = await self._wait(look, timeout, calls)
         hint = "" if len(calls) else f" (the model never replied; can it reach {llm.base_url}?)"
         if state["status"] == "in_progress" and hint:
@@ -68,11 +68,24 @@ class Runtime:
     async def _start(self, line: Line, task: Task, llm: LLM, calls: Sized) -> Look:
         look = partial(_state, line, envelope("get", line.id))
         model = {"base_url": llm.base_url, "model_id": llm.model, "api_key": llm.api_key}
-        if self.settings.s3_bucket:
-            return await _start_older(line, _payload(task), model, self.settings.s3_bucket, calls)
-        # An earlier try got through. Had its session died since, this would play a second time on one key.
-        if not len(calls):
-            await _state(line, {**_payload(task), "_config": model, **envelope("start", line.id)})
+        payload, patience = _payload(task), self.settings.start_timeout
+        if bucket := self.settings.s3_bucket:
+            return await patiently(partial(_start_older, line, payload, model, bucket, calls), patience)
+
+        async def start() -> bool:
+            """False if it may or may not have been carried out."""
+            try:
+                await _state(line, {**payload, "_config": model, **envelope("start", line.id)})
+            except Transient as error:
+                if not (error.is_unsure and line.may_forget):
+                    raise
+                return False
+            return True
+
+        # Had the app begun and then died, a second start would play a second time on the same key.
+        is_started = await patiently(start, patience)
+        if not is_started and (await patiently(look, patience))["status"] == "not_found" and not len(calls):
+            raise Busy("the app neither answered the start nor knows of it")
         return look
 
     async def _wait(self, look: Look, timeout: float | None, calls: Sized) -> Json:
