@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
+from sapwood.contracts.images import Image
 from sapwood.contracts.messages import Message, ToolCall, assistant_message
 
 Task = dict[str, Any]
@@ -44,6 +45,10 @@ class Trace:
     """Beside `sampled`: which of the episode's calls was the first to sample each."""
     tops: tuple[tuple[tuple[int, float], ...], ...] = ()
     """Beside `sampled`, if they were asked for: the sampler's likeliest ids and their log-probs."""
+    images: tuple[Image, ...] = ()
+    """Those whose ids are among the tokens."""
+    routing: tuple[bytes, ...] = ()
+    """Beside `tokens`, if it was asked for: the experts that the sampler sent each to. Empty is unknown."""
 
     @property
     def branches(self) -> int:

@@ -4,6 +4,8 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from sapwood.contracts.images import Image
+
 Finish = Literal["stop_id", "stop_string", "length"]
 DEFAULT_ADAPTER = "policy"
 
@@ -27,6 +29,10 @@ class SampleRequest:
     top_k: int | None = None
     """These two narrow the draw and leave log-probs as they are, so they are not for training."""
     top_logprobs: int = 0
+    images: tuple[Image, ...] = ()
+    """Those whose ids are in the prompt."""
+    routing: bool = False
+    """Asks a mixture of experts for each token's `routing`."""
 
     def finish(self, tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> Finish | None:
         """Why the last of these tokens, which begin with the prompt, ends the continuation."""
@@ -52,6 +58,8 @@ class Token:
     finish: Finish | None = None
     top: tuple[tuple[int, float], ...] = ()
     """The likeliest ids and their log-probs, as many as were asked for and allowed."""
+    routing: tuple[bytes, ...] = ()
+    """The experts of the tokens just before it, each int16 [layers, k]. The first token has the prompt's."""
 
 
 class Sampler(Protocol):

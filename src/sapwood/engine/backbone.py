@@ -14,10 +14,11 @@ from sapwood.contracts.errors import InputError
 from sapwood.engine.attention import TreePass
 from sapwood.engine.head import Head
 from sapwood.engine.layout import Chain, Layout
-from sapwood.engine.loading import ModelFiles, free_memory, load_weights
+from sapwood.engine.loading import ModelFiles, free_memory
 from sapwood.engine.lora import ALL_ROWS, AdaptedLayers, Adapter, Route
 from sapwood.engine.tree_fit import Misfit, check_head, switch_to_tree
 from sapwood.engine.value_heads import Guide
+from sapwood.engine.weights import load_weights
 
 P = ParamSpec("P")
 T = TypeVar("T")

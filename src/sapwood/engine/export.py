@@ -11,8 +11,9 @@ from transformers.pytorch_utils import Conv1D
 from sapwood.contracts.errors import InputError
 from sapwood.engine import adapter_files
 from sapwood.engine.guided import warn_if_unguided
-from sapwood.engine.loading import load_weights, open_model
+from sapwood.engine.loading import open_model
 from sapwood.engine.lora import AdaptedLayers, Adapter
+from sapwood.engine.weights import load_weights
 from sapwood.manifest.schema import Model
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json")

@@ -1,4 +1,4 @@
-"""Loading a model: first its small files, which show most mistakes, and then its weights."""
+"""Opening a model's small files, which show most mistakes before any weight is loaded."""
 
 import ctypes
 from dataclasses import dataclass
@@ -8,8 +8,7 @@ from typing import Any
 import psutil
 import torch
 import transformers
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from sapwood.contracts.errors import InputError, Refused
 from sapwood.contracts.text_files import read_text
@@ -28,6 +27,11 @@ class ModelFiles:
     context: int
     device: torch.device
 
+    @property
+    def kind(self) -> Any:
+        """transformers' class that loads it."""
+        return AutoModelForCausalLM
+
 
 def open_model(settings: Model) -> ModelFiles:
     transformers.logging.disable_progress_bar()
@@ -38,7 +42,7 @@ def open_model(settings: Model) -> ModelFiles:
             raise ValueError(f"it is a {config.model_type} model, not a causal language model")
         tokenizer = AutoTokenizer.from_pretrained(settings.name, config=config, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
-        raise _cannot_load(settings, error) from None
+        raise cannot_load(settings, error) from None
     if settings.chat_template:
         tokenizer.chat_template = read_text(Path(settings.chat_template), 1, "model.chat_template")
     if not tokenizer.chat_template:
@@ -52,31 +56,6 @@ def open_model(settings: Model) -> ModelFiles:
     if (settings.context or 0) > limit:
         raise InputError(f"{settings.context} is more than the model's {limit} positions.", "model.context")
     return ModelFiles(settings, config, tokenizer, template, settings.context or limit, device)
-
-
-def load_weights(files: ModelFiles) -> PreTrainedModel:
-    settings, device = files.settings, files.device
-    halved = settings.dtype == "bfloat16" or (
-        settings.dtype == "auto"
-        and settings.lora
-        and device.type == "cuda"
-        and torch.cuda.is_bf16_supported()
-    )
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            settings.name,
-            config=files.config,
-            dtype=torch.bfloat16 if halved else torch.float32,
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        raise _cannot_load(settings, error) from None
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{settings.name} lacks {len(missing)} weights, such as {missing[0]}.", "model.name")
-    # Evaluation mode also while training: with dropout, sampler and learner would be different policies.
-    return model.to(device).eval().requires_grad_(settings.lora is None)  # type: ignore[no-any-return]
 
 
 def choose_device(name: str) -> torch.device:
@@ -113,6 +92,6 @@ def _stop_ids(name: str, config: Any) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 
-def _cannot_load(settings: Model, error: Exception) -> InputError:
+def cannot_load(settings: Model, error: Exception) -> InputError:
     reason = str(error).strip().partition("\n")[0]
     return InputError(f"cannot load {settings.name}: {reason}", "model.name")

@@ -29,6 +29,15 @@ class Lora(Section):
     """Linear layers to adapt, by the end of their names; null takes all but the output head."""
 
 
+class Images(Section):
+    urls: bool = False
+    """Fetch images that messages give by an http or https URL."""
+    max_pixels: int = Field(default=1_000_000, ge=1024)
+    """Larger images are scaled down to this before the model's own processing."""
+    processor: dict[str, Any] = {}
+    """Settings of the model's image processor, such as `do_image_splitting: false`."""
+
+
 class Model(Section):
     name: str = Field(min_length=1)
     """A Hugging Face model name, or the folder of a model, an earlier run or a PEFT adapter."""
@@ -52,6 +61,8 @@ class Model(Section):
     """The environment variable that holds the endpoint's key."""
     attention: Literal["auto", "tree", "plain"] = "auto"
     """tree computes shared tokens once; plain takes one sequence at a time; auto is tree where it fits."""
+    images: Images = Images()
+    """How a vision-language model takes images."""
 
     @model_validator(mode="after")
     def _check_full_tuning(self) -> Self:
