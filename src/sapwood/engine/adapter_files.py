@@ -1,14 +1,16 @@
 """Adapters on disk, in PEFT's format."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from sapwood.contracts.errors import InputError
-from sapwood.engine.lora import Adapter
+from sapwood.engine.adapter import Adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -24,10 +26,14 @@ def save_adapter(adapter: Adapter, folder: Path, base_model: str, transposed: bo
         "lora_alpha": int(adapter.alpha) if adapter.alpha == int(adapter.alpha) else adapter.alpha,
         "lora_dropout": 0.0,
         "fan_in_fan_out": transposed,
-        "target_modules": list(adapter.layers),
+        "target_modules": [name for name in adapter.layers if name not in adapter.experts],
+        **({"target_parameters": adapter.experts} if adapter.experts else {}),
     }
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
-    save_file({name: tensor.detach().cpu() for name, tensor in adapter.tensors().items()}, folder / WEIGHTS)
+    tensors = {
+        name: as_stored(name, it.detach()).cpu().contiguous() for name, it in adapter.tensors().items()
+    }
+    save_file(tensors, folder / WEIGHTS)
 
 
 def load_adapter(adapter: Adapter, folder: Path) -> None:
@@ -45,12 +51,27 @@ def load_adapter(adapter: Adapter, folder: Path) -> None:
     if (rank, alpha) != (adapter.rank, adapter.alpha):
         fix = f"Set model.lora to {{rank: {rank}, alpha: {alpha}}}."
         raise InputError(f"the adapter in {folder} has rank {rank} and alpha {alpha}. {fix}")
-    tensors = adapter.tensors()
+    # The names of an expert's tensors depend on which of them the file adapts.
+    listed = [f".{it}" for it in config.get("target_parameters") or ()]
+    unlisted = {name for name in adapter.experts if not f".{name}".endswith(tuple(listed))}
+    tensors = replace(
+        adapter, layers={k: it for k, it in adapter.layers.items() if k not in unlisted}
+    ).tensors()
     for name, tensor in saved.items():
-        if name not in tensors or tensors[name].shape != tensor.shape:
+        if name not in tensors or as_stored(name, tensors[name]).shape != tensor.shape:
             raise InputError(
                 f"the adapter in {folder} has {name}, which does not fit this model and its targets."
             )
     with torch.no_grad():
         for name, tensor in saved.items():
-            tensors[name].copy_(tensor)
+            (own := _in_stored_order(name, tensors[name])).copy_(tensor.view(own.shape))
+
+
+def as_stored(name: str, tensor: Tensor) -> Tensor:
+    """PEFT has experts' A as [experts * rank, in], and their B as [out, rank * experts]."""
+    ordered = _in_stored_order(name, tensor)
+    return ordered.flatten(0, -2) if "lora_A" in name else ordered.flatten(1)
+
+
+def _in_stored_order(name: str, tensor: Tensor) -> Tensor:
+    return tensor.permute(1, 2, 0) if tensor.ndim == 3 and "lora_B" in name else tensor

@@ -2,23 +2,31 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sapwood.contracts.errors import InputError
+from sapwood.engine.adapter import Adapter
 from sapwood.engine.attention import TreePass
 from sapwood.engine.head import Head
 from sapwood.engine.layout import Chain, Layout
-from sapwood.engine.loading import ModelFiles, free_memory
-from sapwood.engine.lora import ALL_ROWS, AdaptedLayers, Adapter, Route
+from sapwood.engine.loading import ModelFiles, free_memory, return_free_pages
+from sapwood.engine.lora import AdaptedLayers
+from sapwood.engine.passes import Pass
+from sapwood.engine.routers import Routers
+from sapwood.engine.slots import SlotStore
+from sapwood.engine.stack import save_memory
 from sapwood.engine.tree_fit import Misfit, check_head, switch_to_tree
 from sapwood.engine.value_heads import Guide
-from sapwood.engine.weights import load_weights
+from sapwood.engine.vision import open_vision
+from sapwood.engine.weights import decoder_of, load_weights, precision
+from sapwood.manifest.schema import Model
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,59 +50,96 @@ class Published:
     guide: Guide | None = None
 
 
+Stretch = tuple[Sequence[int], int]
+"""The ids of a path from the root, and how many of the last are computed."""
+
+
 class Backbone:
     def __init__(self, files: ModelFiles) -> None:
-        self.files, self.device = files, files.device
+        self.files, self.device, settings = files, files.device, files.settings
+        self.dtype = precision(settings, self.device)
         self.model = load_weights(files)
+        self.decoder = decoder_of(self.model, files)
         self.vocabulary: int = self.model.get_input_embeddings().weight.size(0)  # type: ignore[operator]
-        self.published: dict[str | None, Published] = {}
+        self.published: dict[str | None, Published] = {None: Published(0)} if settings.lora else {}
         size = sum(parameter.nbytes for parameter in self.model.parameters())
-        pack = free_memory(self.device) > 4 * size
+        pack = packs(settings) and free_memory(self.device) > 4 * size
+        routers = Routers(self.decoder)
+        save_memory(self.decoder, settings, self.device)
+        self.model.to(self.device)  # type: ignore[arg-type]
+        self._is_mixed = self.dtype != self.model.dtype
+        with torch.no_grad():
+            self.vision = open_vision(self.model, files)
+            self.routers = (
+                routers if routers.are_followed(lambda it: self.plain_output([0, 1], 2, it)) else None
+            )
+        if settings.experts.balance and not self.routers:
+            raise InputError(f"{settings.name} has no experts that can be balanced.", "model.experts.balance")
         self.head = Head(self.model, pack)
-        self.layers = None
-        if files.settings.lora:
-            self.layers = AdaptedLayers(self.model, pack)
-            self.published[None] = Published(0)
-        expected = check_head(self.model, self.head)
+        self.layers = AdaptedLayers(self.model, self.decoder, pack) if settings.lora else None
         self.cache_bytes_per_token = 0
-        self.is_tree, reason = False, "model.attention asks for it"
-        if files.settings.attention != "plain":
-            try:
-                self.cache_bytes_per_token = switch_to_tree(self.model, self.head, files.context, expected)
-                self.is_tree = True
-            except Misfit as misfit:
-                reason = str(misfit)
-                if files.settings.attention == "tree":
-                    raise InputError(f"the tree path does not fit: {reason}.", "model.attention") from None
-        path = "the tree path" if self.is_tree else f"the plain path, one sequence at a time ({reason})"
-        dtype = str(self.model.dtype).removeprefix("torch.")
-        log.info("Loaded %s on %s in %s. It takes %s.", files.settings.name, self.device, dtype, path)
+        self.is_tree = False
+        path = self._choose_path()
+        return_free_pages()
+        dtype = str(self.dtype).removeprefix("torch.")
+        log.info("Loaded %s on %s in %s. It takes %s.", settings.name, self.device, dtype, path)
 
-    def hidden(self, tokens: Sequence[int], chains: Sequence[Chain], adapter: Adapter | None) -> Tensor:
+    def hidden(self, tokens: Sequence[int], chains: Sequence[Chain], work: Pass) -> Tensor:
         """The last hidden states [T, H] of a tree, with no cache. On the plain path it has one chain."""
-        if self.is_tree:
-            return self.tree_hidden(tokens, TreePass(Layout(chains, self.device)), whole(adapter))
-        hidden: Tensor = self.plain_output(tokens, adapter, use_cache=False).last_hidden_state
-        return hidden[0]
+        if not self.is_tree:
+            return self.plain_output(tokens, len(tokens), work, use_cache=False).last_hidden_state[0]  # type: ignore[no-any-return]
+        paths = ((np.take(tokens, it.path).tolist(), it.new) for it in chains)
+        return self.tree_hidden(tokens, Layout(chains, self.device), paths, work)
 
-    def tree_hidden(self, tokens: Sequence[int], tree_pass: TreePass, routes: Sequence[Route]) -> Tensor:
+    def tree_hidden(
+        self,
+        tokens: Sequence[int],
+        layout: Layout,
+        paths: Iterable[Stretch],
+        work: Pass,
+        store: SlotStore | None = None,
+    ) -> Tensor:
         """The last hidden states [T, H] of a flat batch."""
-        positions = tree_pass.layout.positions[None]
-        output = self._forward(tokens, routes, position_ids=positions, tree_pass=tree_pass, use_cache=False)
+        options = {"position_ids": layout.positions[None], **self._positions(paths, work)}
+        output = self._forward(tokens, work, tree_pass=TreePass(layout, store), use_cache=False, **options)
         return output.last_hidden_state[0]  # type: ignore[no-any-return]
 
-    def plain_output(self, tokens: Sequence[int], adapter: Adapter | None, **options: Any) -> Any:
-        """transformers' own output for one sequence."""
-        return self._forward(tokens, whole(adapter), **options)
+    def plain_output(self, path: Sequence[int], new: int, work: Pass, **options: Any) -> Any:
+        """transformers' own output for the last `new` tokens of one sequence."""
+        return self._forward(path[-new:], work, **self._positions([(path, new)], work), **options)
 
-    def _forward(self, tokens: Sequence[int], routes: Sequence[Route], **options: Any) -> Any:
-        ids = torch.tensor([tokens], device=self.device)
-        if self.layers is None:
-            return self.model.base_model(input_ids=ids, **options)
-        with self.layers.routed(routes):
-            return self.model.base_model(input_ids=ids, **options)
+    def _positions(self, paths: Iterable[Stretch], work: Pass) -> dict[str, Tensor]:
+        """Nothing, where they are the depths."""
+        found = []
+        for path, new in paths if work.images else ():
+            if not self.vision or (own := self.vision.positions(path, work.images)) is None:
+                return {}
+            found.append(own[:, -new:])
+        return {"position_ids": torch.from_numpy(np.hstack(found))[:, None].to(self.device)} if found else {}
+
+    def _forward(self, tokens: Sequence[int], work: Pass, **options: Any) -> Any:
+        if work.images and self.vision:
+            options |= self.vision.inputs(tokens, work.images)
+        else:
+            options["input_ids"] = torch.tensor([tokens], device=self.device)
+        half = self.dtype if self._is_mixed else None
+        with work.entered(), torch.autocast(self.device.type, half, enabled=self._is_mixed):
+            return self.decoder(**options)
+
+    def _choose_path(self) -> str:
+        expected, asked = check_head(self.model, self.head), self.files.settings.attention
+        try:
+            if asked == "plain":
+                raise Misfit("model.attention asks for it")
+            self.cache_bytes_per_token = switch_to_tree(self.decoder, self.head, self.files.context, expected)
+        except Misfit as misfit:
+            if asked in ("tree", "flex"):
+                raise InputError(f"the tree path does not fit: {misfit}.", "model.attention") from None
+            return f"the plain path, one sequence at a time ({misfit})"
+        self.is_tree = True
+        return "the tree path"
 
 
-def whole(adapter: Adapter | None) -> list[Route]:
-    """The routes of a batch that has one adapter, or none."""
-    return [(ALL_ROWS, adapter)] if adapter else []
+def packs(settings: Model) -> bool:
+    """Whether a second copy of the weights may be kept for speed. Not for one who is short of memory."""
+    return not (settings.quantize or settings.offload or settings.checkpointing is True)

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from sapwood.engine.adapter import Adapter
 from sapwood.engine.backbone import Backbone
 from sapwood.engine.learner import BuiltinLearner
-from sapwood.engine.lora import Adapter
 from sapwood.engine.optimizer import Optimizer
 from sapwood.engine.packing import Pack
 from sapwood.engine.readings import Reading
@@ -39,7 +39,9 @@ class Critic(BuiltinLearner):
     def _read(self, part: Pack, reading: Reading) -> Tensor:
         weight, bias = self._head.values()
         return (
-            self._hidden(part)[torch.from_numpy(part.rows).to(weight.device)].float() @ weight[:, None] + bias
+            self._hidden(part, reading)[torch.from_numpy(part.rows).to(weight.device)].float()
+            @ weight[:, None]
+            + bias
         )
 
     def _save(self, folder: Path) -> None:

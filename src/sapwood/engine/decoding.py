@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from sapwood.contracts.sampling import SampleRequest
-from sapwood.engine.attention import TreePass
-from sapwood.engine.backbone import Backbone, Published, whole
+from sapwood.engine.adapter import Route, whole
+from sapwood.engine.backbone import Backbone, Published
 from sapwood.engine.layout import Chain, Ints, Layout
-from sapwood.engine.lora import Route
 from sapwood.engine.masks import Follower
+from sapwood.engine.passes import Pass, Routing
 from sapwood.engine.prefix_cache import Node, PrefixCache
+from sapwood.engine.routers import as_bytes, stacked
 from sapwood.engine.slots import SlotStore
 
 _PLAIN_CACHES = 8
@@ -34,6 +35,13 @@ class Generation:
         self.tokens = list(self.request.prompt)
         self.noise = np.random.default_rng(self.request.seed)
 
+    @property
+    def unreported(self) -> int:
+        """How many of its last tokens' experts go with its next token."""
+        return (
+            len(self.tokens) if len(self.tokens) == len(self.request.prompt) else 1
+        ) * self.request.routing
+
 
 @dataclass(frozen=True)
 class Caught:
@@ -42,6 +50,7 @@ class Caught:
     generation: Generation
     row: int
     version: int
+    routing: tuple[bytes, ...] = ()
 
 
 class Decoder(Protocol):
@@ -91,7 +100,15 @@ class TreeDecoder:
             caught.append(Caught(generation, cursor.node.slot, cursor.node.version))
         if grown:
             self._compute(grown)
-        return caught, self.store.read("hidden")
+        return self._with_routing(caught), self.store.read("hidden")
+
+    def _with_routing(self, caught: list[Caught]) -> list[Caught]:
+        if not (self._backbone.routers and any(it.generation.request.routing for it in caught)):
+            return caught
+        ends = [(self._cursors[it.generation], it.generation.unreported) for it in caught]
+        slots = np.concatenate([it.slots[it.depth - count : it.depth] for it, count in ends])
+        found = iter(as_bytes(self.store.read("routing")[torch.from_numpy(slots)]))
+        return [replace(it, routing=(*itertools.islice(found, it.generation.unreported),)) for it in caught]
 
     def _weights(self, generation: Generation) -> Published:
         return self._backbone.published[generation.request.adapter]
@@ -143,7 +160,12 @@ class TreeDecoder:
         if len(routes) == 1 and routes[0][0] == slice(0, len(tokens)):
             routes = whole(routes[0][1])
         layout = Layout(chains, self._backbone.device)
-        hidden = self._backbone.tree_hidden(tokens, TreePass(layout, self.store), routes)
+        images = dict.fromkeys(image for it, _ in grown for image in it.request.images)
+        work = Pass(routes, [*images], Routing() if self._backbone.routers else None)
+        paths = ((it.tokens[: self._cursors[it].depth], new) for it, new in grown)
+        hidden = self._backbone.tree_hidden(tokens, layout, paths, work, self.store)
+        if work.routing:
+            self.store.write("routing", layout.slots, stacked(work.routing))
         # Kept so that a request which reaches a cached token can go on from it with no forward pass.
         self.store.write("hidden", layout.slots, hidden)
         self.tokens_computed += len(tokens)
@@ -167,11 +189,14 @@ class PlainDecoder:
         caught, hidden = [], []
         for row, generation in enumerate(running[:_PLAIN_CACHES]):
             weights, cache = self._backbone.published[generation.request.adapter], before.get(generation, {})
-            tokens = generation.tokens[-1:] if cache else generation.tokens
-            output = self._backbone.plain_output(tokens, weights.adapter, use_cache=True, **cache)
+            new, request = 1 if cache else len(generation.tokens), generation.request
+            routing = Routing() if self._backbone.routers and request.routing else None
+            work = Pass(whole(weights.adapter), request.images, routing)
+            output = self._backbone.plain_output(generation.tokens, new, work, use_cache=True, **cache)
             names = [name for name in ("cache", "past_key_values", "cache_params") if name in output]
             self._caches[generation] = {name: output[name] for name in names[:1]}
-            self.tokens_computed += len(tokens)
-            caught.append(Caught(generation, row, weights.version))
+            self.tokens_computed += new
+            chosen = as_bytes(stacked(routing)[-generation.unreported :]) if routing else ()
+            caught.append(Caught(generation, row, weights.version, chosen))
             hidden.append(output.last_hidden_state[0, -1])
         return caught, torch.stack(hidden)

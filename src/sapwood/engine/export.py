@@ -10,10 +10,12 @@ from transformers.pytorch_utils import Conv1D
 
 from sapwood.contracts.errors import InputError
 from sapwood.engine import adapter_files
+from sapwood.engine.adapter import Adapter
+from sapwood.engine.experts import tensors_of
 from sapwood.engine.guided import warn_if_unguided
 from sapwood.engine.loading import open_model
-from sapwood.engine.lora import AdaptedLayers, Adapter
-from sapwood.engine.weights import load_weights
+from sapwood.engine.lora import AdaptedLayers
+from sapwood.engine.weights import decoder_of, load_weights
 from sapwood.manifest.schema import Model
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json")
@@ -21,12 +23,14 @@ _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "
 
 def write_export(settings: Model, weights: Path, folder: Path, merge: bool) -> None:
     """`weights` holds an adapter, or after full fine-tuning a whole model."""
-    files = open_model(settings)
+    files = open_model(settings.model_copy(update={"quantize": None, "device": "cpu"}))
     warn_if_unguided(weights)
     if merge and settings.lora:
         # Also saved as float32: most of an adapter's updates are smaller than bfloat16 can tell apart.
         model = load_weights(files).float()
-        adapter = AdaptedLayers(model, pack=False).new_adapter(settings.lora, seed=0)
+        adapter = AdaptedLayers(model, decoder_of(model, files), pack=False).new_adapter(
+            settings.lora, seed=0
+        )
         adapter_files.load_adapter(adapter, weights)
         _merge(adapter, model)
         model.save_pretrained(folder)
@@ -34,7 +38,7 @@ def write_export(settings: Model, weights: Path, folder: Path, merge: bool) -> N
         for pattern in (adapter_files.CONFIG, adapter_files.WEIGHTS) if settings.lora else _MODEL_FILES:
             for file in weights.glob(pattern):
                 shutil.copyfile(file, folder / file.name)
-    files.tokenizer.save_pretrained(folder)
+    files.save(folder)
     # safetensors makes files that only their owner can read, and a server often runs as someone else.
     for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / "tokenizer_config.json", file)
@@ -48,6 +52,10 @@ def _merge(adapter: Adapter, model: PreTrainedModel) -> None:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     uses = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     for name, (a, b) in adapter.layers.items():
+        if a.ndim == 3:
+            owner, _, part = name.rpartition(".")
+            tensors_of(model.get_submodule(owner))[part].baddbmm_(b, a, alpha=adapter.alpha / adapter.rank)
+            continue
         weight = model.get_parameter(f"{name}.weight")
         if uses[id(weight)] > 1:
             raise InputError(f"{name} shares its weight with another layer. Export it without --merge.")

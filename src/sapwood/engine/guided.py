@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from sapwood.contracts.learning import AdamStep
+from sapwood.engine.adapter import Adapter
 from sapwood.engine.backbone import Backbone, compute
 from sapwood.engine.learner import BuiltinLearner
-from sapwood.engine.lora import Adapter
 from sapwood.engine.optimizer import Optimizer
 from sapwood.engine.packing import Pack
 from sapwood.engine.readings import Reading
@@ -46,7 +46,7 @@ class GuidedLearner(BuiltinLearner):
         await compute(self.heads.load, folder)
 
     def _read(self, part: Pack, reading: Reading) -> Tensor:
-        hidden = self._hidden(part)
+        hidden = self._hidden(part, reading)
         rows, tokens = (torch.from_numpy(it).to(hidden.device) for it in (part.rows, part.targets))
         logprobs = reading.of(self._backbone.head.under(self.adapter), hidden, part)
         return torch.cat([logprobs, self.heads.read(hidden, rows, tokens)], 1)

@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from sapwood.engine.lora import Adapter
+from sapwood.engine.adapter import Adapter
 from sapwood.engine.masks import FREE, Masks
 from sapwood.engine.matmul import FrozenLinear
 

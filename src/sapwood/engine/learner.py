@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from sapwood.contracts.episodes import Trace
+from sapwood.contracts.images import are_known
 from sapwood.contracts.learning import Accumulated, AdamStep, Example, Loss, LossOutput
 from sapwood.contracts.sampling import DEFAULT_ADAPTER
+from sapwood.engine.adapter import Adapter, whole
 from sapwood.engine.adapter_files import load_adapter, save_adapter
 from sapwood.engine.backbone import Backbone, Published, compute
-from sapwood.engine.lora import Adapter
 from sapwood.engine.masks import replay
 from sapwood.engine.optimizer import Optimizer
 from sapwood.engine.packing import Branch, Pack, branches_of, cut, pack
+from sapwood.engine.passes import Pass
 from sapwood.engine.readings import Reading
 from sapwood.engine.sharing import share
 
@@ -36,7 +38,9 @@ class BuiltinLearner:
         """Without an adapter, it trains the model's own weights."""
         self.adapter = adapter
         self.parameters: dict[str, Tensor] = (
-            adapter.tensors() if adapter else dict(backbone.model.named_parameters())
+            adapter.tensors()
+            if adapter
+            else {name: it for name, it in backbone.model.named_parameters() if it.requires_grad}
         )
         self._backbone = backbone
         self._budget = micro_batch_tokens
@@ -104,9 +108,7 @@ class BuiltinLearner:
     def _micro_batches(self, traces: Sequence[Trace]) -> list[list[Branch]]:
         """Whole episodes in each, in an order that does not depend on when they finished."""
         vocabulary = self._backbone.vocabulary
-        if any(
-            trace.tokens and not 0 <= min(trace.tokens) <= max(trace.tokens) < vocabulary for trace in traces
-        ):
+        if not all(are_known(it.tokens, vocabulary, it.images) for it in traces):
             raise ValueError(f"A trace has a token outside the model's vocabulary of {vocabulary}.")
         episodes = [branches_of(trace, number) for number, trace in enumerate(traces)]
         if self._backbone.is_tree:
@@ -124,11 +126,13 @@ class BuiltinLearner:
             present, replay(self._backbone.files.template, present, self._backbone.head.size), temperature
         )
 
-    def _hidden(self, part: Pack) -> Tensor:
-        return self._backbone.hidden(part.tokens, part.chains, self.adapter)
+    def _hidden(self, part: Pack, reading: Reading) -> Tensor:
+        images = dict.fromkeys(it for branch in part.branches for it in reading.traces[branch.trace].images)
+        work = Pass(whole(self.adapter), [*images], kept=min(self._budget / len(part.tokens), 1))
+        return self._backbone.hidden(part.tokens, part.chains, work)
 
     def _read(self, part: Pack, reading: Reading) -> Tensor:
-        return reading.of(self._backbone.head.under(self.adapter), self._hidden(part), part)
+        return reading.of(self._backbone.head.under(self.adapter), self._hidden(part, reading), part)
 
     @torch.no_grad()
     def _scored(self, parts: Sequence[Pack], reading: Reading) -> Tensor:
@@ -175,7 +179,7 @@ class BuiltinLearner:
             save_adapter(self.adapter, folder, backbone.files.settings.name, backbone.layers.transposed)
         else:
             backbone.model.save_pretrained(folder)
-            backbone.files.tokenizer.save_pretrained(folder)
+            backbone.files.save(folder)
         self._optimizer.save(folder)
 
 

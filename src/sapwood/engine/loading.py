@@ -32,6 +32,10 @@ class ModelFiles:
         """transformers' class that loads it."""
         return AutoModelForCausalLM
 
+    def save(self, folder: Path) -> None:
+        """All that a model's folder needs besides its weights and config."""
+        self.tokenizer.save_pretrained(folder)
+
 
 def open_model(settings: Model) -> ModelFiles:
     transformers.logging.disable_progress_bar()

@@ -1,9 +1,8 @@
 """LoRA on a frozen model, with another adapter for each stretch of a batch."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,100 +11,74 @@ from transformers.pytorch_utils import Conv1D
 
 from sapwood.contracts.errors import InputError, suggest
 from sapwood.contracts.seeds import derive_seed
-from sapwood.engine.matmul import FrozenLinear
+from sapwood.engine import experts
+from sapwood.engine.adapter import ALL_ROWS, Adapter
+from sapwood.engine.matmul import FrozenLinear, can_pack
+from sapwood.engine.passes import current
 from sapwood.manifest.schema import Lora
 
 
-@dataclass(frozen=True, eq=False)
-class Adapter:
-    rank: int
-    alpha: float
-    layers: Mapping[str, tuple[Tensor, Tensor]]
-    """For each adapted layer, A [rank, in] and B [out, rank]."""
-    head: str | None = None
-    """Which of those layers is the output head, if one is."""
-
-    def tensors(self) -> dict[str, Tensor]:
-        """By their names in PEFT's files."""
-        return {
-            f"base_model.model.{name}.lora_{letter}.weight": tensor
-            for name, pair in self.layers.items()
-            for letter, tensor in zip("AB", pair, strict=True)
-        }
-
-    def snapshot(self, dtype: torch.dtype) -> "Adapter":
-        """The head computes in float32, whatever the rest does."""
-        layers = {}
-        for name, pair in self.layers.items():
-            a, b = (it.detach().to(it.dtype if name == self.head else dtype, copy=True) for it in pair)
-            layers[name] = a, b
-        return replace(self, layers=layers)
-
-
-Route = tuple[slice, Adapter]
-"""Rows of a flat batch, and the adapter that they go through."""
-ALL_ROWS = slice(None)
-
-
 class AdaptedLayers:
-    """Takes over the forward method of a model's linear layers. Their names and weights stay as they are."""
+    """Takes over the forward method of a decoder's linear layers and experts. Names and weights stay."""
 
-    def __init__(self, model: PreTrainedModel, pack: bool) -> None:
-        self._routes: Sequence[Route] = ()
-        self._layers: dict[str, FrozenLinear] = {}
+    def __init__(self, model: PreTrainedModel, decoder: nn.Module, pack: bool) -> None:
         self.transposed = False
-        head = model.get_output_embeddings()
-        self.head = next(name for name, module in model.named_modules() if module is head)
-        self._weights: dict[str, Tensor] = {}
+        head, inside = model.get_output_embeddings(), {*decoder.modules()}
+        self._device = head.weight.device
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        """Of the layers that can be adapted: [out, in], after the number of any experts."""
         for name, module in model.named_modules():
-            if type(module) in (nn.Linear, Conv1D):
-                self.transposed |= isinstance(module, Conv1D)
-                self._weights[name] = module.weight.T if isinstance(module, Conv1D) else module.weight
-                if module is not head:
-                    self._layers[name] = FrozenLinear(self._weights[name], module.bias, pack)
-                    module.forward = lambda inputs, name=name: self._forward(name, inputs)
-
-    @property
-    def names(self) -> list[str]:
-        """Of the layers that can be adapted."""
-        return [*self._weights]
+            if module is head:
+                self.head, self.shapes[name] = name, tuple(head.weight.shape)
+            elif module in inside and experts.is_fused(module):
+                self.shapes |= {f"{name}.{key}": it.shape for key, it in experts.tensors_of(module).items()}
+                module.forward = partial(experts.adapted_forward, name, module, module.forward)
+            elif module in inside and (is_linear(module) or hasattr(module, "quant_state")):
+                module.forward = partial(_forward, name, self._base(name, module, pack))
 
     def new_adapter(self, settings: Lora, seed: int) -> Adapter:
         """Trainable float32 weights that change nothing yet."""
         layers = {}
-        for name in self._targeted(settings.targets):
-            weight = self._weights[name]
-            outputs, inputs = weight.shape
+        for name in self.targeted(settings.targets):
+            *lead, outputs, inputs = self.shapes[name]
             generator = torch.Generator().manual_seed(derive_seed(seed, name))
-            a = (2 * torch.rand(settings.rank, inputs, generator=generator) - 1) / math.sqrt(inputs)
-            b = torch.zeros(outputs, settings.rank)
-            layers[name] = (a.to(weight.device).requires_grad_(), b.to(weight.device).requires_grad_())
+            a = (2 * torch.rand(*lead, settings.rank, inputs, generator=generator) - 1) / math.sqrt(inputs)
+            b = torch.zeros(*lead, outputs, settings.rank)
+            layers[name] = (a.to(self._device).requires_grad_(), b.to(self._device).requires_grad_())
         return Adapter(settings.rank, settings.alpha, layers, self.head if self.head in layers else None)
 
-    @contextmanager
-    def routed(self, routes: Sequence[Route]) -> Iterator[None]:
-        self._routes = routes
-        try:
-            yield
-        finally:
-            self._routes = ()
-
-    def _targeted(self, targets: Sequence[str] | None) -> list[str]:
+    def targeted(self, targets: Sequence[str] | None) -> list[str]:
         def matching(target: str) -> set[str]:
-            if found := {name for name in self._weights if f".{name}".endswith(f".{target}")}:
+            if found := {name for name in self.shapes if f".{name}".endswith(f".{target}")}:
                 return found
-            hint = suggest(target, sorted({name.rpartition(".")[2] for name in self._weights}))
+            hint = suggest(target, sorted({name.rpartition(".")[2] for name in self.shapes}))
             raise InputError(f'the model has no linear layer "{target}". {hint}', "model.lora.targets")
 
-        chosen = set().union(*map(matching, targets)) if targets else self._layers
-        return [name for name in self._weights if name in chosen]
+        chosen = set().union(*map(matching, targets)) if targets else self.shapes.keys() - {self.head}
+        return [name for name in self.shapes if name in chosen]
 
-    def _forward(self, name: str, inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        outputs = self._layers[name](rows)
-        for span, adapter in self._routes:
-            if pair := adapter.layers.get(name):
-                a, b = pair if pair[0].dtype == rows.dtype else (it.to(rows.dtype) for it in pair)
-                source, target = (rows, outputs) if span is ALL_ROWS else (rows[span], outputs[span])
-                target.addmm_(source @ a.T, b.T, alpha=adapter.alpha / adapter.rank)
-        return outputs.view(*inputs.shape[:-1], -1)
+    def _base(self, name: str, module: nn.Linear | Conv1D, pack: bool) -> Callable[[Tensor], Tensor]:
+        """Unless packed, the weight is looked up at each call, since sharding and offloading move it."""
+        own, is_transposed = module.forward, isinstance(module, Conv1D)
+        self.transposed |= is_transposed
+        weight = module.weight.T if is_transposed else module.weight
+        if not is_linear(module):
+            self.shapes[name] = module.out_features, module.in_features
+            return lambda rows: own(rows).clone()  # bitsandbytes gives a view, which cannot be added to
+        self.shapes[name] = weight.shape
+        return FrozenLinear(weight, module.bias, pack) if pack and can_pack(weight) else own
+
+
+def is_linear(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def _forward(name: str, base: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs = base(rows)
+    for span, adapter in current().routes:
+        if pair := adapter.layers.get(name):
+            a, b = pair if pair[0].dtype == rows.dtype else (it.to(rows.dtype) for it in pair)
+            source, target = (rows, outputs) if span is ALL_ROWS else (rows[span], outputs[span])
+            target.addmm_(source @ a.T, b.T, alpha=adapter.alpha / adapter.rank)
+    return outputs.view(*inputs.shape[:-1], -1)

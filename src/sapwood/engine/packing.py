@@ -26,7 +26,7 @@ class Branch:
     @property
     def order(self) -> bytes:
         """Sorting by this is depth first."""
-        return self.inputs.astype(">u4").tobytes()
+        return self.inputs.astype(">u8").tobytes()
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from sapwood.contracts.sampling import SampleRequest
+from sapwood.engine.adapter import whole
 from sapwood.engine.backbone import Backbone
 from sapwood.engine.layout import Chain
+from sapwood.engine.passes import Pass
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ def read_prompt(
 ) -> PromptReading:
     """`targets` [N, K] has ids to score in place of each of the prompt's last N tokens."""
     tokens, adapter = request.prompt[:-1], backbone.published[request.adapter].adapter
-    hidden = backbone.hidden(tokens, [Chain(np.arange(len(tokens)), len(tokens))], adapter)[-len(targets) :]
+    work = Pass(whole(adapter))
+    hidden = backbone.hidden(tokens, [Chain(np.arange(len(tokens)), len(tokens))], work)[-len(targets) :]
     head, chance, parts = backbone.head.under(adapter), torch.Generator().manual_seed(request.seed), []
     for states, ids in zip(hidden.split(head.chunk_rows), targets.split(head.chunk_rows), strict=True):
         logprobs = among = head.logits(states).log_softmax(-1).cpu()

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sapwood.contracts.errors import LOWER_LR, InputError, Refused, RunError
+from sapwood.contracts.images import are_known
 from sapwood.contracts.sampling import SampleRequest, Token
 from sapwood.engine.backbone import Backbone, Published, compute
 from sapwood.engine.choosing import Draw, choose_tokens
@@ -85,7 +86,9 @@ class BuiltinSampler:
         vocabulary = self._backbone.vocabulary
         if not 0 < len(request.prompt) < self.context:
             raise Refused(f"A prompt needs 1 to {self.context - 1} tokens, not {len(request.prompt)}.")
-        if min(request.prompt) < 0 or max(request.prompt) >= vocabulary:
+        if request.images and not self._backbone.vision:
+            raise Refused("This model does not take images.", param="messages")
+        if not are_known(request.prompt, vocabulary, request.images):
             raise Refused(f"The prompt has a token outside the model's vocabulary of {vocabulary}.")
         if request.max_tokens < 1 or not 0 <= request.temperature < math.inf:
             raise Refused("max_tokens must be at least 1, and temperature at least 0.")
@@ -176,7 +179,12 @@ class BuiltinSampler:
             tokens = choose_tokens(logits, list(draws.values()), temperature)
             if not all(math.isfinite(token.logprob) for token in tokens):
                 raise RunError(f"The model's outputs are not finite. {LOWER_LR}, or float32.")
-            yield from zip(draws, tokens, strict=True)
+            routings = {it.generation: it.routing for it in entries if it.routing}
+            for generation, token in zip(draws, tokens, strict=True):
+                yield (
+                    generation,
+                    replace(token, routing=routings[generation]) if routings.get(generation) else token,
+                )
 
     def _allowed(self, generation: Generation) -> NDArray[np.bool_] | None:
         request, backbone = generation.request, self._backbone

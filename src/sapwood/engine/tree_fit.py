@@ -34,7 +34,7 @@ def check_head(model: PreTrainedModel, head: Head) -> Tensor:
 
 @torch.no_grad()
 def switch_to_tree(model: PreTrainedModel, head: Head, context: int, expected: Tensor) -> int:
-    """Returns the cache's bytes for each token, or raises Misfit and leaves the model as it was."""
+    """Returns the cache's bytes for each token, or raises Misfit and leaves the decoder as it was."""
     config = model.config.get_text_config()
     _check_config(model, config, context)
     before = model.config._attn_implementation
@@ -43,7 +43,7 @@ def switch_to_tree(model: PreTrainedModel, head: Head, context: int, expected: T
         tree_pass = TreePass(Layout([Chain(_PATHS[0], 6), Chain(_PATHS[1], 3)], model.device))
         inputs = {"input_ids": _tokens(model)[None], "position_ids": tree_pass.layout.positions[None]}
         try:
-            hidden = model.base_model(**inputs, tree_pass=tree_pass, use_cache=False).last_hidden_state[0]
+            hidden = model(**inputs, tree_pass=tree_pass, use_cache=False).last_hidden_state[0]
         except Exception as error:
             raise Misfit(f"its attention cannot be replaced: {error}") from None
         if _differ(head.logits(hidden)[_PATHS], expected, model):

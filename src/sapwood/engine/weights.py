@@ -1,30 +1,42 @@
-"""Loading a model's weights."""
+"""Loading a model's weights, in the precision that was asked for."""
 
+import copy
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
 
 from sapwood.contracts.errors import InputError
 from sapwood.engine.loading import ModelFiles, cannot_load
+from sapwood.manifest.schema import Model
+
+# Their kernels have no backward pass.
+_UNPACKED = ("mxfp4", "fp8")
+
+
+def precision(settings: Model, device: torch.device) -> torch.dtype:
+    """Of computing. Weights that are trained stay float32, since a half would round small updates away."""
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)  # type: ignore[no-any-return]
+    return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
 
 
 def load_weights(files: ModelFiles) -> PreTrainedModel:
-    settings, device = files.settings, files.device
-    halved = settings.dtype == "bfloat16" or (
-        settings.dtype == "auto"
-        and settings.lora
-        and device.type == "cuda"
-        and torch.cuda.is_bf16_supported()
-    )
+    """It is on the CPU, unless quantized."""
+    settings, config = files.settings, copy.deepcopy(files.config)
+    dtype = precision(settings, files.device) if settings.lora else torch.float32
+    if (stored := getattr(config, "quantization_config", None) or {}).get("quant_method") in _UNPACKED:
+        stored["dequantize"] = True
     try:
         loaded: Any = files.kind.from_pretrained(
             settings.name,
-            config=files.config,
-            dtype=torch.bfloat16 if halved else torch.float32,
+            config=config,
+            dtype=dtype,
             output_loading_info=True,
             trust_remote_code=False,
+            **_in_four_bits(files, dtype) if settings.quantize else {},
         )
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise cannot_load(settings, error) from None
@@ -32,4 +44,28 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{settings.name} lacks {len(missing)} weights, such as {missing[0]}.", "model.name")
     # Evaluation mode also while training: with dropout, sampler and learner would be different policies.
-    return model.to(device).eval().requires_grad_(settings.lora is None)  # type: ignore[no-any-return]
+    model.eval().requires_grad_(False)
+    for module in model.modules():
+        if hasattr(module, "quant_state"):
+            module.train()  # or on some CPUs, bitsandbytes repacks it in a form that has no backward pass
+    for part in () if settings.lora else (decoder_of(model, files), model.get_output_embeddings()):
+        part.requires_grad_()
+    return model  # type: ignore[no-any-return]
+
+
+def decoder_of(model: PreTrainedModel, files: ModelFiles) -> PreTrainedModel:
+    """The language model, without its head and any vision encoder."""
+    return model.base_model if files.kind is AutoModelForCausalLM else model.get_decoder()  # type: ignore[no-any-return]
+
+
+def _in_four_bits(files: ModelFiles, dtype: torch.dtype) -> dict[str, Any]:
+    if not (find_spec("bitsandbytes") and find_spec("accelerate")):
+        fix = "it needs Sapwood's qlora extra, or: pip install bitsandbytes accelerate"
+        raise InputError(fix, "model.quantize")
+    how = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    return {"quantization_config": how, "device_map": {"": files.device}}

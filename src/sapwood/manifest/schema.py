@@ -26,7 +26,7 @@ class Lora(Section):
     alpha: float = Field(default=32, gt=0)
     """Updates are scaled by alpha over rank."""
     targets: list[str] | None = Field(default=None, min_length=1)
-    """Linear layers to adapt, by the end of their names; null takes all but the output head."""
+    """Linear layers and experts' tensors, by the end of their names; null takes all but the output head."""
 
 
 class Images(Section):
@@ -38,6 +38,13 @@ class Images(Section):
     """Settings of the model's image processor, such as `do_image_splitting: false`."""
 
 
+class Experts(Section):
+    replay: bool = True
+    """Train each token through the experts that the sampler sent it to."""
+    balance: float = Field(default=0, ge=0)
+    """The weight of the load-balancing loss."""
+
+
 class Model(Section):
     name: str = Field(min_length=1)
     """A Hugging Face model name, or the folder of a model, an earlier run or a PEFT adapter."""
@@ -47,8 +54,14 @@ class Model(Section):
     """A folder with a PEFT LoRA adapter to start from. It must have the rank and alpha of `lora`."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")
     """auto, cpu, mps, cuda or cuda:N."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The base weights' precision; auto is bfloat16 for LoRA on CUDA, and float32 otherwise."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The precision of computing, and of frozen weights; auto is bfloat16 on CUDA, and float32 elsewhere."""
+    quantize: Literal["nf4"] | None = None
+    """Hold the frozen linear layers in 4 bits, as QLoRA does."""
+    checkpointing: Literal["auto"] | bool = "auto"
+    """Compute layers again in the backward pass; auto takes as many as `train.micro_batch_tokens` needs."""
+    offload: list[Literal["activations", "optimizer", "parameters"]] = []
+    """What waits off the device until it is needed: in the host's memory, or from a CPU, on disk."""
     context: int | None = Field(default=None, ge=2)
     """The most tokens in a prompt and its reply; null is the model's own limit."""
     chat_template: str | None = None
@@ -59,15 +72,21 @@ class Model(Section):
     """For evaluation only: an OpenAI-compatible endpoint that serves `name`, in place of local weights."""
     api_key_env: str = "OPENAI_API_KEY"
     """The environment variable that holds the endpoint's key."""
-    attention: Literal["auto", "tree", "plain"] = "auto"
-    """tree computes shared tokens once; plain takes one sequence at a time; auto is tree where it fits."""
+    attention: Literal["auto", "flex", "tree", "plain"] = "auto"
+    """tree computes shared tokens once, as does flex, with FlexAttention; plain takes a sequence at once."""
+    experts: Experts = Experts()
+    """How a mixture of experts is routed."""
     images: Images = Images()
     """How a vision-language model takes images."""
 
     @model_validator(mode="after")
-    def _check_full_tuning(self) -> Self:
-        if self.lora is None and self.dtype == "bfloat16":
-            raise ValueError("bfloat16 weights would round small updates away. Use float32, or LoRA.")
+    def _check_together(self) -> Self:
+        if self.lora is None and (self.quantize or "parameters" in self.offload):
+            raise ValueError("only frozen weights can be quantized or offloaded. Set model.lora.")
+        if self.quantize and "parameters" in self.offload:
+            raise ValueError("quantized weights cannot be offloaded. Keep one of the two.")
+        if self.checkpointing is False and {"activations", "parameters"} & {*self.offload}:
+            raise ValueError("offloading activations or parameters needs checkpointing, which is false.")
         if self.lora is None and self.adapter:
             raise ValueError("an adapter to start from needs model.lora, which is null.")
         return self
@@ -143,6 +162,13 @@ class SamplerSettings(Section):
     """The bound on the KV cache; null is a quarter of the device's free memory."""
     batch_tokens: int = Field(default=1024, ge=1)
     """The most new tokens in one forward pass."""
+
+
+class Parallel(Section):
+    name: Literal["data", "fsdp"] = "data"
+    """data gives each rank the whole model; fsdp shards its layers, with their gradients and moments."""
+    ranks: int | None = Field(default=None, ge=1, le=4096)
+    """Processes to start on this machine; null is those of torchrun, or else one for each GPU."""
 
 
 class RolloutSettings(Section):
@@ -245,6 +271,8 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     """The sampling engine."""
     backend: AnyBackend = Builtin()
     """Whose engine trains."""
+    parallel: Parallel | None = None
+    """Sample and train on several devices."""
     train: Train = Train()
     """The length and size of training."""
     eval: Eval = Eval()

@@ -29,7 +29,7 @@ def lora_of(run: TrainingRun, backbone: Backbone) -> Lora:
     head = backbone.layers.head
     targets = [
         name
-        for name in backbone.layers.names
+        for name in backbone.layers.shapes
         if (run.train_unembed if name == head else run.train_mlp if _IN_MLP.search(name) else run.train_attn)
     ]
     if not 0 < run.rank <= MOST_RANK:

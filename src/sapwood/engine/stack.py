@@ -1,0 +1,79 @@
+"""The decoder's layers in less memory: computed again in the backward pass, and kept off the device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sapwood.contracts.errors import InputError
+from sapwood.engine.passes import current
+from sapwood.engine.shelf import Shelf, Shelved
+from sapwood.manifest.schema import Model
+
+
+def layers_of(decoder: nn.Module) -> list[nn.Module]:
+    return [it for it in decoder.modules() if isinstance(it, GradientCheckpointingLayer)]
+
+
+def recomputes_all(settings: Model) -> bool:
+    return settings.checkpointing is True or bool({"activations", "parameters"} & {*settings.offload})
+
+
+def save_memory(decoder: nn.Module, settings: Model, device: torch.device) -> None:
+    """Takes over each layer's forward method."""
+    layers, shelf = layers_of(decoder), Shelf()
+    if recomputes_all(settings) and not layers:
+        problem = f"transformers does not mark the layers of {type(decoder).__name__} for it."
+        raise InputError(problem, "model.offload" if settings.offload else "model.checkpointing")
+    for number, layer in enumerate(layers):
+        forward = layer.forward
+        if "parameters" in settings.offload:
+            forward = _fetching(layer, shelf, device)(forward)
+        if settings.checkpointing is not False:
+            # The last layers' activations are the first that the backward pass frees, so those are kept.
+            needs = float("inf") if recomputes_all(settings) else (len(layers) - number) / len(layers)
+            forward = partial(_checkpointed, forward, needs, "activations" in settings.offload)
+        layer.forward = forward
+
+
+def _checkpointed(forward: Callable[..., Any], needs: float, offloads: bool, *args: Any, **named: Any) -> Any:
+    """`needs` is the least share of kept layers that includes this one."""
+    if not torch.is_grad_enabled() or (now := current()).kept >= needs:
+        return forward(*args, **named)
+
+    def again(hidden: Any) -> Any:
+        with now.entered():
+            return forward(hidden, *rest, **named)
+
+    hidden, *rest = args or [named.pop("hidden_states")]
+    with saved_tensors_hooks(partial(Shelved, shelf=now.shelf), Shelved.fetch) if offloads else nullcontext():
+        return checkpoint(again, hidden, use_reentrant=False, preserve_rng_state=False)
+
+
+def _fetching(layer: nn.Module, shelf: Shelf, device: torch.device) -> Any:
+    """Shelves a layer's weights, and gives a decorator that has them on the device during a call."""
+    shelved = {it: Shelved(it, shelf, device) for it in layer.parameters()}
+
+    def drop() -> None:
+        for it in shelved:
+            it.data = torch.full((), torch.nan, dtype=it.dtype, device=device).expand(it.shape)
+
+    @contextmanager
+    def fetched() -> Iterator[None]:
+        try:
+            with torch.inference_mode(False):
+                for parameter, waiting in shelved.items():
+                    parameter.data = waiting.fetch()
+            yield
+        finally:
+            with torch.inference_mode(False):
+                drop()
+
+    drop()
+    return fetched()
