@@ -1,20 +1,23 @@
 """Attention over a token tree, plugged into transformers' own models."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from sapwood.engine import flex
 from sapwood.engine.layout import Block, Layout
 from sapwood.engine.slots import SlotStore
 
 TREE_ATTENTION = "sapwood_tree"
 _Operands = tuple[Block, Tensor, Tensor, Tensor, Tensor]
-"""A block with its queries [kv heads, rows, D], keys and values [kv heads, K, D] and mask [rows, K]."""
+"""A block with its queries [kv heads, rows, D], keys and values [kv heads, K, D or E] and mask [rows, K]."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,15 @@ class TreePass:
     layout: Layout
     store: SlotStore | None = None
     layers: list[LayerSeen] = field(default_factory=list)
+    """One for each call, so a layer that is recomputed for the backward pass is listed again."""
+    flex: bool = False
+    """Without a store, use FlexAttention wherever its kernel fits."""
+    _masks: dict[int | None, BlockMask] = field(default_factory=dict, init=False, repr=False)
+
+    def flex_mask(self, window: int | None) -> BlockMask:
+        if window not in self._masks:
+            self._masks[window] = flex.tree_mask(self.layout.chains, window, self.layout.device)
+        return self._masks[window]
 
 
 @dataclass(frozen=True)
@@ -40,14 +52,14 @@ class _Layer:
     softcap: float | None
 
     def blocks(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[_Operands]:
-        """query [T, kv heads, heads in a group, D], key and value [slots, kv heads, D]."""
+        """query [T, kv heads, heads in a group, D], key [slots, kv heads, D], value [.., E]."""
         for index, block in enumerate(self.layout.blocks):
             mask = self.layout.mask(index, self.window, query.shape[2], query.dtype)
             keys, values = (it.index_select(0, block.keys).transpose(0, 1) for it in (key, value))
             yield block, _fold(query[block.queries]), keys, values, mask
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
-        """Returns [T, kv heads, heads in a group, D]."""
+        """Returns [T, kv heads, heads in a group, E]."""
         outputs = []
         for _, queries, keys, values, mask in self.blocks(query, key, value):
             if self.softcap is None and sinks is None:
@@ -63,7 +75,8 @@ class _Layer:
         self, queries: Tensor, keys: Tensor, mask: Tensor, sinks: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """A block's attention weights [kv heads, rows, K] in float32, and the soft cap's slope at each."""
-        scores, slope = ((queries * self.scale) @ keys.mT).float(), None
+        # Some models' scores are in the thousands, where half precision is off by whole units.
+        scores, slope = (queries.float() * self.scale) @ keys.float().mT, None
         if self.softcap:
             squashed = torch.tanh(scores / self.softcap)
             scores, slope = squashed * self.softcap, 1 - squashed**2
@@ -73,6 +86,27 @@ class _Layer:
         sinks = sinks.float().view(len(keys), -1, 1)
         sinks = sinks.repeat(1, scores.shape[1] // sinks.shape[1], 1)
         return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1], slope
+
+    def gradients(
+        self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        """Of `attend`'s inputs, given its output's. All are float32."""
+        group, to_query = query.shape[2], torch.empty_like(query)
+        to_key, to_value = torch.zeros_like(key), torch.zeros_like(value)
+        to_sinks = None if sinks is None else torch.zeros_like(sinks)
+        for block, queries, keys, values, mask in self.blocks(query, key, value):
+            weights, slope = self.weights(queries, keys, mask, sinks)
+            to_output = _fold(gradient[block.queries])
+            to_scores = (to_output @ values.mT).mul_(weights)
+            mean = to_scores.sum(-1, keepdim=True)
+            to_scores.addcmul_(weights, mean, value=-1)
+            to_scores = to_scores if slope is None else to_scores * slope
+            to_query[block.queries] = _unfold(to_scores @ keys, group)
+            to_key.index_add_(0, block.keys, (to_scores.mT @ queries).transpose(0, 1))
+            to_value.index_add_(0, block.keys, (weights.mT @ to_output).transpose(0, 1))
+            if to_sinks is not None:
+                to_sinks -= _unfold((1 - weights.sum(-1, keepdim=True)) * mean, group).sum(0).flatten()
+        return to_query.mul_(self.scale), to_key.mul_(self.scale), to_value, to_sinks
 
 
 def _fold(heads: Tensor) -> Tensor:
@@ -97,26 +131,15 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        layer, (query, key, value, sinks) = ctx.layer, ctx.saved_tensors
-        group, to_query = query.shape[2], torch.empty_like(query)
-        to_key, to_value = (torch.zeros_like(it, dtype=torch.float32) for it in (key, value))
-        to_sinks = None if sinks is None else torch.zeros_like(sinks)
-        for block, queries, keys, values, mask in layer.blocks(query, key, value):
-            weights, slope = layer.weights(queries, keys, mask, sinks)
-            to_output = _fold(gradient[block.queries])
-            to_scores = (to_output @ values.mT).float().mul_(weights)
-            mean = to_scores.sum(-1, keepdim=True)
-            to_scores.addcmul_(weights, mean, value=-1)
-            to_scores = (to_scores if slope is None else to_scores * slope).to(query.dtype)
-            to_query[block.queries] = _unfold(to_scores @ keys, group)
-            to_key.index_add_(0, block.keys, (to_scores.mT @ queries).transpose(0, 1).float())
-            to_value.index_add_(
-                0, block.keys, (weights.to(value.dtype).mT @ to_output).transpose(0, 1).float()
-            )
-            if to_sinks is not None:
-                to_sinks -= _unfold((1 - weights.sum(-1, keepdim=True)) * mean, group).sum(0).flatten()
-        to_key = to_key.mul_(layer.scale).to(key.dtype)
-        return None, to_query.mul_(layer.scale), to_key, to_value.to(value.dtype), to_sinks
+        # Autograd casts each gradient back to its input's dtype.
+        saved = (None if it is None else it.float() for it in ctx.saved_tensors)
+        with _no_autocast(gradient.device):
+            return None, *ctx.layer.gradients(gradient.float(), *saved)
+
+
+def _no_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def tree_attention(
@@ -133,21 +156,28 @@ def tree_attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """query [1, heads, T, D], key and value [1, kv heads, T, D]. Returns [1, T, heads, D]."""
+    """query [1, heads, T, D], key [1, kv heads, T, D], value [1, kv heads, T, E]. To [1, T, heads, E]."""
     if attention_mask is not None:
         raise NotImplementedError("the model makes an attention mask of its own")
     _batch, heads, tokens, width = query.shape
-    query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
-    key, value = key[0].transpose(0, 1), value[0].transpose(0, 1)
+    device = query.device
+    # Under autocast, norms and rotary positions leave queries and keys in float32.
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
+    query, key, value = (it[0].transpose(0, 1).to(dtype) for it in (query, key, value))
+    grouped = query.unflatten(1, (key.shape[1], -1))
     number = len(tree_pass.layers)
     tree_pass.layers.append(LayerSeen(sliding_window, (key.nbytes + value.nbytes) // tokens))
     layer = _Layer(tree_pass.layout, scaling or width**-0.5, sliding_window, softcap)
-    if store := tree_pass.store:
-        key = store.write(("key", number), tree_pass.layout.slots, key)
-        value = store.write(("value", number), tree_pass.layout.slots, value)
-        output = layer.attend(query, key, value, s_aux)
-    else:
-        output = _Recomputed.apply(layer, query, key.contiguous(), value.contiguous(), s_aux)
+    with _no_autocast(device):
+        if store := tree_pass.store:
+            key = store.write(("key", number), tree_pass.layout.slots, key)
+            value = store.write(("value", number), tree_pass.layout.slots, value)
+            output = layer.attend(grouped, key, value, s_aux)
+        elif tree_pass.flex and flex.fits(query, key, value, s_aux):
+            mask = tree_pass.flex_mask(sliding_window)
+            output = flex.attend(query, key, value, s_aux, mask, layer.scale, softcap)
+        else:
+            output = _Recomputed.apply(layer, grouped, key.contiguous(), value.contiguous(), s_aux)
     return output.reshape(1, tokens, heads, -1), None
 
 

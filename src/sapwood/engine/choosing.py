@@ -1,6 +1,7 @@
 """Drawing tokens so that a request's draw does not depend on what else is in the batch."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ from sapwood.contracts.sampling import SampleRequest, Token
 
 _BUCKET = 256
 _COLDEST = 1e-30  # below this, logits over the temperature overflow
+# Where sorting too much of a row costs more than a call for each row does.
+_SORTS_APART = {"cpu"}
 
 
 @dataclass(frozen=True)
@@ -31,27 +34,34 @@ class Draw:
 
 
 def choose_tokens(logits: Tensor, draws: Sequence[Draw], temperature: float) -> list[Token]:
-    """A token for each draw, from its row of logits [R, V]."""
-    index = torch.tensor([draw.row for draw in draws], device=logits.device)
+    """A token for each draw, from its row of logits [R, V].
+
+    The host waits for the device the same few times, however many draws there are.
+    """
+    rows = [draw.row for draw in draws]
     logits = logits if temperature in (0, 1) else logits / max(temperature, _COLDEST)
     if any(draw.is_cut or draw.allowed is not None for draw in draws):
         # Draws that share a row may not share a grammar, so each gets a copy.
-        logits, index = logits[index], torch.arange(len(draws), device=logits.device)
-        for row, draw in enumerate(draws):
-            if draw.allowed is not None:
-                logits[row].masked_fill_(torch.from_numpy(~draw.allowed).to(logits.device), -torch.inf)
-    logprobs = among = logits.log_softmax(-1)
-    if any(draw.is_cut for draw in draws):
-        rows = zip(logprobs, draws, strict=True)
-        among = torch.stack([_cut(row, draw.request) if draw.is_cut else row for row, draw in rows])
+        logits, rows = _take(logits, rows), list(range(len(draws)))
+        _forbid(logits, draws)
+    index = torch.tensor(rows, device=logits.device)
+    logprobs = logits.log_softmax(-1)
+    # `_cut` writes over the copy, which has served.
+    among = _cut(logprobs, draws, logits) if any(draw.is_cut for draw in draws) else logprobs
     ids = _gumbel_max(among, index, draws) if temperature else among.argmax(-1)[index]
-    chosen = zip(draws, index.tolist(), ids.tolist(), logprobs[index, ids].tolist(), strict=True)
-    return [
-        Token(id, logprob, draw.version, top=_top(logprobs[row], draw.request.top_logprobs))
-        if draw.request.top_logprobs
-        else Token(id, logprob, draw.version)
-        for draw, row, id, logprob in chosen
-    ]
+    chosen = zip(draws, ids.tolist(), logprobs[index, ids].tolist(), _top(logprobs, rows, draws), strict=True)
+    return [Token(id, logprob, draw.version, top=top) for draw, id, logprob, top in chosen]
+
+
+def _take(table: Tensor, rows: list[int]) -> Tensor:
+    return table.index_select(0, torch.tensor(rows, device=table.device))
+
+
+def _forbid(logits: Tensor, draws: Sequence[Draw]) -> None:
+    if allowed := {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed is not None}:
+        forbidden = torch.from_numpy(~np.stack([*allowed.values()])).to(logits.device)
+        for row, its in zip(allowed, forbidden, strict=True):
+            logits[row].masked_fill_(its, -torch.inf)
 
 
 def _gumbel_max(logprobs: Tensor, index: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -70,20 +80,57 @@ def _gumbel_max(logprobs: Tensor, index: Tensor, draws: Sequence[Draw]) -> Tenso
     return ids
 
 
-def _cut(logprobs: Tensor, request: SampleRequest) -> Tensor:
-    """[V], with only the likeliest `top_k` left, and of those the fewest that hold `top_p` of their mass."""
-    size = len(logprobs)
-    if request.top_k:
-        values, ids = logprobs.topk(min(request.top_k, size))
-        chances = values.softmax(-1)
-    else:
-        # All the tokens under this bound together hold less than 1 - top_p, so they need no sorting.
-        values, ids = logprobs.topk(max(int((logprobs >= math.log((1 - request.top_p) / size)).sum()), 1))
-        chances = values.exp()
-    kept = 1 + int((chances.cumsum(-1) < request.top_p).sum()) if request.top_p < 1 else size
-    return torch.full_like(logprobs, -torch.inf).index_copy_(0, ids[:kept], values[:kept])
+def _cut(logprobs: Tensor, draws: Sequence[Draw], out: Tensor) -> Tensor:
+    """[R, V], with only each row's likeliest `top_k` left, and of those the fewest that hold `top_p` of their
+    mass.
+    """
+    device, requests = logprobs.device, [draw.request for draw in draws]
+    widths = _widths(logprobs, draws)
+    groups: dict[tuple[bool, int], list[int]] = defaultdict(list)
+    for row, width in widths.items():
+        groups[bool(requests[row].top_k), width if device.type in _SORTS_APART else 0].append(row)
+    out.fill_(-torch.inf)
+    if whole := [row for row in range(len(draws)) if row not in widths]:
+        out[whole] = _take(logprobs, whole)
+    for (has_top_k, _), rows in groups.items():
+        own = [widths[row] for row in rows]
+        values, ids = _largest(logprobs, rows, max(own))
+        if min(own) < max(own):
+            spare = torch.arange(max(own), device=device) >= torch.tensor(own, device=device)[:, None]
+            values.masked_fill_(spare, -torch.inf)
+        masses = [[requests[row].top_p if requests[row].top_p < 1 else math.inf] for row in rows]
+        held = (values.softmax(-1) if has_top_k else values.exp()).cumsum(-1)
+        values[:, 1:].masked_fill_(held[:, :-1] >= torch.tensor(masses, device=device), -torch.inf)
+        out[torch.tensor(rows, device=device)[:, None], ids] = values
+    return out
 
 
-def _top(logprobs: Tensor, count: int) -> tuple[tuple[int, float], ...]:
-    values, ids = logprobs.topk(min(count, len(logprobs)))
-    return tuple(pair for pair in zip(ids.tolist(), values.tolist(), strict=True) if pair[1] > -math.inf)
+def _widths(logprobs: Tensor, draws: Sequence[Draw]) -> dict[int, int]:
+    """For each row that is cut, how many of its likeliest tokens may be kept."""
+    size = logprobs.shape[1]
+    cut = {row: draw.request for row, draw in enumerate(draws) if draw.is_cut}
+    widths = {row: min(request.top_k, size) for row, request in cut.items() if request.top_k}
+    # All the tokens under this bound together hold less than 1 - top_p, so they need no sorting.
+    if bounds := {row: math.log((1 - it.top_p) / size) for row, it in cut.items() if not it.top_k}:
+        counts = torch.stack([(logprobs[row] >= bound).count_nonzero() for row, bound in bounds.items()])
+        widths.update(zip(bounds, counts.clamp(min=1).tolist(), strict=True))
+    return widths
+
+
+def _largest(table: Tensor, rows: list[int], count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of some rows, which ascend. Consecutive ones are not copied."""
+    is_run = rows[-1] - rows[0] == len(rows) - 1
+    return (table[rows[0] : rows[-1] + 1] if is_run else _take(table, rows)).topk(count)
+
+
+def _top(logprobs: Tensor, rows: list[int], draws: Sequence[Draw]) -> list[tuple[tuple[int, float], ...]]:
+    """Each draw's `top_logprobs`, from its row of logprobs [R, V]."""
+    counts = [draw.request.top_logprobs for draw in draws]
+    if not (asked := sorted({row for row, count in zip(rows, counts, strict=True) if count})):
+        return [()] * len(draws)
+    values, ids = (it.tolist() for it in _largest(logprobs, asked, min(max(counts), logprobs.shape[1])))
+    pairs = {
+        row: tuple(pair for pair in zip(*its, strict=True) if pair[1] > -math.inf)
+        for row, *its in zip(asked, ids, values, strict=True)
+    }
+    return [pairs[row][:count] if count else () for row, count in zip(rows, counts, strict=True)]

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,11 @@ class Chain:
     """Where each token of the path has its key and value."""
     new: int
 
+    @property
+    def depths(self) -> Ints:
+        """Of the new tokens."""
+        return np.arange(len(self.path) - self.new, len(self.path))
+
 
 @dataclass(frozen=True)
 class Block:
@@ -49,17 +56,29 @@ class Layout:
     """Right for chains in any order, and cheapest when they come depth first."""
 
     def __init__(self, chains: Sequence[Chain], device: torch.device) -> None:
-        depths = [np.arange(len(chain.path) - chain.new, len(chain.path)) for chain in chains]
+        self.chains, self.device = chains, device
+        depths = [chain.depths for chain in chains]
         slots = [chain.path[depth] for chain, depth in zip(chains, depths, strict=True)]
         self.positions = torch.from_numpy(np.concatenate(depths)).to(device)
         self.slots = torch.from_numpy(np.concatenate(slots)).to(device)
-        self.blocks: list[Block] = []
-        start = 0
-        for group in _group(_cut(chains), _BLOCK_COST.get(device.type, _ACCELERATOR_BLOCK_COST)):
-            self.blocks.append(_block(group, start, device))
-            start = self.blocks[-1].queries.stop
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        groups = _group(_cut(self.chains), _BLOCK_COST.get(self.device.type, _ACCELERATOR_BLOCK_COST))
+        keys, query_places, key_places = zip(*map(_block, groups), strict=True)
+        ends = [0, *accumulate(places.shape[1] for places in query_places)]
+        sent = self._send(keys, 0), self._send(query_places, 1), self._send(key_places, 1)
+        return [Block(slice(*span), *its) for span, *its in zip(pairwise(ends), *sent, strict=True)]
+
+    def _send(self, arrays: Sequence[NDArray[Any]], axis: int) -> Sequence[Tensor]:
+        """In one copy, since each makes the host wait for an accelerator."""
+        joined = torch.from_numpy(np.concatenate(arrays, axis)).to(self.device)
+        return joined.split_with_sizes([array.shape[axis] for array in arrays], axis)
+
+    @cached_property
+    def _masks(self) -> dict[Any, Tensor] | None:
         cells = sum(len(block.keys) * block.query_places.shape[1] for block in self.blocks)
-        self._masks: dict[Any, Tensor] | None = {} if cells <= _MOST_KEPT_MASK_CELLS else None
+        return {} if cells <= _MOST_KEPT_MASK_CELLS else None
 
     def mask(self, index: int, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         """[Q * repeats, K], to add to a block's scores: a row for each query and each head of a group."""
@@ -108,7 +127,8 @@ def _group(chains: Sequence[Chain], block_cost: int) -> list[list[tuple[Chain, i
     return groups
 
 
-def _block(group: Sequence[tuple[Chain, int]], start: int, device: torch.device) -> Block:
+def _block(group: Sequence[tuple[Chain, int]]) -> tuple[Ints, NDArray[np.int32], NDArray[np.int32]]:
+    """A `Block`'s keys, query places and key places."""
     keys = np.concatenate([chain.path[shared:] for chain, shared in group])
     key_places = np.empty((3, len(keys)), dtype=np.int32)
     query_places = np.empty((2, sum(chain.new for chain, _ in group), 1), dtype=np.int32)
@@ -121,7 +141,6 @@ def _block(group: Sequence[tuple[Chain, int]], start: int, device: torch.device)
         key_places[0, added], key_places[2, added] = number, np.arange(shared, length)
         key_places[1, columns] = number
         query_places[0, query : query + chain.new] = number
-        query_places[1, query : query + chain.new, 0] = np.arange(length - chain.new, length)
+        query_places[1, query : query + chain.new, 0] = chain.depths
         key, query = key + len(added), query + chain.new
-    tensors = (torch.from_numpy(array).to(device) for array in (keys, query_places, key_places))
-    return Block(slice(start, start + query), *tensors)
+    return keys, query_places, key_places
