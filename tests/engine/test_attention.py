@@ -2,6 +2,7 @@
 
 import random
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,7 +22,6 @@ KINDS = {
     "softcap": {"softcap": 0.7},
     "sinks": {"sinks": True, "sliding_window": 9},
 }
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")
 
 
 def random_tree(seed, chains, longest):
@@ -201,6 +201,27 @@ def test_flex_is_not_tried_without_a_compiler_or_with_sinks_on_the_cpu(monkeypat
     assert not flex.fits(query, key, value, None)
 
 
+@pytest.mark.parametrize(
+    ("capability", "dtype", "widths", "fits"),
+    [
+        ((9, 0), torch.bfloat16, (192, 128), True),
+        ((8, 6), torch.bfloat16, (128, 128), True),
+        ((8, 6), torch.bfloat16, (256, 256), False),
+        ((9, 0), torch.float32, (256, 256), False),
+        ((9, 0), torch.bfloat16, (64, 8), False),
+        ((9, 0), torch.float64, (16, 16), False),
+        ((7, 5), torch.float16, (64, 64), False),
+    ],
+)
+def test_flex_takes_only_heads_that_a_card_has_room_for(capability, dtype, widths, fits, monkeypatch):
+    monkeypatch.setattr(flex, "compiles", lambda device: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    key, value = (
+        SimpleNamespace(device=torch.device("cuda"), dtype=dtype, shape=(9, 2, it)) for it in widths
+    )
+    assert flex.fits(key, key, value, None) == fits
+
+
 @pytest.mark.outside
 @pytest.mark.skipif(not flex.compiles(CPU), reason="FlexAttention cannot be compiled here")
 def test_the_compiled_kernel_follows_the_lists_at_any_length():
@@ -210,6 +231,7 @@ def test_the_compiled_kernel_follows_the_lists_at_any_length():
         assert_near([attend(tree_pass, *inputs, **options)], [naive(chains, *inputs, **options)], 1e-5)
         return tree_pass.flex_mask(window), lambda: attend(tree_pass, *inputs, **options)
 
+    torch.compiler.reset()
     assert check(0, None)[0].shape != check(1, None)[0].shape
     with torch.compiler.set_stance("fail_on_recompile"):
         for seed, window in enumerate([None, 5, 300, None], start=2):
@@ -220,26 +242,41 @@ def test_the_compiled_kernel_follows_the_lists_at_any_length():
     assert changed.unique().tolist() == [tile]
 
 
+def check_flex_against_blocks(chains, options, tolerance, device, **kinds):
+    inputs = operands(chains, **options, device=device, **kinds)
+    by_flex, by_blocks = (TreePass(Layout(chains, device), flex=it) for it in (True, False))
+    found = with_gradients(
+        lambda *it: checkpoint(attend, by_flex, *it, use_reentrant=False, **options), inputs
+    )
+    assert "blocks" not in vars(by_flex.layout)
+    assert_near(found, with_gradients(lambda *it: attend(by_blocks, *it, **options), inputs), tolerance)
+
+
+@pytest.mark.outside
+def test_the_traced_backward_pass_has_the_gradients_of_blocks(monkeypatch):
+    """The graphs that CUDA would be given, run by torch's reference for its kernels."""
+    traced = torch.compile(flex._kernel, fullgraph=True, backend="aot_eager")
+    monkeypatch.setattr(torch_flex, "_validate_device", lambda *_: None)
+    monkeypatch.setattr(flex, "fits", lambda *_: True)
+    monkeypatch.setattr(flex, "_compiled", lambda: traced)
+    torch.compiler.reset()
+    for seed, stance in enumerate(["default", "default", "fail_on_recompile"]):
+        with torch.compiler.set_stance(stance):
+            options = {"sinks": True, "softcap": 2.0, "sliding_window": 200 + seed}
+            check_flex_against_blocks(random_tree(seed, 2 + 4 * seed, 200), options, 1e-5, CPU)
+
+
 @pytest.mark.gpu
-@needs_cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("dtype", "widths", "tolerance"), [(torch.float32, (64, 64), 1e-4), (torch.bfloat16, (96, 64), 2e-2)]
 )
 def test_flex_on_cuda_has_the_outputs_and_gradients_of_blocks(kind, dtype, widths, tolerance):
-    device, options = torch.device("cuda"), KINDS[kind]
+    device = torch.device("cuda")
     if not flex.compiles(device) or torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("FlexAttention needs Triton, a compiler, and Ampere or later")
     torch.compiler.reset()
-
-    def check(chains):
-        inputs = operands(chains, **options, widths=widths, device=device, dtype=dtype)
-        by_flex, by_blocks = (TreePass(Layout(chains, device), flex=it) for it in (True, False))
-        found = with_gradients(
-            lambda *it: checkpoint(attend, by_flex, *it, use_reentrant=False, **options), inputs
-        )
-        assert "blocks" not in vars(by_flex.layout)
-        assert_near(found, with_gradients(lambda *it: attend(by_blocks, *it, **options), inputs), tolerance)
-
     for seed in range(3):
-        check(random_tree(seed, 3 + 4 * seed, 500))
+        chains = random_tree(seed, 3 + 4 * seed, 500)
+        check_flex_against_blocks(chains, KINDS[kind], tolerance, device, widths=widths, dtype=dtype)

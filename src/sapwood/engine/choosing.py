@@ -59,7 +59,7 @@ def _take(table: Tensor, rows: list[int]) -> Tensor:
 
 def _forbid(logits: Tensor, draws: Sequence[Draw]) -> None:
     if allowed := {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed is not None}:
-        forbidden = torch.from_numpy(~np.stack([*allowed.values()])).to(logits.device)
+        forbidden = torch.from_numpy(np.stack([*allowed.values()])).to(logits.device).logical_not_()
         for row, its in zip(allowed, forbidden, strict=True):
             logits[row].masked_fill_(its, -torch.inf)
 
@@ -81,17 +81,14 @@ def _gumbel_max(logprobs: Tensor, index: Tensor, draws: Sequence[Draw]) -> Tenso
 
 
 def _cut(logprobs: Tensor, draws: Sequence[Draw], out: Tensor) -> Tensor:
-    """[R, V], with only each row's likeliest `top_k` left, and of those the fewest that hold `top_p` of their
-    mass.
-    """
+    """[R, V], with only a row's likeliest `top_k`, and of those the fewest with `top_p` of their mass."""
     device, requests = logprobs.device, [draw.request for draw in draws]
     widths = _widths(logprobs, draws)
     groups: dict[tuple[bool, int], list[int]] = defaultdict(list)
     for row, width in widths.items():
         groups[bool(requests[row].top_k), width if device.type in _SORTS_APART else 0].append(row)
-    out.fill_(-torch.inf)
-    if whole := [row for row in range(len(draws)) if row not in widths]:
-        out[whole] = _take(logprobs, whole)
+    if len(widths) < len(draws):
+        out.copy_(logprobs)
     for (has_top_k, _), rows in groups.items():
         own = [widths[row] for row in rows]
         values, ids = _largest(logprobs, rows, max(own))
@@ -101,7 +98,8 @@ def _cut(logprobs: Tensor, draws: Sequence[Draw], out: Tensor) -> Tensor:
         masses = [[requests[row].top_p if requests[row].top_p < 1 else math.inf] for row in rows]
         held = (values.softmax(-1) if has_top_k else values.exp()).cumsum(-1)
         values[:, 1:].masked_fill_(held[:, :-1] >= torch.tensor(masses, device=device), -torch.inf)
-        out[torch.tensor(rows, device=device)[:, None], ids] = values
+        index = torch.tensor(rows, device=device)
+        out.index_fill_(0, index, -torch.inf)[index[:, None], ids] = values
     return out
 
 

@@ -19,6 +19,8 @@ from sapwood.engine.layout import Chain
 TILE = 128
 # Each head shape, dtype and set of gradients is one. torch's own limit is 8.
 _MOST_COMPILATIONS = 64
+# The tables that a mask reads keep one size: torch writes invalid C++ for tables whose size varies.
+_TABLE_ROWS = 1 << 18
 
 
 def fits(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> bool:
@@ -29,7 +31,9 @@ def fits(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> boo
     if device.type == "cpu":
         # The CPU's kernel has no backward pass, and does not return the log-sum-exp.
         return sinks is None and not any(it.requires_grad for it in (query, key, value)) and compiles(device)
-    return compiles(device) and min(widths) >= 16 and max(widths) * query.itemsize <= _head_bytes(device)
+    return (
+        compiles(device) and min(widths) >= 16 and max(widths) * query.dtype.itemsize <= _head_bytes(device)
+    )
 
 
 @cache
@@ -60,7 +64,8 @@ def tree_mask(chains: Sequence[Chain], window: int | None, device: torch.device)
     full = (high[1] <= low[0, :, None]) & (high[0, :, None] <= low[2])
     full &= (high[3] <= low[3, :, None]) & (high[4, :, None] <= low[3])
     partial = _touched(chains, tiles, window) & ~full
-    rank, first, last, position, earliest = (torch.tensor(row, device=device) for row in places)
+    spare = 0, -places.shape[1] % _TABLE_ROWS
+    rank, first, last, position, earliest = (pad(torch.tensor(row, device=device), spare) for row in places)
 
     def visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         on_path = (first[key] <= rank[query]) & (rank[query] <= last[key])
@@ -100,7 +105,7 @@ def _touched(chains: Sequence[Chain], tiles: int, window: int | None) -> NDArray
 def _listed(tiles: NDArray[np.bool_], device: torch.device) -> tuple[Tensor, Tensor]:
     """How many tiles each row has [1, 1, N], and their columns, before all the others [1, 1, N, N]."""
     counts, columns = (
-        torch.tensor(it[None, None], dtype=torch.int32, device=device)
+        torch.tensor(it, dtype=torch.int32, device=device)[None, None]
         for it in (tiles.sum(-1), np.argsort(~tiles, kind="stable"))
     )
     return counts, columns
@@ -117,9 +122,10 @@ def attend(
 ) -> Tensor:
     """query [T, heads, D], key [T, kv heads, D], value [T, kv heads, E], sinks [heads]. To [T, heads, E]."""
     tokens = len(query)
-    padded = [pad(it, (0, 0, 0, 0, 0, mask.shape[-1] - tokens)).contiguous() for it in (query, key, value)]
+    spare = 0, 0, 0, mask.shape[-1] - tokens
+    padded = [pad(it.transpose(0, 1)[None], spare).contiguous() for it in (query, key, value)]
     with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS):
-        return _compiled()(*padded, sinks, mask, scale, softcap)[:tokens]
+        return _compiled()(*padded, sinks, mask, scale, softcap)[0, :, :tokens].transpose(0, 1)
 
 
 @cache
@@ -138,13 +144,14 @@ def _kernel(
     scale: float,
     softcap: float | None,
 ) -> Tensor:
+    """As `attend`, on [1, heads, whole tiles, width]."""
+
     def capped(score: Tensor, _batch: Tensor, _head: Tensor, _query: Tensor, _key: Tensor) -> Tensor:
         return torch.tanh(score / softcap) * softcap if softcap else score
 
-    query, key, value = (it.transpose(0, 1)[None] for it in (query, key, value))
     wanted = AuxRequest(lse=sinks is not None)
     output, found = flex_attention(query, key, value, capped, mask, scale, enable_gqa=True, return_aux=wanted)
     if sinks is not None and found.lse is not None:
         # A sink only adds to the softmax's total.
         output = (output * torch.sigmoid(found.lse - sinks.float()[:, None])[..., None]).to(value.dtype)
-    return output[0].transpose(0, 1)
+    return output
