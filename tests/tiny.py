@@ -9,8 +9,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from sapwood.contracts.sampling import SampleRequest
+from sapwood.engine.adapter_files import as_stored
 from sapwood.engine.assembly import start_engine
 from sapwood.engine.loading import open_model
+from sapwood.engine.ranks import ALONE
 from sapwood.manifest.loading import load_manifest
 from sapwood.trace.tree import ROOT, TokenTree
 
@@ -39,6 +41,11 @@ LONGROPE = {
     "short_factor": [1.0] * 4,
     "long_factor": [4.0] * 4,
 }
+EXPERTS = {**SIZES, "moe_intermediate_size": 16, "num_experts_per_tok": 2}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 12, "qk_rope_head_dim": 8, "qk_nope_head_dim": 4, "v_head_dim": 6}
+DELTA = {f"linear_{it}_head_dim": 8 for it in ("key", "value")}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+MAMBA = {"ssm_state_size": 8, "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "chunk_size": 4}
 ARCHITECTURES = {
     "llama": ("llama", SIZES),
     "qwen3": ("qwen3", {**SIZES, "tie_word_embeddings": True}),
@@ -48,10 +55,33 @@ ARCHITECTURES = {
         "gemma2",
         {**SIZES, "sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     ),
-    "sinks": ("gpt_oss", {**SIZES, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2}),
+    "sinks": ("gpt_oss", {**SIZES, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2}),
     "longrope": ("llama", {**SIZES, "rope_parameters": LONGROPE}),
     "hybrid": ("lfm2", {**SIZES, "layer_types": ["conv", "full_attention"]}),
     "alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+    "qwen2": ("qwen2", SIZES),
+    "qwen3_moe": ("qwen3_moe", {**EXPERTS, "num_experts": 5, "norm_topk_prob": True}),
+    "qwen3_5": ("qwen3_5_text", {**SIZES, **DELTA, "layer_types": ["linear_attention", "full_attention"]}),
+    "gemma3": (
+        "gemma3_text",
+        {**SIZES, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "phi": ("phi", SIZES),
+    "phi3": ("phi3", SIZES),
+    "granite": (
+        "granite",
+        {**SIZES, "logits_scaling": 2.0, "attention_multiplier": 0.2, "embedding_multiplier": 3.0},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {**EXPERTS, **LATENT, "num_key_value_heads": 4, "first_k_dense_replace": 0}
+        | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        {**EXPERTS, **MAMBA, "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 16}
+        | {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"]},
+    ),
 }
 
 
@@ -78,7 +108,7 @@ def save_model(name, folder):
     return folder
 
 
-def make_engine(model, *, sampler=None, micro_batch_tokens=1024, **settings):
+def make_engine(model, *, sampler=None, micro_batch_tokens=1024, parallel=None, ranks=ALONE, **settings):
     """An engine whose adapter, if it has one, already changes the model."""
     manifest = load_manifest(
         {
@@ -86,14 +116,19 @@ def make_engine(model, *, sampler=None, micro_batch_tokens=1024, **settings):
             "tasks": {},
             "reward": "unused:unused",
             "sampler": sampler or {},
+            "parallel": parallel,
             "train": {"micro_batch_tokens": micro_batch_tokens},
         }
     )
-    engine = asyncio.run(start_engine(manifest, open_model(manifest.model)))
+    engine = asyncio.run(start_engine(manifest, open_model(manifest.model), ranks=ranks))
     if engine.learner.adapter:
-        shake(engine.learner.adapter, 0, 0.002 if model == SMOL else 0.1)
+        ranks.all(_shake_own, engine.learner, 0.002 if model == SMOL else 0.1)
         asyncio.run(engine.learner.publish(0))
     return engine
+
+
+def _shake_own(learner, scale):
+    shake(learner.adapter, 0, scale)
 
 
 def shake(adapter, seed, scale=0.1):
@@ -116,7 +151,7 @@ def reference_of(engine, model, folder):
 
 def take_gradient(parameters):
     named = {name.replace(".default", ""): it for name, it in parameters if it.requires_grad}
-    gradient = torch.cat([named[name].grad.flatten() for name in sorted(named)])
+    gradient = torch.cat([as_stored(name, named[name].grad).flatten() for name in sorted(named)])
     for parameter in named.values():
         parameter.grad = None
     return gradient

@@ -111,7 +111,7 @@ def test_a_reply_does_not_depend_on_its_neighbours_grammars_or_on_preemption(cac
     gigabytes = cache_tokens * alone._backbone.cache_bytes_per_token / 2**30
     sampler = make_engine(model, sampler={"cache_gb": gigabytes}).sampler
     assert list(map(ids, sample_all(sampler))) == list(map(ids, expected))
-    was_preempted = sampler.decoder.tokens_computed > alone.decoder.tokens_computed
+    was_preempted = sampler.stepper.decoder.tokens_computed > alone.stepper.decoder.tokens_computed
     assert was_preempted == (cache_tokens == 9)
 
 

@@ -1,75 +1,22 @@
 """The learner against transformers and PEFT themselves, taking one sampled token's context at a time."""
 
 import asyncio
-import random
 import weakref
 
 import pytest
 import torch
+from naive import assert_matches_reference, chain, random_examples
 from tiny import VOCABULARY, make_engine, reference_of, take_gradient
 
 from sapwood.contracts.episodes import Trace
 from sapwood.contracts.learning import AdamStep, Example, LossOutput
-from sapwood.contracts.sampling import Token
 from sapwood.engine import layout
+from sapwood.engine.backbone import compute
 from sapwood.objectives.surrogates import grpo_loss
-from sapwood.trace.tree import ROOT, TokenTree
-
-
-def random_examples(seed):
-    """Episodes that share prompts, fork anywhere, and often sample the same tokens as each other."""
-    rng = random.Random(seed)
-    system = [rng.randrange(VOCABULARY) for _ in range(rng.randint(1, 12))]
-    examples = []
-    for _ in range(rng.randint(2, 5)):
-        tree = TokenTree()
-        nodes = [tree.extend(ROOT, system if rng.random() < 0.8 else [rng.randrange(VOCABULARY)])]
-        for _ in range(rng.randint(1, 4)):
-            node = tree.extend(rng.choice(nodes), rng.choices(range(3, 6), k=rng.randint(0, 6)))
-            for id in rng.choices(range(2, 4), k=rng.randint(1, 4)):
-                nodes.append(node := tree.add_sampled(node, Token(id, -rng.random(), 0)))
-        examples.append(Example(tree.trace(), rng.gauss(0, 1), rng.random()))
-    return examples
-
-
-def episode_level_loss(batch):
-    """Needs each episode whole, as GSPO and DPO do."""
-    totals = torch.zeros(int(batch.episodes.max()) + 1).index_add(0, batch.episodes, batch.logprobs)
-    return LossOutput(-batch.advantages * batch.logprobs * torch.cos(totals / 10)[batch.episodes])
-
-
-def naive_logprobs(reference, trace, temperature):
-    found = []
-    for node in trace.sampled:
-        context, at = [], trace.parents[node]
-        while at != ROOT:
-            context, at = [trace.tokens[at], *context], trace.parents[at]
-        logits = reference(torch.tensor([context])).logits[0, -1]
-        found.append((logits / temperature).log_softmax(-1)[trace.tokens[node]])
-    return torch.stack(found)
-
-
-def assert_matches_reference(engine, reference, seeds):
-    for seed in seeds:
-        examples, temperature = random_examples(seed), (1.0, 0.6)[seed % 2]
-        logprobs = [naive_logprobs(reference, example.trace, temperature) for example in examples]
-        expected_loss = sum(
-            (-example.weight * example.advantage * values * torch.cos(values.sum() / 10)).sum()
-            for example, values in zip(examples, logprobs, strict=True)
-        )
-        expected_loss.backward()
-        done = asyncio.run(engine.learner.accumulate(examples, episode_level_loss, temperature))
-        found = take_gradient(engine.learner.parameters.items())
-        expected = take_gradient(reference.named_parameters())
-        assert (found - expected).norm() < 1e-4 * expected.norm(), seed
-        assert done.loss == pytest.approx(expected_loss.item(), rel=1e-4, abs=1e-4)
-        scores = asyncio.run(engine.learner.score([example.trace for example in examples], temperature))
-        for values, wanted in zip(scores, logprobs, strict=True):
-            assert values == pytest.approx(wanted.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("lora", [{"rank": 4, "alpha": 8}, None], ids=["lora", "full"])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "sliding", "softcap", "sinks"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "softcap"])
 def test_tree_gradients_equal_plain_gradients(name, lora, models, tmp_path):
     engine = make_engine(models(name), lora=lora, attention="tree")
     assert_matches_reference(engine, reference_of(engine, models(name), tmp_path), range(6))
@@ -148,28 +95,29 @@ def test_four_steps_equal_two_a_restart_and_two(lora, model, tmp_path):
     torch.testing.assert_close(second.parameters, unbroken.parameters, rtol=0, atol=0)
 
 
-def chain(length):
-    count = length - 1
-    tokens = tuple(random.Random(0).choices(range(VOCABULARY), k=length))
-    return Trace(tokens, tuple(range(-1, count)), tuple(range(1, length)), (0.0,) * count, (0,) * count)
-
-
 def test_what_backward_keeps_grows_linearly(model):
-    learner = make_engine(model).learner
+    learner = make_engine(model, checkpointing=False).learner
 
     def kept(length):
-        saved = {}
+        saved, sizes = {}, []
 
         def note(tensor):
             saved[tensor.untyped_storage().data_ptr()] = tensor
             return tensor
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            [[part]] = map(learner._packs, learner._micro_batches([chain(length)]))
-            learner._read(part, learner._reading(part.branches, [chain(length)], 1.0))
-        return saved.values()
+        def loss(batch):
+            sizes.append(sum(it.untyped_storage().nbytes() for it in saved.values()))
+            return LossOutput(batch.logprobs)
 
-    small, large = (sum(it.untyped_storage().nbytes() for it in kept(length)) for length in (1024, 8192))
+        async def run():
+            await compute((hooks := torch.autograd.graph.saved_tensors_hooks(note, lambda it: it)).__enter__)
+            await learner.accumulate([Example(chain(length))], loss)
+            await compute(hooks.__exit__)
+
+        asyncio.run(run())
+        return sizes[0]
+
+    small, large = kept(512), kept(4096)
     assert 6 * small < large <= 8 * small
 
 

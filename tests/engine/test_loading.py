@@ -9,7 +9,9 @@ import transformers
 from tiny import CHATML, make_engine
 
 from sapwood import InputError
+from sapwood.engine.adapter import whole
 from sapwood.engine.adapter_files import load_adapter
+from sapwood.engine.passes import Pass
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,7 @@ def test_an_adapter_that_peft_saved_gives_pefts_outputs(model, tmp_path):
         model, attention="plain", lora={"rank": 4, "alpha": 8, "targets": ["q_proj", "up_proj"]}
     ).learner
     load_adapter(learner.adapter, tmp_path)
-    hidden = learner._backbone.plain_output([5, 6, 7], learner.adapter).last_hidden_state[0]
+    hidden = learner._backbone.plain_output([5, 6, 7], 3, Pass(whole(learner.adapter))).last_hidden_state[0]
     torch.testing.assert_close(
         learner._backbone.head.logits(hidden), reference(torch.tensor([[5, 6, 7]])).logits[0]
     )

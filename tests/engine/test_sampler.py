@@ -10,6 +10,7 @@ from tiny import SMOL, VOCABULARY, make_engine, sample, shake, trace_of
 from sapwood.contracts.errors import Refused, RunError
 from sapwood.contracts.learning import AdamStep, Example
 from sapwood.contracts.sampling import SampleRequest
+from sapwood.engine.backbone import compute
 from sapwood.engine.choosing import Draw, choose_tokens
 from sapwood.engine.learner import BuiltinLearner
 from sapwood.manifest.schema import Lora
@@ -90,7 +91,7 @@ def test_samples_do_not_depend_on_batching_eviction_or_preemption(settings, mode
     for seed in range(3):
         expected = [asyncio.run(sample(alone, it, seed=place)) for place, it in enumerate(prompts(seed))]
         assert ids_of(sample_all(squeezed, prompts(seed))) == ids_of(expected)
-    assert squeezed.decoder.store.nbytes <= settings.get("cache_gb", 1) * 2**30
+    assert squeezed.stepper.decoder.store.nbytes <= settings.get("cache_gb", 1) * 2**30
 
 
 def test_each_distinct_token_is_computed_once(model):
@@ -98,9 +99,9 @@ def test_each_distinct_token_is_computed_once(model):
     replies = ids_of(sample_all(sampler, given, temperature=0.2))
     paths = [(*prompt, *reply[:-1]) for prompt, reply in zip(given, replies, strict=True)]
     distinct = {path[:length] for path in paths for length in range(1, len(path) + 1)}
-    assert sampler.decoder.tokens_computed == len(distinct) < sum(map(len, paths)) / 2
+    assert sampler.stepper.decoder.tokens_computed == len(distinct) < sum(map(len, paths)) / 2
     assert ids_of(sample_all(sampler, given, temperature=0.2)) == replies
-    assert sampler.decoder.tokens_computed == len(distinct)
+    assert sampler.stepper.decoder.tokens_computed == len(distinct)
 
 
 @pytest.mark.parametrize("attention", ["tree", "plain"])
@@ -135,8 +136,8 @@ def test_a_running_request_keeps_its_cache_when_weights_change_and_old_caches_ar
     for version in range(1, 8):
         versions = asyncio.run(straddle(version))
         assert versions == sorted(versions) and (versions[0], versions[-1]) == (version - 1, version)
-    assert engine.sampler.decoder.tokens_computed == 7 * 202
-    assert engine.sampler.decoder.store.nbytes == 1024 * BYTES_PER_TOKEN
+    assert engine.sampler.stepper.decoder.tokens_computed == 7 * 202
+    assert engine.sampler.stepper.decoder.store.nbytes == 1024 * BYTES_PER_TOKEN
 
 
 def test_resting_frees_the_cache_but_not_under_a_running_request(model):
@@ -151,9 +152,10 @@ def test_resting_frees_the_cache_but_not_under_a_running_request(model):
         return tokens
 
     first = asyncio.run(rest_midway())
-    assert sampler.decoder.tokens_computed == 52 and sampler.decoder.store.nbytes
+    assert sampler.stepper.decoder.tokens_computed == 52 and sampler.stepper.decoder.store.nbytes
     sampler.rest()
-    assert sampler.decoder.store.nbytes == 0
+    asyncio.run(compute(int))
+    assert sampler.stepper.decoder.store.nbytes == 0
     assert ids_of(sample_all(sampler, [[5, 6, 7]], max_tokens=50)) == ids_of([first])
 
 
@@ -197,7 +199,7 @@ def test_a_cancelled_request_stops_and_frees_its_memory(model):
         return await sample(sampler, [8] * 590, 10)
 
     assert len(asyncio.run(cancel_then_fill())) == 10
-    assert sampler.decoder.tokens_computed < 620
+    assert sampler.stepper.decoder.tokens_computed < 620
 
 
 def test_the_event_loop_runs_during_a_forward_pass(model):

@@ -11,6 +11,7 @@ from sapwood.api.trained import Overrides, open_run, run_of
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.data.sources import keep
 from sapwood.manifest.backends import Trainer
+from sapwood.manifest.launch import launched_ranks
 from sapwood.manifest.loading import (
     PROJECT_MANIFEST,
     RUN_MANIFEST,
@@ -77,6 +78,7 @@ def train_with(
     overwrite: bool,
     quiet: bool,
 ) -> Run:
+    _join_launched()
     manifest = load_classic(source, *overrides)
     path = Path(out).expanduser() if out else _default_folder(source, again=resume or overwrite)
     if manifest:
@@ -109,6 +111,7 @@ def evaluate_with(
     video: classic.File = None,
     record: classic.File = None,
 ) -> Evaluation:
+    _join_launched()
     if found := classic.find_classic(source, overrides):
         return classic.evaluate(*found, quiet=quiet, video=video, record=record)
     if video or record:
@@ -128,6 +131,14 @@ def validate_with(source: Source, overrides: Overrides) -> None:
         classic.validate(manifest)
     else:
         _plan(source, overrides).each(_validate)
+
+
+def _join_launched() -> None:
+    """Under torchrun, only the first rank comes back from this."""
+    if launched_ranks():
+        from sapwood.engine.joining import launched
+
+        launched()
 
 
 def _validate(manifest: Manifest) -> None:

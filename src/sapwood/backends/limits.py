@@ -9,7 +9,13 @@ from sapwood.manifest.backends import TINKER_ALPHA, Slime, Tinker, Trainer
 from sapwood.manifest.schema import Manifest
 from sapwood.manifest.section import Section
 
-_OF_THE_ENGINE = ("model.device", "model.dtype", "model.attention", "sampler.", "train.micro_batch_tokens")
+_OF_THE_ENGINE = (
+    *(
+        f"model.{it}"
+        for it in ("device", "dtype", "attention", "quantize", "checkpointing", "offload", "experts.")
+    ),
+    *("sampler.", "train.micro_batch_tokens", "parallel"),
+)
 _NOT_ON_TINKER = (*_OF_THE_ENGINE, "model.lora.targets", "algorithm.entropy_bonus", "population")
 _IN_A_TRAINER = (
     *("version", "seed", "backend.", "tasks.", "agent", "env", "terminal", "reward", "sampling.", "rollout."),

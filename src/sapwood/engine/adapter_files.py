@@ -69,6 +69,8 @@ def load_adapter(adapter: Adapter, folder: Path) -> None:
 
 def as_stored(name: str, tensor: Tensor) -> Tensor:
     """PEFT has experts' A as [experts * rank, in], and their B as [out, rank * experts]."""
+    if tensor.ndim < 3 or ".lora_" not in name:
+        return tensor
     ordered = _in_stored_order(name, tensor)
     return ordered.flatten(0, -2) if "lora_A" in name else ordered.flatten(1)
 

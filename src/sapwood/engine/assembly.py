@@ -13,11 +13,12 @@ from sapwood.engine.backbone import Backbone, compute
 from sapwood.engine.critic import Critic
 from sapwood.engine.guided import GuidedLearner, warn_if_unguided
 from sapwood.engine.learner import BuiltinLearner
-from sapwood.engine.loading import ModelFiles, return_free_pages
+from sapwood.engine.loading import ModelFiles, open_model, return_free_pages
+from sapwood.engine.ranks import ALONE, Ranks
 from sapwood.engine.sampler import BuiltinSampler
-from sapwood.engine.teacher import load_teacher
+from sapwood.engine.teacher import load_teacher, open_teacher
 from sapwood.manifest.algorithms import Ilql, Ppo
-from sapwood.manifest.schema import Manifest, Role
+from sapwood.manifest.schema import Lora, Manifest, Role
 
 _Kind = Callable[..., BuiltinLearner]
 
@@ -87,6 +88,7 @@ async def start_engine(
     training: bool = True,
     teacher: ModelFiles | None = None,
     beside: tuple[Engine, int] | None = None,
+    ranks: Ranks = ALONE,
 ) -> Engine:
     """Loads the model, and publishes its first weights, or a checkpoint's, as version 0.
 
@@ -94,7 +96,16 @@ async def start_engine(
     `beside` an engine, it is that member of a population, and shares all that is not trained.
     """
     elder, prefix = (beside[0], f"members/{beside[1]}/") if beside else (None, "")
-    backbone, lora = elder.backbone if elder else await compute(Backbone, files), manifest.model.lora
+    ranks, lora, budget = (
+        elder.backbone.ranks if elder else ranks,
+        manifest.model.lora,
+        manifest.train.micro_batch_tokens,
+    )
+    is_sharded = ranks.count > 1 and manifest.is_sharded
+    load = partial(ranks.make, Backbone, files, ranks, is_sharded)
+    if not elder:
+        await compute(ranks.adopt, lambda: files, partial(open_model, files.settings))
+    backbone = elder.backbone if elder else await compute(load)
 
     async def make(
         name: str,
@@ -103,13 +114,11 @@ async def start_engine(
         on: Backbone = backbone,
         kind: _Kind = BuiltinLearner,
     ) -> BuiltinLearner:
-        adapter = None
-        if on.layers and lora:
-            adapter = await compute(on.layers.new_adapter, lora, derive_seed(manifest.seed, "adapter", *seed))
-        learner = await compute(kind, on, adapter, manifest.train.micro_batch_tokens, prefix + name)
+        first = derive_seed(manifest.seed, "adapter", *seed)
+        learner = await compute(ranks.make, _new_learner, kind, on, lora, first, budget, prefix + name)
         if weights:
             is_saved = resume and checkpoint and weights.is_relative_to(checkpoint)
-            await (learner.load(weights) if is_saved else compute(learner.load_weights, weights))
+            await (learner.load(weights) if is_saved else learner.start_from(weights))
         return learner
 
     async def start(
@@ -141,7 +150,7 @@ async def start_engine(
             first = checkpoint / place
         elif name != DEFAULT_ADAPTER:
             first = weights_of(manifest, None, name.removeprefix("roles/"))
-        on = backbone if lora else await compute(Backbone, files)
+        on = backbone if lora else await compute(load)
         references[name] = elder.references[name] if elder else await make(place, first, on=on)
         if first:
             companions[place] = references[name]
@@ -152,7 +161,10 @@ async def start_engine(
     if elder:
         aliases: dict[str | None, str] = {name: prefix + name for name in learners}
         return replace(elder, learners=learners, companions=companions, aliases=aliases)
-    distilled = await compute(load_teacher, teacher, manifest.train.micro_batch_tokens) if teacher else None
+    distilled = None
+    if teacher:
+        await compute(ranks.adopt, lambda: teacher, partial(open_teacher, teacher.settings, files))
+        distilled = await compute(ranks.make, load_teacher, teacher, budget, ranks, is_sharded)
     sampler, roles = (
         await compute(BuiltinSampler, backbone, manifest.sampler),
         adapters if manifest.roles else None,
@@ -172,6 +184,12 @@ def weights_of(manifest: Manifest, checkpoint: Path | None, role: str) -> Path |
         return None if settings.frozen and not own.exists() else own
     # The first adapter may be another run's checkpoint, in which this role had its own.
     return own if settings.adapter == "own" and own.exists() else top
+
+
+def _new_learner(
+    kind: _Kind, on: Backbone, lora: Lora | None, seed: int, budget: int, name: str
+) -> BuiltinLearner:
+    return kind(on, on.layers.new_adapter(lora, seed) if on.layers and lora else None, budget, name)
 
 
 def _first_adapter(manifest: Manifest) -> Path | None:

@@ -4,7 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -19,6 +21,7 @@ from sapwood.engine.layout import Chain, Layout
 from sapwood.engine.loading import ModelFiles, free_memory, return_free_pages
 from sapwood.engine.lora import AdaptedLayers
 from sapwood.engine.passes import Pass
+from sapwood.engine.ranks import ALONE, Ranks
 from sapwood.engine.routers import Routers
 from sapwood.engine.slots import SlotStore
 from sapwood.engine.stack import save_memory
@@ -33,12 +36,12 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 # One thread for the process. Jobs need no locks, and a second thread would bring a second team of
 # OpenMP threads to spin against the first.
-_COMPUTE = ThreadPoolExecutor(max_workers=1, thread_name_prefix="sapwood-compute")
+COMPUTE = ThreadPoolExecutor(max_workers=1, thread_name_prefix="sapwood-compute")
 
 
 async def compute(job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Runs a job on the compute thread, after those before it, and leaves the event loop free."""
-    return await asyncio.wrap_future(_COMPUTE.submit(job, *args, **kwargs))
+    return await asyncio.wrap_future(COMPUTE.submit(job, *args, **kwargs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +58,8 @@ Stretch = tuple[Sequence[int], int]
 
 
 class Backbone:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, ranks: Ranks = ALONE, is_sharded: bool = False) -> None:
+        self.ranks, self.is_tree = ranks, False
         self.files, self.device, settings = files, files.device, files.settings
         self.dtype = precision(settings, self.device)
         self.model = load_weights(files)
@@ -63,10 +67,16 @@ class Backbone:
         self.vocabulary: int = self.model.get_input_embeddings().weight.size(0)  # type: ignore[operator]
         self.published: dict[str | None, Published] = {None: Published(0)} if settings.lora else {}
         size = sum(parameter.nbytes for parameter in self.model.parameters())
-        pack = packs(settings) and free_memory(self.device) > 4 * size
+        pack = packs(settings) and not is_sharded and free_memory(self.device) > 4 * size
         routers = Routers(self.decoder)
         save_memory(self.decoder, settings, self.device)
-        self.model.to(self.device)  # type: ignore[arg-type]
+        self._shards = None
+        if is_sharded:
+            from sapwood.engine.shards import Shards  # FSDP takes a second to import
+
+            idle = partial(self.hidden, [0, 1], [Chain(np.arange(2), 2)], Pass())
+            self._shards = Shards(self.decoder, ranks, self.device, idle)
+        self.model.to(self.device)
         self._is_mixed = self.dtype != self.model.dtype
         with torch.no_grad():
             self.vision = open_vision(self.model, files)
@@ -78,11 +88,19 @@ class Backbone:
         self.head = Head(self.model, pack)
         self.layers = AdaptedLayers(self.model, self.decoder, pack) if settings.lora else None
         self.cache_bytes_per_token = 0
-        self.is_tree = False
         path = self._choose_path()
         return_free_pages()
         dtype = str(self.dtype).removeprefix("torch.")
         log.info("Loaded %s on %s in %s. It takes %s.", settings.name, self.device, dtype, path)
+
+    def together(self, for_sampling: bool = False) -> AbstractContextManager[Any]:
+        """For the passes of a job that every rank runs."""
+        return self._shards.job(for_sampling) if self._shards else nullcontext()
+
+    def settle(self) -> None:
+        """Before every rank reads or writes the weights themselves."""
+        if self._shards:
+            self._shards.settle()
 
     def hidden(self, tokens: Sequence[int], chains: Sequence[Chain], work: Pass) -> Tensor:
         """The last hidden states [T, H] of a tree, with no cache. On the plain path it has one chain."""
@@ -118,6 +136,8 @@ class Backbone:
         return {"position_ids": torch.from_numpy(np.hstack(found))[:, None].to(self.device)} if found else {}
 
     def _forward(self, tokens: Sequence[int], work: Pass, **options: Any) -> Any:
+        if self._shards:
+            self._shards.before_pass()
         if work.images and self.vision:
             options |= self.vision.inputs(tokens, work.images)
         else:

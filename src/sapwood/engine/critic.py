@@ -9,7 +9,6 @@ from torch import Tensor
 from sapwood.engine.adapter import Adapter
 from sapwood.engine.backbone import Backbone
 from sapwood.engine.learner import BuiltinLearner
-from sapwood.engine.optimizer import Optimizer
 from sapwood.engine.packing import Pack
 from sapwood.engine.readings import Reading
 
@@ -28,7 +27,6 @@ class Critic(BuiltinLearner):
             key: torch.zeros(size, device=backbone.device, requires_grad=True) for key, size in sizes.items()
         }
         self.parameters |= self._head
-        self._optimizer = Optimizer(self.parameters)
 
     @torch.no_grad()
     def load_weights(self, folder: Path) -> None:
@@ -36,14 +34,11 @@ class Critic(BuiltinLearner):
         for key, saved in load_file(folder / FILE).items():
             self._head[key].copy_(saved)
 
-    def _read(self, part: Pack, reading: Reading) -> Tensor:
+    def _read(self, hidden: Tensor, part: Pack, reading: Reading) -> Tensor:
         weight, bias = self._head.values()
-        return (
-            self._hidden(part, reading)[torch.from_numpy(part.rows).to(weight.device)].float()
-            @ weight[:, None]
-            + bias
-        )
+        return hidden[torch.from_numpy(part.rows).to(weight.device)].float() @ weight[:, None] + bias
 
     def _save(self, folder: Path) -> None:
         super()._save(folder)
-        save_file({key: tensor.detach().cpu() for key, tensor in self._head.items()}, folder / FILE)
+        if not self._ranks.rank:
+            save_file({key: tensor.detach().cpu() for key, tensor in self._head.items()}, folder / FILE)

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from sapwood.contracts.learning import AdamStep
 from sapwood.engine.adapter import Adapter
-from sapwood.engine.backbone import Backbone, compute
+from sapwood.engine.backbone import Backbone
 from sapwood.engine.learner import BuiltinLearner
-from sapwood.engine.optimizer import Optimizer
 from sapwood.engine.packing import Pack
 from sapwood.engine.readings import Reading
 from sapwood.engine.value_heads import FILE, ValueHeads
@@ -36,23 +35,21 @@ class GuidedLearner(BuiltinLearner):
         """`origin` is where the first weights are from. It goes on with any heads that are there."""
         super().__init__(backbone, adapter, micro_batch_tokens, name)
         self.heads, self._settings = ValueHeads(backbone.head, seed), settings
-        self._optimizer = Optimizer(self.parameters, self.heads.trained)
-        self.parameters = self.parameters | self.heads.trained
+        self.parameters |= self.heads.trained
+        self._optimizer.heads |= self.heads.trained.keys()
         if (origin / FILE).exists():
             self.heads.load(origin)
 
-    async def load(self, folder: Path) -> None:
-        await super().load(folder)
-        await compute(self.heads.load, folder)
+    def _load(self, folder: Path) -> None:
+        super()._load(folder)
+        self.heads.load(folder)
 
-    def _read(self, part: Pack, reading: Reading) -> Tensor:
-        hidden = self._hidden(part, reading)
+    def _read(self, hidden: Tensor, part: Pack, reading: Reading) -> Tensor:
         rows, tokens = (torch.from_numpy(it).to(hidden.device) for it in (part.rows, part.targets))
-        logprobs = reading.of(self._backbone.head.under(self.adapter), hidden, part)
-        return torch.cat([logprobs, self.heads.read(hidden, rows, tokens)], 1)
+        return torch.cat([super()._read(hidden, part, reading), self.heads.read(hidden, rows, tokens)], 1)
 
-    def _step(self, adam: AdamStep) -> float:
-        norm = super()._step(adam)
+    def _step(self, adam: AdamStep, version: int) -> float:
+        norm = super()._step(adam, version)
         if math.isfinite(norm):
             self.heads.move_targets(self._settings.polyak)
         return norm
@@ -65,7 +62,8 @@ class GuidedLearner(BuiltinLearner):
 
     def _save(self, folder: Path) -> None:
         super()._save(folder)
-        self.heads.save(folder)
+        if not self._ranks.rank:
+            self.heads.save(folder)
 
 
 def warn_if_unguided(folder: Path) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +58,7 @@ class AdaptedLayers:
         chosen = set().union(*map(matching, targets)) if targets else self.shapes.keys() - {self.head}
         return [name for name in self.shapes if name in chosen]
 
-    def _base(self, name: str, module: nn.Linear | Conv1D, pack: bool) -> Callable[[Tensor], Tensor]:
+    def _base(self, name: str, module: Any, pack: bool) -> Callable[[Tensor], Tensor]:
         """Unless packed, the weight is looked up at each call, since sharding and offloading move it."""
         own, is_transposed = module.forward, isinstance(module, Conv1D)
         self.transposed |= is_transposed

@@ -1,51 +1,148 @@
-"""AdamW with clipping, whose state is saved as safetensors."""
+"""AdamW with clipping, over all ranks' gradients. Its state is saved as safetensors, a file for each rank."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
+from torch.nn.utils import get_total_norm
+from torch.optim.adamw import adamw
 
+from sapwood.contracts.errors import InputError
 from sapwood.contracts.learning import AdamStep
+from sapwood.engine.pieces import is_sharded, local, own_rows
+from sapwood.engine.ranks import Ranks
+from sapwood.engine.shelf import Shelf, Shelved
 
 FILE = "optimizer.safetensors"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, Tensor], heads: Mapping[str, Tensor] | None = None) -> None:
-        """`heads` have a learning rate of their own."""
-        self._parameters = {**parameters, **(heads or {})}
-        groups = [{"params": list(group.values())} for group in (parameters, heads) if group]
-        self._adam = torch.optim.AdamW(groups, fused=True)
+    def __init__(self, parameters: Mapping[str, Tensor], ranks: Ranks, offloads: bool) -> None:
+        self.parameters, self._ranks = dict(parameters), ranks
+        self.heads: set[str] = set()
+        """Those with a learning rate of their own."""
+        self._shelf = Shelf() if offloads else None
+        self._steps: dict[str, Tensor] = {}
+        self._moments: dict[str, Tensor | Shelved] = {}
+        """Both of a parameter's, stacked."""
 
     def step(self, settings: AdamStep) -> float:
         """Returns the gradient's norm before clipping."""
-        parameters = list(self._parameters.values())
-        norm = float(torch.nn.utils.get_total_norm([it.grad for it in parameters if it.grad is not None]))
-        if math.isfinite(norm):
+        gradients = self._summed()
+        norm = self._norm(gradients)
+        if math.isfinite(norm) and gradients:
             if settings.max_grad_norm and norm > settings.max_grad_norm:
-                torch.nn.utils.clip_grads_with_norm_(parameters, settings.max_grad_norm, torch.tensor(norm))
-            for group, lr in zip(self._adam.param_groups, (settings.lr, settings.head_lr), strict=False):
-                group.update(
-                    lr=lr, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay
-                )
-            self._adam.step()
-        self._adam.zero_grad()
+                torch._foreach_mul_([*gradients.values()], settings.max_grad_norm / (norm + 1e-6))
+            together = defaultdict(list)
+            for name in gradients:  # offloaded, one's moments are on the device at a time
+                together[name in self.heads, self._shelf and name].append(name)
+            for (is_head, _), names in together.items():
+                self._update(names, gradients, settings, settings.head_lr if is_head else settings.lr)
+        for parameter in self.parameters.values():
+            parameter.grad = None
         return norm
 
     def save(self, folder: Path) -> None:
-        tensors = {
-            f"{name}/{kind}": value.cpu().contiguous()
-            for name, parameter in self._parameters.items()
-            for kind, value in self._adam.state.get(parameter, {}).items()
-        }
-        save_file(tensors, folder / FILE)
+        """The first rank's file has all that is not sharded."""
+        rank, tensors = self._ranks.rank, {}
+        for name, step in self._steps.items():
+            if not rank:
+                tensors[f"{name}/step"] = step.cpu()
+            if not rank or is_sharded(self.parameters[name]):
+                tensors |= {
+                    f"{name}/{kind}": it.cpu() for kind, it in zip(_MOMENTS, self._fetch(name), strict=True)
+                }
+        if tensors or not rank:
+            save_file(tensors, folder / (f"optimizer-{rank:04}.safetensors" if rank else FILE))
 
     def load(self, folder: Path) -> None:
-        self._adam.state.clear()
-        for key, value in load_file(folder / FILE).items():
-            name, _, kind = key.rpartition("/")
-            parameter = self._parameters[name]
-            self._adam.state[parameter][kind] = value.to(parameter.device, copy=True)
+        """Each rank reads just its own rows, however many ranks wrote them."""
+        self._steps.clear()
+        self._moments.clear()
+        self._shelf = self._shelf and Shelf()
+        with ExitStack() as stack:
+            paths = [folder / FILE, *sorted(folder.glob("optimizer-*.safetensors"))]
+            files = [stack.enter_context(safe_open(it, "pt")) for it in paths]
+            pieces = defaultdict(list)
+            for file in files:
+                for key in file.keys():  # noqa: SIM118
+                    pieces[key].append(file.get_slice(key))
+            for name, parameter in self.parameters.items():
+                if f"{name}/step" in pieces:
+                    self._steps[name] = files[0].get_tensor(f"{name}/step").to(parameter.device, copy=True)
+                    moments = [_own(parameter, pieces[f"{name}/{kind}"], folder) for kind in _MOMENTS]
+                    self._keep(name, torch.stack(moments).to(parameter.device))
+
+    def _summed(self) -> dict[str, Tensor]:
+        """FSDP has already summed the gradients of what it shards."""
+        known = self._ranks.most([int(it.grad is not None) for it in self.parameters.values()])
+        gradients = {
+            name: torch.zeros_like(local(it)) if it.grad is None else local(it.grad)
+            for (name, it), is_known in zip(self.parameters.items(), known, strict=True)
+            if is_known
+        }
+        self._ranks.add_up([it for name, it in gradients.items() if not is_sharded(self.parameters[name])])
+        return gradients
+
+    def _norm(self, gradients: Mapping[str, Tensor]) -> float:
+        """Each rank gets the very same number, or their copies would drift apart."""
+        counted = [
+            it for name, it in gradients.items() if not self._ranks.rank or is_sharded(self.parameters[name])
+        ]
+        self._ranks.add_up([square := get_total_norm(counted).cpu().double() ** 2])
+        return math.sqrt(square)
+
+    def _update(self, names: Sequence[str], gradients: Mapping[str, Tensor], it: AdamStep, lr: float) -> None:
+        weights = [local(self.parameters[name]) for name in names]
+        for name, weight in zip(names, weights, strict=True):
+            if name not in self._steps:
+                self._steps[name] = torch.zeros((), device=weight.device)
+                self._keep(name, weight.new_zeros(2, *weight.shape))
+        moments = [*map(self._fetch, names)]
+        adamw(
+            weights,
+            [gradients[name] for name in names],
+            [pair[0] for pair in moments],
+            [pair[1] for pair in moments],
+            [],
+            [self._steps[name] for name in names],
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=it.betas[0],
+            beta2=it.betas[1],
+            lr=lr,
+            weight_decay=it.weight_decay,
+            eps=it.eps,
+        )
+        for name, pair in zip(names, moments, strict=True):
+            if isinstance(shelved := self._moments[name], Shelved):
+                shelved.replace(pair)
+
+    def _keep(self, name: str, moments: Tensor) -> None:
+        self._moments[name] = Shelved(moments, self._shelf) if self._shelf else moments
+
+    def _fetch(self, name: str) -> Tensor:
+        return it.fetch() if isinstance(it := self._moments[name], Shelved) else it
+
+
+def _own(parameter: Tensor, pieces: Sequence[Any], folder: Path) -> Tensor:
+    if not parameter.ndim:
+        return pieces[0][...]  # type: ignore[no-any-return]
+    rows, found, start = own_rows(parameter), [local(parameter)[:0].cpu()], 0
+    for piece in pieces:
+        size = piece.get_shape()[0]
+        if (first := max(rows.start - start, 0)) < (last := min(rows.stop - start, size)):
+            found.append(piece[first:last])
+        start += size
+    if start != len(parameter):
+        raise InputError(f"the optimizer in {folder} lacks a rank's file, or is another model's.")
+    return torch.cat(found)

@@ -1,5 +1,6 @@
 """Merging episodes' trees into micro-batches, in which each distinct token appears once."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -22,6 +23,8 @@ class Branch:
     targets: Ints
     terms: Ints
     """For each claimed token, its index in the trace's `sampled`."""
+    nodes: Ints
+    """Beside `inputs`."""
 
     @property
     def order(self) -> bytes:
@@ -37,6 +40,8 @@ class Pack:
     """For each claimed token of each branch in turn, the index in `tokens` that predicts it."""
     targets: Ints
     branches: Sequence[Branch]
+    paths: Sequence[Ints]
+    """For each branch, where its inputs are in `tokens`."""
 
 
 def branches_of(trace: Trace, number: int) -> list[Branch]:
@@ -55,7 +60,10 @@ def branches_of(trace: Trace, number: int) -> list[Branch]:
             raise ValueError("A trace's first token cannot be a sampled one: nothing predicts it.")
         claimed = [(depth, unclaimed.pop(node)) for depth, node in enumerate(path) if node in unclaimed]
         depths, terms = np.array(claimed, dtype=np.int64).T
-        branches.append(Branch(number, tokens[path[:-1]], depths - 1, tokens[path][depths], terms))
+        nodes = np.array(path)
+        branches.append(
+            Branch(number, tokens[nodes[:-1]], depths - 1, tokens[nodes[depths]], terms, nodes[:-1])
+        )
     return sorted(branches, key=lambda branch: branch.order)
 
 
@@ -75,10 +83,25 @@ def cut(units: Sequence[Sequence[Branch]], budget: int) -> Iterator[list[Branch]
         yield sorted(batch, key=lambda branch: branch.order)
 
 
+def deal(episodes: Sequence[Sequence[Branch]], budget: int, ranks: int) -> list[list[list[Branch]]]:
+    """Rounds of a micro-batch for each rank, about equal in distinct tokens. A budget of 0 joins nothing."""
+
+    def batches(limit: int) -> list[list[Branch]]:
+        return [*cut(episodes, limit)] if budget else [[*it] for it in episodes if it]
+
+    found = batches(budget)
+    if ranks > 1:
+        places = -(-len(found) // ranks) * ranks
+        least = bisect_left(range(budget), True, key=lambda limit: len(batches(limit)) <= places)
+        found = sorted(batches(least), key=_distinct, reverse=True)
+        found += [[]] * (-len(found) % ranks)
+    return [found[start : start + ranks] for start in range(0, len(found), ranks)]
+
+
 def pack(branches: Sequence[Branch]) -> Pack:
     """One tree, depth first, from branches that are in order."""
     tokens: list[int] = []
-    chains, rows = [], []
+    chains, rows, paths = [], [], []
     before = path = np.empty(0, dtype=np.int64)
     for branch in branches:
         shared = common_prefix(before, branch.inputs)
@@ -88,9 +111,10 @@ def pack(branches: Sequence[Branch]) -> Pack:
             tokens += branch.inputs[shared:].tolist()
             chains.append(Chain(path, new))
         rows.append(path[branch.places])
+        paths.append(path)
         before = branch.inputs
     targets = np.concatenate([branch.targets for branch in branches])
-    return Pack(tokens, chains, np.concatenate(rows), targets, branches)
+    return Pack(tokens, chains, np.concatenate(rows), targets, branches, paths)
 
 
 def _distinct(branches: Sequence[Branch]) -> int:

@@ -49,13 +49,13 @@ class Reading:
         return np.column_stack([branch.targets, [[id for id, _ in it] for it in tops]])
 
     def for_loss(
-        self, batch: Sequence[Branch], examples: Sequence[Example], read: Tensor
+        self, batch: Sequence[Branch], examples: Sequence[Example] | Mapping[int, Example], read: Tensor
     ) -> tuple[LossInput, Tensor]:
         """Puts rows that are in the order of the branches into that of the episodes, with their weights."""
         numbers = np.concatenate([np.full(len(branch.terms), branch.trace) for branch in batch])
         order = np.lexsort((np.concatenate([branch.terms for branch in batch]), numbers))
         distinct, episodes = np.unique(numbers[order], return_inverse=True)
-        present = [examples[number] for number in distinct]
+        present = [examples[number] for number in distinct.tolist()]
         read = read[torch.from_numpy(order).to(read.device)]
         tops = [[it for _, it in self._filled(top)] for own in present if self.top for top in own.trace.tops]
 

@@ -3,7 +3,7 @@
 Every family scores its experts in its own way, and then calls topk. That call is all that is replaced.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sapwood.contracts.episodes import Trace
 from sapwood.engine.experts import is_fused
+from sapwood.engine.packing import Pack
 from sapwood.engine.passes import Pass, Routing, current
 
 _TOPK = (torch.topk, Tensor.topk)
@@ -45,11 +47,25 @@ class Routers:
         self.shape = len(seen), seen[0].shape[1]
         return all(map(torch.equal, given, seen))
 
-    def forced(self, recorded: Sequence[bytes], device: torch.device) -> Tensor:
-        """[T, layers, k], from what `as_bytes` made of each token's."""
-        unknown = np.full(self.shape, -1, np.int16).tobytes()
-        joined = bytearray().join(it or unknown for it in recorded)
-        return torch.frombuffer(joined, dtype=torch.int16).view(-1, *self.shape).to(device)
+    def routing(
+        self, part: Pack, traces: Mapping[int, Trace], balances: bool, device: torch.device
+    ) -> Routing:
+        """Sends a pack's tokens where their traces say, and asks for the balance of each of its branches."""
+        forced = shares = None
+        if any(traces[it.trace].routing for it in part.branches):
+            recorded = [np.full(self.shape, -1, np.int16).tobytes()] * len(part.tokens)
+            for branch, path in zip(part.branches, part.paths, strict=True):
+                own = traces[branch.trace].routing
+                for place, node in zip(path.tolist(), branch.nodes.tolist(), strict=True) if own else ():
+                    recorded[place] = own[node] or recorded[place]
+            joined = torch.frombuffer(bytearray().join(recorded), dtype=torch.int16)
+            forced = joined.view(-1, *self.shape).to(device)
+        if balances:
+            dense = np.zeros((len(part.paths), len(part.tokens)), np.float32)
+            for row, path in zip(dense, part.paths, strict=True):
+                row[path] = 1 / len(path)
+            shares = torch.from_numpy(dense).to(device)
+        return Routing(forced, shares)
 
 
 def stacked(routing: Routing) -> Tensor:

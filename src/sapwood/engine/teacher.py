@@ -8,6 +8,7 @@ from sapwood.engine.backbone import Backbone
 from sapwood.engine.guided import warn_if_unguided
 from sapwood.engine.learner import BuiltinLearner
 from sapwood.engine.loading import ModelFiles, open_model
+from sapwood.engine.ranks import Ranks
 from sapwood.manifest.schema import Model
 
 _KEY = "algorithm.teacher"
@@ -28,12 +29,17 @@ def open_teacher(settings: Model, student: ModelFiles) -> ModelFiles:
     if files.context < student.context:
         fix = f"Set model.context to {files.context} or less."
         raise InputError(f"{settings.name} reads fewer tokens than the student may write. {fix}", _KEY)
+    if student.processor and not (files.processor and files.processor.is_like(student.processor)):
+        fix = "Choose a teacher from the student's family."
+        student.template.refuse_images(f"the teacher does not make the same tokens of one. {fix}")
     # Grammars must allow the teacher just the tokens that they allowed the student.
     return replace(files, template=student.template)
 
 
-def load_teacher(files: ModelFiles, micro_batch_tokens: int) -> BuiltinLearner:
-    backbone, settings = Backbone(files), files.settings
+def load_teacher(
+    files: ModelFiles, micro_batch_tokens: int, ranks: Ranks, is_sharded: bool
+) -> BuiltinLearner:
+    backbone, settings = Backbone(files, ranks, is_sharded), files.settings
     assert backbone.layers and settings.lora
     teacher = BuiltinLearner(backbone, backbone.layers.new_adapter(settings.lora, seed=0), micro_batch_tokens)
     warn_if_unguided(Path(settings.adapter or settings.name))

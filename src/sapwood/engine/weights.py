@@ -1,7 +1,8 @@
-"""Loading a model's weights, in the precision that was asked for."""
+"""Loading a model's weights in the precision that was asked for, and saving them."""
 
 import copy
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedMod
 
 from sapwood.contracts.errors import InputError
 from sapwood.engine.loading import ModelFiles, cannot_load
+from sapwood.engine.pieces import is_sharded, local, own_rows
 from sapwood.manifest.schema import Model
 
 # Their kernels have no backward pass.
@@ -53,9 +55,29 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
     return model  # type: ignore[no-any-return]
 
 
+def save_whole(model: PreTrainedModel, files: ModelFiles, folder: Path, writes: bool) -> None:
+    """Every rank takes part. Sharded weights pass through the device one at a time."""
+    state: dict[str, Any] = model.state_dict()
+    for name, tensor in state.items():
+        if is_sharded(tensor):
+            gathered = tensor.full_tensor()
+            state[name] = gathered.cpu() if writes else None
+    if writes:
+        model.save_pretrained(folder, state_dict=state)
+        files.save(folder)
+
+
+@torch.no_grad()
+def load_whole(model: PreTrainedModel, folder: Path) -> None:
+    # transformers renames and splits some weights when it saves, so let it read them too.
+    saved = type(model).from_pretrained(folder, dtype=model.dtype).state_dict()
+    for name, tensor in model.state_dict().items():
+        local(tensor).copy_(saved[name][own_rows(tensor)] if is_sharded(tensor) else saved[name])
+
+
 def decoder_of(model: PreTrainedModel, files: ModelFiles) -> PreTrainedModel:
     """The language model, without its head and any vision encoder."""
-    return model.base_model if files.kind is AutoModelForCausalLM else model.get_decoder()  # type: ignore[no-any-return]
+    return model.base_model if files.kind is AutoModelForCausalLM else model.get_decoder()  # type: ignore[return-value]
 
 
 def _in_four_bits(files: ModelFiles, dtype: torch.dtype) -> dict[str, Any]:

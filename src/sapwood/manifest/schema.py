@@ -293,6 +293,10 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
         return self.reward is not None or bool(self.env or self.terminal or self.remote)
 
     @property
+    def is_sharded(self) -> bool:
+        return self.parallel is not None and self.parallel.name == "fsdp"
+
+    @property
     def remote(self) -> Remote | None:
         return runtime if isinstance(runtime := self.rollout.runtime, Remote) else None
 
@@ -358,6 +362,14 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
             )
         if self.terminal and (self.env or isinstance(self.agent, ToolAgent) or not self.player):
             raise ValueError("terminal: it needs an agent of your own, or a rollout.runtime that has one.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sharding(self) -> Self:
+        if self.is_sharded and (self.model.quantize or "parameters" in self.model.offload):
+            raise ValueError(
+                "parallel: fsdp cannot shard quantized or offloaded weights. Use data with those."
+            )
         return self
 
     @model_validator(mode="after")

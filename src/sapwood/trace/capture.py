@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sapwood.contracts.episodes import Constraint, Trace
+from sapwood.contracts.images import Image
 from sapwood.contracts.sampling import Token
 from sapwood.trace.bridge import Piece, Prompt
 from sapwood.trace.tree import ROOT, TokenTree
@@ -14,6 +15,7 @@ class Capture:
         self._tree = TokenTree()
         self._ends: dict[Piece, int] = {}
         self._constraints: list[Constraint] = []
+        self._images: dict[Image, None] = {}
 
     def record(
         self, prompt: Prompt, tokens: Sequence[Token], grammar: str | None = None, call: int = 0
@@ -24,14 +26,17 @@ class Capture:
         node = self._ends[pieces[known - 1]] if known else ROOT
         for piece in pieces[known:]:
             node = self._ends[piece] = tree.extend(node, piece.ids)
+        self._images |= dict.fromkeys(prompt.images)
         nodes, path = [], []
         for token in tokens:
-            node = tree.add_sampled(node, token, call)
+            before, node = tree.sampled_count, tree.add_sampled(node, token, call)
             path.append(node)
-            nodes.append(node if tree.sampled_as(node) is token else -1)
+            nodes.append(node if tree.sampled_count > before else -1)
         if grammar and max(nodes) >= 0:
             self._constraints.append(Constraint(grammar, tuple(token.id for token in tokens), tuple(nodes)))
         return path
 
     def trace(self, top: int = 0) -> Trace:
-        return replace(self._tree.trace(top), constraints=tuple(self._constraints))
+        return replace(
+            self._tree.trace(top), constraints=tuple(self._constraints), images=tuple(self._images)
+        )

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
+from dataclasses import replace
 
 from sapwood.contracts.episodes import Trace
 from sapwood.contracts.sampling import Token
@@ -18,6 +19,7 @@ class TokenTree:
         """By parent and token, the nodes that do not come straight after their parent."""
         self._sampled: dict[int, Token] = {}
         self._calls: dict[int, int] = {}
+        self._routing: dict[int, bytes] = {}
 
     def extend(self, node: int, tokens: Iterable[int]) -> int:
         """Follows or adds the tokens below a node, and returns the last one's node."""
@@ -35,12 +37,16 @@ class TokenTree:
     def add_sampled(self, node: int, token: Token, call: int = 0) -> int:
         """Like `extend`, for a token to train on. However often it is sampled there, it counts once."""
         child = self.extend(node, [token.id])
-        self._sampled.setdefault(child, token)
+        for chosen in reversed(token.routing):
+            self._routing.setdefault(node, chosen)
+            node = self._parents[node]
+        self._sampled.setdefault(child, replace(token, routing=()) if token.routing else token)
         self._calls.setdefault(child, call)
         return child
 
-    def sampled_as(self, node: int) -> Token | None:
-        return self._sampled.get(node)
+    @property
+    def sampled_count(self) -> int:
+        return len(self._sampled)
 
     def path(self, node: int) -> list[int]:
         tokens = []
@@ -60,4 +66,7 @@ class TokenTree:
             versions=tuple(self._sampled[node].version for node in sampled),
             calls=tuple(self._calls[node] for node in sampled),
             tops=tuple(self._sampled[node].top[:top] for node in sampled) if top else (),
+            routing=tuple(self._routing.get(it, b"") for it in range(len(self._tokens)))
+            if self._routing
+            else (),
         )

@@ -22,6 +22,16 @@ class Plugins:
     estimator: Estimator | None = None
 
 
+class _Named:
+    """A function that another rank finds by the same name."""
+
+    def __init__(self, source: str | Function, key: str, parameter: str) -> None:
+        self.function, self._given = load_function(source, key, parameter), (source, key, parameter)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Named, self._given
+
+
 def load_plugins(algorithm: Algorithm) -> Plugins:
     found: dict[str, Any] = {}
     for name, parameter, checked in (("loss", "batch", _loss), ("estimator", "group", _estimate)):
@@ -29,11 +39,11 @@ def load_plugins(algorithm: Algorithm) -> Plugins:
         if source == FROM_PYTHON:
             raise InputError(f"this run's {name} was given in Python. Give it again.", key)
         if source is not None:
-            found[name] = partial(checked, load_function(source, key, parameter))
+            found[name] = partial(checked, _Named(source, key, parameter))
     return Plugins(**found)
 
 
-def _loss(function: Function, batch: LossInput) -> LossOutput:
+def _loss(function: _Named, batch: LossInput) -> LossOutput:
     output, shape = _call(function, batch, "loss"), batch.logprobs.shape
     output = output if isinstance(output, LossOutput) else LossOutput(output)
     for what, value in [
@@ -51,7 +61,7 @@ def _loss(function: Function, batch: LossInput) -> LossOutput:
     return LossOutput(output.losses, {f"loss/{key}": value for key, value in output.metrics.items()})
 
 
-def _estimate(function: Function, group: Sequence[Trajectory]) -> ByTurn:
+def _estimate(function: _Named, group: Sequence[Trajectory]) -> ByTurn:
     if not group:
         return []
     output, sizes = _call(function, list(group), "estimator"), [len(it.returns()) for it in group]
@@ -75,9 +85,9 @@ def _estimate(function: Function, group: Sequence[Trajectory]) -> ByTurn:
     raise InputError(f"it must return {wanted}. It returned {output!r:.200}.", "algorithm.estimator")
 
 
-def _call(function: Function, argument: Any, name: str) -> Any:
+def _call(named: _Named, argument: Any, name: str) -> Any:
     try:
-        return function(argument)
+        return named.function(argument)
     except Exception as error:
         error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
         raise RunError(f"algorithm.{name} failed:\n{user_traceback(error).rstrip()}") from None

@@ -10,15 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sapwood.backends.whole_replies import NO_IMAGES
 from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError
 from sapwood.contracts.learning import Team
 from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.server import Gateway
-from sapwood.manifest.backends import Tinker
+from sapwood.manifest.backends import Tinker, Trainer
+from sapwood.manifest.launch import launched_ranks
 from sapwood.rollout.pool import open_pool
 from sapwood.rollout.runner import Runner
 from sapwood.runs.progress import Display
+from sapwood.trace.sight import ImageReader
 from sapwood.training.games import Games
 from sapwood.training.inputs import Inputs
 from sapwood.training.lessons import Lessons
@@ -35,7 +38,11 @@ _NO_KEY = "no-key-given"
 
 @asynccontextmanager
 async def on_engine(
-    inputs: Inputs, display: Display, checkpoint: Path | None, resume: bool = False
+    inputs: Inputs,
+    display: Display,
+    checkpoint: Path | None,
+    resume: bool = False,
+    files: "ModelFiles | None" = None,
 ) -> AsyncIterator[tuple[Games, Team]]:
     """Starts the workers, the model and the gateway, so that the quickest to find a mistake goes first."""
     manifest = inputs.manifest
@@ -46,12 +53,11 @@ async def on_engine(
         importing = asyncio.create_task(asyncio.to_thread(importlib.import_module, "sapwood.engine.assembly"))
         await pool.ready()
         await importing
-        from sapwood.engine.loading import open_model
-
-        files = await asyncio.to_thread(open_model, manifest.model)
+        files = files or await asyncio.to_thread(_open_model, inputs)
         await asyncio.to_thread(inputs.check_prompt_lengths, files.template, files.context)
+        sight = files.template.sight  # the weights may show that images cannot be taken after all
         engine = await stack.enter_async_context(_started(inputs, files, checkpoint, resume))
-        if engine.sampler.context < files.context:
+        if engine.sampler.context < files.context or files.template.sight is not sight:
             await asyncio.to_thread(inputs.check_prompt_lengths, files.template, engine.sampler.context)
         gateway = Gateway(manifest.model.name)
         async with gateway.serving_episodes(manifest.rollout.gateway):
@@ -69,7 +75,7 @@ async def on_course(
     files = await asyncio.to_thread(open_files, inputs, check=not is_checked)
     lessons = Lessons(inputs.manifest, files.template, files.context)
     if inputs.plays:
-        async with on_engine(inputs, display, checkpoint, resume) as (games, team):
+        async with on_engine(inputs, display, checkpoint, resume, files) as (games, team):
             yield Course(inputs, lessons, team), games, team
     else:
         display.activity("loading the model")
@@ -82,6 +88,7 @@ async def _started(
     inputs: Inputs, files: "ModelFiles", checkpoint: Path | None, resume: bool
 ) -> AsyncIterator["Engine | TinkerTeam"]:
     from sapwood.engine.assembly import start_engine
+    from sapwood.engine.joining import joined
     from sapwood.engine.teacher import open_teacher
 
     manifest = inputs.manifest
@@ -94,15 +101,26 @@ async def _started(
         async with tinker_team(manifest, files, checkpoint, resume, training, inputs.teacher) as team:
             yield team
     else:
-        yield await start_engine(manifest, files, checkpoint, resume, training, teacher)
+        # A run's weights are evaluated wherever they are, which may not have its devices.
+        wanted = manifest.parallel if "train" in inputs.tasks or launched_ranks() else None
+        async with joined(wanted, files.device) as ranks:
+            yield await start_engine(manifest, files, checkpoint, resume, training, teacher, ranks=ranks)
+
+
+def _open_model(inputs: Inputs) -> "ModelFiles":
+    from sapwood.engine.loading import open_model
+
+    files, backend = open_model(inputs.manifest.model), inputs.manifest.backend
+    if isinstance(backend, Tinker) or (isinstance(backend, Trainer) and "train" in inputs.tasks):
+        files.template.refuse_images(NO_IMAGES)
+    return files
 
 
 def open_files(inputs: Inputs, check: bool) -> "ModelFiles":
     """The model without its weights, which is all that it takes to check every prompt and row."""
-    from sapwood.engine.loading import open_model
     from sapwood.engine.teacher import open_teacher
 
-    files = open_model(inputs.manifest.model)
+    files = _open_model(inputs)
     if check:
         if inputs.teacher:
             open_teacher(inputs.teacher, files)
@@ -135,6 +153,8 @@ async def on_endpoint(inputs: Inputs, display: Display) -> AsyncIterator[Games]:
             gateway.serving_episodes(manifest.rollout.gateway),
         ):
             patience = (manifest.rollout.timeout or math.inf) / 2
-            open_chat = partial(RemoteChat, client, model.name, patience=patience)
+            open_chat = partial(
+                RemoteChat, client, model.name, patience=patience, reader=ImageReader(model.images)
+            )
             runner = Runner(pool, gateway, open_chat, manifest.rollout)
             yield Games(inputs, runner, roles, display)

@@ -1,0 +1,89 @@
+"""A vision-language model's own processor: the pixels that it makes of an image, and the tokens."""
+
+import inspect
+import json
+import shutil
+import threading
+from functools import lru_cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import transformers
+from PIL.Image import Image as Picture
+from PIL.Image import new as blank
+from transformers.utils.hub import cached_file
+
+from sapwood.contracts.errors import InputError, suggest
+from sapwood.data.image_files import bad_image
+from sapwood.manifest.schema import Model
+from sapwood.trace.sight import ImageReader, Sight
+
+PROBE_SIZE = (224, 56)
+_KEY = "model.images.processor"
+_CONFIG = "processor_config.json"
+_OLDER_CONFIGS = ("preprocessor_config.json", "video_preprocessor_config.json")
+Size = tuple[int, int]
+
+
+class ImageProcessor:
+    def __init__(self, settings: Model, config: Any) -> None:
+        """Raises InputError for a setting that it lacks, and anything at all for files that it cannot use."""
+        self._name, self.placeholder_id = settings.name, int(config.image_token_id)
+        kind, given = _without_video(transformers.PROCESSOR_MAPPING[type(config)]), settings.images.processor
+        self._processor = kind.from_pretrained(settings.name, trust_remote_code=False, **given)
+        own = set(inspect.signature(kind).parameters) - {*kind.get_attributes(), "kwargs", "chat_template"}
+        known = sorted({*own, *self._processor.image_processor.valid_kwargs.__annotations__})
+        for key in given.keys() - known:
+            raise InputError(f'the processor has no setting "{key}". {suggest(key, known)}', _KEY)
+        self.chat_template = self._processor.chat_template
+        self._turn = threading.Lock()  # a tokenizer's call sets its options
+        # Every processor lays an image out by its size alone, so a data set has few of these to work out.
+        self.spelling = lru_cache(maxsize=4096)(self._spelling)
+        self.spelling(PROBE_SIZE)
+        placeholder = self._processor.tokenizer.convert_ids_to_tokens(self.placeholder_id)
+        self.sight = Sight(ImageReader(settings.images), self.token, placeholder, self.spelling)
+
+    @property
+    def token(self) -> str:
+        return str(self._processor.image_token)
+
+    def __call__(self, pictures: list[Picture], text: str | None = None) -> dict[str, Any]:
+        """The model's inputs for a text that has `token` for each picture, or else for one picture alone."""
+        with self._turn:
+            options = {"add_special_tokens": False, "return_tensors": "pt"}
+            return dict(self._processor(text=[text or self.token], images=[pictures], **options))
+
+    def is_like(self, other: "ImageProcessor") -> bool:
+        return all(self.spelling(it) == other.spelling(it) for it in (PROBE_SIZE, (1000, 1000)))
+
+    def save(self, folder: Path) -> None:
+        """With the settings that it was given, and with what its files say of videos."""
+        config: dict[str, Any] = {}
+        for name in (*_OLDER_CONFIGS, _CONFIG):
+            if found := cached_file(self._name, name, _raise_exceptions_for_missing_entries=False):
+                config = json.loads(Path(found).read_bytes()) if name == _CONFIG else {}
+                if Path(found).resolve() != (folder / name).resolve():
+                    shutil.copyfile(found, folder / name)
+        (folder / _CONFIG).write_text(json.dumps(config | json.loads(self._processor.to_json_string())))
+
+    def _spelling(self, size: Size) -> tuple[str | int, ...]:
+        try:
+            ids = self([blank("RGB", size, "white")])["input_ids"][0].tolist()
+        except ValueError as error:
+            problem = f"The model's processor refuses an image of {size[0]} by {size[1]} pixels: {error}"
+            raise bad_image(problem) from None
+        decode = self._processor.tokenizer.decode
+        return tuple(
+            len(list(run)) if is_patch else decode(list(run), clean_up_tokenization_spaces=False)
+            for is_patch, run in groupby(ids, self.placeholder_id.__eq__)
+        )
+
+
+def _without_video(kind: Any) -> Any:
+    """Its processor of videos would need torchvision."""
+    parts = [it for it in kind.get_attributes() if it != "video_processor"]
+    if parts == kind.get_attributes():
+        return kind
+    members = {"get_attributes": classmethod(lambda _: parts), "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)

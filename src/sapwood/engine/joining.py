@@ -1,0 +1,124 @@
+"""Bringing the ranks together: those that torchrun started, or processes of our own on this machine."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch._C._distributed_c10d import FileStore
+
+from sapwood.contracts.cancelling import uninterrupted
+from sapwood.contracts.errors import InputError, RunError
+from sapwood.engine.backbone import compute
+from sapwood.engine.ranks import ALONE, Ranks
+from sapwood.manifest.launch import launched_ranks
+from sapwood.manifest.schema import Parallel
+
+log = logging.getLogger(__name__)
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_FOR_EVER = timedelta(days=365)
+
+
+@cache
+def launched() -> Ranks:
+    """torchrun's processes. Only the first returns, and the others serve it until it exits."""
+    return _join(int(os.environ["RANK"]), launched_ranks(), int(os.environ.get("LOCAL_RANK", 0)))
+
+
+@asynccontextmanager
+async def joined(settings: Parallel | None, device: torch.device) -> AsyncIterator[Ranks]:
+    gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+    asked = settings.ranks if settings else None
+    count = launched_ranks() or (settings and (asked or gpus)) or 1
+    if asked and asked != count:
+        raise InputError(f"torchrun has started {count}. Leave it out.", "parallel.ranks")
+    if count > 1 and (device.index is not None or device.type == "mps"):
+        raise InputError(f"ranks cannot share {device}. Use cuda or cpu.", "model.device")
+    if launched_ranks():
+        yield launched()
+    elif count == 1:
+        if settings and not asked:
+            log.warning("There is one device, so parallel does nothing. Set parallel.ranks, or use torchrun.")
+        yield ALONE
+    elif 0 < gpus < count:
+        raise InputError(f"this machine has {gpus} GPUs, and each rank needs one.", "parallel.ranks")
+    else:
+        undo = ExitStack()
+        try:
+            yield await compute(undo.enter_context, _started(count))
+        finally:
+            await uninterrupted(compute(undo.close))
+
+
+@contextmanager
+def _started(count: int) -> Iterator[Ranks]:
+    """They meet through a file, and listen on loopback only."""
+    threads = max(torch.get_num_threads() // count, 1)
+    variables = {**os.environ, "OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
+    interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
+    with ExitStack() as undo:
+        path = f"{undo.enter_context(tempfile.TemporaryDirectory())}/store"
+        store, others = FileStore(path, -1), []
+        for rank in range(1, count):
+            command = [sys.executable, "-m", __name__, path, str(rank), str(count)]
+            other = subprocess.Popen(command, env=variables | interfaces, stdin=subprocess.DEVNULL, stdout=2)
+            others.append(undo.enter_context(other))
+            undo.callback(other.kill)
+        for rank, other in enumerate(others, 1):
+            while not store.check([f"started/{rank}"]):
+                if other.poll() is not None:
+                    raise RunError(f"Rank {rank} exited with code {other.returncode} as it started.")
+                time.sleep(0.02)
+        for name, value in interfaces.items():
+            undo.callback(_restore, name, os.environ.get(name))
+            os.environ[name] = value
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        ranks = _join(0, count, 0, store=store)
+        undo.callback(dist.destroy_process_group)
+        yield ranks
+
+
+def _restore(name: str, value: str | None) -> None:
+    if value is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = value
+
+
+def _join(rank: int, count: int, gpu: int, **where: Any) -> Ranks:
+    if has_gpu := gpu < torch.cuda.device_count():
+        torch.cuda.set_device(gpu)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", rank=rank, world_size=count, **where)
+    ranks = Ranks(dist.new_group(backend="gloo", timeout=_FOR_EVER))
+    return _follow(ranks) if rank else ranks
+
+
+def _follow(ranks: Ranks) -> NoReturn:
+    # A signal reaches every rank, and the first needs the others to save its checkpoint.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    logging.disable(logging.WARNING)  # the first rank says the same
+    transformers.logging.set_verbosity_error()
+    ranks.follow()
+    os._exit(0)  # a group that has lost a member may hang while it is torn down
+
+
+def _main(path: str, rank: str, count: str) -> None:
+    (store := FileStore(path, -1)).set(f"started/{rank}", "")
+    _join(int(rank), int(count), int(rank), store=store)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

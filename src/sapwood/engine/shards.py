@@ -1,0 +1,95 @@
+"""A decoder's layers sharded with FSDP2, for ranks that have unequal work.
+
+Each pass gathers weights from all ranks. So they agree on every pass, and one with none makes an empty one.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from sapwood.contracts.errors import InputError
+from sapwood.engine.loading import free_memory
+from sapwood.engine.ranks import Ranks, lost
+from sapwood.engine.stack import layers_of
+
+
+class _Want(IntEnum):
+    """The greatest goes first."""
+
+    NOTHING = 0
+    BOTH_WAYS = 1
+    FORWARD = 2
+
+
+class Shards:
+    def __init__(self, decoder: Any, ranks: Ranks, device: torch.device, idle: Callable[[], Tensor]) -> None:
+        """`idle` makes a short forward pass. Embeddings and head stay whole, being used outside a pass."""
+        self._ranks, self._device, self._idle = ranks, device, idle
+        self._is_whole = self._is_in_job = False
+        layers: list[Any] = layers_of(decoder)
+        if not layers:
+            raise InputError(
+                f"transformers does not mark the layers of {type(decoder).__name__}.", "parallel"
+            )
+        sharded = {
+            it for layer in layers for it in layer.parameters() if it.ndim and it.dtype == decoder.dtype
+        }
+        self._bytes, whole = sum(it.nbytes for it in sharded), {*decoder.parameters()} - sharded
+        self._modules, mesh = [*layers, decoder], init_device_mesh(device.type, (ranks.count,))
+        for module in self._modules:
+            fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+        # Left alone, it would fetch by the order of earlier passes, and so differently on each rank.
+        for layer, before in zip(layers, [decoder, *layers], strict=False):
+            layer.set_modules_to_backward_prefetch([before])
+        decoder.get_input_embeddings().register_forward_hook(_needing_gradient)
+
+    def settle(self, for_sampling: bool = False) -> None:
+        """Sampling makes a pass for each token, so the weights stay gathered for it, where they fit."""
+        if for_sampling == self._is_whole:
+            return
+        if for_sampling and self._ranks.most([free_memory(self._device) < 2 * self._bytes])[0]:
+            return
+        self._is_whole = for_sampling
+        for module in self._modules:
+            module.set_reshard_after_forward(not for_sampling, recurse=False)
+            module.unshard() if for_sampling else module.reshard()
+
+    @contextmanager
+    def job(self, for_sampling: bool) -> Iterator[None]:
+        """Every rank enters this, and makes any number of passes in it."""
+        try:
+            # What is gathered in inference mode could not be trained with afterwards.
+            with torch.inference_mode(False), torch.set_grad_enabled(not for_sampling):
+                self.settle(for_sampling)
+                self._is_in_job = not self._is_whole
+                yield
+                self._wait_for(_Want.NOTHING)
+        except Exception as error:
+            self._ranks.broken = lost(error) if "gloo" in str(error) else error
+            raise
+        finally:
+            self._is_in_job = False
+
+    def before_pass(self) -> None:
+        self._wait_for(_Want.BOTH_WAYS if torch.is_grad_enabled() else _Want.FORWARD)
+
+    def _wait_for(self, want: _Want) -> None:
+        while self._is_in_job and (agreed := self._ranks.most([want])[0]) != want:
+            self._is_in_job = False
+            with torch.set_grad_enabled(agreed == _Want.BOTH_WAYS):
+                if (hidden := self._idle()).requires_grad:
+                    hidden.backward(torch.zeros_like(hidden))
+            self._is_in_job = True
+
+
+def _needing_gradient(_module: nn.Module, _inputs: Any, embedded: Tensor) -> Tensor:
+    """So that a backward pass goes through every layer, whichever have adapters."""
+    return embedded + embedded.new_zeros((), requires_grad=True) if torch.is_grad_enabled() else embedded
