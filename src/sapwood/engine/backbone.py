@@ -17,6 +17,7 @@ from sapwood.contracts.errors import InputError
 from sapwood.engine.adapter import Adapter
 from sapwood.engine.attention import TreePass
 from sapwood.engine.head import Head
+from sapwood.engine.kernels import fuse
 from sapwood.engine.layout import Chain, Layout
 from sapwood.engine.loading import ModelFiles, free_memory, return_free_pages
 from sapwood.engine.lora import AdaptedLayers
@@ -68,6 +69,8 @@ class Backbone:
         self.published: dict[str | None, Published] = {None: Published(0)} if settings.lora else {}
         size = sum(parameter.nbytes for parameter in self.model.parameters())
         pack = packs(settings) and not is_sharded and free_memory(self.device) > 4 * size
+        if fused := fuse(self.decoder, self.device):
+            log.info("Fused kernels compute %s.", ", ".join(fused))
         routers = Routers(self.decoder)
         save_memory(self.decoder, settings, self.device)
         self._shards = None
@@ -78,6 +81,9 @@ class Backbone:
             self._shards = Shards(self.decoder, ranks, self.device, idle)
         self.model.to(self.device)
         self._is_mixed = self.dtype != self.model.dtype
+        self._flexes = settings.attention == "flex" or (
+            settings.attention == "auto" and self.device.type == "cuda"
+        )
         with torch.no_grad():
             self.vision = open_vision(self.model, files)
             self.routers = (
@@ -119,7 +125,9 @@ class Backbone:
     ) -> Tensor:
         """The last hidden states [T, H] of a flat batch."""
         options = {"position_ids": layout.positions[None], **self._positions(paths, work)}
-        output = self._forward(tokens, work, tree_pass=TreePass(layout, store), use_cache=False, **options)
+        output = self._forward(
+            tokens, work, tree_pass=TreePass(layout, store, flex=self._flexes), use_cache=False, **options
+        )
         return output.last_hidden_state[0]  # type: ignore[no-any-return]
 
     def plain_output(self, path: Sequence[int], new: int, work: Pass, **options: Any) -> Any:
@@ -142,8 +150,10 @@ class Backbone:
             options |= self.vision.inputs(tokens, work.images)
         else:
             options["input_ids"] = torch.tensor([tokens], device=self.device)
-        half = self.dtype if self._is_mixed else None
-        with work.entered(), torch.autocast(self.device.type, half, enabled=self._is_mixed):
+        with (
+            work.entered(),
+            torch.autocast(self.device.type, self.dtype) if self._is_mixed else nullcontext(),
+        ):
             return self.decoder(**options)
 
     def _choose_path(self) -> str:

@@ -16,6 +16,7 @@ from sapwood.engine.masks import FREE, Masks
 from sapwood.engine.matmul import FrozenLinear
 
 CHUNK_CELLS = 1 << 23
+_GPU_CHUNKS = 8
 
 
 class Head:
@@ -30,7 +31,7 @@ class Head:
         )
         self._scale: float = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
         self.size = len(self.weight)
-        self.chunk_rows = max(CHUNK_CELLS // self.size, 1)
+        self.chunk_rows = max(CHUNK_CELLS * (_GPU_CHUNKS if self.weight.is_cuda else 1) // self.size, 1)
         self._update: tuple[Tensor, Tensor] | None = None
 
     def under(self, adapter: Adapter | None) -> "Head":
@@ -110,17 +111,17 @@ class Head:
             logits = self.logits(hidden)
             logits = logits if temperature == 1 else logits / temperature
             # Unpacked in here, so that nothing keeps it for the backward pass.
-            if masks and set(numbers) != {FREE}:
+            if masks and set(numbers) - {FREE}:
                 logits = logits.masked_fill(masks.forbidden(numbers).to(logits.device), -torch.inf)
             return reduce(logits)
 
         count = len(masks.bits) if masks else 1
         distinct, inverse = (rows * count + numbers).unique(return_inverse=True)
         hidden = hidden[distinct // count].float()
-        chunks = zip(hidden.split(self.chunk_rows), (distinct % count).split(self.chunk_rows), strict=True)
-        return torch.cat([self._unkept(partial(of_chunk, its.tolist()), chunk) for chunk, its in chunks])[
-            inverse
-        ]
+        size, under = self.chunk_rows, (distinct % count).tolist() if count > 1 else []
+        chunks = enumerate(hidden.split(size))
+        found = [self._unkept(partial(of_chunk, under[at * size : (at + 1) * size]), it) for at, it in chunks]
+        return torch.cat(found)[inverse]
 
     def _finish(self, logits: Tensor) -> Tensor:
         logits = logits if self._scale == 1 else logits * self._scale

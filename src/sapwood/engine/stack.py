@@ -1,12 +1,12 @@
 """The decoder's layers in less memory: computed again in the backward pass, and kept off the device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -58,22 +58,27 @@ def _checkpointed(forward: Callable[..., Any], needs: float, offloads: bool, *ar
 
 def _fetching(layer: nn.Module, shelf: Shelf, device: torch.device) -> Any:
     """Shelves a layer's weights, and gives a decorator that has them on the device during a call."""
-    shelved = {it: Shelved(it, shelf, device) for it in layer.parameters()}
+    places = [
+        (it._parameters, name) for it in layer.modules() for name, _ in it.named_parameters(recurse=False)
+    ]
+    shelved, hollow = [], []
+    for own, name in places:
+        assert (weight := own[name]) is not None
+        shelved.append(Shelved(weight, shelf, device))
+        hollow.append(torch.full((), torch.nan, dtype=weight.dtype, device=device).expand(weight.shape))
 
-    def drop() -> None:
-        for it in shelved:
-            it.data = torch.full((), torch.nan, dtype=it.dtype, device=device).expand(it.shape)
+    def put(tensors: Iterable[Tensor]) -> None:
+        """As new parameters, since the backward pass may still hold those that were there."""
+        for (own, name), tensor in zip(places, tensors, strict=True):
+            own[name] = nn.Parameter(tensor, requires_grad=False)
 
     @contextmanager
     def fetched() -> Iterator[None]:
         try:
-            with torch.inference_mode(False):
-                for parameter, waiting in shelved.items():
-                    parameter.data = waiting.fetch()
+            put(it.fetch() for it in shelved)
             yield
         finally:
-            with torch.inference_mode(False):
-                drop()
+            put(hollow)
 
-    drop()
+    put(hollow)
     return fetched()

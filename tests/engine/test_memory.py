@@ -1,0 +1,161 @@
+"""Each way of saving memory leaves the update as it was."""
+
+import asyncio
+import logging
+
+import peft
+import pytest
+import torch
+import transformers
+from naive import assert_matches_reference, chain, episode_level_loss, random_examples
+from tiny import make_engine, sample, take_gradient, trace_of
+
+from sapwood import InputError, RunError
+from sapwood.contracts.learning import AdamStep, Example, LossOutput
+from sapwood.engine.shelf import Shelved
+from sapwood.engine.stack import layers_of
+
+LORA = {"rank": 4, "alpha": 8}
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda",
+        marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")],
+    ),
+]
+
+
+def gradient(engine, examples=None, loss=episode_level_loss):
+    asyncio.run(engine.learner.accumulate(examples or random_examples(4), loss))
+    return take_gradient(engine.learner.parameters.items()).cpu()
+
+
+def trained(engine, folder):
+    async def run():
+        for seed in range(3):
+            await engine.learner.accumulate(random_examples(seed), episode_level_loss)
+            await engine.learner.step(AdamStep(0.01, eps=1e-3))
+            await engine.learner.save(folder)
+            await engine.learner.load(folder)
+        await engine.learner.publish(1)
+        return [it.logprob for it in await sample(engine.sampler, [5, 6, 7])]
+
+    return asyncio.run(run()), engine.learner.parameters
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "lora", "offload"),
+    [
+        ("sinks", LORA, ["activations", "optimizer", "parameters"]),
+        ("gpt2", None, ["activations", "optimizer"]),
+    ],
+)
+def test_offloading_changes_no_update(name, lora, offload, device, models, tmp_path):
+    settings = {"lora": lora, "device": device, "dtype": "float32"}
+    plain, saving = (make_engine(models(name), offload=it, **settings) for it in ([], offload))
+    torch.testing.assert_close(trained(saving, tmp_path), trained(plain, tmp_path), atol=1e-4, rtol=1e-4)
+    assert all(isinstance(it, Shelved) for it in saving.learner._optimizer._moments.values())
+    held = [
+        it.untyped_storage().nbytes()
+        for layer in layers_of(saving.backbone.decoder)
+        for it in layer.parameters()
+    ]
+    assert (max(held) == 4) == ("parameters" in offload)
+
+
+@pytest.mark.parametrize(
+    ("checkpointing", "budget", "again"),
+    [("auto", 20, 0), ("auto", 10, 1), ("auto", 9, 2), (True, 20, 2), (False, 1, 0)],
+)
+def test_as_many_layers_are_computed_again_as_the_budget_needs(checkpointing, budget, again, model):
+    engine, calls = make_engine(model, checkpointing=checkpointing, micro_batch_tokens=budget), []
+    for layer in layers_of(engine.backbone.decoder):
+        layer.self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    gradient(engine, [Example(chain(21))])
+    assert len(calls) == 2 + again
+
+
+def with_room_for(tokens, engine):
+    """A pass of more fails in its backward half, when the last layer has its gradient already."""
+
+    def run_out(slope):
+        if slope.shape[1] > tokens:
+            torch.empty(1 << 60, dtype=torch.uint8)
+
+    def watch(_module, _inputs, output):
+        if output.requires_grad:
+            output.register_hook(run_out)
+
+    layers_of(engine.backbone.decoder)[0].register_forward_hook(watch)
+    return engine
+
+
+@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
+def test_a_step_that_runs_out_of_memory_gets_the_same_gradient_in_smaller_pieces(lora, model, caplog):
+    found = []
+    for room in (1000, 30):
+        engine = with_room_for(room, make_engine(model, lora=lora))
+        with caplog.at_level(logging.WARNING):
+            asyncio.run(engine.learner.accumulate([Example(chain(9))], episode_level_loss))
+            found.append(gradient(engine, random_examples(4) + random_examples(5)))
+        assert ("Memory ran out" in caplog.text) == (room == 30)
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_a_sequence_that_can_never_fit_is_named_and_leaves_no_gradient(model):
+    engine = with_room_for(30, make_engine(model))
+    with pytest.raises(RunError, match=r"40 tokens ran out of memory.*sapwood estimate"):
+        gradient(engine, [Example(chain(41))])
+    assert all(it.grad is None for it in engine.learner.parameters.values())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
+@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.08), ("float16", 0.01)])
+def test_half_precision_is_near_the_exact_gradient_and_agrees_with_its_sampler(
+    dtype, error, lora, device, model
+):
+    engine = make_engine(model, lora=lora, dtype=dtype, device=device)
+    found, exact = gradient(engine), gradient(make_engine(model, lora=lora))
+    assert 0 < (found - exact).norm() < error * exact.norm() and found.dtype == torch.float32
+    trace = trace_of([5, 6, 7], asyncio.run(sample(engine.sampler, [5, 6, 7])))
+    assert asyncio.run(engine.learner.score([trace]))[0] == pytest.approx(trace.logprobs, abs=error)
+
+
+@pytest.mark.parametrize("size", [1e-8, 1e4])
+def test_float16_neither_loses_a_small_gradient_nor_overflows_on_a_large_one(size, model):
+    def loss(batch):
+        return LossOutput(batch.logprobs * size)
+
+    found, exact = (gradient(make_engine(model, dtype=it), loss=loss) for it in ("float16", "float32"))
+    assert (found - exact).norm() < 0.02 * exact.norm()
+
+
+def test_qlora_equals_peft_on_bitsandbytes(model, tmp_path):
+    engine = make_engine(model, quantize="nf4", micro_batch_tokens=8)
+    how = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, quantization_config=how, device_map="cpu")
+    asyncio.run(engine.learner.save(tmp_path))
+    assert_matches_reference(
+        engine, peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True).train(), [0]
+    )
+    assert (
+        engine.backbone.is_tree and engine.backbone.decoder.layers[0].mlp.up_proj.weight.nbytes == 48 * 32 / 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"quantize": "nf4", "lora": None}, "only frozen weights"),
+        ({"offload": ["parameters"], "quantize": "nf4"}, "cannot be offloaded"),
+        ({"offload": ["activations"], "checkpointing": False}, "needs checkpointing"),
+        ({"quantize": "nf4", "parallel": "fsdp"}, "cannot shard quantized"),
+    ],
+)
+def test_settings_that_cannot_hold_together_are_refused(settings, said, model):
+    with pytest.raises(InputError, match=said):
+        make_engine(model, **settings)
