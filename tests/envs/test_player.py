@@ -73,7 +73,7 @@ async def test_a_wrong_shape_is_told_what_was_expected_and_left_out():
         ({"step": (1, "o", True, False, {})}, "reward is 'o' and not a number"),
         ({"step": ("o", 1, {}, False, {})}, "terminated is {} and not True or False"),
         ({"step": ("o", 1, True, False, [])}, "info is [] and not a dictionary"),
-        ({"step": ({"board": 1}, 1, False, False, {})}, "step's observation must be text, or messages"),
+        ({"step": ({"board": 1}, 1, False, False, {})}, "step's observation must be text, an image"),
         ({"step": ("o", math.nan, True, False, {})}, "reward is nan"),
         ({"step": ("o", None, True, False, {})}, "reward is None"),
         ({"step": ("o", lambda: 1 / 0, True, False, {})}, "ZeroDivisionError"),

@@ -91,7 +91,7 @@ async def test_a_coding_agents_request_is_taken_with_its_labels_and_blocks(play)
     ("options", "named"),
     [
         ({"messages": [{"role": "wizard", "content": "a"}]}, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'"),
+        ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "'document'"),
         ({"messages": [{"role": "user", "content": [{"type": "thinking", "thinking": ""}]}]}, "cannot send"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0.type"),
         ({"tool_choice": {"type": "tool"}}, "takes a name"),

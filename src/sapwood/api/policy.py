@@ -12,6 +12,7 @@ from sapwood.api.weights import find_weights
 from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError, Refused
 from sapwood.contracts.messages import Message
+from sapwood.data.image_values import with_urls
 from sapwood.gateway.calls import Ask, Chat, complete
 from sapwood.gateway.openai_chat import checked_messages
 from sapwood.rollout.prompt_agent import prompt_messages
@@ -59,7 +60,7 @@ class Policy:
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"max_tokens should be 1 or more, not {max_tokens}.")
         try:
-            checked = checked_messages(prompt_messages(messages))
+            checked = checked_messages(with_urls(prompt_messages(messages), [Path()]))
             ask = Ask(checked, role=role, temperature=temperature, max_tokens=max_tokens)
             with self._turn:
                 [call] = run_to_end(complete(self._chat, ask))

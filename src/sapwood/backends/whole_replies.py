@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.sampling import SampleRequest, Token
+from sapwood.trace.sight import cannot_see
 from sapwood.trace.template import ChatTemplate
 
+NO_IMAGES = "this backend takes only text. Use backend: builtin."
 Complete = Callable[[SampleRequest], Awaitable[Sequence[Token]]]
 """At least one token. It may go on past a stop."""
 
@@ -17,6 +19,8 @@ class WholeReplySampler:
         self._complete, self._template = complete, template
 
     async def stream(self, request: SampleRequest) -> AsyncGenerator[Token, None]:
+        if request.images:
+            raise cannot_see(NO_IMAGES)
         if request.grammar:
             asked = "a response_format, a strict tool, a tool_choice or parallel_tool_calls=false"
             raise Refused(f"This backend cannot enforce {asked}. Leave it out, or use backend: builtin.")

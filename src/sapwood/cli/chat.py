@@ -1,8 +1,10 @@
 """`sapwood chat`."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
@@ -11,12 +13,12 @@ from sapwood.cli.arguments import AsJson, Assignments, ModelOrRun, Quiet
 from sapwood.cli.reporting import handling_errors, report
 from sapwood.contracts.episodes import DEFAULT_ROLE, Call
 from sapwood.contracts.errors import InputError, Refused, suggest
-from sapwood.contracts.messages import Message
+from sapwood.contracts.messages import Message, Part, content_of, image_part
 
 if TYPE_CHECKING:
     from sapwood.gateway.calls import Ask, Chat
 
-START_OVER = "/clear"
+START_OVER, SHOW = "/clear", "/image "
 
 
 def chat(
@@ -37,7 +39,7 @@ def chat(
 
     screen, interactive = sys.stderr if as_json else sys.stdout, sys.stdin.isatty()
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
-    messages = opening
+    messages, images = opening, list[Part]()
     with handling_errors(as_json):
         heat = [] if temperature is None else [{"sampling": {"temperature": temperature}}]
         weights = find_weights(source, [*parse_overrides(assignments or ()), *heat])
@@ -48,10 +50,13 @@ def chat(
             model = run_to_end(weights.open_chat())
         for line in _lines(interactive):
             if line == START_OVER:
-                messages = opening
+                messages, images = opening, []
                 continue
-            asked = [*messages, {"role": "user", "content": line}]
             try:
+                if line.startswith(SHOW):
+                    images.append(_image(line.removeprefix(SHOW).strip()))
+                    continue
+                asked, images = [*messages, {"role": "user", "content": content_of([*images, line])}], []
                 messages = [*asked, run_to_end(_answer(model, Ask(asked, role=role), screen)).message]
             except Refused as refusal:
                 full = refusal.code == "context_length_exceeded"
@@ -66,9 +71,17 @@ def chat(
         report(True, {"messages": messages}, "")
 
 
+def _image(name: str) -> Part:
+    from sapwood.data.image_values import url_of
+
+    if url := url_of(os.path.expanduser(name), [Path()]):  # noqa: PTH111
+        return image_part(url)
+    raise Refused(f"There is no image file {name}.")
+
+
 def _lines(interactive: bool) -> Iterator[str]:
     if interactive:
-        print(f"{START_OVER} starts over, and Ctrl-D leaves.")
+        print(f"{SHOW}FILE adds an image to your next line, {START_OVER} starts over, and Ctrl-D leaves.")
     with suppress(KeyboardInterrupt):
         while True:
             print("> " * interactive, end="", flush=True)

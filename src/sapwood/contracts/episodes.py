@@ -112,7 +112,7 @@ class Step(NamedTuple):
     """What an environment's `step` gives, as Gymnasium's five. A tool may give one too."""
 
     observation: Any = ""
-    """Text, or chat messages."""
+    """Text, an image, a list of those, or chat messages."""
     reward: Any = 0.0
     """A number or a `Reward`; None if it cannot be scored; or a function that gives one after the episode."""
     terminated: bool = False

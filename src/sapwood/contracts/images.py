@@ -1,10 +1,18 @@
 """Images among tokens. Their patches get ids of their own, so every tree tells one image from another."""
 
+import base64
+import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 FIRST_IMAGE_ID = 1 << 32
 """Far above every vocabulary."""
+_FORMAT = re.compile(
+    rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF.{4}WEBP)"
+    rb"|(?P<bmp>BM.{4}\0{4})|(?P<tiff>II\*\0|MM\0\*)",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -12,6 +20,20 @@ class Image:
     ids: range
     """One for each of the model's placeholders, in their place. They follow from the file's digest."""
     file: bytes = field(repr=False, compare=False)
+
+
+def first_id(file: bytes) -> int:
+    return FIRST_IMAGE_ID + int.from_bytes(hashlib.sha256(file).digest()) % ((1 << 62) - 2 * FIRST_IMAGE_ID)
+
+
+def format_of(file: bytes) -> str | None:
+    """By its first bytes, if it is one of those that are read."""
+    found = _FORMAT.match(file)
+    return found.lastgroup if found else None
+
+
+def data_url(file: bytes) -> str:
+    return f"data:image/{format_of(file)};base64,{base64.b64encode(file).decode()}"
 
 
 def are_known(tokens: Sequence[int], vocabulary: int, images: Iterable[Image]) -> bool:

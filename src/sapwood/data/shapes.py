@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sapwood.contracts.episodes import Task
+from sapwood.data.image_rows import images_of, with_images_placed
 from sapwood.data.turns import Json, ShapeError, messages_in, text_or_messages, tools_in, transcript_in
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
 ]
 _LARGEST_REWARD = 1e6
 _WHOLE = ("messages", "conversations")
+_BESIDE_IMAGES = ("problem", "question")
 _LIKE_A_PROMPT = ("question", "instruction", "input", "query", "problem", "context")
 
 
@@ -136,7 +138,8 @@ def _prompt(row: Task) -> list[Json] | None:
         given = text_or_messages(row["prompt"], "prompt")
         prompt = [{"role": "user", "content": given}] if isinstance(given, str) else given
     elif (whole := _whole(row)) is None:
-        return None
+        name = next((it for it in _BESIDE_IMAGES if _has(row, it)), None)
+        return [{"role": "user", "content": str(row[name])}] if name and images_of(row) else None
     else:
         prompt = whole
         while prompt and prompt[-1]["role"] == "assistant":
@@ -220,4 +223,4 @@ def _conversation(row: Task, prompt: list[Json], rest: list[Json]) -> Conversati
     except UnicodeEncodeError as error:
         half = ascii(error.object[error.start])
         raise ShapeError(f"the text holds {half}, which is half of a character. Remove it.") from None
-    return Conversation(messages, tools, trained_from)
+    return Conversation(with_images_placed(messages, row), tools, trained_from)

@@ -1,7 +1,7 @@
 """From whatever a manifest gives as tasks to rows that can be read by their number."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ class Opened:
     first_pass: Iterable[Any]
     """The rows too. A text file is indexed as they go by."""
     where: Callable[[int], str]
+    folders: tuple[Path, ...] = ()
+    """Where the files that a row names are looked for, before the working folder."""
 
 
 def keep(source: Any, key: str) -> Any:
@@ -47,7 +49,7 @@ def open_source(source: Any, key: str, columns: Collection[str]) -> Opened:
     if isinstance(source, Dataset):
         return _spooled(source.dataset, dataset_rows(open_dataset(source, key)), key)
     try:
-        return _open_path(Path(source), key, columns)
+        return replace(_open_path(Path(source), key, columns), folders=(Path(source).absolute().parent,))
     except OSError as error:
         raise InputError(f"cannot read {source}: {error.strerror}.", key) from None
 

@@ -9,10 +9,12 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sapwood.contracts.episodes import Task
 from sapwood.contracts.errors import InputError, Refused
+from sapwood.data.image_rows import with_images_read
 from sapwood.data.order import task_at
 from sapwood.data.sources import open_source
 from sapwood.data.turns import ShapeError
@@ -30,12 +32,13 @@ class TaskSet:
     _rows: Sequence[Task]
     _fields: Fields
     _fingerprint: str
+    _folders: Sequence[Path]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Task:
-        return _renamed(self._rows[index], self._fields)
+        return with_images_read(_renamed(self._rows[index], self._fields), self._folders)
 
     def __iter__(self) -> Iterator[Task]:
         return map(self.__getitem__, range(len(self)))
@@ -46,7 +49,9 @@ class TaskSet:
         try:
             yield
         except (ShapeError, Refused) as error:
-            raise InputError(f"{self.where(index)}: {error}", self.key) from None
+            is_blind = getattr(error, "code", None) == "images_not_supported"
+            hint = " To leave a column out, set it to null in tasks.fields." * is_blind
+            raise InputError(f"{self.where(index)}: {error}{hint}", self.key) from None
 
     def fingerprint(self) -> str:
         """Changes when the tasks do, and not when they are only saved in another way."""
@@ -63,6 +68,7 @@ def read_tasks(source: Any, key: str, fields: Fields | None = None, columns: Seq
     unseen = {name: theirs for name, theirs in fields.items() if theirs}
     opened, digest = open_source(source, key, [*unseen.values(), *columns]), hashlib.sha256()
     encode = json.JSONEncoder(skipkeys=True, default=_stand_in).encode
+    folders = (*opened.folders, Path.cwd())
     for index, row in enumerate(opened.first_pass):
         if not isinstance(row, dict):
             problem = f'a task is an object like {{"prompt": "..."}}, not {row!r:.60}.'
@@ -70,8 +76,10 @@ def read_tasks(source: Any, key: str, fields: Fields | None = None, columns: Seq
         if unseen:
             unseen = {name: theirs for name, theirs in unseen.items() if theirs not in row}
         try:
-            digest.update(encode(_renamed(row, fields)).encode())
-        except (ValueError, RecursionError) as error:
+            digest.update(encode(with_images_read(_renamed(row, fields), folders)).encode())
+        except Refused as refusal:
+            raise InputError(f"{opened.where(index)}: {refusal}", key) from None
+        except (ValueError, OSError, RecursionError) as error:
             raise InputError(f"{opened.where(index)}: {error}.", key) from None
     if not opened.rows:
         raise InputError(f"{opened.name} holds no tasks.", key)
@@ -81,7 +89,7 @@ def read_tasks(source: Any, key: str, fields: Fields | None = None, columns: Seq
         if name not in first:
             raise InputError(problem, f"tasks.fields.{name}")
         log.warning('tasks.fields.%s: %s Its own "%s" is used.', name, problem, name)
-    return TaskSet(key, opened.where, opened.rows, fields, digest.hexdigest())
+    return TaskSet(key, opened.where, opened.rows, fields, digest.hexdigest(), folders)
 
 
 def _renamed(row: Task, fields: Fields) -> Task:

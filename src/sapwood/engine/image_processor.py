@@ -21,7 +21,7 @@ from sapwood.trace.sight import ImageReader, Sight
 
 PROBE_SIZE = (224, 56)
 _KEY = "model.images.processor"
-_CONFIG = "processor_config.json"
+_CONFIG, _VIDEO = "processor_config.json", "video_processor"
 _OLDER_CONFIGS = ("preprocessor_config.json", "video_preprocessor_config.json")
 Size = tuple[int, int]
 
@@ -31,8 +31,10 @@ class ImageProcessor:
         """Raises InputError for a setting that it lacks, and anything at all for files that it cannot use."""
         self._name, self.placeholder_id = settings.name, int(config.image_token_id)
         kind, given = _without_video(transformers.PROCESSOR_MAPPING[type(config)]), settings.images.processor
-        self._processor = kind.from_pretrained(settings.name, trust_remote_code=False, **given)
-        own = set(inspect.signature(kind).parameters) - {*kind.get_attributes(), "kwargs", "chat_template"}
+        takes = set(inspect.signature(kind).parameters)
+        absent = dict.fromkeys(takes & {_VIDEO})
+        self._processor = kind.from_pretrained(settings.name, trust_remote_code=False, **given | absent)
+        own = takes - {*kind.get_attributes(), _VIDEO, "kwargs", "chat_template"}
         known = sorted({*own, *self._processor.image_processor.valid_kwargs.__annotations__})
         for key in given.keys() - known:
             raise InputError(f'the processor has no setting "{key}". {suggest(key, known)}', _KEY)
@@ -82,7 +84,7 @@ class ImageProcessor:
 
 def _without_video(kind: Any) -> Any:
     """Its processor of videos would need torchvision."""
-    parts = [it for it in kind.get_attributes() if it != "video_processor"]
+    parts = [it for it in kind.get_attributes() if it != _VIDEO]
     if parts == kind.get_attributes():
         return kind
     members = {"get_attributes": classmethod(lambda _: parts), "__module__": kind.__module__}

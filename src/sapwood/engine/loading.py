@@ -8,10 +8,17 @@ from typing import Any
 import psutil
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from sapwood.contracts.errors import InputError, Refused
 from sapwood.contracts.text_files import read_text
+from sapwood.engine.image_processor import ImageProcessor
 from sapwood.manifest.schema import Model
 from sapwood.trace.template import ChatTemplate
 
@@ -26,15 +33,18 @@ class ModelFiles:
     template: ChatTemplate
     context: int
     device: torch.device
+    processor: ImageProcessor | None = None
 
     @property
     def kind(self) -> Any:
         """transformers' class that loads it."""
-        return AutoModelForCausalLM
+        return AutoModelForImageTextToText if has_vision(self.config) else AutoModelForCausalLM
 
     def save(self, folder: Path) -> None:
         """All that a model's folder needs besides its weights and config."""
         self.tokenizer.save_pretrained(folder)
+        if self.processor:
+            self.processor.save(folder)
 
 
 def open_model(settings: Model) -> ModelFiles:
@@ -42,24 +52,53 @@ def open_model(settings: Model) -> ModelFiles:
     device = choose_device(settings.device)
     try:
         config = AutoConfig.from_pretrained(settings.name, trust_remote_code=False)
-        if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        is_causal = has_vision(config) or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder or not is_causal:
             raise ValueError(f"it is a {config.model_type} model, not a causal language model")
         tokenizer = AutoTokenizer.from_pretrained(settings.name, config=config, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise cannot_load(settings, error) from None
+    processor, blindness = _open_processor(settings, config)
+    if processor and processor.chat_template:  # the tokenizer's is often the language model's, without images
+        tokenizer.chat_template = processor.chat_template
     if settings.chat_template:
         tokenizer.chat_template = read_text(Path(settings.chat_template), 1, "model.chat_template")
     if not tokenizer.chat_template:
         fix = "Choose an instruction-tuned model, or set model.chat_template to a Jinja file."
         raise InputError(f"{settings.name} has no chat template. {fix}", "model.name")
     try:
-        template = ChatTemplate(tokenizer, _stop_ids(settings.name, config), settings.chat_template_kwargs)
+        stop_ids, sight = _stop_ids(settings.name, config), processor.sight if processor else None
+        template = ChatTemplate(tokenizer, stop_ids, settings.chat_template_kwargs, sight)
     except Refused as refusal:
         raise InputError(str(refusal), "model.chat_template") from None
+    if blindness:
+        template.refuse_images(blindness)
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_CONTEXT
     if (settings.context or 0) > limit:
         raise InputError(f"{settings.context} is more than the model's {limit} positions.", "model.context")
-    return ModelFiles(settings, config, tokenizer, template, settings.context or limit, device)
+    return ModelFiles(settings, config, tokenizer, template, settings.context or limit, device, processor)
+
+
+def has_vision(config: Any) -> bool:
+    return (
+        hasattr(config, "vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+
+
+def _open_processor(settings: Model, config: Any) -> tuple[ImageProcessor | None, str]:
+    """Or why a model with an encoder has none. It can still be used with text."""
+    try:
+        if has_vision(config):
+            return ImageProcessor(settings, config), ""
+        reason = ""
+    except InputError:
+        raise
+    except Exception as error:  # its files are missing, or it needs a package, or it is of an unusual kind
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = f"the image processor of {settings.name} cannot be loaded: {cause:.300}."
+    if settings.images.processor:
+        raise InputError(reason or f"{settings.name} reads only text. Remove this.", "model.images.processor")
+    return None, reason
 
 
 def choose_device(name: str) -> torch.device:

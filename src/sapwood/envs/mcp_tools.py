@@ -8,8 +8,8 @@ from typing import Any
 
 from sapwood.contracts.errors import Busy, InputError, Retry, is_plumbing
 from sapwood.contracts.keys import key_headers
-from sapwood.contracts.messages import Tool
-from sapwood.envs.tools import Offered, as_text, remote
+from sapwood.contracts.messages import Content, Tool, content_of
+from sapwood.envs.tools import Offered, as_text, mcp_content, remote
 from sapwood.manifest.environments import Mcp
 
 
@@ -44,7 +44,7 @@ class Connection:
             self._holder.cancel()
         await asyncio.wait([self._holder])
 
-    async def _call(self, name: str, arguments: Mapping[str, Any]) -> str:
+    async def _call(self, name: str, arguments: Mapping[str, Any]) -> Content:
         from mcp import McpError, types
 
         calling = asyncio.ensure_future(self._session.call_tool(name, dict(arguments)))
@@ -58,9 +58,10 @@ class Connection:
             raise Retry(f"the MCP server was lost during {name}: {error!r}") from error
         finally:
             calling.cancel()
-        parts = (getattr(getattr(it, "resource", it), "text", f"({it.type})") for it in result.content)
-        text = "\n".join(parts) or as_text(result.structuredContent or "")
-        return f"Error: {text}" if result.isError else text
+        content = mcp_content(it.model_dump() for it in result.content) or as_text(
+            result.structuredContent or ""
+        )
+        return content_of(["Error: " * result.isError, *([content] if isinstance(content, str) else content)])
 
     async def _unless_lost(self, waiting: asyncio.Future[Any]) -> Any:
         await asyncio.wait([waiting, self._holder], return_when=asyncio.FIRST_COMPLETED)

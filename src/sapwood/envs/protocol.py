@@ -11,6 +11,7 @@ from sapwood.contracts.episodes import Reward, Step, Task
 from sapwood.contracts.errors import NotAReward
 from sapwood.contracts.messages import Message
 from sapwood.contracts.seeds import derive_seed
+from sapwood.data.image_values import shown, with_urls
 from sapwood.data.shapes import ShapeError
 
 _FIVE = "(observation, reward, terminated, truncated, info)"
@@ -87,10 +88,12 @@ async def paid(reward: Any) -> tuple[float, dict[str, float]]:
 def _messages(observation: Any, method: str) -> list[Message]:
     if isinstance(observation, str):
         return [{"role": "user", "content": observation}]
+    if content := shown(observation):
+        return [{"role": "user", "content": content}]
     listed = [observation] if isinstance(observation, Mapping) else observation
     if isinstance(listed, list) and all(
         isinstance(it, Mapping) and it.get("role") in _ROLES for it in listed
     ):
-        return [*map(dict, listed)]
-    wanted = 'text, or messages like [{"role": "user", "content": "..."}]'
+        return [*map(dict, with_urls(listed))]
+    wanted = 'text, an image, a list of those, or messages like [{"role": "user", "content": "..."}]'
     raise WrongShape(f"{method}'s observation must be {wanted}, not {observation!r:.120}")

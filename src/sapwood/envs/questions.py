@@ -29,6 +29,9 @@ class Question:
         *earlier, last = prompt_of({**task, "prompt": str(task[name])} if name else task).messages
         if isinstance(last.get("content"), str):
             last = {**last, "content": self.posed(last["content"])}
+        elif parts := [it for it in last.get("content") or () if isinstance(it, dict) and "text" in it]:
+            posed = {**parts[-1], "text": self.posed(parts[-1]["text"])}
+            last = {**last, "content": [posed if it is parts[-1] else it for it in last["content"]]}
         has_own_brief = earlier and earlier[0]["role"] == "system"
         return [*([] if has_own_brief else [{"role": "system", "content": self.brief}]), *earlier, last]
 

@@ -10,6 +10,7 @@ from typing import Any
 from sapwood.contracts.episodes import Step, Task
 from sapwood.contracts.errors import NotAReward, Retry, is_plumbing, suggest
 from sapwood.contracts.messages import Message
+from sapwood.data.image_values import shown
 from sapwood.envs.adapters.openenv import OpenEnv
 from sapwood.envs.adapters.openenv_class import ClassLink, is_openenv
 from sapwood.envs.calling import Caller
@@ -58,7 +59,7 @@ class Running:
         return step
 
     async def use(self, name: str, arguments: Mapping[str, Any]) -> Step:
-        """Its observation is text. The model is told what went wrong, unless that was the plumbing."""
+        """Its observation is content. The model is told what went wrong, unless that was the plumbing."""
         if name not in self.tools:
             return Step(f'Error: there is no tool "{name:.80}". {suggest(name, self.tools)}')
         try:
@@ -69,9 +70,9 @@ class Running:
             return Step(f"Error: {str(error) or type(error).__name__}")
         await self._find_tools()
         if not isinstance(result, Step):
-            return Step(as_text(result))
-        text = as_text(result.observation)
-        return read_step(result._replace(observation=text))._replace(observation=text)
+            return Step(shown(result) or as_text(result))
+        content = shown(result.observation) or as_text(result.observation)
+        return read_step(result._replace(observation=""))._replace(observation=content)
 
     async def ask(self, what: str, function: Callable[[], Any]) -> Any:
         try:

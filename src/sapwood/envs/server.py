@@ -13,6 +13,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from sapwood.contracts.episodes import Split, Step, Task
 from sapwood.contracts.errors import NotAReward
+from sapwood.contracts.messages import text_of
 from sapwood.data.generated.splits import FIRST_HELD_OUT_SEED
 from sapwood.data.shapes import ShapeError
 from sapwood.data.tasks import TaskSet
@@ -178,7 +179,9 @@ class _Table:
             ours["grader_failed"] = str(error) or repr(error)
         if not seen:
             ours["messages"] = step.observation
-            seen = {"text": "\n\n".join(str(it.get("content") or "") for it in step.observation)}
+            seen = {
+                "text": "\n\n".join(text_of(it.get("content") or "", "(an image)") for it in step.observation)
+            }
         if is_done := step.terminated or step.truncated:
             self._env = None
         return {"observation": {**seen, "metadata": {OURS: ours}}, "reward": reward, "done": is_done}

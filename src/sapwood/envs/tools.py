@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -11,7 +11,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
-from sapwood.contracts.messages import Tool
+from sapwood.contracts.messages import Content, Part, Tool, content_of, image_part
 from sapwood.envs.protocol import WrongShape
 
 
@@ -78,6 +78,17 @@ def as_text(result: Any) -> str:
     if isinstance(result, str):
         return result
     return json.dumps(to_jsonable_python(result, fallback=str, bytes_mode="base64"), ensure_ascii=False)
+
+
+def mcp_content(blocks: Iterable[Mapping[str, Any]]) -> Content:
+    """A line for each block. One that is neither text nor an image is only named."""
+    pieces: list[str | Part] = []
+    for block in blocks:
+        if (kind := block.get("type")) == "image":
+            pieces += ["\n", image_part(f"data:;base64,{block.get('data')}")]
+        else:
+            pieces += ["\n", str(block.get("resource", block).get("text", f"({kind})"))]
+    return content_of(pieces[1:])
 
 
 def complaints(error: ValidationError) -> str:

@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from sapwood.contracts.episodes import Step, Task
 from sapwood.contracts.errors import NotAReward
-from sapwood.contracts.messages import Message
+from sapwood.contracts.messages import Message, text_of
 from sapwood.data.shapes import ShapeError, prompt_of
 from sapwood.envs.protocol import WrongShape, seed_of
 from sapwood.envs.tools import as_text, offered
@@ -115,7 +115,7 @@ class Visit:
         self.tools, messages = [*self._world.tools.values()], prompt_of(task).messages
         brief = f"{_USER_BRIEF}\n\n{task.get('user_knows') or ''}".strip()
         self._heard = [{"role": "system", "content": brief}, {"role": "user", "content": "How can I help?"}]
-        self._heard.append({"role": "assistant", "content": messages[-1]["content"]})
+        self._heard.append({"role": "assistant", "content": text_of(messages[-1]["content"], "(an image)")})
         return [{"role": "system", "content": self._world.policy}, *messages]
 
     def step(self, action: str) -> Step:

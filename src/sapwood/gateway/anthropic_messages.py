@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Discriminator, Field, field_validator
+from pydantic import BaseModel, Discriminator, Field, field_validator, model_validator
 
 from sapwood.contracts.errors import Refused
-from sapwood.contracts.messages import Message, ToolCall
+from sapwood.contracts.messages import Message, ToolCall, text_of
 from sapwood.gateway.calls import Ask
 from sapwood.gateway.drafts import Draft, open_draft
 from sapwood.gateway.parameters import (
@@ -15,6 +15,7 @@ from sapwood.gateway.parameters import (
     Name,
     Parameters,
     Request,
+    Shown,
     Stops,
     Text,
     TokenLimit,
@@ -32,6 +33,16 @@ class _Text(BaseModel):
     text: str
 
 
+class _Image(BaseModel):
+    type: Literal["image"]
+    content: Shown
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_content(cls, block: Json) -> Json:
+        return {"type": "image", "content": [block]}
+
+
 class _Thinking(BaseModel):
     type: Literal["thinking"]
     thinking: str
@@ -47,18 +58,18 @@ class _ToolUse(BaseModel):
 class _ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = ""
+    content: Shown = ""
     is_error: bool | None = None
 
     def draft(self) -> Draft:
         # Templates have no place for the flag, so the text has to say it.
-        mark = "Error: " if self.is_error and "error" not in self.content[:40].lower() else ""
+        mark = "Error: " if self.is_error and "error" not in text_of(self.content)[:40].lower() else ""
         return Draft("tool", [mark, self.content], tool_call_id=self.tool_use_id)
 
 
 class _Turn(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: Many[Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]]
+    content: Many[Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]]
 
     @field_validator("content", mode="before")
     @classmethod
@@ -157,6 +168,8 @@ def _messages(system: str, turns: Sequence[_Turn]) -> list[Message]:
                 case _, _Text():
                     content = open_draft(drafts, turn.role).content
                     content.append(f"\n\n{block.text}" if content and not place else block.text)
+                case "user", _Image():
+                    open_draft(drafts, turn.role).content.append(block.content)
                 case "assistant", _Thinking():
                     open_draft(drafts, turn.role).reasoning.append(block.thinking)
                 case "assistant", _ToolUse():

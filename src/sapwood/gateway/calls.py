@@ -89,7 +89,7 @@ class Chat(Protocol):
     def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
         """Replies count once `Finished` is yielded. Closing the stream before that cancels them."""
 
-    def count(self, ask: Ask) -> int:
+    async def count(self, ask: Ask) -> int:
         """The tokens in the prompt."""
 
     def overruled(self, ask: Ask) -> Iterator[str]:

@@ -11,14 +11,16 @@ from dataclasses import dataclass, field, replace
 
 from sapwood.contracts.episodes import Call, Trace
 from sapwood.contracts.errors import Refused, suggest
-from sapwood.contracts.messages import Message, Tool
+from sapwood.contracts.messages import Message, Tool, image_urls
 from sapwood.contracts.sampling import DEFAULT_ADAPTER, Sampler, SampleRequest, Token
 from sapwood.contracts.seeds import derive_seed
+from sapwood.data.image_urls import UNREACHABLE, is_remote
 from sapwood.gateway.calls import Ask, Delta, Event, Finished, Logprob, Started
 from sapwood.trace.bridge import Bridge, History, Prompt, overflow
 from sapwood.trace.capture import Capture
 from sapwood.trace.dialects import TOOL_NAME
 from sapwood.trace.grammar import Demand, write_grammar
+from sapwood.trace.sight import off_the_loop
 from sapwood.trace.template import ChatTemplate, Setting
 from sapwood.trace.transcribing import Transcriber
 
@@ -44,6 +46,8 @@ class ChatSettings:
     """These settings are then only defaults, and nothing is kept for training."""
     top_logprobs: int = 0
     """How many of the likeliest tokens a trace keeps beside each sampled one."""
+    routing: bool = False
+    """A trace keeps the experts that each token was sent to."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class SampledChat:
     def __init__(self, sampler: Sampler, template: ChatTemplate, settings: ChatSettings) -> None:
         self.settings = settings
         self.calls: list[Call] = []
+        self.lost: str | None = None
+        """Why a call failed, if the policy is not to blame for that."""
         self._sampler, self._template = sampler, template
         memory = SERVER_MEMORY_TOKENS if settings.serving else None
         self._bridge = Bridge(template, sampler.context, settings.history, memory)
@@ -75,15 +81,15 @@ class SampledChat:
     def traces(self) -> dict[str, Trace]:
         return {role: capture.trace(self.settings.top_logprobs) for role, capture in self._captures.items()}
 
-    def count(self, ask: Ask) -> int:
-        return sum(len(prompt.ids) for prompt in self._prompts(ask))
+    async def count(self, ask: Ask) -> int:
+        return sum(len(prompt.ids) for prompt in await self._prompts(ask))
 
     def overruled(self, ask: Ask) -> Iterator[str]:
         return iter(()) if self.settings.serving else overruled(ask, self.settings)
 
     async def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
         check_role(ask.role, self.settings)
-        tools, prompts = _callable_tools(ask), self._prompts(ask)
+        tools, prompts = _callable_tools(ask), await self._prompts(ask)
         for prompt in prompts:
             _check_length(prompt, self._sampler.context)
         grammar = self._grammar(ask, prompts[0], tools)
@@ -107,13 +113,18 @@ class SampledChat:
                 self._witness(Turn(call, request, choice.tokens))
         yield Finished(calls, tuple(choice.stop_string for choice in choices))
 
-    def _prompts(self, ask: Ask) -> list[Prompt]:
+    async def _prompts(self, ask: Ask) -> list[Prompt]:
         if ask.prompts:
             return list(map(self._bridge.completion, ask.prompts))
         if len(ask.tools) > MAX_TOOLS:
             raise Refused(f"A request may have {MAX_TOOLS} tools at most.", param="tools")
         setting = Setting(ask.tools, self._template.options(ask.template_options, ask.thinking))
-        return [self._bridge.chat(ask.messages, setting, ask.prefill)]
+        try:
+            messages = await off_the_loop(self._template.with_images_read, ask.messages)
+        except Refused as refusal:
+            self.lost = str(refusal) if refusal.code == UNREACHABLE else self.lost
+            raise
+        return [self._bridge.chat(messages, setting, ask.prefill)]
 
     def _grammar(self, ask: Ask, prompt: Prompt, tools: Sequence[Tool]) -> str | None:
         limits_calls = ask.tool_choice != "auto" or not ask.parallel_tool_calls or len(tools) < len(ask.tools)
@@ -138,6 +149,8 @@ class SampledChat:
             adapter=settings.aliases.get(adapter, adapter),
             grammar=grammar,
             top_logprobs=max(ask.logprobs or 0, settings.top_logprobs),
+            images=prompt.images,
+            routing=settings.routing,
         )
         if settings.serving:
             seed = secrets.randbits(63) if ask.seed is None else ask.seed
@@ -206,6 +219,10 @@ def check_turns(used: int, settings: ChatSettings) -> None:
 def check_fits(
     template: ChatTemplate, messages: Sequence[Message], context: int, tools: tuple[Tool, ...] = ()
 ) -> None:
+    """Images at a URL are not fetched for this, and so are not counted."""
+    if template.sight and template.sight.reader.fetches and any(map(is_remote, image_urls(messages))):
+        return
+    messages = template.with_images_read(messages)
     _check_length(Bridge(template, context, "template").chat(messages, Setting(tools)), context)
 
 

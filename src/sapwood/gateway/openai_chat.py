@@ -25,13 +25,14 @@ from sapwood.gateway.parameters import (
     Many,
     Name,
     Request,
+    Shown,
     Stops,
-    Text,
     TokenLimit,
     TopLogprobs,
     check_prefill,
     effort_options,
     kind_of,
+    text_only,
 )
 
 
@@ -50,7 +51,7 @@ class _Message(BaseModel):
     """Clients send replies back with keys of their own, so those are let be."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
+    content: Shown = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -63,11 +64,13 @@ class _Message(BaseModel):
         if self.role == "assistant":
             calls = (ToolCall(it.id, it.function.name, it.function.arguments) for it in self.tool_calls or ())
             reasoning = self.reasoning_content or self.reasoning or ""
-            message = assistant_message(self.content, reasoning, tuple(calls))
+            message = assistant_message(text_only(self.role, self.content), reasoning, tuple(calls))
         elif self.tool_calls:
             raise Refused(f"A {self.role} message has tool_calls. Only an assistant's may.", param="messages")
+        elif self.role in ("system", "developer"):
+            message = {"role": "system", "content": text_only("system", self.content)}
         else:
-            message = {"role": "system" if self.role == "developer" else self.role, "content": self.content}
+            message = {"role": self.role, "content": self.content}
         if self.name:
             message["name"] = self.name
         if self.role == "tool" and self.tool_call_id:

@@ -17,6 +17,7 @@ from sapwood.gateway.parameters import (
     Name,
     Parameters,
     Request,
+    Shown,
     Text,
     TokenLimit,
     TopLogprobs,
@@ -28,7 +29,7 @@ from sapwood.gateway.response_store import ResponseStore, Stored
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: Shown
 
 
 class _Reasoning(BaseModel):
@@ -45,7 +46,7 @@ class _FunctionCall(BaseModel):
 
 class _FunctionOutput(BaseModel):
     call_id: str
-    output: Text
+    output: Shown
 
 
 class _Reference(BaseModel):

@@ -3,11 +3,20 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError, from_json
 
 from sapwood.contracts.errors import Refused
-from sapwood.contracts.messages import Message, Tool
+from sapwood.contracts.messages import Content, Message, Part, Tool, content_of, image_part
+from sapwood.data.image_urls import is_data, is_remote
 
 Json = dict[str, Any]
 MAX_CHOICES = 128
@@ -22,8 +31,44 @@ def _joined(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text parts are supported")
+        raise ValueError("only text parts are supported here")
     return "".join([part["text"] for part in content])
+
+
+def _shown(content: Any) -> Content:
+    if isinstance(content, list):
+        return content_of(map(read_part, content))
+    if not isinstance(content, str | None):
+        raise ValueError("it should be text, or a list of parts")
+    return content or ""
+
+
+def read_part(part: Any) -> str | Part:
+    """Text, or an image as any of the APIs spells it."""
+    match part:
+        case {"text": str(text)}:
+            return text
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} as options}:
+            pass
+        case {"type": "image_url" | "input_image", "image_url": str(url)}:
+            options = part
+        case {"type": "image", "source": {"type": "url", "url": str(url)} as options}:
+            pass
+        case {"type": "image", "source": {"type": "base64", "data": str(data)} as options}:
+            url = f"data:;base64,{data}"
+        case _:
+            raise ValueError("a part must be text, or an image that is given as base64 or by its URL")
+    if not (is_data(url) or is_remote(url)):
+        fix = "Send a file's bytes as data:image/png;base64,..."
+        raise ValueError(f"an image's URL must be a data, http or https URL, not {url!r:.60}. {fix}")
+    return image_part(url, detail if (detail := options.get("detail")) in ("low", "high") else None)
+
+
+def text_only(role: str, content: Content) -> str:
+    if not isinstance(content, str):
+        problem = f"The {role}'s message has an image. Only a user's or a tool's may."
+        raise Refused(problem, param="messages")
+    return content
 
 
 def _decoded(arguments: Any) -> Any:
@@ -42,6 +87,7 @@ def _listed(stop: Any) -> Any:
 
 Many = Annotated[list[_Item], Field(fail_fast=True, max_length=MAX_ITEMS)]
 Text = Annotated[str, BeforeValidator(_joined)]
+Shown = Annotated[Content, PlainValidator(_shown)]
 Arguments = Annotated[Json, BeforeValidator(_decoded)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Stops = Annotated[

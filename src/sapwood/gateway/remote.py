@@ -5,17 +5,22 @@ import math
 import re
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping
+from dataclasses import replace
 from urllib.parse import unquote
 
 import openai
 
 from sapwood.contracts.episodes import Call, Trace
 from sapwood.contracts.errors import Refused, RunError
+from sapwood.contracts.messages import with_urls_changed
+from sapwood.data.image_urls import UNREACHABLE
 from sapwood.gateway.calls import Ask, Delta, Event, Finished, Started
 from sapwood.gateway.chat import ChatSettings, check_role, check_turns, overruled
 from sapwood.gateway.exchange import Rejected, to_json
 from sapwood.gateway.parameters import Json
 from sapwood.gateway.remote_format import Completion, Usage, request_body
+from sapwood.manifest.schema import Images
+from sapwood.trace.sight import ImageReader, off_the_loop
 
 ROLE = "{role}"
 _CHARACTERS_A_TOKEN = 4
@@ -32,10 +37,16 @@ class RemoteChat:
     """Answers one episode's calls. It keeps no tokens, so there is nothing to train on."""
 
     def __init__(
-        self, client: openai.AsyncOpenAI, model: str, settings: ChatSettings, *, patience: float = math.inf
+        self,
+        client: openai.AsyncOpenAI,
+        model: str,
+        settings: ChatSettings,
+        *,
+        patience: float = math.inf,
+        reader: ImageReader | None = None,
     ) -> None:
         """A call that is given up after waiting for `patience` seconds counts as the endpoint's failure."""
-        self._patience = patience
+        self._patience, self._reader = patience, reader or ImageReader(Images())
         self.settings = settings
         self.calls: list[Call] = []
         self.lost: str | None = None
@@ -47,8 +58,9 @@ class RemoteChat:
     def traces(self) -> Mapping[str, Trace]:
         return {}
 
-    def count(self, ask: Ask) -> int:
-        """An estimate: the protocol has no way to count."""
+    async def count(self, ask: Ask) -> int:
+        """An estimate, without images: the protocol has no way to count."""
+        ask = replace(ask, messages=with_urls_changed(ask.messages, lambda _: ""))
         return len(to_json(request_body(ask))) // _CHARACTERS_A_TOKEN
 
     def overruled(self, ask: Ask) -> Iterator[str]:
@@ -56,6 +68,11 @@ class RemoteChat:
 
     async def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
         check_role(ask.role, self.settings)
+        try:
+            ask = replace(ask, messages=await off_the_loop(self._reader.messages, ask.messages))
+        except Refused as refusal:
+            self.lost = str(refusal) if refusal.code == UNREACHABLE else self.lost
+            raise
         check_turns(self._turns, self.settings)
         self._turns += 1
         started = time.monotonic()

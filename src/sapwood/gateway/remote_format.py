@@ -2,13 +2,14 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from sapwood.contracts.episodes import Call
-from sapwood.contracts.messages import Message, Tool, ToolCall
+from sapwood.contracts.messages import Message, Part, Tool, ToolCall, text_of
 from sapwood.gateway.calls import Ask, Logprob
 from sapwood.gateway.openai_shapes import ANY_OBJECT
 from sapwood.gateway.parameters import Arguments, Json, Text
@@ -22,7 +23,7 @@ def request_body(ask: Ask) -> Json:
     if ask.prompts:
         body["prompt"] = ask.prompts if len(ask.prompts) > 1 else ask.prompts[0]
         return body | ({} if ask.logprobs is None else {"logprobs": ask.logprobs})
-    body["messages"] = list(map(_sent, ask.messages))
+    body["messages"] = list(map(_sent, _without_tools_images(ask.messages)))
     if ask.logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": ask.logprobs}
     if ask.prefill:
@@ -46,6 +47,19 @@ def request_body(ask: Ask) -> Json:
     if ask.thinking is not None and effort != "none":
         options["enable_thinking"] = ask.thinking
     return body | ({"chat_template_kwargs": options} if options else {})
+
+
+def _without_tools_images(messages: Sequence[Message]) -> Iterator[Message]:
+    """OpenAI's chat takes images only from a user, who therefore shows them after the tools' results."""
+    for is_tool, run in groupby(messages, lambda it: it["role"] == "tool"):
+        images: list[Part] = []
+        for message in run:
+            if is_tool and isinstance(content := message["content"], list):
+                images += [it for it in content if it["type"] == "image_url"]
+                message = {**message, "content": text_of(content, "(see the image below)")}
+            yield message
+        if images:
+            yield {"role": "user", "content": images}
 
 
 def _sent(message: Message) -> Message:

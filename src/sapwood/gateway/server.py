@@ -145,7 +145,7 @@ class Gateway:
                 )
                 exchange = _EXCHANGES[route](incoming)
                 if route == _COUNT:
-                    await delivery.json({"input_tokens": admitted.chat.count(exchange.ask)})
+                    await delivery.json({"input_tokens": await admitted.chat.count(exchange.ask)})
                 else:
                     self._say_once(*admitted.chat.overruled(exchange.ask), *exchange.notices)
                     chat = admitted.chat

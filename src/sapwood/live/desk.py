@@ -14,6 +14,7 @@ from sapwood.live.served import key_of
 from sapwood.live.trainer import Trainer
 
 MAX_CONVERSATIONS = 4096
+_BYTES_A_TOKEN = 64
 _CLOSED = (
     "A call came for an episode that has its reward or is full. "
     "Such a call is answered, and is an episode of its own under its response's id."
@@ -72,6 +73,7 @@ class Desk:
     def _record_in(self, key: str, response: str, turn: Turn) -> None:
         if conversation := self._conversations.get(key):
             size = len(turn.request.prompt) + len(turn.tokens)
+            size += sum(len(it.file) // _BYTES_A_TOKEN for it in turn.request.images)
             conversation.last, conversation.tokens = turn, conversation.tokens + size
             self._tokens += size
         if not self._ledger.takes_calls(key):

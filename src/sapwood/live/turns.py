@@ -9,8 +9,10 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from sapwood.contracts.episodes import Call, Rollout
-from sapwood.contracts.messages import Message
+from sapwood.contracts.images import Image, first_id
+from sapwood.contracts.messages import Message, image_urls
 from sapwood.contracts.sampling import SampleRequest, Token
+from sapwood.data.image_urls import decoded
 from sapwood.gateway.chat import Turn
 from sapwood.runs.files import FORMAT
 from sapwood.trace.bridge import Piece, Prompt
@@ -37,6 +39,7 @@ def line_of(turn: Turn, before: Turn | None, top: int) -> bytes:
         "call": asdict(replace(turn.call, messages=messages[kept_messages:])),
         "kept_ids": kept_ids,
         "prompt": prompt[kept_ids:],
+        "images": [(it.ids.start, it.ids.stop) for it in turn.request.images],
         "tokens": [(it.id, it.logprob, it.version, it.top[:top]) for it in turn.tokens],
         "grammar": turn.request.grammar,
         "is_fair_draw": is_fair_draw(turn.request),
@@ -50,8 +53,11 @@ def rollout_of(rows: Iterable[dict[str, Any]], top: int) -> Rollout:
     calls: list[Call] = []
     ids: list[int] = []
     messages: list[Message] = []
+    files: dict[int, bytes] = {}
     for row in rows:
         call = _CALL.validate_python(row["call"])
+        files |= {first_id(file): file for file in map(decoded, image_urls(call.messages))}
+        images = tuple(Image(range(start, stop), files[start]) for start, stop in row.get("images", ()))
         call = replace(call, messages=(*messages[: row["kept_messages"]], *call.messages))
         prompt = (*ids[: row["kept_ids"]], *row["prompt"])
         tokens = [
@@ -59,7 +65,8 @@ def rollout_of(rows: Iterable[dict[str, Any]], top: int) -> Rollout:
             for id_, logprob, version, tops in row["tokens"]
         ]
         if row["is_fair_draw"]:
-            captures[call.role].record(Prompt((Piece("", prompt),)), tokens, row["grammar"], len(calls))
+            whole = Prompt((Piece("", prompt),), images=images)
+            captures[call.role].record(whole, tokens, row["grammar"], len(calls))
         calls.append(call)
         ids, messages = [*prompt, *(token.id for token in tokens)], [*call.messages, call.message]
     return Rollout(0, 0, {role: capture.trace(top) for role, capture in captures.items()}, tuple(calls))

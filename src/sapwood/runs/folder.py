@@ -12,6 +12,7 @@ from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST
 from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.files import append_row, json_lines, read_record, read_rows, write_atomically
+from sapwood.runs.image_store import ImageStore
 from sapwood.runs.results import (
     EVALS,
     LINEAGE,
@@ -86,6 +87,7 @@ class RunFolder:
 
     def log_episodes(self, split: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
         (self.path / "episodes").mkdir(exist_ok=True)
+        rows = map(ImageStore(self.path / "episodes").without_data, rows)
         write_atomically(self.path / "episodes" / f"{split}-{step:06d}.jsonl", json_lines(rows))
 
 

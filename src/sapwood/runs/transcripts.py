@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from sapwood.contracts.episodes import Call, Rollout, Trace
+from sapwood.contracts.images import FIRST_IMAGE_ID
 from sapwood.contracts.messages import Message
 
 
@@ -45,9 +46,11 @@ def _calls(calls: Sequence[Call]) -> Any:
 
 
 def _tree(trace: Trace, grammars: Mapping[str, int]) -> dict[str, Any]:
-    """A node's parent is the node before it, unless `forks` has the pair [node, parent]."""
+    """A node's parent is the node before it, unless `forks` has the pair [node, parent]. A patch is -1."""
     return {
-        "tokens": trace.tokens,
+        "tokens": [-1 if it >= FIRST_IMAGE_ID else it for it in trace.tokens]
+        if trace.images
+        else trace.tokens,
         "forks": [[node, parent] for node, parent in enumerate(trace.parents) if parent != node - 1],
         "sampled": trace.sampled,
         "logprobs": [round(logprob, 6) for logprob in trace.logprobs],

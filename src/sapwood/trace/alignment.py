@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sapwood.contracts.messages import Message
+from sapwood.contracts.messages import Message, text_of
 from sapwood.trace.template import ChatTemplate, Setting
 from sapwood.trace.vocabulary import MARK
 from sapwood.trace.windows import window
@@ -36,7 +36,7 @@ def is_same_message(one: Message, other: Message, *, any_reasoning: bool, trim: 
     def gist(message: Message) -> tuple[Any, ...]:
         calls = [call["function"] for call in message.get("tool_calls", ())]
         reasoning = "" if any_reasoning else message.get("reasoning_content", "").strip()
-        rest = (message["content"].strip(),) if trim else (message["content"], message.get("name"))
+        rest = (text_of(message["content"]).strip(),) if trim else (message["content"], message.get("name"))
         return message["role"], reasoning, calls, rest
 
     return gist(one) == gist(other)

@@ -8,7 +8,8 @@ from itertools import chain
 from typing import Literal
 
 from sapwood.contracts.errors import Refused
-from sapwood.contracts.messages import Message
+from sapwood.contracts.images import Image
+from sapwood.contracts.messages import Message, text_of
 from sapwood.trace.alignment import Said, bridge_after, end_of_reply, is_same_message, is_same_reply
 from sapwood.trace.replies import Stage, first_stage
 from sapwood.trace.template import ChatTemplate, Setting
@@ -37,6 +38,7 @@ class Prompt:
     """None for a prompt that came as text or ids."""
     prefill: str = ""
     stage: Stage = "raw"
+    images: tuple[Image, ...] = ()
 
     @cached_property
     def ids(self) -> tuple[int, ...]:
@@ -78,8 +80,11 @@ class Bridge:
         self._room = memory
 
     def chat(self, messages: Sequence[Message], setting: Setting, prefill: bool = False) -> Prompt:
-        """Raises Refused if the template does, or if the text is far too long to fit."""
-        self.check_size(sum([len(message["content"]) + 4 for message in messages]))
+        """Raises Refused if the template does, or if the text is far too long to fit.
+
+        The template has read the messages' images.
+        """
+        self.check_size(sum([len(text_of(message["content"])) + 4 for message in messages]))
         start = messages[-1]["content"] if prefill else ""
         messages = tuple(messages[:-1] if prefill else messages)
         if not messages:
@@ -96,7 +101,9 @@ class Bridge:
             if thinking:
                 text += (thinking.close if stage == "reasoning" else "") + thinking.answer_open
             text, stage = text + self._template.escape_reply(start), "content"
-        return Prompt(self._extended(kept, text), messages, setting, start, stage)
+        return Prompt(
+            self._extended(kept, text), messages, setting, start, stage, self._template.images(messages)
+        )
 
     def completion(self, prompt: str | tuple[int, ...]) -> Prompt:
         """Its author writes the control tokens, so they are not escaped."""

@@ -27,7 +27,7 @@ class Demonstrator:
 
     def play(self, given: Sequence[Message], shown: Sequence[Message]) -> set[int]:
         """The nodes of the assistant's turns in `shown`. Raises Refused for one that no model could say."""
-        messages, nodes = [*given, *shown], set()
+        messages, nodes = self._template.with_images_read([*given, *shown]), set()
         for index in range(len(given), len(messages)):
             if messages[index]["role"] == "assistant":
                 prompt = self._bridge.chat(messages[:index], self._setting)

@@ -6,16 +6,18 @@ import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from sapwood.contracts.errors import Refused
-from sapwood.contracts.messages import Message, Tool
+from sapwood.contracts.images import Image
+from sapwood.contracts.messages import Message, Tool, image_urls, text_of
 from sapwood.trace import probing
 from sapwood.trace.dialects import THINKING
 from sapwood.trace.matching import Matcher, Matchers
 from sapwood.trace.shaping import Schemas
-from sapwood.trace.vocabulary import Escaper, Vocabulary, any_of
+from sapwood.trace.sight import Sight, cannot_see
+from sapwood.trace.vocabulary import MARK, Escaper, Vocabulary, any_of
 from sapwood.trace.windows import is_local
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 _Said = TypeVar("_Said", str, Message)
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_IMAGE = f"Image{MARK[::-1]}"
+_TEXT_ONLY = "this model reads only text. Choose a vision-language model."
 _PROBE_TOOL = Tool(**probing.TOOLS[0]["function"])  # type: ignore[arg-type]
 
 
@@ -40,8 +44,10 @@ class ChatTemplate:
         tokenizer: PreTrainedTokenizerBase,
         stop_ids: Iterable[int] = (),
         options: Mapping[str, Any] | None = None,
+        sight: Sight | None = None,
     ) -> None:
         """Raises Refused for a template that cannot be used, or an option that it does not read."""
+        self.sight, self._blindness = sight, _TEXT_ONLY
         sources: Any = tokenizer.chat_template
         self._source: str = "".join(sources.values()) if isinstance(sources, dict) else sources
         self.vocabulary = vocabulary = Vocabulary(tokenizer, self._source)
@@ -70,6 +76,20 @@ class ChatTemplate:
         self.matchers = Matchers(tokenizer, self.stop_ids)
         self.is_local = cache(self._is_local)
 
+    def refuse_images(self, reason: str) -> None:
+        """`reason` ends the sentence "The messages have an image, but"."""
+        self.sight, self._blindness = None, reason
+
+    def with_images_read(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """As the model is to see them. It is slow the first time, and may be called from any thread."""
+        if not image_urls(messages):
+            return messages
+        self.images(messages := self._seeing().reader.messages(messages))
+        return messages
+
+    def images(self, messages: Sequence[Message]) -> tuple[Image, ...]:
+        return tuple(self._seeing().image(url) for url in dict.fromkeys(image_urls(messages)))
+
     def matcher(self, grammar: str) -> Matcher:
         return self.matchers.start(grammar)
 
@@ -96,11 +116,41 @@ class ChatTemplate:
         self, messages: Sequence[Message], setting: Setting = Setting(), *, prompt: bool = True
     ) -> str:
         """The conversation as text for the vocabulary to encode, ending where the model's reply begins."""
+        if urls := image_urls(messages):
+            messages = [{**it, "content": text_of(it["content"], _IMAGE)} for it in messages]
         escaped = [
             (self._escape if it["role"] in ("user", "tool") else self._escape_own)(it) for it in messages
         ]
-        tools = [self._escape(tool_schema(tool)) for tool in setting.tools]
-        return self._draw(*self.shape.apply(escaped, tools), prompt, options=setting.options)
+        shaped, tools = self.shape.apply(escaped, [self._escape(tool_schema(it)) for it in setting.tools])
+        if not urls:
+            return self._draw(shaped, tools, prompt, setting.options)
+        sight, shaped = self._seeing(), list(map(self._with_image_parts, shaped))
+        first, *rest = self._draw(shaped, tools, prompt, setting.options).split(sight.token)
+        if len(rest) != len(urls):
+            fix = "Set model.chat_template to one that shows image parts."
+            raise cannot_see(f"the chat template writes {sight.token} for {len(rest)} of {len(urls)}. {fix}")
+        return first + "".join([sight.text(url) + text for url, text in zip(urls, rest, strict=True)])
+
+    def _seeing(self) -> Sight:
+        if self.sight is None:
+            raise cannot_see(self._blindness)
+        return self.sight
+
+    def _with_image_parts(self, message: Message) -> Message:
+        if _IMAGE not in (text := text_of(message["content"])):
+            return message
+        if message["role"] == "tool" and not self.shape.wants_parts:  # few templates take its parts apart
+            return {**message, "content": text.replace(_IMAGE, self._image_in_text)}
+        stretches = filter(None, re.split(f"({_IMAGE})", text))
+        parts = [{"type": "image"} if it == _IMAGE else {"type": "text", "text": it} for it in stretches]
+        return {**message, "content": parts}
+
+    @cached_property
+    def _image_in_text(self) -> str:
+        """What the template writes for an image in the middle of a user's text."""
+        message = self._with_image_parts({"role": "user", "content": f"beforeText{_IMAGE}afterText"})
+        text = self._draw([message], (), True, {}).partition("beforeText")[2].partition("afterText")[0]
+        return text if self._seeing().token in text else self._seeing().token
 
     def _draw(
         self, messages: Sequence[Message], tools: Schemas, prompt: bool, options: Mapping[str, Any]

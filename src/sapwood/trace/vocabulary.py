@@ -10,12 +10,15 @@ from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
+from sapwood.contracts.images import FIRST_IMAGE_ID
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 MARK = str(secrets.randbits(96) | 1 << 96)
 """Put inside a control token's text to say that a message wrote it. No template alters digits, and no
 message can guess these."""
+_PATCHES = str(secrets.randbits(96) | 1 << 96)
 _LONG = 50_000
 
 
@@ -39,6 +42,7 @@ class Vocabulary:
         self.control = any_of(self.controls)
         # A text's tokens are those of its stretches, unless a control token swallows the space before it.
         self._cuts = any_of(token.content for token in added.values() if not token.lstrip)
+        self._patches = re.compile(rf"(?:{self.control.pattern}){_PATCHES}:(\d+)\+(\d+);")
         # The members of a group send the same text at the same time.
         self._encode = lru_cache(maxsize=256)(self._encode_marked)
         core = getattr(tokenizer, "backend_tokenizer", None)  # ten times as quick for a token or two
@@ -74,6 +78,10 @@ class Vocabulary:
         return str(self._decode(list(ids)))
 
     def _encode_marked(self, text: str, continues: bool) -> tuple[int, ...]:
+        if _PATCHES in text and (found := self._patches.search(text)):
+            before, (start, count) = text[: found.start()], map(int, found.groups())
+            rest = self._encode_marked(text[found.end() :], True)
+            return (*self._encode_marked(before, continues), *range(start, start + count), *rest)
         parts = enumerate(text.split(MARK))
         return self.shared(id for index, part in parts for id in self._ids(part, continues or index > 0))
 
@@ -114,7 +122,8 @@ class Speller:
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int] = ()) -> None:
         self._decode = vocabulary.decode
         # A token's spelling can depend on those before it, back to the start of a character.
-        tails = (list(before[-count:]) for count in range(1, 5))
+        before = [id for id in before[-4:] if id < FIRST_IMAGE_ID]
+        tails = (before[-count:] for count in range(1, 5))
         self._ids = next((ids for ids in tails if "\ufffd" not in self._decode(ids)), [])
         self._spelt = len(self._ids)
 
@@ -135,6 +144,11 @@ class Speller:
         self._ids = self._ids[self._spelt :]
         self._spelt = len(self._ids)
         return text
+
+
+def patches(placeholder: str, start: int, count: int) -> str:
+    """Text that is encoded as `count` ids from `start`, and that no message can spell."""
+    return f"{placeholder}{_PATCHES}:{start}+{count};"
 
 
 def _marked(start: re.Match[str]) -> str:

@@ -81,7 +81,8 @@ class Games:
     ) -> list[Group]:
         algorithm, temperature = member.manifest.rl, member.manifest.sampling.temperature
         top = algorithm.top_logprobs if algorithm.score_centering else 0
-        chat = replace(self._chat(member.team), temperature=temperature, top_logprobs=top)
+        routing = member.manifest.model.experts.replay
+        chat = replace(self._chat(member.team), temperature=temperature, top_logprobs=top, routing=routing)
         return await self._play("train", step, drawn, algorithm.group_size, chat, step, played)
 
     def _chat(self, team: Team | None) -> ChatSettings:

@@ -15,7 +15,11 @@ _IDLE = Lora(rank=1)
 def find_teacher(name: str, student: Model, on_tinker: bool = False) -> Model:
     """It goes on the student's device. Loads no torch."""
     try:
-        model = _trained(Run(Path(name)).latest) if is_run(name) else Model(name=name, lora=_IDLE)
+        model = (
+            _trained(Run(Path(name)).latest)
+            if is_run(name)
+            else Model(name=name, lora=_IDLE, images=student.images)
+        )
         check_model(model, has_checkpoint=False, on_tinker=on_tinker)
     except InputError as error:
         raise InputError(error.problems[0].message, "algorithm.teacher") from None

@@ -52,7 +52,8 @@ def field(task: Task, path: str, fix: str = "Set reward.answer_field.") -> Any:
 def answer_of(task: Task, path: str, *usual: str) -> Any:
     """`usual` are public data sets' names for it, which count while the field is the default one."""
     is_default = path == Compared.model_fields["answer_field"].default and path not in task
-    return field(task, next((it for it in usual if is_default and it in task), path))
+    names = (it for it in (*usual, "reward_model.ground_truth") if it.partition(".")[0] in task)
+    return field(task, next(names, path) if is_default else path)
 
 
 def right_answers(given: Any) -> list[Any]:

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 from sapwood.contracts.episodes import Reward, Step, Task
 from sapwood.contracts.errors import NotAReward, suggest
 from sapwood.contracts.messages import Tool
+from sapwood.data import image_values
 from sapwood.envs.protocol import WrongShape
-from sapwood.envs.tools import Offered, as_text, remote
+from sapwood.envs.tools import Offered, as_text, mcp_content, remote
 from sapwood.manifest.environments import OutsideEnv
 from sapwood.verifiers.replies import fenced, marked, text_of
 
@@ -75,8 +76,9 @@ class OpenEnv:
         reply = await self._link.step({"type": "call_tool", "tool_name": name, "arguments": arguments})
         result, error = map(reply["observation"].get, ("result", "error"))
         if isinstance(result, Mapping) and isinstance(result.get("content"), list):  # as MCP has it
-            result = "\n".join(str(it.get("text", it)) for it in result["content"])
-        return self._read(reply, f"Error: {error['message']}" if error else as_text(result))
+            result = mcp_content(result["content"])
+        content = image_values.shown(result) or as_text(result)
+        return self._read(reply, f"Error: {error['message']}" if error else content)
 
     def _action_field(self) -> str | None:
         if (named := self._settings.action_field) and named not in self._fields:

@@ -1,0 +1,116 @@
+"""Image files from anywhere, as the plain RGB that a person would see. Pillow loads on first use."""
+
+from __future__ import annotations
+
+import io
+import math
+import warnings
+from typing import TYPE_CHECKING
+
+from sapwood.contracts.errors import Refused
+from sapwood.contracts.images import format_of
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+MAX_MEGABYTES, MAX_MEGAPIXELS, MAX_ASPECT = 20, 64, 200
+_FORMATS = "PNG, JPEG, GIF, WebP, BMP or TIFF"
+_ORIENTATION = 0x0112
+
+
+def bad_image(problem: str) -> Refused:
+    return Refused(problem, "invalid_image", "messages")
+
+
+def check_bytes(size: int) -> None:
+    if size > MAX_MEGABYTES << 20:
+        raise bad_image(f"An image file is larger than the limit of {MAX_MEGABYTES} MB. Scale it down.")
+
+
+def normalised(file: bytes, max_pixels: int) -> tuple[bytes, tuple[int, int]]:
+    """A plain PNG or JPEG, with its width and height. A file that is one already stays as it is."""
+    from PIL import Image, UnidentifiedImageError
+
+    check_bytes(len(file))
+    if (kind := format_of(file)) is None:
+        raise bad_image(f"An image is not {_FORMATS}: its file begins with {file[:12]!r}.")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Pillow's own limit only warns at first
+            picture = Image.open(io.BytesIO(file), formats=[kind.upper()])
+        _check_size(*picture.size)
+        picture.load()
+        size = _within(picture.size, max_pixels)
+        if picture.format in ("PNG", "JPEG") and size == picture.size and _is_plain(picture):
+            return file, size
+        shown = plain(picture)
+        shown = shown.resize(_within(shown.size, max_pixels), Image.Resampling.LANCZOS)
+    except Refused:
+        raise
+    except Image.DecompressionBombError:
+        raise bad_image(f"An image has more than {MAX_MEGAPIXELS} million pixels. Scale it down.") from None
+    except Exception as error:  # decoders fail in many ways
+        cause = "its header is damaged" if isinstance(error, UnidentifiedImageError) else error
+        raise bad_image(f"An image cannot be read as {kind.upper()}: {cause}. Save it again.") from None
+    return as_png(shown), shown.size
+
+
+def plain(picture: Picture) -> Picture:
+    """Upright, with 8 bits a colour, and on white where it was transparent."""
+    from PIL import Image, ImageOps
+
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode[0] in "IF":
+        picture = _in_eight_bits(picture)
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    picture = picture.convert("RGB")
+    picture.info = {}
+    return picture
+
+
+def as_png(picture: Picture) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def opened(file: bytes) -> Picture:
+    """Of a file that is normalised. Its pixels are decoded when they are first read."""
+    from PIL import Image
+
+    return Image.open(io.BytesIO(file), formats=["PNG", "JPEG"])
+
+
+def _check_size(width: int, height: int) -> None:
+    found = f"An image has {width} by {height} pixels"
+    if width * height > MAX_MEGAPIXELS * 10**6:
+        raise bad_image(f"{found}, more than {MAX_MEGAPIXELS} million. Scale it down.")
+    if max(width, height) > MAX_ASPECT * min(width, height):
+        raise bad_image(f"{found}. One side may be at most {MAX_ASPECT} times the other: crop or pad it.")
+
+
+def _within(size: tuple[int, int], max_pixels: int) -> tuple[int, int]:
+    """The short side is rounded up, so that the shape gets no more extreme."""
+    short, long = sorted(size)
+    if short * long <= max_pixels:
+        return size
+    short = math.ceil(math.sqrt(max_pixels * short / long))
+    long = max_pixels // short
+    return (short, long) if size[0] < size[1] else (long, short)
+
+
+def _is_plain(picture: Picture) -> bool:
+    is_upright = picture.getexif().get(_ORIENTATION, 1) == 1
+    return picture.mode == "RGB" and is_upright and not picture.has_transparency_data
+
+
+def _in_eight_bits(picture: Picture) -> Picture:
+    """Pillow would clip at 255. Floats and 32-bit numbers have no set white, so theirs is guessed."""
+    import numpy as np
+    from PIL import Image
+
+    values = np.nan_to_num(np.asarray(picture, np.float32), posinf=0, neginf=0)
+    whites = (65535,) if picture.mode.startswith("I;16") else (1, 255, 65535, values.max())
+    white = next(it for it in whites if it >= values.max())
+    return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))

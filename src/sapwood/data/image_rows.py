@@ -1,0 +1,95 @@
+"""The images of a task: reading those that it names, and placing them in its conversation."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.episodes import Task
+from sapwood.contracts.messages import image_part
+from sapwood.data.image_values import SUFFIXES, held, is_image_part, url_of, with_urls
+from sapwood.data.turns import Json, ShapeError, unpacked
+
+MARKER = "<image>"
+_COLUMNS = ("images", "image")
+_CONVERSATIONS = ("prompt", "messages", "completion", "chosen", "rejected")
+
+
+def with_images_read(row: Task, folders: Sequence[Path]) -> Task:
+    """Each image becomes a data URL, which reaches an agent wherever it runs. Nothing else changes."""
+    changes = {name: with_urls(row[name], folders) for name in _CONVERSATIONS if name in row}
+    for name in _COLUMNS:
+        given = unpacked(row.get(name))
+        urls = [url_of(it, folders) for it in _listed(given)]
+        if any(urls):
+            found = [url or it for url, it in zip(urls, _listed(given), strict=True)]
+            changes[name] = found if isinstance(given, list | tuple) else found[0]
+    if all(row[name] is value for name, value in changes.items()):
+        return row
+    task = copy.copy(row)
+    task.update(changes)
+    return task
+
+
+def images_of(row: Task) -> list[str]:
+    """Text that is not named like an image file is something else, such as a container's image."""
+    for name in _COLUMNS:
+        given = [held(it) for it in _listed(unpacked(row.get(name)))]
+        if any(url_of(it) or isinstance(it, bytes) or str(it).lower().endswith(SUFFIXES) for it in given):
+            return [_url(it, f'"{name}"') for it in given]
+    return []
+
+
+def with_images_placed(messages: list[Json], row: Task) -> list[Json]:
+    """A row's images go where `<image>` or an empty image part is, or else before the first user's text."""
+    urls, messages = images_of(row), list(with_urls(messages))
+    if not urls and not any(isinstance(it.get("content"), list) for it in messages):
+        return messages
+    split = [list(_parts(it, bool(urls))) for it in messages]
+    places = sum(part is None for parts in split for part in parts)
+    inline = [held(part) for parts in split for part in parts if is_image_part(part)]
+    if urls and not places and not inline:
+        first = next((at for at, it in enumerate(messages) if it["role"] == "user"), None)
+        if first is None:
+            raise ShapeError("the row has images, but no user's message to show them in.")
+        split[first][:0] = [None] * len(urls)
+    elif places != len(urls) and (places or inline != urls):
+        fix = f'Give one {MARKER} for each of "images"'
+        raise ShapeError(f"the messages have places for {places} images, and the row has {len(urls)}. {fix}.")
+    coming = map(image_part, urls)
+    return [
+        {**it, "content": [next(coming) if part is None else part for part in parts]} if None in parts else it
+        for it, parts in zip(messages, split, strict=True)
+    ]
+
+
+def _parts(message: Json, has_markers: bool) -> Iterator[Any]:
+    """None stands for a place."""
+    content = message.get("content")
+    for part in content if isinstance(content, list) else [{"type": "text", "text": content or ""}]:
+        text = part.get("text") if isinstance(part, dict) else None
+        if is_image_part(part):
+            if held(part) is not None:
+                _url(part, "an image part")
+            yield None if held(part) is None else part
+        elif has_markers and isinstance(text, str) and message["role"] in ("user", "tool"):
+            for number, stretch in enumerate(text.split(MARKER)):
+                yield from [None] * bool(number)
+                yield from [{"type": "text", "text": stretch}] * bool(stretch)
+        elif part is not None:
+            yield part
+
+
+def _url(value: Any, place: str) -> str:
+    if url := url_of(value):
+        return url
+    if isinstance(name := held(value), str):
+        fix = "Give a PNG, JPEG, GIF, WebP, BMP or TIFF file, by its path from the task file."
+        raise ShapeError(f"{place} names {name!r:.200}, but there is no such image. {fix}")
+    raise ShapeError(f"{place} has {name!r:.40}, which is no PNG, JPEG, GIF, WebP, BMP or TIFF image.")
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    if isinstance(value, list | tuple):
+        return value
+    return [] if value is None or (isinstance(value, str) and not value.strip()) else [value]

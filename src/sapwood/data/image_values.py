@@ -1,0 +1,108 @@
+"""Images as users' rows and code hold them, turned into the URLs that a chat message takes."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.images import data_url, format_of
+from sapwood.contracts.messages import Content, content_of, image_part
+from sapwood.data.image_files import as_png, check_bytes, plain
+from sapwood.data.image_urls import is_data, is_remote
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
+_HOLDERS = ("bytes", "image_url", "image", "url", "path")
+_PARTS = ("image", "image_url")
+
+
+def is_image(value: Any) -> bool:
+    """A PIL image, an image file's bytes, or pixels as uint8 [height, width, 3 or 4]."""
+    if isinstance(value, bytes):
+        return format_of(value) is not None
+    if (shape := getattr(value, "shape", None)) and str(getattr(value, "dtype", "")) == "uint8":
+        return len(shape) == 3 and shape[2] in (3, 4)
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
+def held(value: Any) -> Any:
+    """Out of the objects that data sets wrap an image in, such as {"bytes": ..., "path": ...}."""
+    while isinstance(value, Mapping):
+        value = next((value[key] for key in _HOLDERS if value.get(key) is not None), None)
+    return value
+
+
+def url_of(value: Any, folders: Sequence[Path] = ()) -> str | None:
+    """None if it is no image. Text names a file only where there are `folders` to look in."""
+    value = held(value)
+    if isinstance(value, str) and (is_data(value) or is_remote(value)):
+        return value
+    if isinstance(value, Path) or (isinstance(value, str) and folders):
+        value = _read(str(value).removeprefix("file://"), folders or [Path()])
+    if not is_image(value):
+        return None
+    if isinstance(value, bytes):
+        return data_url(value)
+    from PIL import Image
+
+    return data_url(as_png(plain(value if isinstance(value, Image.Image) else Image.fromarray(value))))
+
+
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _PARTS
+
+
+def with_urls(messages: Any, folders: Sequence[Path] = ()) -> Any:
+    """Messages with each image as OpenAI's part. All else stays as it is, to be checked later."""
+    if not isinstance(messages, list | tuple) or not any(map(_has_images, messages)):
+        return messages
+    return [
+        {**it, "content": [_as_part(part, folders) for part in it["content"]]} if _has_images(it) else it
+        for it in messages
+    ]
+
+
+def shown(value: Any) -> Content | None:
+    """An image, or a list of images and texts, as a message's content. None for anything else."""
+    items = value if isinstance(value, list | tuple) else [value]
+    # A search tool's {"type": "image", "url": ...} only tells of one.
+    if not any(is_image(held(it) if is_image_part(it) else it) or _is_url_part(it) for it in items):
+        return None
+    parts = [_as_part(it, ()) for it in items]
+    if not all(isinstance(it, Mapping) and (_is_text(it) or _is_url_part(it)) for it in parts):
+        return None
+    return content_of(parts)
+
+
+def _has_images(message: Any) -> bool:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return isinstance(content, list | tuple) and any(is_image(it) or is_image_part(it) for it in content)
+
+
+def _is_text(part: Mapping[str, Any]) -> bool:
+    return part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _is_url_part(part: Any) -> bool:
+    return is_image_part(part) and isinstance(inner := part.get("image_url"), Mapping) and "url" in inner
+
+
+def _as_part(part: Any, folders: Sequence[Path]) -> Any:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not (is_image(part) or is_image_part(part)) or (url := url_of(part, folders)) is None:
+        return part
+    return image_part(url, part["image_url"].get("detail") if _is_url_part(part) else None)
+
+
+def _read(name: str, folders: Sequence[Path]) -> bytes | None:
+    for path in (folder / spelt for folder in folders for spelt in (name, name.strip().replace("\\", "/"))):
+        try:
+            if path.is_file():
+                with path.open("rb") as file:
+                    if not format_of(file.peek(16)):
+                        return None
+                    check_bytes(path.stat().st_size)
+                    return file.read()
+        except (OSError, ValueError):
+            continue
+    return None

@@ -1,0 +1,35 @@
+"""The images of a run's transcripts, each kept once in a file that is named for its digest."""
+
+import base64
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.images import format_of
+from sapwood.contracts.messages import with_urls_changed
+from sapwood.runs.files import drafted
+
+IMAGES = "images"
+
+
+class ImageStore:
+    def __init__(self, episodes: Path) -> None:
+        self._episodes = episodes
+        self._paths: dict[str, str] = {}
+
+    def without_data(self, row: dict[str, Any]) -> dict[str, Any]:
+        """A transcript whose images are paths from the folder of the episodes."""
+        if "calls" not in row:
+            return row
+        calls = [{**it, "messages": with_urls_changed(it["messages"], self._path)} for it in row["calls"]]
+        return {**row, "calls": calls}
+
+    def _path(self, url: str) -> str:
+        if url not in self._paths:
+            file = base64.b64decode(url.partition(",")[2])
+            self._paths[url] = name = f"{IMAGES}/{hashlib.sha256(file).hexdigest()[:32]}.{format_of(file)}"
+            if not (path := self._episodes / name).exists():
+                path.parent.mkdir(exist_ok=True)
+                with drafted(path) as draft:
+                    draft.write_bytes(file)
+        return self._paths[url]
