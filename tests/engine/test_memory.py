@@ -66,7 +66,7 @@ def test_offloading_changes_no_update(name, lora, offload, device, models, tmp_p
 
 @pytest.mark.parametrize(
     ("checkpointing", "budget", "again"),
-    [("auto", 20, 0), ("auto", 10, 1), ("auto", 9, 2), (True, 20, 2), (False, 1, 0)],
+    [("auto", 20, 0), ("auto", 15, 1), ("auto", 14, 2), (True, 20, 2), (False, 1, 0)],
 )
 def test_as_many_layers_are_computed_again_as_the_budget_needs(checkpointing, budget, again, model):
     engine, calls = make_engine(model, checkpointing=checkpointing, micro_batch_tokens=budget), []

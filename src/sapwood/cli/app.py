@@ -8,6 +8,7 @@ import typer
 from sapwood.cli import env
 from sapwood.cli.agentcore import agentcore
 from sapwood.cli.chat import chat
+from sapwood.cli.estimate import estimate
 from sapwood.cli.eval import evaluate
 from sapwood.cli.export import export
 from sapwood.cli.init import init
@@ -27,6 +28,7 @@ app.command()(export)
 app.command()(synthesize)
 app.command()(agentcore)
 app.command()(validate)
+app.command()(estimate)
 app.command()(schema)
 app.add_typer(env.app, name="env")
 

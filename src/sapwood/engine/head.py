@@ -16,7 +16,11 @@ from sapwood.engine.masks import FREE, Masks
 from sapwood.engine.matmul import FrozenLinear
 
 CHUNK_CELLS = 1 << 23
-_GPU_CHUNKS = 8
+
+
+def chunk_cells(is_gpu: bool) -> int:
+    """The logits that exist at once."""
+    return CHUNK_CELLS * (8 if is_gpu else 1)
 
 
 class Head:
@@ -31,7 +35,7 @@ class Head:
         )
         self._scale: float = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
         self.size = len(self.weight)
-        self.chunk_rows = max(CHUNK_CELLS * (_GPU_CHUNKS if self.weight.is_cuda else 1) // self.size, 1)
+        self.chunk_rows = max(chunk_cells(self.weight.is_cuda) // self.size, 1)
         self._update: tuple[Tensor, Tensor] | None = None
 
     def under(self, adapter: Adapter | None) -> "Head":

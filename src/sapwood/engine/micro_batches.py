@@ -16,7 +16,7 @@ from sapwood.engine.masks import replay
 from sapwood.engine.packing import Branch, Pack, cut, pack
 from sapwood.engine.passes import Pass
 from sapwood.engine.readings import Reading
-from sapwood.engine.stack import layers_of, recomputes_all
+from sapwood.engine.stack import kept_share, recomputes_all
 
 T = TypeVar("T")
 Read = Callable[[Tensor, Pack, Reading], Tensor]
@@ -104,7 +104,7 @@ class MicroBatch:
             balances = bool(backbone.files.settings.experts.balance) and torch.is_grad_enabled()
             routing = backbone.routers.routing(part, reading.traces, balances, backbone.device)
         images = dict.fromkeys(it for branch in part.branches for it in reading.traces[branch.trace].images)
-        work = Pass(whole(self.adapter), [*images], routing, min(self.order.budget / len(part.tokens), 1))
+        work = Pass(whole(self.adapter), [*images], routing, kept_share(len(part.tokens), self.order.budget))
         found = self.read(backbone.hidden(part.tokens, part.chains, work), part, reading)
         by_layer = [*routing.imbalance.values()] if routing else []
         return found, torch.stack(by_layer).mean(0) if by_layer else None
@@ -117,9 +117,9 @@ class MicroBatch:
 
     def _can_shrink(self, part: Pack) -> bool:
         """Whether a smaller budget would split it, or keep fewer layers' activations."""
-        settings, layers = self.backbone.files.settings, len(layers_of(self.backbone.decoder))
-        keeps_some = self.order.budget * layers >= len(part.tokens) and not recomputes_all(settings)
-        return len(part.chains) > 1 or (keeps_some and settings.checkpointing == "auto")
+        settings = self.backbone.files.settings
+        adapts = settings.checkpointing == "auto" and not recomputes_all(settings)
+        return len(part.chains) > 1 or (adapts and kept_share(len(part.tokens), self.order.budget) > 0)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 Each pass gathers weights from all ranks. So they agree on every pass, and one with none makes an empty one.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -49,6 +50,7 @@ class Shards:
         # Left alone, it would fetch by the order of earlier passes, and so differently on each rank.
         for layer, before in zip(layers, [decoder, *layers], strict=False):
             layer.set_modules_to_backward_prefetch([before])
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is written to
         decoder.get_input_embeddings().register_forward_hook(_needing_gradient)
 
     def settle(self, for_sampling: bool = False) -> None:

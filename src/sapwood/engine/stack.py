@@ -25,6 +25,11 @@ def recomputes_all(settings: Model) -> bool:
     return settings.checkpointing is True or bool({"activations", "parameters"} & {*settings.offload})
 
 
+def kept_share(tokens: int, budget: int) -> float:
+    """Of the layers: all within the budget, and none from twice that, when a few would save little time."""
+    return min(max(2 * budget / tokens - 1, 0), 1)
+
+
 def save_memory(decoder: nn.Module, settings: Model, device: torch.device) -> None:
     """Takes over each layer's forward method."""
     layers, shelf = layers_of(decoder), Shelf()
@@ -63,7 +68,7 @@ def _fetching(layer: nn.Module, shelf: Shelf, device: torch.device) -> Any:
     ]
     shelved, hollow = [], []
     for own, name in places:
-        assert (weight := own[name]) is not None
+        weight: Any = own[name]
         shelved.append(Shelved(weight, shelf, device))
         hollow.append(torch.full((), torch.nan, dtype=weight.dtype, device=device).expand(weight.shape))
 

@@ -13,7 +13,7 @@ _IDLE = Lora(rank=1)
 
 
 def find_teacher(name: str, student: Model, on_tinker: bool = False) -> Model:
-    """It goes on the student's device. Loads no torch."""
+    """It is held as the student is. Loads no torch."""
     try:
         model = (
             _trained(Run(Path(name)).latest)
@@ -23,7 +23,8 @@ def find_teacher(name: str, student: Model, on_tinker: bool = False) -> Model:
         check_model(model, has_checkpoint=False, on_tinker=on_tinker)
     except InputError as error:
         raise InputError(error.problems[0].message, "algorithm.teacher") from None
-    return model.model_copy(update={"device": student.device, "dtype": student.dtype})
+    held_alike = ("device", "dtype", "quantize", "offload", "checkpointing")
+    return model.model_copy(update={key: getattr(student, key) for key in held_alike})
 
 
 def _trained(run: Run) -> Model:

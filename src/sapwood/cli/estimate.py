@@ -1,0 +1,42 @@
+"""`sapwood estimate`."""
+
+import shlex
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from sapwood.cli.arguments import AsJson, Assignments, Manifest, source_and_overrides
+from sapwood.cli.reporting import handling_errors, report
+
+Tokens = Annotated[
+    int | None,
+    typer.Option(min=1, max=1 << 30, help="The longest episode.", show_default="model.context, or 2048"),
+]
+Room = Annotated[
+    float | None, typer.Option(min=0.1, max=1e6, help="One device's memory.", show_default="this machine's")
+]
+
+
+def estimate(
+    manifest: Manifest = ".",
+    assignments: Assignments = None,
+    tokens: Tokens = None,
+    gb: Room = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate a run's peak memory from the model's config, and name settings that would make it fit."""
+    from sapwood.api import estimate
+
+    with handling_errors(as_json):
+        it = estimate.estimate(*source_and_overrides(manifest, assignments), tokens, gb)
+    lines = [f"About {it.gb:.1f} GB on each {it.device} device, for episodes of up to {it.tokens:,} tokens."]
+    lines += [f"  {name:<15}{size:7.1f}" for name, size in it.parts.items()]
+    advice = "Any one of these would:" if it.remedies else "No setting makes it fit. Shorten the episodes."
+    lines += [
+        f"It fits in {it.room_gb:g} GB."
+        if it.fits
+        else f"It does not fit in 90% of {it.room_gb:g} GB. {advice}"
+    ]
+    lines += [f"  {own.gb:5.1f} GB  {shlex.join(own.settings)}" for own in it.remedies]
+    report(as_json, asdict(it), "\n".join(lines))

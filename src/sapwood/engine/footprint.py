@@ -1,0 +1,185 @@
+"""A run's peak memory on one device, from the shapes of a model that has no weights."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from sapwood.engine import experts
+from sapwood.engine.backbone import packs
+from sapwood.engine.head import chunk_cells
+from sapwood.engine.layout import BLOCK_QUERIES
+from sapwood.engine.loading import cannot_load, has_vision
+from sapwood.engine.lora import AdaptedLayers, is_linear
+from sapwood.engine.stack import kept_share, layers_of, recomputes_all
+from sapwood.manifest.schema import Manifest, Model
+
+# Python with torch and transformers; on a GPU, its context and the libraries' workspaces.
+_RUNTIME = {False: 0.5e9, True: 1e9}
+_NF4_BYTES = 0.516
+"""With the scale that 64 weights share."""
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Counts are of numbers, not bytes."""
+
+    adaptable: AdaptedLayers
+    weights: int
+    in_layers: int
+    in_linears: int
+    layers: int
+    head: tuple[int, int]
+    heads: int
+    saved: float
+    """What a layer keeps of each token for the backward pass, on average."""
+    cached: int
+    """What all layers keep of each token for sampling."""
+    stored_size: int
+    """The bytes of a weight in the model's files."""
+
+
+@cache
+def shapes_of(name: str) -> Shapes:
+    """A layer is taken to keep what goes into and comes out of each of its products."""
+    try:
+        whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        kind: Any = AutoModelForImageTextToText if has_vision(whole) else AutoModelForCausalLM
+        with torch.device("meta"):
+            model = kind.from_config(whole)
+    except (OSError, ValueError, TypeError) as error:
+        raise cannot_load(Model(name=name), error) from None
+    decoder = model.get_decoder() if has_vision(whole) else model.base_model
+    config, layers = whole.get_text_config(), layers_of(decoder) or [decoder]
+    inside = [it for layer in layers for it in layer.modules()]
+    linears: list[Any] = [it.weight for it in inside if is_linear(it)]
+    fused = [it for module in filter(experts.is_fused, inside) for it in experts.tensors_of(module).values()]
+    chosen = getattr(config, "num_experts_per_tok", 1)
+    saved = sum(sum(it.shape) for it in linears) + chosen * sum(sum(it.shape[1:]) for it in fused)
+    words, width = model.get_output_embeddings().weight.shape
+    heads = getattr(config, "num_attention_heads", 1)
+    key = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or width // heads
+    pair = (getattr(config, "num_key_value_heads", None) or heads) * (
+        key + getattr(config, "v_head_dim", key)
+    )
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(layers)
+    return Shapes(
+        AdaptedLayers(model, decoder, pack=False),
+        _count(model.parameters()),
+        _count(it for layer in layers for it in layer.parameters()),
+        _count(linears),
+        len(layers),
+        (words, width),
+        heads,
+        saved / len(layers),
+        pair * sum(it in ("full_attention", "sliding_attention") for it in kinds) + width,
+        model.dtype.itemsize,
+    )
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Each method gives bytes."""
+
+    manifest: Manifest
+    tokens: int
+    """Of the longest episode."""
+    is_gpu: bool
+    room: float
+    ranks: int
+    teacher: Model | None = None
+
+    @property
+    def shapes(self) -> Shapes:
+        return shapes_of(self.manifest.model.name)
+
+    def parts(self) -> dict[str, float]:
+        """What is there at the worst moment."""
+        model, manifest = self.manifest.model, self.manifest
+        copies = 2 if manifest.needs_reference and not model.lora else 1
+        weights = copies * self._weights(model) + (self._weights(self.teacher) if self.teacher else 0)
+        held = {"runtime": _RUNTIME[self.is_gpu], "weights": weights, "training state": self._trained()}
+        learning, sampling = {"activations": self._activations()}, {"KV cache": self._cache(weights)}
+        moments = [held | learning, held | sampling]
+        if manifest.train.max_staleness:
+            moments.append(held | learning | sampling)
+        if not self.is_gpu:
+            moments.append({"runtime": held["runtime"], "loading": self._loading()})
+        return max(moments, key=lambda it: sum(it.values()))
+
+    def _size(self, model: Model) -> int:
+        """Of a number that is computed."""
+        return 4 if model.dtype == "float32" or (model.dtype == "auto" and not self.is_gpu) else 2
+
+    def _weights(self, model: Model) -> float:
+        shapes = shapes_of(model.name)
+        size, head = self._size(model) if model.lora else 4, math.prod(shapes.head)
+        total = size * (shapes.weights - shapes.in_layers) + (4 * head if size < 4 else 0)
+        if "parameters" in model.offload:
+            return total + 2 * size * shapes.in_layers / shapes.layers
+        if model.quantize:
+            return total + size * (shapes.in_layers - shapes.in_linears) + _NF4_BYTES * shapes.in_linears
+        if self.manifest.is_sharded and self.ranks > 1:
+            return total + size * shapes.in_layers * (1 / self.ranks + 2 / shapes.layers)
+        if model.lora and packs(model) and not self.is_gpu and self.room > 5 * size * shapes.weights:
+            total += 4 * head + (4 * shapes.in_linears if size == 4 else 0)
+        return total + size * shapes.in_layers
+
+    def _loading(self) -> float:
+        """The files are mapped, and what changes its type is copied."""
+        model, shapes = self.manifest.model, self.shapes
+        size = self._size(model) if model.lora else 4
+        copied = self._weights(model) if model.quantize else size * shapes.weights
+        return shapes.stored_size * shapes.weights + (copied if size != shapes.stored_size else 0)
+
+    def _trained(self) -> float:
+        manifest, model, shapes = self.manifest, self.manifest.model, self.shapes
+        each = 4 if "optimizer" in model.offload else 12  # the gradient, and Adam's moments
+        if not model.lora:
+            sharded = shapes.in_layers * (1 - 1 / self.ranks) if manifest.is_sharded else 0
+            return each * (shapes.weights - sharded)
+        adapted = (shapes.adaptable.shapes[it] for it in shapes.adaptable.targeted(model.lora.targets))
+        count = model.lora.rank * sum(math.prod(it[:-2]) * sum(it[-2:]) for it in adapted)
+        own = sum(it.adapter == "own" and not it.frozen for it in manifest.roles.values())
+        adapters = (1 + own) * (2 if manifest.algorithm.name == "llm_ppo" else 1)
+        return count * (4 + each + self._size(model)) * adapters * getattr(manifest.population, "size", 1)
+
+    def _episodes(self) -> float:
+        """Of one rank in a step."""
+        algorithm = self.manifest.algorithm
+        each = getattr(algorithm, "group_size", 2 if algorithm.name == "dpo" else 1)
+        return math.ceil(self.manifest.train.tasks_per_step * each / self.ranks)
+
+    def _activations(self) -> float:
+        model, shapes, budget = self.manifest.model, self.shapes, self.manifest.train.micro_batch_tokens
+        size, (words, width) = self._size(model), shapes.head
+        tokens = int(max(self.tokens, min(budget, self.tokens * self._episodes())))
+        share = (
+            1 if model.checkpointing is False else 0 if recomputes_all(model) else kept_share(tokens, budget)
+        )
+        kept = int(share * shapes.layers)
+        inputs = 0 if "activations" in model.offload else (shapes.layers - kept) * width
+        # The layer that is being differentiated has its activations and their gradients.
+        total = tokens * (size * (kept + 2) * shapes.saved + (size if model.lora else 4) * inputs)
+        if not model.lora:  # the head's gradient for a chunk, and half-precision copies of the kept layers
+            total += 8 * words * width + (size * share * shapes.in_layers if size < 4 else 0)
+        attention = 0 if self.is_gpu else 3 * 4 * shapes.heads * BLOCK_QUERIES * self.tokens
+        return total + attention + 3 * 4 * min(chunk_cells(self.is_gpu), tokens * words)
+
+    def _cache(self, weights: float) -> float:
+        """As if episodes shared nothing."""
+        manifest = self.manifest
+        if not (manifest.plays("train") or manifest.plays("eval")):
+            return 0
+        gigabytes, each = manifest.sampler.cache_gb, self._size(manifest.model) * self.shapes.cached
+        bound = gigabytes * 2**30 if gigabytes else max((self.room - weights) / 4, each * self.tokens)
+        return min(bound, each * self.tokens * self._episodes())
+
+
+def _count(tensors: Iterable[Tensor]) -> int:
+    return sum(it.numel() for it in tensors)
