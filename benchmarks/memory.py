@@ -94,7 +94,8 @@ def row(model: str, tokens: int, steps: int, settings: list[str]) -> str:
         ]
         done = measure(__file__, "child", folder, *settings, f"--out={folder}/run")
     named = ", ".join(f"`{it}`" for it in settings) or "The defaults"
-    return f"| {named} | {done.result:.2f} GB | {said:.2f} GB ({said / done.result - 1:+.0%}) | {done.seconds:.0f} s |"
+    error = said / done.result - 1
+    return f"| {named} | {done.result:.2f} GB | {said:.2f} GB ({error:+.0%}) | {done.seconds:.0f} s |"
 
 
 def main() -> None:

@@ -12,6 +12,8 @@ from tiny import make_engine, sample, take_gradient, trace_of
 
 from sapwood import InputError, RunError
 from sapwood.contracts.learning import AdamStep, Example, LossOutput
+from sapwood.engine.experts import is_fused, tensors_of
+from sapwood.engine.lora import is_linear
 from sapwood.engine.shelf import Shelved
 from sapwood.engine.stack import layers_of
 
@@ -145,6 +147,26 @@ def test_qlora_equals_peft_on_bitsandbytes(model, tmp_path):
     assert (
         engine.backbone.is_tree and engine.backbone.decoder.layers[0].mlp.up_proj.weight.nbytes == 48 * 32 / 2
     )
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "sinks"])
+def test_quantized_experts_equal_their_rounded_weights(name, models, tmp_path):
+    from bitsandbytes import functional
+
+    engine = make_engine(models(name), quantize="nf4")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(models(name), attn_implementation="eager")
+    modules = [*reference.model.modules()]
+    stacked = [it for module in filter(is_fused, modules) for it in tensors_of(module).values()]
+    for weight in [it.weight for it in modules if is_linear(it)] + [it for own in stacked for it in own]:
+        packed = functional.quantize_4bit(
+            weight.data.contiguous(), quant_type="nf4", compress_statistics=True
+        )
+        weight.data.copy_(functional.dequantize_4bit(*packed))
+    asyncio.run(engine.learner.save(tmp_path))
+    assert_matches_reference(
+        engine, peft.PeftModel.from_pretrained(reference, tmp_path, is_trainable=True), [0]
+    )
+    assert engine.backbone.decoder.layers[0].mlp.experts.down_proj.untyped_storage().nbytes() == 4
 
 
 @pytest.mark.parametrize(

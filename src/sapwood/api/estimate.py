@@ -28,7 +28,7 @@ _SAVINGS = (
 )
 _QLORA, _STREAMED = "model.quantize=nf4", "model.offload=[activations,optimizer,parameters]"
 # Ways to go further, each with its steps in order. The first step that fits is named.
-_WAYS = (
+_WAYS: Sequence[list[list[str]]] = (
     [[]],
     [[f"parallel={{name: fsdp, ranks: {2**it}}}"] for it in range(1, 7)],
     [["model.lora={}"], ["model.lora={}", _QLORA]],

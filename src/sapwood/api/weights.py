@@ -62,6 +62,8 @@ class Weights:
         from sapwood.engine.loading import open_model
 
         manifest, sampling = self.manifest, self.manifest.sampling
+        if training and manifest.parallel:
+            log.warning("A server learns in one process, so parallel does nothing here.")
         files = await compute(open_model, manifest.model)
         engine = await start_engine(manifest, files, self.checkpoint, resume=training, training=training)
         settings = ChatSettings(

@@ -80,6 +80,7 @@ class Backbone:
             idle = partial(self.hidden, [0, 1], [Chain(np.arange(2), 2)], Pass())
             self._shards = Shards(self.decoder, ranks, self.device, idle)
         self.model.to(self.device)
+        self.layers = AdaptedLayers(self.model, self.decoder, pack) if settings.lora else None
         self._is_mixed = self.dtype != self.model.dtype
         self._flexes = settings.attention == "flex" or (
             settings.attention == "auto" and self.device.type == "cuda"
@@ -92,7 +93,6 @@ class Backbone:
         if settings.experts.balance and not self.routers:
             raise InputError(f"{settings.name} has no experts that can be balanced.", "model.experts.balance")
         self.head = Head(self.model, pack)
-        self.layers = AdaptedLayers(self.model, self.decoder, pack) if settings.lora else None
         self.cache_bytes_per_token = 0
         path = self._choose_path()
         return_free_pages()

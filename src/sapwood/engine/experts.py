@@ -1,11 +1,12 @@
 """LoRA on transformers' fused expert tensors: two thin products for each expert, and no weight delta."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from sapwood.engine.adapter import ALL_ROWS
 from sapwood.engine.passes import current
@@ -35,8 +36,11 @@ class Groups:
         """[R, in] to [R, out], each row by its expert's of the weights [experts, out, in]."""
         if has_kernel(rows, weights):
             return torch._grouped_mm(rows, weights.mT, offs=self._ends)
-        pairs = zip(rows.split(self._sizes), weights.unbind(), strict=True)
-        return torch.cat([own @ weight.T for own, weight in pairs if len(own)])
+        return self.through(rows, [partial(linear, weight=it) for it in weights.unbind()])
+
+    def through(self, rows: Tensor, products: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
+        pairs = zip(rows.split(self._sizes), products, strict=True)
+        return torch.cat([product(own) for own, product in pairs if len(own)])
 
     @cached_property
     def _sizes(self) -> list[int]:
@@ -54,13 +58,13 @@ def adapted_forward(
     name: str, module: Any, own: Callable[..., Tensor], hidden: Tensor, chosen: Tensor, gates: Tensor
 ) -> Tensor:
     """hidden is [T, H], and each token's chosen experts and their gates are [T, k]."""
-    weights, routes = tensors_of(module), current().routes
-    if not any(f"{name}.{part}" in adapter.layers for _, adapter in routes for part in weights):
+    weights, routes, quantized = tensors_of(module), current().routes, getattr(module, "quantized", None)
+    if not (quantized or any(f"{name}.{part}" in it.layers for _, it in routes for part in weights)):
         return own(hidden, chosen, gates)
     groups = Groups(chosen, len(module.down_proj))
 
     def project(part: str, rows: Tensor) -> Tensor:
-        outputs = groups.product(rows, weights[part])
+        outputs = groups.through(rows, quantized[part]) if quantized else groups.product(rows, weights[part])
         if module.has_bias:
             outputs = outputs + getattr(module, f"{part}_bias")[groups.experts]
         for span, adapter in routes:

@@ -33,6 +33,7 @@ class Shapes:
     weights: int
     in_layers: int
     in_linears: int
+    in_experts: int
     layers: int
     head: tuple[int, int]
     heads: int
@@ -73,6 +74,7 @@ def shapes_of(name: str) -> Shapes:
         _count(model.parameters()),
         _count(it for layer in layers for it in layer.parameters()),
         _count(linears),
+        _count(fused),
         len(layers),
         (words, width),
         heads,
@@ -123,7 +125,11 @@ class Footprint:
         if "parameters" in model.offload:
             return total + 2 * size * shapes.in_layers / shapes.layers
         if model.quantize:
-            return total + size * (shapes.in_layers - shapes.in_linears) + _NF4_BYTES * shapes.in_linears
+            return (
+                total
+                + size * shapes.in_layers
+                - (size - _NF4_BYTES) * (shapes.in_linears + shapes.in_experts)
+            )
         if self.manifest.is_sharded and self.ranks > 1:
             return total + size * shapes.in_layers * (1 / self.ranks + 2 / shapes.layers)
         if model.lora and packs(model) and not self.is_gpu and self.room > 5 * size * shapes.weights:
@@ -134,7 +140,7 @@ class Footprint:
         """The files are mapped, and what changes its type is copied."""
         model, shapes = self.manifest.model, self.shapes
         size = self._size(model) if model.lora else 4
-        copied = self._weights(model) if model.quantize else size * shapes.weights
+        copied = self._weights(model) + size * shapes.in_experts if model.quantize else size * shapes.weights
         return shapes.stored_size * shapes.weights + (copied if size != shapes.stored_size else 0)
 
     def _trained(self) -> float:

@@ -33,7 +33,10 @@ _FOR_EVER = timedelta(days=365)
 @cache
 def launched() -> Ranks:
     """torchrun's processes. Only the first returns, and the others serve it until it exits."""
-    return _join(int(os.environ["RANK"]), launched_ranks(), int(os.environ.get("LOCAL_RANK", 0)))
+    ranks = _join(int(os.environ["RANK"]), launched_ranks(), int(os.environ.get("LOCAL_RANK", 0)))
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or an agent's libraries would take it for a rank
+        os.environ.pop(name, None)
+    return ranks
 
 
 @asynccontextmanager

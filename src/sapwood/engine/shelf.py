@@ -54,5 +54,10 @@ class Shelved:
         return tensor
 
 
+def hollow(like: Tensor, device: torch.device) -> Tensor:
+    """Stands for a weight that is elsewhere. It takes no memory, and spoils whatever uses it."""
+    return torch.full((), torch.nan, dtype=like.dtype, device=device).expand(like.shape)
+
+
 def _bytes(tensor: Tensor) -> Any:
     return tensor.view(-1).view(torch.uint8).numpy().data

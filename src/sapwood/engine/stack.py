@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sapwood.contracts.errors import InputError
 from sapwood.engine.passes import current
-from sapwood.engine.shelf import Shelf, Shelved
+from sapwood.engine.shelf import Shelf, Shelved, hollow
 from sapwood.manifest.schema import Model
 
 
@@ -66,11 +66,8 @@ def _fetching(layer: nn.Module, shelf: Shelf, device: torch.device) -> Any:
     places = [
         (it._parameters, name) for it in layer.modules() for name, _ in it.named_parameters(recurse=False)
     ]
-    shelved, hollow = [], []
-    for own, name in places:
-        weight: Any = own[name]
-        shelved.append(Shelved(weight, shelf, device))
-        hollow.append(torch.full((), torch.nan, dtype=weight.dtype, device=device).expand(weight.shape))
+    shelved = [Shelved(it, shelf, device) for it in layer.parameters()]
+    absent = [hollow(it, device) for it in layer.parameters()]
 
     def put(tensors: Iterable[Tensor]) -> None:
         """As new parameters, since the backward pass may still hold those that were there."""
@@ -83,7 +80,7 @@ def _fetching(layer: nn.Module, shelf: Shelf, device: torch.device) -> Any:
             put(it.fetch() for it in shelved)
             yield
         finally:
-            put(hollow)
+            put(absent)
 
-    put(hollow)
+    put(absent)
     return fetched()

@@ -1,15 +1,15 @@
 """Loading a model's weights in the precision that was asked for, and saving them."""
 
 import copy
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from sapwood.contracts.errors import InputError
+from sapwood.engine import four_bits
 from sapwood.engine.loading import ModelFiles, cannot_load
 from sapwood.engine.pieces import is_sharded, local, own_rows
 from sapwood.manifest.schema import Model
@@ -38,7 +38,7 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
             dtype=dtype,
             output_loading_info=True,
             trust_remote_code=False,
-            **_in_four_bits(files, dtype) if settings.quantize else {},
+            **four_bits.loading_options(config, dtype, files.device) if settings.quantize else {},
         )
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise cannot_load(settings, error) from None
@@ -50,6 +50,8 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
     for module in model.modules():
         if hasattr(module, "quant_state"):
             module.train()  # or on some CPUs, bitsandbytes repacks it in a form that has no backward pass
+    if settings.quantize:
+        four_bits.quantize_experts(decoder_of(model, files), files.device)
     for part in () if settings.lora else (decoder_of(model, files), model.get_output_embeddings()):
         part.requires_grad_()
     return model  # type: ignore[no-any-return]
@@ -78,16 +80,3 @@ def load_whole(model: PreTrainedModel, folder: Path) -> None:
 def decoder_of(model: PreTrainedModel, files: ModelFiles) -> PreTrainedModel:
     """The language model, without its head and any vision encoder."""
     return model.base_model if files.kind is AutoModelForCausalLM else model.get_decoder()  # type: ignore[return-value]
-
-
-def _in_four_bits(files: ModelFiles, dtype: torch.dtype) -> dict[str, Any]:
-    if not (find_spec("bitsandbytes") and find_spec("accelerate")):
-        fix = "it needs Sapwood's qlora extra, or: pip install bitsandbytes accelerate"
-        raise InputError(fix, "model.quantize")
-    how = BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-    )
-    return {"quantization_config": how, "device_map": {"": files.device}}

@@ -1,8 +1,10 @@
 """What a launcher of several processes has told this one."""
 
 import os
+from functools import cache
 
 
+@cache
 def launched_ranks() -> int:
     """How many torchrun has started, or 0 if there is just this one."""
     size = os.environ.get("WORLD_SIZE", "")

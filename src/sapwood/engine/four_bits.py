@@ -1,0 +1,46 @@
+"""Frozen weights in NF4, through bitsandbytes."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig
+
+from sapwood.contracts.errors import InputError
+from sapwood.engine.experts import is_fused, tensors_of
+from sapwood.engine.shelf import hollow
+
+
+def loading_options(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """transformers quantizes linear layers as it reads them, but not experts. Those wait on the CPU."""
+    if not (find_spec("bitsandbytes") and find_spec("accelerate")):
+        fix = "it needs Sapwood's qlora extra, or: pip install bitsandbytes accelerate"
+        raise InputError(fix, "model.quantize")
+    how = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    has_experts = getattr(config.get_text_config(), "num_experts_per_tok", None)
+    return {"quantization_config": how, "device_map": {"": "cpu" if has_experts else device}}
+
+
+def quantize_experts(decoder: nn.Module, device: torch.device) -> None:
+    for module in filter(is_fused, decoder.modules()):
+        products = {name: [_product(it, device) for it in own] for name, own in tensors_of(module).items()}
+        for name in products:
+            setattr(module, name, nn.Parameter(hollow(getattr(module, name), device), requires_grad=False))
+        module.quantized = products  # type: ignore[assignment]
+
+
+def _product(weight: Tensor, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """weight is [out, in]."""
+    from bitsandbytes import functional, matmul_4bit
+
+    whole = weight.to(device).contiguous()
+    packed, state = functional.quantize_4bit(whole, quant_type="nf4", compress_statistics=True)
+    return partial(matmul_4bit, B=packed.t(), quant_state=state)

@@ -1,0 +1,61 @@
+"""Whole runs of what is large or unusual, at a tiny size."""
+
+import json
+import random
+import shutil
+
+import pytest
+import transformers
+from tiny import episodes
+
+import sapwood
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_mixture_of_experts_gets_its_routing_through_the_gateway(replay, project, models, monkeypatch):
+    from sapwood.engine.routers import Routers
+
+    routing, forced = Routers.routing, []
+
+    def watched(*given):
+        forced.append((found := routing(*given)).forced)
+        return found
+
+    monkeypatch.setattr(Routers, "routing", watched)
+    model = {"name": models("qwen3_moe"), "experts": {"replay": replay, "balance": 0.01}}
+    [step] = sapwood.train(
+        project, quiet=True, model=model, train={"steps": 1}, rollout={"mode": "inline"}
+    ).metrics
+    assert step["logprob_gap"] < 1e-4 and step["expert_balance"] > 1 and forced
+    assert all(it.min() >= 0 if replay else it is None for it in forced)
+
+
+@pytest.mark.outside
+def test_an_episode_of_50_turns_and_32k_tokens_trains(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    transformers.AutoConfig.from_pretrained(model, max_position_embeddings=40_000).save_pretrained(folder)
+
+    async def agent(task, llm):
+        client, messages, chance = llm.async_openai(), [], random.Random(0)
+        for _ in range(50):
+            messages.append({"role": "user", "content": "".join(chance.choices("abcdefg", k=640))})
+            reply = await client.chat.completions.create(model=llm.model, messages=messages)
+            messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+        return json.dumps(messages)
+
+    run = sapwood.train(
+        model=str(folder),
+        out=tmp_path / "run",
+        quiet=True,
+        agent=agent,
+        reward=lambda task, result: sum(map(str.isdigit, result)) / 100,
+        tasks=[{}],
+        algorithm={"group_size": 2},
+        sampling={"max_tokens": 4},
+        rollout={"mode": "inline", "timeout": None},
+        train={"steps": 1, "tasks_per_step": 1},
+    )
+    [step], played = run.metrics, episodes(run.path)
+    print(step)  # the figures in docs/benchmarks.md
+    assert all(len(it["calls"]) == 50 and len(it["trees"]["agent"]["tokens"]) > 32_768 for it in played)
+    assert step["grad_norm"] > 0 and step["logprob_gap"] < 1e-3
