@@ -153,6 +153,11 @@ def test_a_table_a_renamed_column_and_rows_to_imitate_have_images_too(folder):
         ({"prompt": "a", "images": ["pics/9.png"]}, "names 'pics/9.png', but there is no such image"),
         ({"prompt": says(image_part("tasks.jsonl"))}, "names 'tasks.jsonl', but there is no such image"),
         ({"prompt": "<image><image>", "images": ["pics/0.png"]}, "places for 2 images, and the row has 1"),
+        (
+            {"prompt": "a", "image": "photo.HEIC"},
+            "names 'photo.HEIC', but there is no such image. Give a PNG",
+        ),
+        ({"prompt": "<image>", "images": ["17"]}, "names '17', but there is no such image"),
         ({"prompt": says({"type": "image"})}, "places for 1 images, and the row has 0"),
         ({"prompt": says(image_part(url())), "images": [url(1)]}, "places for 0 images, and the row has 1"),
     ],

@@ -1,16 +1,18 @@
 """The images of a task: reading those that it names, and placing them in its conversation."""
 
 import copy
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from sapwood.contracts.episodes import Task
 from sapwood.contracts.messages import image_part
-from sapwood.data.image_values import SUFFIXES, held, is_image_part, url_of, with_urls
+from sapwood.data.image_values import held, is_image_part, url_of, with_urls
 from sapwood.data.turns import Json, ShapeError, unpacked
 
 MARKER = "<image>"
+_FILE_NAME = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|svg|hei[cf]|avif|jxl)\s*$", re.IGNORECASE)
 _COLUMNS = ("images", "image")
 _CONVERSATIONS = ("prompt", "messages", "completion", "chosen", "rejected")
 
@@ -31,18 +33,21 @@ def with_images_read(row: Task, folders: Sequence[Path]) -> Task:
     return task
 
 
-def images_of(row: Task) -> list[str]:
+def images_of(row: Task, are_expected: bool = False) -> list[str]:
     """Text that is not named like an image file is something else, such as a container's image."""
     for name in _COLUMNS:
         given = [held(it) for it in _listed(unpacked(row.get(name)))]
-        if any(url_of(it) or isinstance(it, bytes) or str(it).lower().endswith(SUFFIXES) for it in given):
+        if any(
+            are_expected or url_of(it) or isinstance(it, bytes) or _FILE_NAME.search(str(it)) for it in given
+        ):
             return [_url(it, f'"{name}"') for it in given]
     return []
 
 
 def with_images_placed(messages: list[Json], row: Task) -> list[Json]:
     """A row's images go where `<image>` or an empty image part is, or else before the first user's text."""
-    urls, messages = images_of(row), list(with_urls(messages))
+    is_marked = any(isinstance(text := it.get("content"), str) and MARKER in text for it in messages)
+    urls, messages = images_of(row, is_marked), list(with_urls(messages))
     if not urls and not any(isinstance(it.get("content"), list) for it in messages):
         return messages
     split = [list(_parts(it, bool(urls))) for it in messages]

@@ -10,7 +10,6 @@ from sapwood.contracts.messages import Content, content_of, image_part
 from sapwood.data.image_files import as_png, check_bytes, plain
 from sapwood.data.image_urls import is_data, is_remote
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
 _HOLDERS = ("bytes", "image_url", "image", "url", "path")
 _PARTS = ("image", "image_url")
 
