@@ -13,8 +13,9 @@ from sapwood.engine.backbone import Backbone, compute
 from sapwood.engine.critic import Critic
 from sapwood.engine.guided import GuidedLearner, warn_if_unguided
 from sapwood.engine.learner import BuiltinLearner
-from sapwood.engine.loading import ModelFiles, open_model, return_free_pages
+from sapwood.engine.loading import ModelFiles, open_model
 from sapwood.engine.ranks import ALONE, Ranks
+from sapwood.engine.room import return_free_pages
 from sapwood.engine.sampler import BuiltinSampler
 from sapwood.engine.teacher import load_teacher, open_teacher
 from sapwood.manifest.algorithms import Ilql, Ppo

@@ -19,10 +19,11 @@ from sapwood.engine.attention import TreePass
 from sapwood.engine.head import Head
 from sapwood.engine.kernels import fuse
 from sapwood.engine.layout import Chain, Layout
-from sapwood.engine.loading import ModelFiles, free_memory, return_free_pages
+from sapwood.engine.loading import ModelFiles
 from sapwood.engine.lora import AdaptedLayers
 from sapwood.engine.passes import Pass
 from sapwood.engine.ranks import ALONE, Ranks
+from sapwood.engine.room import free_memory, return_free_pages
 from sapwood.engine.routers import Routers
 from sapwood.engine.slots import SlotStore
 from sapwood.engine.stack import save_memory

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from sapwood.engine.adapter import Adapter
 from sapwood.engine.masks import FREE, Masks
 from sapwood.engine.matmul import FrozenLinear
+from sapwood.engine.room import keep_tight
 
 CHUNK_CELLS = 1 << 23
 
@@ -133,6 +134,7 @@ class Head:
 
     def _unkept(self, function: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """function(hidden), without keeping its logits for the backward pass."""
+        keep_tight()
         if not ((hidden.requires_grad or self._update) and torch.is_grad_enabled()):
             return function(hidden)
         if self._frozen and not self._update:

@@ -1,11 +1,9 @@
 """Opening a model's small files, which show most mistakes before any weight is loaded."""
 
-import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 from transformers import (
@@ -109,22 +107,6 @@ def choose_device(name: str) -> torch.device:
     if (device.type == "cuda" and (device.index or 0) >= gpus) or (device.type == "mps" and not has_mps):
         raise InputError(f"torch finds no {name} device here. Use auto or cpu.", "model.device")
     return device
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    available = psutil.virtual_memory().available
-    limit = Path("/sys/fs/cgroup/memory.max")  # in a container, psutil sees the host's memory
-    if limit.exists() and (text := limit.read_text().strip()).isdecimal():
-        return min(available, max(int(text) - psutil.Process().memory_info().rss, 0))
-    return available
-
-
-def return_free_pages() -> None:
-    """glibc keeps the pages between blocks that live on, and so a process's size only ever ratchets up."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _stop_ids(name: str, config: Any) -> list[int]:

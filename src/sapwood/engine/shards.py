@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from sapwood.contracts.errors import InputError
-from sapwood.engine.loading import free_memory
 from sapwood.engine.ranks import Ranks, lost
+from sapwood.engine.room import free_memory
 from sapwood.engine.stack import layers_of
 
 

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sapwood.contracts.errors import InputError
 from sapwood.engine.passes import current
+from sapwood.engine.room import keep_tight
 from sapwood.engine.shelf import Shelf, Shelved, hollow
 from sapwood.manifest.schema import Model
 
@@ -53,6 +54,7 @@ def _checkpointed(forward: Callable[..., Any], needs: float, offloads: bool, *ar
         return forward(*args, **named)
 
     def again(hidden: Any) -> Any:
+        keep_tight()
         with now.entered():
             return forward(hidden, *rest, **named)
 

@@ -16,8 +16,8 @@ from sapwood.contracts.sampling import SampleRequest, Token
 from sapwood.engine.backbone import Backbone, Published
 from sapwood.engine.choosing import Draw, choose_tokens
 from sapwood.engine.decoding import Caught, Decoder, Generation, PlainDecoder, TreeDecoder
-from sapwood.engine.loading import free_memory
 from sapwood.engine.masks import Follower
+from sapwood.engine.room import free_memory
 from sapwood.manifest.schema import SamplerSettings
 
 News = tuple[int, SampleRequest | None, int, int]

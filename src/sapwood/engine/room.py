@@ -1,0 +1,35 @@
+"""How much memory is free, and giving back what the allocator holds on to."""
+
+import ctypes
+from pathlib import Path
+
+import psutil
+import torch
+
+_MOST_GROWTH = 128 << 20
+_level = 0
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    available = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")  # in a container, psutil sees the host's memory
+    if limit.exists() and (text := limit.read_text().strip()).isdecimal():
+        return min(available, max(int(text) - psutil.Process().memory_info().rss, 0))
+    return available
+
+
+def return_free_pages() -> None:
+    """glibc keeps the pages between blocks that live on, and so a process's size only ever ratchets up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def keep_tight() -> None:
+    """For loops over large temporaries. Returned pages are slow to get back, so it waits for some growth."""
+    global _level
+    if (size := psutil.Process().memory_info().rss) > _level + _MOST_GROWTH:
+        return_free_pages()
+        _level = psutil.Process().memory_info().rss
+    _level = min(_level, size)
