@@ -34,7 +34,7 @@ def quantize_experts(decoder: nn.Module, device: torch.device) -> None:
         products = {name: [_product(it, device) for it in own] for name, own in tensors_of(module).items()}
         for name in products:
             setattr(module, name, nn.Parameter(hollow(getattr(module, name), device), requires_grad=False))
-        module.quantized = products  # type: ignore[assignment]
+        module.quantized = products
 
 
 def _product(weight: Tensor, device: torch.device) -> Callable[[Tensor], Tensor]:

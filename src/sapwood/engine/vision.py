@@ -18,7 +18,8 @@ from sapwood.contracts.images import FIRST_IMAGE_ID, Image, data_url
 from sapwood.data.image_files import as_png, opened
 from sapwood.engine.image_processor import PROBE_SIZE, ImageProcessor, Size
 from sapwood.engine.layout import Ints
-from sapwood.engine.loading import ModelFiles, free_memory
+from sapwood.engine.loading import ModelFiles
+from sapwood.engine.room import free_memory
 
 _MOST_CACHE_BYTES = 4 << 30
 log = logging.getLogger(__name__)
