@@ -59,6 +59,10 @@ ARCHITECTURES = {
     "longrope": ("llama", {**SIZES, "rope_parameters": LONGROPE}),
     "hybrid": ("lfm2", {**SIZES, "layer_types": ["conv", "full_attention"]}),
     "alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+    "long": (
+        "llama",
+        {**SIZES, "num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 40_000},
+    ),
     "qwen2": ("qwen2", SIZES),
     "qwen3_moe": ("qwen3_moe", {**EXPERTS, "num_experts": 5, "norm_topk_prob": True}),
     "qwen3_5": ("qwen3_5_text", {**SIZES, **DELTA, "layer_types": ["linear_attention", "full_attention"]}),

@@ -2,10 +2,8 @@
 
 import json
 import random
-import shutil
 
 import pytest
-import transformers
 from tiny import episodes
 
 import sapwood
@@ -31,10 +29,7 @@ def test_a_mixture_of_experts_gets_its_routing_through_the_gateway(replay, proje
 
 
 @pytest.mark.outside
-def test_an_episode_of_50_turns_and_32k_tokens_trains(model, tmp_path):
-    folder = shutil.copytree(model, tmp_path / "model")
-    transformers.AutoConfig.from_pretrained(model, max_position_embeddings=40_000).save_pretrained(folder)
-
+def test_an_episode_of_50_turns_and_32k_tokens_trains(models, tmp_path):
     async def agent(task, llm):
         client, messages, chance = llm.async_openai(), [], random.Random(0)
         for _ in range(50):
@@ -44,7 +39,7 @@ def test_an_episode_of_50_turns_and_32k_tokens_trains(model, tmp_path):
         return json.dumps(messages)
 
     run = sapwood.train(
-        model=str(folder),
+        model=str(models("long")),
         out=tmp_path / "run",
         quiet=True,
         agent=agent,

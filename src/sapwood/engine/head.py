@@ -37,6 +37,7 @@ class Head:
         self._scale: float = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
         self.size = len(self.weight)
         self.chunk_rows = max(chunk_cells(self.weight.is_cuda) // self.size, 1)
+        self._loose_chunks = 8 if pack else 0  # where there is memory to spare for speed
         self._update: tuple[Tensor, Tensor] | None = None
 
     def under(self, adapter: Adapter | None) -> "Head":
@@ -124,8 +125,11 @@ class Head:
         distinct, inverse = (rows * count + numbers).unique(return_inverse=True)
         hidden = hidden[distinct // count].float()
         size, under = self.chunk_rows, (distinct % count).tolist() if count > 1 else []
-        chunks = enumerate(hidden.split(size))
-        found = [self._unkept(partial(of_chunk, under[at * size : (at + 1) * size]), it) for at, it in chunks]
+        found = []
+        for at, chunk in enumerate(hidden.split(size)):
+            if at >= self._loose_chunks:
+                keep_tight()
+            found.append(self._unkept(partial(of_chunk, under[at * size : (at + 1) * size]), chunk))
         return torch.cat(found)[inverse]
 
     def _finish(self, logits: Tensor) -> Tensor:
@@ -134,7 +138,6 @@ class Head:
 
     def _unkept(self, function: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """function(hidden), without keeping its logits for the backward pass."""
-        keep_tight()
         if not ((hidden.requires_grad or self._update) and torch.is_grad_enabled()):
             return function(hidden)
         if self._frozen and not self._update:

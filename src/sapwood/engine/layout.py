@@ -44,10 +44,12 @@ class Block:
     """[2, Q, 1]: each query's chain and position."""
     key_places: Tensor
     """[3, K]: the first and last chain that a key is on, and its position."""
+    common: int
+    """How many of the first keys are before every query, on its own path."""
 
-    def visible(self, window: int | None) -> Tensor:
-        """[Q, K]."""
-        (chain, position), (first, last, key_position) = self.query_places, self.key_places
+    def visible(self, window: int | None, start: int = 0) -> Tensor:
+        """[Q, K - start]."""
+        (chain, position), (first, last, key_position) = self.query_places, self.key_places[:, start:]
         visible: Tensor = (first <= chain) & (chain <= last) & (key_position <= position)
         return visible & (key_position > position - window) if window else visible
 
@@ -68,7 +70,8 @@ class Layout:
         keys, query_places, key_places = zip(*map(_block, groups), strict=True)
         ends = [0, *accumulate(places.shape[1] for places in query_places)]
         sent = self._send(keys, 0), self._send(query_places, 1), self._send(key_places, 1)
-        return [Block(slice(*span), *its) for span, *its in zip(pairwise(ends), *sent, strict=True)]
+        common = [*map(_common, groups)]
+        return [Block(slice(*span), *its) for span, *its in zip(pairwise(ends), *sent, common, strict=True)]
 
     def _send(self, arrays: Sequence[NDArray[Any]], axis: int) -> Sequence[Tensor]:
         """In one copy, since each makes the host wait for an accelerator."""
@@ -84,8 +87,11 @@ class Layout:
         """[Q * repeats, K], to add to a block's scores: a row for each query and each head of a group."""
         masks, key = {} if self._masks is None else self._masks, (index, window, repeats, dtype)
         if key not in masks:
-            visible = self.blocks[index].visible(window)
-            masks[key] = torch.where(visible, 0.0, -torch.inf).to(dtype).repeat_interleave(repeats, dim=0)
+            block = self.blocks[index]
+            hidden = ~block.visible(window, start := 0 if window else block.common)
+            mask = hidden.new_zeros((len(hidden), repeats, len(block.keys)), dtype=dtype)
+            mask[..., start:].masked_fill_(hidden[:, None], -torch.inf)
+            masks[key] = mask.flatten(0, 1)
         return masks[key]
 
 
@@ -125,6 +131,10 @@ def _group(chains: Sequence[Chain], block_cost: int) -> list[list[tuple[Chain, i
             groups.append([(chain, 0)])
             size = (chain.new, length, chain.new * length)
     return groups
+
+
+def _common(group: Sequence[tuple[Chain, int]]) -> int:
+    return min([len(chain.path) - chain.new for chain, _ in group] + [shared for _, shared in group[1:]])
 
 
 def _block(group: Sequence[tuple[Chain, int]]) -> tuple[Ints, NDArray[np.int32], NDArray[np.int32]]:
