@@ -53,23 +53,24 @@ class _Layer:
 
     def blocks(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[_Operands]:
         """query [T, kv heads, heads in a group, D], key [slots, kv heads, D], value [.., E]."""
-        for index, block in enumerate(self.layout.blocks):
+        # Later blocks mostly have more keys, and in this order each fits in the memory that the last left.
+        for index, block in reversed([*enumerate(self.layout.blocks)]):
             mask = self.layout.mask(index, self.window, query.shape[2], query.dtype)
             keys, values = (it.index_select(0, block.keys).transpose(0, 1) for it in (key, value))
             yield block, _fold(query[block.queries]), keys, values, mask
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         """Returns [T, kv heads, heads in a group, E]."""
-        outputs = []
-        for _, queries, keys, values, mask in self.blocks(query, key, value):
+        outputs = value.new_empty(*query.shape[:-1], value.shape[-1])
+        for block, queries, keys, values, mask in self.blocks(query, key, value):
             if self.softcap is None and sinks is None:
                 [output] = scaled_dot_product_attention(
                     queries[None], keys[None], values[None], mask, scale=self.scale
                 )
             else:
                 output = self.weights(queries, keys, mask, sinks)[0].to(values.dtype) @ values
-            outputs.append(_unfold(output, query.shape[2]))
-        return torch.cat(outputs)
+            outputs[block.queries] = _unfold(output, query.shape[2])
+        return outputs
 
     def weights(
         self, queries: Tensor, keys: Tensor, mask: Tensor, sinks: Tensor | None
