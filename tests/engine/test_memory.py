@@ -13,6 +13,7 @@ from tiny import make_engine, sample, take_gradient, trace_of
 from sapwood import InputError, RunError
 from sapwood.contracts.learning import AdamStep, Example, LossOutput
 from sapwood.engine.experts import is_fused, tensors_of
+from sapwood.engine.export import write_export
 from sapwood.engine.lora import is_linear
 from sapwood.engine.shelf import Shelved
 from sapwood.engine.stack import layers_of
@@ -132,6 +133,29 @@ def test_float16_neither_loses_a_small_gradient_nor_overflows_on_a_large_one(siz
 
     found, exact = (gradient(make_engine(model, dtype=it), loss=loss) for it in ("float16", "float32"))
     assert (found - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("size", [torch.nan, 1e7])
+def test_float16_learns_on_after_a_wild_gradient(size, model):
+    engine = make_engine(model, dtype="float16")
+    before = gradient(engine, loss=lambda batch: LossOutput(batch.logprobs * 1e-6))
+    wild = gradient(engine, loss=lambda batch: LossOutput(batch.logprobs * size))
+    after = gradient(engine, loss=lambda batch: LossOutput(batch.logprobs * 1e-6))
+    assert wild.isfinite().all() == (size > 0) and (after - before).norm() < 0.01 * before.norm()
+
+
+def test_a_model_that_is_published_in_four_bits_merges_and_refuses_full_tuning(model, tmp_path):
+    backbone = make_engine(model, quantize="nf4").backbone
+    backbone.model.save_pretrained(tmp_path / "small")
+    backbone.files.save(tmp_path / "small")
+    engine = make_engine(tmp_path / "small")
+    asyncio.run(engine.learner.save(tmp_path))
+    write_export(engine.manifest.model, tmp_path, tmp_path / "merged", merge=True)
+    merged = make_engine(tmp_path / "merged", lora=None)
+    found, wanted = (asyncio.run(it.learner.score([chain(9)]))[0] for it in (merged, engine))
+    assert found == pytest.approx(wanted, abs=1e-4)
+    with pytest.raises(InputError, match="only an adapter"):
+        make_engine(tmp_path / "small", lora=None)
 
 
 def test_qlora_equals_peft_on_bitsandbytes(model, tmp_path):

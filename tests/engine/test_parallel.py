@@ -109,6 +109,7 @@ ALGORITHMS = {
 }
 
 
+@pytest.mark.outside
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_trains_as_in_one_process(name, ranks, project, model, monkeypatch):
     """With one row a step, a rank has no work: a pair, or a row's episode, is never split."""

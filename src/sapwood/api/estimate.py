@@ -98,6 +98,8 @@ def _of(manifest: Manifest, tokens: int | None, room_gb: float | None) -> Estima
             "there is no GPU here. Give the size of the one that you mean with --gb.", "model.device"
         )
     ranks = (manifest.parallel and (manifest.parallel.ranks or (gpus if is_gpu else 0))) or 1
+    if manifest.parallel and not (manifest.parallel.ranks or (is_gpu and gpus)):
+        raise InputError("required here, where there are no GPUs to count.", "parallel.ranks")
     own = torch.cuda.mem_get_info()[1] if is_gpu and gpus else psutil.virtual_memory().total / ranks
     room, teacher = room_gb * 1e9 if room_gb else own, None
     if isinstance(manifest.algorithm, Distill):

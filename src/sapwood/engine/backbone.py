@@ -65,7 +65,7 @@ class Backbone:
         self.files, self.device, settings = files, files.device, files.settings
         self.dtype = precision(settings, self.device)
         self.model = load_weights(files)
-        self.decoder = decoder_of(self.model, files)
+        self.decoder = decoder_of(self.model)
         self.vocabulary: int = self.model.get_input_embeddings().weight.size(0)  # type: ignore[operator]
         self.published: dict[str | None, Published] = {None: Published(0)} if settings.lora else {}
         size = sum(parameter.nbytes for parameter in self.model.parameters())
@@ -93,6 +93,10 @@ class Backbone:
             )
         if settings.experts.balance and not self.routers:
             raise InputError(f"{settings.name} has no experts that can be balanced.", "model.experts.balance")
+        if routers.are_there and settings.experts.replay and not self.routers:
+            log.warning(
+                "The routers of %s cannot be followed, so their choices are not replayed.", settings.name
+            )
         self.head = Head(self.model, pack)
         self.cache_bytes_per_token = 0
         path = self._choose_path()
@@ -158,7 +162,7 @@ class Backbone:
             return self.decoder(**options)
 
     def _choose_path(self) -> str:
-        expected, asked = check_head(self.model, self.head), self.files.settings.attention
+        expected, asked = check_head(self.model, self.decoder, self.head), self.files.settings.attention
         try:
             if asked == "plain":
                 raise Misfit("model.attention asks for it")

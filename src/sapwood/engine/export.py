@@ -27,10 +27,8 @@ def write_export(settings: Model, weights: Path, folder: Path, merge: bool) -> N
     warn_if_unguided(weights)
     if merge and settings.lora:
         # Also saved as float32: most of an adapter's updates are smaller than bfloat16 can tell apart.
-        model = load_weights(files).float()
-        adapter = AdaptedLayers(model, decoder_of(model, files), pack=False).new_adapter(
-            settings.lora, seed=0
-        )
+        model = _unquantized(load_weights(files)).float()
+        adapter = AdaptedLayers(model, decoder_of(model), pack=False).new_adapter(settings.lora, seed=0)
         adapter_files.load_adapter(adapter, weights)
         _merge(adapter, model)
         model.save_pretrained(folder)
@@ -42,6 +40,15 @@ def write_export(settings: Model, weights: Path, folder: Path, merge: bool) -> N
     # safetensors makes files that only their owner can read, and a server often runs as someone else.
     for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / "tokenizer_config.json", file)
+
+
+def _unquantized(model: PreTrainedModel) -> PreTrainedModel:
+    try:
+        return model.dequantize() if getattr(model, "is_quantized", False) else model
+    except NotImplementedError:
+        raise InputError(
+            "the model is quantized in a way that cannot be undone. Leave out --merge."
+        ) from None
 
 
 @torch.no_grad()

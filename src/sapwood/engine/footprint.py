@@ -17,6 +17,7 @@ from sapwood.engine.layout import BLOCK_QUERIES
 from sapwood.engine.loading import cannot_load, has_vision
 from sapwood.engine.lora import AdaptedLayers, is_linear
 from sapwood.engine.stack import kept_share, layers_of, recomputes_all
+from sapwood.engine.weights import decoder_of
 from sapwood.manifest.schema import Manifest, Model
 
 # Python with torch and transformers; on a GPU, its context and the libraries' workspaces.
@@ -47,16 +48,20 @@ class Shapes:
 
 @cache
 def shapes_of(name: str) -> Shapes:
-    """A layer is taken to keep what goes into and comes out of each of its products."""
     try:
-        whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind: Any = AutoModelForImageTextToText if has_vision(whole) else AutoModelForCausalLM
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        kind: Any = AutoModelForImageTextToText if has_vision(config) else AutoModelForCausalLM
         with torch.device("meta"):
-            model = kind.from_config(whole)
-    except (OSError, ValueError, TypeError) as error:
+            return _measured(kind.from_config(config))
+    except Exception as error:  # a model's code fails in any way on a config that it did not expect
         raise cannot_load(Model(name=name), error) from None
-    decoder = model.get_decoder() if has_vision(whole) else model.base_model
-    config, layers = whole.get_text_config(), layers_of(decoder) or [decoder]
+
+
+def _measured(model: Any) -> Shapes:
+    """A layer is taken to keep what goes into and comes out of each of its products."""
+    decoder, config = decoder_of(model), model.config.get_text_config()
+    layers = layers_of(decoder) or [decoder]
+    config.allow_global_per_layer_attribute_access = True  # where layers differ, the usual one will do
     inside = [it for layer in layers for it in layer.modules()]
     linears: list[Any] = [it.weight for it in inside if is_linear(it)]
     fused = [it for module in filter(experts.is_fused, inside) for it in experts.tensors_of(module).values()]

@@ -19,11 +19,14 @@ def loading_options(config: Any, dtype: torch.dtype, device: torch.device) -> di
     if not (find_spec("bitsandbytes") and find_spec("accelerate")):
         fix = "it needs Sapwood's qlora extra, or: pip install bitsandbytes accelerate"
         raise InputError(fix, "model.quantize")
+    is_first_mamba = hasattr(config, "time_step_rank") or hasattr(config, "mamba_dt_rank")
     how = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
+        # The first Mamba reads this layer's weight itself.
+        llm_int8_skip_modules=["lm_head", "dt_proj"] if is_first_mamba else None,
     )
     has_experts = getattr(config.get_text_config(), "num_experts_per_tok", None)
     return {"quantization_config": how, "device_map": {"": "cpu" if has_experts else device}}
@@ -34,12 +37,12 @@ def quantize_experts(decoder: nn.Module, device: torch.device) -> None:
         products = {name: [_product(it, device) for it in own] for name, own in tensors_of(module).items()}
         for name in products:
             setattr(module, name, nn.Parameter(hollow(getattr(module, name), device), requires_grad=False))
-        module.quantized = products
+        vars(module)["quantized"] = products
 
 
 def _product(weight: Tensor, device: torch.device) -> Callable[[Tensor], Tensor]:
     """weight is [out, in]."""
-    from bitsandbytes import functional, matmul_4bit
+    from bitsandbytes import functional, matmul_4bit  # type: ignore[attr-defined]
 
     whole = weight.to(device).contiguous()
     packed, state = functional.quantize_4bit(whole, quant_type="nf4", compress_statistics=True)

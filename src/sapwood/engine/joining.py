@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from datetime import timedelta
@@ -30,10 +31,15 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _FOR_EVER = timedelta(days=365)
 
 
+def _launched_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 @cache
 def launched() -> Ranks:
     """torchrun's processes. Only the first returns, and the others serve it until it exits."""
-    ranks = _join(int(os.environ["RANK"]), launched_ranks(), int(os.environ.get("LOCAL_RANK", 0)))
+    rank, local_rank = (int(os.environ.get(it, 0)) for it in ("RANK", "LOCAL_RANK"))
+    ranks = _join(rank, launched_ranks(), local_rank, _launched_here())
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or an agent's libraries would take it for a rank
         os.environ.pop(name, None)
     return ranks
@@ -48,14 +54,14 @@ async def joined(settings: Parallel | None, device: torch.device) -> AsyncIterat
         raise InputError(f"torchrun has started {count}. Leave it out.", "parallel.ranks")
     if count > 1 and (device.index is not None or device.type == "mps"):
         raise InputError(f"ranks cannot share {device}. Use cuda or cpu.", "model.device")
+    if 0 < gpus < (_launched_here() if launched_ranks() else count):
+        raise InputError(f"this machine has {gpus} GPUs, and each rank needs one.", "parallel.ranks")
     if launched_ranks():
         yield launched()
     elif count == 1:
         if settings and not asked:
             log.warning("There is one device, so parallel does nothing. Set parallel.ranks, or use torchrun.")
         yield ALONE
-    elif 0 < gpus < count:
-        raise InputError(f"this machine has {gpus} GPUs, and each rank needs one.", "parallel.ranks")
     else:
         undo = ExitStack()
         try:
@@ -75,7 +81,13 @@ def _started(count: int) -> Iterator[Ranks]:
         store, others = FileStore(path, -1), []
         for rank in range(1, count):
             command = [sys.executable, "-m", __name__, path, str(rank), str(count)]
-            other = subprocess.Popen(command, env=variables | interfaces, stdin=subprocess.DEVNULL, stdout=2)
+            other = subprocess.Popen(
+                command,
+                env=variables | interfaces,
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                start_new_session=True,
+            )
             others.append(undo.enter_context(other))
             undo.callback(other.kill)
         for rank, other in enumerate(others, 1):
@@ -88,8 +100,8 @@ def _started(count: int) -> Iterator[Ranks]:
             os.environ[name] = value
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
-        ranks = _join(0, count, 0, store=store)
-        undo.callback(dist.destroy_process_group)
+        ranks = _join(0, count, 0, count, store=store)
+        undo.callback(_part, ranks)
         yield ranks
 
 
@@ -100,10 +112,13 @@ def _restore(name: str, value: str | None) -> None:
         os.environ[name] = value
 
 
-def _join(rank: int, count: int, gpu: int, **where: Any) -> Ranks:
-    if has_gpu := gpu < torch.cuda.device_count():
-        torch.cuda.set_device(gpu)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", rank=rank, world_size=count, **where)
+def _join(rank: int, count: int, local_rank: int, here: int, **where: Any) -> Ranks:
+    """`here` is how many ranks this machine has."""
+    if has_gpus := here <= torch.cuda.device_count():
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if has_gpus else "gloo", rank=rank, world_size=count, **where
+    )
     ranks = Ranks(dist.new_group(backend="gloo", timeout=_FOR_EVER))
     return _follow(ranks) if rank else ranks
 
@@ -114,13 +129,28 @@ def _follow(ranks: Ranks) -> NoReturn:
         signal.signal(number, signal.SIG_IGN)
     logging.disable(logging.WARNING)  # the first rank says the same
     transformers.logging.set_verbosity_error()
-    ranks.follow()
-    os._exit(0)  # a group that has lost a member may hang while it is torn down
+    # It leaves by os._exit, since a group that has lost a member may hang while it is torn down.
+    try:
+        if ranks.follow():
+            dist.destroy_process_group()
+    except Exception as error:
+        said = error if isinstance(error, InputError | RunError) else traceback.format_exc()
+        print(f"Rank {ranks.rank} failed: {said}", file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)
+
+
+def _part(ranks: Ranks) -> None:
+    """NCCL's group can be destroyed only by all ranks together."""
+    if not ranks.dismiss() and "nccl" in dist.get_backend():
+        dist.distributed_c10d._abort_process_group()
+    else:
+        dist.destroy_process_group()
 
 
 def _main(path: str, rank: str, count: str) -> None:
     (store := FileStore(path, -1)).set(f"started/{rank}", "")
-    _join(int(rank), int(count), int(rank), store=store)
+    _join(int(rank), int(count), int(rank), int(count), store=store)
 
 
 if __name__ == "__main__":

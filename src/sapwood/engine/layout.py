@@ -70,8 +70,10 @@ class Layout:
         keys, query_places, key_places = zip(*map(_block, groups), strict=True)
         ends = [0, *accumulate(places.shape[1] for places in query_places)]
         sent = self._send(keys, 0), self._send(query_places, 1), self._send(key_places, 1)
-        common = [*map(_common, groups)]
-        return [Block(slice(*span), *its) for span, *its in zip(pairwise(ends), *sent, common, strict=True)]
+        return [
+            Block(slice(*span), own_keys, queries, places, _common(group))
+            for span, group, own_keys, queries, places in zip(pairwise(ends), groups, *sent, strict=True)
+        ]
 
     def _send(self, arrays: Sequence[NDArray[Any]], axis: int) -> Sequence[Tensor]:
         """In one copy, since each makes the host wait for an accelerator."""

@@ -30,8 +30,8 @@ from sapwood.engine.weights import load_whole, save_whole
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-# float16 would round small gradients to 0, so the loss is scaled up, for as long as nothing overflows.
-_FIRST_SCALE, _LEAST_SCALE = 2.0**16, 2.0**-16
+# float16 would round small gradients to 0, so the loss is scaled by a power of 2 that does not overflow.
+_MOST_POWER, _LEAST_POWER, _FALL, _RISE = 16, -16, 3, 0.1
 
 
 class BuiltinLearner:
@@ -51,7 +51,7 @@ class BuiltinLearner:
         self._backbone, self._ranks = backbone, backbone.ranks
         self._attempt = Attempt(self.parameters.values())
         self._budget, self._name, self._version = micro_batch_tokens, name, 0
-        self._scale = _FIRST_SCALE if backbone.dtype == torch.float16 else 1.0
+        self._power: float = _MOST_POWER
 
     async def score(self, traces: Sequence[Trace], temperature: float = 1.0) -> list[list[float]]:
         scores = [np.empty(len(trace.sampled)) for trace in traces]
@@ -119,17 +119,30 @@ class BuiltinLearner:
     async def _accumulate(
         self, examples: Sequence[Example], loss: Loss, temperature: float, entropy: bool
     ) -> Accumulated:
-        while True:
-            await compute(self._ranks.all, self._begin)
-            try:
-                job = partial(MicroBatch.differentiate, loss=loss, scale=self._scale)
-                done = await self._spread(job, examples, temperature, entropy)
-            except Exception:
-                await compute(self._ranks.all, self._end, None)
-                raise
-            if await compute(self._ranks.all, self._end, self._scale):
-                return _summed([it for _, it in done], examples)
-            self._scale /= 8
+        is_scaled = self._backbone.dtype == torch.float16
+        for power in range(int(self._power), _LEAST_POWER, -_FALL) if is_scaled else ():
+            if found := await self._attempted(examples, loss, temperature, entropy, 2.0**power):
+                # One spike lowers it only a little, and it creeps back.
+                fallen = max(power, self._power - _FALL, _LEAST_POWER + 1)
+                self._power = min(self._power + _RISE, _MOST_POWER) if power == int(self._power) else fallen
+                return found
+        found = await self._attempted(examples, loss, temperature, entropy, None)
+        assert found
+        return found
+
+    async def _attempted(
+        self, examples: Sequence[Example], loss: Loss, temperature: float, entropy: bool, scale: float | None
+    ) -> Accumulated | None:
+        """With a scale, a gradient that is not finite is dropped, and nothing is returned."""
+        await compute(self._ranks.all, self._begin)
+        try:
+            job = partial(MicroBatch.differentiate, loss=loss, scale=scale or 1.0)
+            done = await self._spread(job, examples, temperature, entropy)
+        except Exception:
+            await compute(self._ranks.all, self._end, None, False)
+            raise
+        is_kept = await compute(self._ranks.all, self._end, scale or 1.0, scale is not None)
+        return _summed([it for _, it in done], examples) if is_kept else None
 
     async def _spread(
         self, job: Callable[..., T], examples: Sequence[Example], temperature: float, entropy: bool = False
@@ -167,10 +180,9 @@ class BuiltinLearner:
     def _begin(self) -> None:
         self._attempt.begin()
 
-    def _end(self, scale: float | None) -> bool:
-        """Whether the new gradient is kept. It is not if a smaller scale may make it finite."""
-        may_overflow = self._backbone.dtype == torch.float16 and scale and scale > _LEAST_SCALE
-        if may_overflow and self._ranks.most([not self._attempt.is_finite()])[0]:
+    def _end(self, scale: float | None, must_be_finite: bool) -> bool:
+        """Whether the new gradient is kept."""
+        if must_be_finite and self._ranks.most([not self._attempt.is_finite()])[0]:
             scale = None
         self._attempt.end(scale)
         return scale is not None

@@ -26,14 +26,15 @@ class AdaptedLayers:
         self.transposed = False
         head, inside = model.get_output_embeddings(), {*decoder.modules()}
         self._device = head.weight.device
-        self._unasked: set[str] = set()
+        self.unasked: set[str] = set()
+        """Those that get LoRA only by name."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Of the layers that can be adapted: [out, in], after the number of any experts."""
         for name, module in model.named_modules():
             if "Mamba" in type(module).__name__:  # its fused kernel reads this weight, so PEFT refuses it
-                self._unasked.add(f"{name}.out_proj")
+                self.unasked.add(f"{name}.out_proj")
             if module is head:
-                self._unasked.add(name)
+                self.unasked.add(name)
                 self.head, self.shapes[name] = name, tuple(head.weight.shape)
             elif module in inside and experts.is_fused(module):
                 self.shapes |= {f"{name}.{key}": it.shape for key, it in experts.tensors_of(module).items()}
@@ -59,7 +60,9 @@ class AdaptedLayers:
             hint = suggest(target, sorted({name.rpartition(".")[2] for name in self.shapes}))
             raise InputError(f'the model has no linear layer "{target}". {hint}', "model.lora.targets")
 
-        chosen = set().union(*map(matching, targets)) if targets else self.shapes.keys() - self._unasked
+        chosen = set().union(*map(matching, targets)) if targets else self.shapes.keys() - self.unasked
+        if not chosen:
+            raise InputError("Sapwood knows none of this model's layers. Set it to null.", "model.lora")
         return [name for name in self.shapes if name in chosen]
 
     def _base(self, name: str, module: Any, pack: bool) -> Callable[[Tensor], Tensor]:
@@ -75,7 +78,7 @@ class AdaptedLayers:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Conv1D)
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
 
 
 def _forward(name: str, base: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:

@@ -80,7 +80,7 @@ class MicroBatch:
         imbalances = []
         for part, slope in zip(parts, slopes.split([len(it.rows) for it in parts]), strict=True):
             found, imbalance = only or self._pass(part, reading)
-            if imbalance is None:
+            if imbalance is None or not imbalance.requires_grad:
                 found.backward(slope)
             else:
                 torch.autograd.backward(

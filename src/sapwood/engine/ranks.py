@@ -7,6 +7,7 @@ import io
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any, ParamSpec, TypeVar
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sapwood.contracts.errors import RunError
+from sapwood.contracts.errors import InputError, RunError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,8 +42,8 @@ class Ranks:
             return [jobs[0]()]
         if self.broken:
             raise self.broken
+        pickled = {key: self._dumps(job) for key, job in {id(it): it for it in jobs[1:]}.items()}
         gone = [self._gone.pop() for _ in range(len(self._gone))]
-        pickled = {id(job): self._dumps(job) for job in jobs[1:]}
         self._swap(dist.scatter_object_list, [None], [None, *((gone, pickled[id(it)]) for it in jobs[1:])])
         own = _attempt(jobs[0])
         if self.broken:
@@ -73,13 +74,24 @@ class Ranks:
         weakref.finalize(made, lambda key: self._gone.append(self._numbers.pop(key, -1)), id(made))
         return made
 
-    def follow(self) -> None:
-        """Does the first rank's jobs until that one has gone."""
+    def dismiss(self) -> bool:
+        """Whether the others could be told."""
+        if self.broken:
+            return False
+        with suppress(RunError):
+            self._swap(dist.scatter_object_list, [None], [None] * self.count)
+        is_told, self.broken = not self.broken, RunError("The ranks have been dismissed.")
+        return is_told
+
+    def follow(self) -> bool:
+        """Does the first rank's jobs. Returns True when it is dismissed, and False if that one has gone."""
         while not self.broken:
             try:
                 dist.scatter_object_list(message := [Any], None, 0, self._line)
             except RuntimeError:
-                return
+                return False
+            if message[0] is None:
+                return True
             gone, job = message[0]  # type: ignore[misc]
             for number in gone:  # type: ignore[has-type]
                 self._made.pop(number, None)
@@ -112,14 +124,18 @@ class Ranks:
     def _swap(self, collective: Callable[..., Any], *objects: Any) -> None:
         try:
             collective(*objects, 0, self._line)
-        except RuntimeError as error:
-            self.broken = lost(error)
+        except RuntimeError:
+            self.broken = lost()
             raise self.broken from None
 
     def _dumps(self, job: Callable[[], Any]) -> bytes:
         pickler = cloudpickle.Pickler(file := io.BytesIO())
         pickler.persistent_id = lambda it: self._numbers.get(id(it))
-        pickler.dump(job)
+        try:
+            pickler.dump(job)
+        except (TypeError, pickle.PicklingError) as error:
+            fix = "If it is a loss that was given in Python, name it as file.py:name."
+            raise InputError(f"a job cannot be sent to the other ranks: {error}. {fix}", "parallel") from None
         return file.getvalue()
 
     def _run(self, job: bytes) -> Any:
@@ -128,9 +144,9 @@ class Ranks:
         return unpickler.load()()
 
 
-def lost(error: BaseException) -> RunError:
+def lost() -> RunError:
     fix = "Its own output says why, unless it was killed, as for want of memory. Go on with --resume."
-    return RunError(f"Another rank has ended ({str(error)[-200:]}). {fix}")
+    return RunError(f"Another rank has ended. {fix}")
 
 
 def _attempt(job: Callable[[], Any]) -> tuple[Any, Exception | None]:

@@ -12,7 +12,8 @@ _level = 0
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     available = psutil.virtual_memory().available
     limit = Path("/sys/fs/cgroup/memory.max")  # in a container, psutil sees the host's memory
     if limit.exists() and (text := limit.read_text().strip()).isdecimal():

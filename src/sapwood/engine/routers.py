@@ -33,6 +33,10 @@ class Routers:
                 block.forward = partial(_watched, block.forward, len(self._experts), count)
                 self._experts.append(experts)
 
+    @property
+    def are_there(self) -> bool:
+        return bool(self._experts)
+
     def are_followed(self, run: Callable[[Pass], object]) -> bool:
         """Whether the experts got just what was seen to be chosen, in a pass that `run` makes."""
         given, routing = list[Tensor](), Routing()

@@ -3,6 +3,7 @@
 Each pass gathers weights from all ranks. So they agree on every pass, and one with none makes an empty one.
 """
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ from sapwood.engine.ranks import Ranks, lost
 from sapwood.engine.room import free_memory
 from sapwood.engine.stack import layers_of
 
+log = logging.getLogger(__name__)
+
 
 class _Want(IntEnum):
     """The greatest goes first."""
@@ -32,7 +35,7 @@ class Shards:
     def __init__(self, decoder: Any, ranks: Ranks, device: torch.device, idle: Callable[[], Tensor]) -> None:
         """`idle` makes a short forward pass. Embeddings and head stay whole, being used outside a pass."""
         self._ranks, self._device, self._idle = ranks, device, idle
-        self._is_whole = self._is_in_job = False
+        self._is_whole = self._is_in_job = self._has_warned = False
         layers: list[Any] = layers_of(decoder)
         if not layers:
             raise InputError(
@@ -58,6 +61,9 @@ class Shards:
         if for_sampling == self._is_whole:
             return
         if for_sampling and self._ranks.most([free_memory(self._device) < 2 * self._bytes])[0]:
+            if not self._has_warned:
+                log.warning("The layers do not fit on one rank, so they are gathered for each sampled token.")
+            self._has_warned = True
             return
         self._is_whole = for_sampling
         for module in self._modules:
@@ -75,7 +81,7 @@ class Shards:
                 yield
                 self._wait_for(_Want.NOTHING)
         except Exception as error:
-            self._ranks.broken = lost(error) if "gloo" in str(error) else error
+            self._ranks.broken = lost() if "gloo" in str(error) else error
             raise
         finally:
             self._is_in_job = False

@@ -21,11 +21,15 @@ class Misfit(Exception):
 
 
 @torch.no_grad()
-def check_head(model: PreTrainedModel, head: Head) -> Tensor:
+def check_head(model: PreTrainedModel, decoder: PreTrainedModel, head: Head) -> Tensor:
     """Returns the model's own logits [2, 6, V] for the probe, once the chunked head has given the same."""
     outputs: list[Any] = []
-    with model.base_model.register_forward_hook(lambda *call: outputs.append(call[2])):
+    with decoder.register_forward_hook(lambda *call: outputs.append(call[2])):
         expected: Tensor = model(input_ids=_tokens(model)[_PATHS], use_cache=False).logits.float()
+    if not expected.isfinite().all():
+        raise InputError(
+            f"its outputs are not finite in {model.dtype}. Try bfloat16 or float32.", "model.dtype"
+        )
     if not outputs or _differ(head.logits(outputs[0][0].flatten(0, 1)).view(2, 6, -1), expected, model):
         reason = "computes its logits in a way that Sapwood does not know"
         raise InputError(f"{type(model).__name__} {reason}.", "model.name")

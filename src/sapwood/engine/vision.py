@@ -71,7 +71,7 @@ class Vision:
 
     def _encoded(self, image: Image) -> Tensor:
         """[layers, patches, H] on the CPU: the embeddings, then what is added after the first layers."""
-        if image not in self._features:
+        if (key := Image(image.ids, b"")) not in self._features:  # without its file, which is not counted
             # The sampler's inference tensors could not be used in the learner's backward pass.
             with torch.inference_mode(False), torch.no_grad():
                 encode = self._model.base_model.get_image_features
@@ -82,12 +82,12 @@ class Vision:
                 if features.size(1) != len(image.ids):
                     counts = f"{features.size(1)} patches of an image that has {len(image.ids)} tokens"
                     raise RunError(f"The encoder makes {counts}. Check model.images.processor.")
-                self._features[image] = features.cpu()
+                self._features[key] = features.cpu()
             self._room -= features.nbytes
             while self._room < 0 and len(self._features) > 1:
                 self._room += self._features.popitem(last=False)[1].nbytes
-        self._features.move_to_end(image)
-        return self._features[image]
+        self._features.move_to_end(key)
+        return self._features[key]
 
     def _grid(self, image: Image) -> Ints:
         key = Image(image.ids, b"")

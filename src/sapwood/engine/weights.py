@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from sapwood.contracts.errors import InputError
 from sapwood.engine import four_bits
-from sapwood.engine.loading import ModelFiles, cannot_load
+from sapwood.engine.loading import ModelFiles, cannot_load, has_vision
 from sapwood.engine.pieces import is_sharded, local, own_rows
 from sapwood.manifest.schema import Model
 
@@ -31,6 +31,8 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
     dtype = precision(settings, files.device) if settings.lora else torch.float32
     if (stored := getattr(config, "quantization_config", None) or {}).get("quant_method") in _UNPACKED:
         stored["dequantize"] = True
+    elif stored and not settings.lora:
+        raise InputError(f"{settings.name} is quantized, so only an adapter can be trained.", "model.lora")
     try:
         loaded: Any = files.kind.from_pretrained(
             settings.name,
@@ -51,8 +53,8 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
         if hasattr(module, "quant_state"):
             module.train()  # or on some CPUs, bitsandbytes repacks it in a form that has no backward pass
     if settings.quantize:
-        four_bits.quantize_experts(decoder_of(model, files), files.device)
-    for part in () if settings.lora else (decoder_of(model, files), model.get_output_embeddings()):
+        four_bits.quantize_experts(decoder_of(model), files.device)
+    for part in () if settings.lora else (decoder_of(model), model.get_output_embeddings()):
         part.requires_grad_()
     return model  # type: ignore[no-any-return]
 
@@ -77,6 +79,7 @@ def load_whole(model: PreTrainedModel, folder: Path) -> None:
         local(tensor).copy_(saved[name][own_rows(tensor)] if is_sharded(tensor) else saved[name])
 
 
-def decoder_of(model: PreTrainedModel, files: ModelFiles) -> PreTrainedModel:
+def decoder_of(model: Any) -> PreTrainedModel:
     """The language model, without its head and any vision encoder."""
-    return model.base_model if files.kind is AutoModelForCausalLM else model.get_decoder()  # type: ignore[return-value]
+    is_whole = model.base_model is model or has_vision(model.config)
+    return model.get_decoder() if is_whole else model.base_model  # type: ignore[no-any-return]

@@ -20,7 +20,7 @@ from sapwood.manifest.schema import Lora
 from sapwood.tinker_api.store import Saved, Store, TrainingRun
 
 MOST_RANK = 1024
-_IN_MLP = re.compile(r"mlp|feed_forward|ffn|moe|expert|\.fc\d")
+_IN_MLP = re.compile(r"mlp|feed_forward|ffn|moe|expert|\.fc\d|\.(up|down|gate)_proj")
 
 
 def lora_of(run: TrainingRun, backbone: Backbone) -> Lora:
@@ -30,7 +30,8 @@ def lora_of(run: TrainingRun, backbone: Backbone) -> Lora:
     targets = [
         name
         for name in backbone.layers.shapes
-        if (run.train_unembed if name == head else run.train_mlp if _IN_MLP.search(name) else run.train_attn)
+        if (name == head or name not in backbone.layers.unasked)
+        and (run.train_unembed if name == head else run.train_mlp if _IN_MLP.search(name) else run.train_attn)
     ]
     if not 0 < run.rank <= MOST_RANK:
         raise Refused(f"The rank must be from 1 to {MOST_RANK}, not {run.rank}.")
