@@ -49,9 +49,11 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
         raise InputError(f"{settings.name} lacks {len(missing)} weights, such as {missing[0]}.", "model.name")
     # Evaluation mode also while training: with dropout, sampler and learner would be different policies.
     model.eval().requires_grad_(False)
-    for module in model.modules():
-        if hasattr(module, "quant_state"):
-            module.train()  # or on some CPUs, bitsandbytes repacks it in a form that has no backward pass
+    quantized = [it for it in model.modules() if hasattr(it, "quant_state")]
+    for module in quantized:
+        module.train()  # or on some CPUs, bitsandbytes repacks it in a form that has no backward pass
+    if settings.quantize and not quantized:
+        raise InputError(f"transformers can quantize none of {settings.name}'s layers.", "model.quantize")
     if settings.quantize:
         four_bits.quantize_experts(decoder_of(model), files.device)
     for part in () if settings.lora else (decoder_of(model), model.get_output_embeddings()):
@@ -81,5 +83,5 @@ def load_whole(model: PreTrainedModel, folder: Path) -> None:
 
 def decoder_of(model: Any) -> PreTrainedModel:
     """The language model, without its head and any vision encoder."""
-    is_whole = model.base_model is model or has_vision(model.config)
-    return model.get_decoder() if is_whole else model.base_model  # type: ignore[no-any-return]
+    found = model.get_decoder() if has_vision(model.config) else model.base_model
+    return found.model if hasattr(found, "lm_head") else found  # type: ignore[no-any-return]
