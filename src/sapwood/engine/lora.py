@@ -14,7 +14,7 @@ from sapwood.contracts.errors import InputError, suggest
 from sapwood.contracts.seeds import derive_seed
 from sapwood.engine import experts
 from sapwood.engine.adapter import ALL_ROWS, Adapter
-from sapwood.engine.matmul import FrozenLinear, can_pack
+from sapwood.engine.matmul import FrozenLinear, Widened, can_pack, is_slow
 from sapwood.engine.passes import current
 from sapwood.manifest.schema import Lora
 
@@ -74,6 +74,8 @@ class AdaptedLayers:
             self.shapes[name] = module.out_features, module.in_features
             return lambda rows: own(rows).clone()  # bitsandbytes gives a view, which cannot be added to
         self.shapes[name] = weight.shape
+        if is_slow(weight) and not is_transposed:
+            return lambda rows: Widened.apply(rows, module.weight, module.bias)
         return FrozenLinear(weight, module.bias, pack) if pack and can_pack(weight) else own
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-_TYPICAL_ROWS = 32
+_TYPICAL_ROWS, _FEW_ROWS = 32, 4
 
 
 def can_pack(weight: Tensor) -> bool:
@@ -43,3 +43,28 @@ class _PackedForward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient @ ctx.weight, None
+
+
+def is_slow(weight: Tensor) -> bool:
+    """Without instructions for a half precision, a CPU is up to 40 times as quick in float32."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(weight.dtype)
+    if not (name and weight.is_cpu):
+        return False
+    return not (
+        torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    )
+
+
+class Widened(torch.autograd.Function):
+    """A frozen linear layer in float32, which keeps only its narrow weight for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        if len(rows) < _FEW_ROWS:  # widening the weight would take longer than the product
+            return linear(rows, weight, bias)
+        return linear(rows.float(), weight.float(), None if bias is None else bias.float()).to(rows.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return (gradient.float() @ ctx.saved_tensors[0].float()).to(gradient.dtype), None, None
