@@ -1,21 +1,25 @@
 """Frozen weights in NF4, through bitsandbytes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import BitsAndBytesConfig
 
 from sapwood.contracts.errors import InputError
 from sapwood.engine.experts import is_fused, tensors_of
+from sapwood.engine.room import keep_tight
 from sapwood.engine.shelf import hollow
 
 
-def loading_options(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """transformers quantizes linear layers as it reads them, but not experts. Those wait on the CPU."""
+@contextmanager
+def loading(config: Any, dtype: torch.dtype, device: torch.device) -> Iterator[dict[str, Any]]:
+    """Gives options with which transformers quantizes linear layers as it reads. Experts wait on the CPU."""
     if not (find_spec("bitsandbytes") and find_spec("accelerate")):
         fix = "it needs Sapwood's qlora extra, or: pip install bitsandbytes accelerate"
         raise InputError(fix, "model.quantize")
@@ -29,7 +33,9 @@ def loading_options(config: Any, dtype: torch.dtype, device: torch.device) -> di
         llm_int8_skip_modules=["lm_head", "dt_proj"] if is_first_mamba else None,
     )
     has_experts = getattr(config.get_text_config(), "num_experts_per_tok", None)
-    return {"quantization_config": how, "device_map": {"": "cpu" if has_experts else device}}
+    # Each whole weight is freed between small tensors that live on, and leaves a hole in the heap.
+    with register_module_parameter_registration_hook(lambda *_: keep_tight()):
+        yield {"quantization_config": how, "device_map": {"": "cpu" if has_experts else device}}
 
 
 def quantize_experts(decoder: nn.Module, device: torch.device) -> None:

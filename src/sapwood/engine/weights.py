@@ -1,6 +1,7 @@
 """Loading a model's weights in the precision that was asked for, and saving them."""
 
 import copy
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -33,15 +34,17 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
         stored["dequantize"] = True
     elif stored and not settings.lora:
         raise InputError(f"{settings.name} is quantized, so only an adapter can be trained.", "model.lora")
+    quantizing = four_bits.loading(config, dtype, files.device) if settings.quantize else nullcontext({})
     try:
-        loaded: Any = files.kind.from_pretrained(
-            settings.name,
-            config=config,
-            dtype=dtype,
-            output_loading_info=True,
-            trust_remote_code=False,
-            **four_bits.loading_options(config, dtype, files.device) if settings.quantize else {},
-        )
+        with quantizing as options:
+            loaded: Any = files.kind.from_pretrained(
+                settings.name,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
+                trust_remote_code=False,
+                **options,
+            )
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise cannot_load(settings, error) from None
     model, report = loaded
