@@ -1,7 +1,7 @@
 """Loading a model's weights in the precision that was asked for, and saving them."""
 
 import copy
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,9 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
         stored["dequantize"] = True
     elif stored and not settings.lora:
         raise InputError(f"{settings.name} is quantized, so only an adapter can be trained.", "model.lora")
-    quantizing = four_bits.loading(config, dtype, files.device) if settings.quantize else nullcontext({})
+    quantizing: AbstractContextManager[dict[str, Any]] = nullcontext({})
+    if settings.quantize:
+        quantizing = four_bits.loading(config, dtype, files.device)
     try:
         with quantizing as options:
             loaded: Any = files.kind.from_pretrained(
