@@ -95,6 +95,7 @@ def assert_finishes_like(unbroken, project):
     assert (trained(run) - trained(unbroken)).norm() < 0.01 * trained(unbroken).norm()
 
 
+@pytest.mark.outside
 def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(unbroken, project):
     stop_in_step(2, signal.SIGKILL, project)  # before any checkpoint
     stop_in_step(4, signal.SIGKILL, project)  # with a step logged after the last checkpoint

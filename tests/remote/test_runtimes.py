@@ -106,6 +106,7 @@ async def test_starts_keep_to_the_rate(runtime, monkeypatch):
     assert len(starts) == 3 and min(b - a for a, b in itertools.pairwise(starts)) > 0.24
 
 
+@pytest.mark.outside
 def test_200_episodes_train_through_throttling_424s_lost_answers_and_dying_sessions(cloud, project):
     cloud.faults = {"ThrottlingException": 0.15, "RuntimeClientError": 0.15, "InternalServerException": 0.1}
     cloud.faults["death"] = 0.05
@@ -145,6 +146,7 @@ async def test_a_session_that_dies_after_a_start_whose_answer_was_lost_is_not_st
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.outside
 async def test_ctrl_c_stops_the_sessions_and_those_of_a_killed_run_are_stopped_by_the_next(
     cloud, project, how
 ):

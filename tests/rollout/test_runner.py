@@ -68,6 +68,7 @@ async def test_each_failure_is_put_down_to_whose_it_is(kind, tmp_path):
 
 @both_kinds
 @pytest.mark.parametrize("phase", ["agent", "reward"])
+@pytest.mark.outside
 async def test_an_endless_loop_is_stopped_and_its_neighbours_pay_nothing(phase, kind):
     sampler = Echo()
     async with playing(kind, sampler, timeout=4, retries=0) as play:
@@ -79,6 +80,7 @@ async def test_an_endless_loop_is_stopped_and_its_neighbours_pay_nothing(phase, 
     assert len({request.seed for request in sampler.requests}) == 3  # starting again keeps the seed
 
 
+@pytest.mark.outside
 async def test_code_that_holds_the_interpreters_lock_is_found_among_its_neighbours():
     async with playing("sync", timeout=2, retries=0) as play:
         stuck, other = await play({"agent": "hold the lock"}, {"seconds": 0.3})

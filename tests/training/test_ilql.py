@@ -16,6 +16,7 @@ from sapwood import InputError
 from sapwood.cli.app import app
 from sapwood.contracts.learning import AdamStep
 from sapwood.engine import assembly, head
+from sapwood.engine.micro_batches import MicroBatch
 from sapwood.engine.value_heads import FILE
 from sapwood.manifest.loading import load_manifest
 from sapwood.training.inputs import read_inputs
@@ -164,12 +165,12 @@ def test_only_a_few_rows_of_qs_exist_at_a_time(lora, model, monkeypatch):
             made.append(rows_of(result) if torch.is_tensor(result) else 0)
             return result
 
-    def watched(*args):
+    def watched(*args, **kwargs):
         with Watching():
-            return original(*args)
+            return original(*args, **kwargs)
 
-    original = engine.learner._backward
-    monkeypatch.setattr(engine.learner, "_backward", watched)
+    original = MicroBatch.differentiate
+    monkeypatch.setattr(MicroBatch, "differentiate", watched)
     assert accumulate(engine, course).tokens_computed > 90
     assert set(made) - {32} == {0, 3, 4}  # 32 is the transposed embedding, and 91 rows leave 3
 

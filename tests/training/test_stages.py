@@ -151,6 +151,7 @@ def test_a_run_that_is_stopped_in_a_stage_and_between_two_ends_the_same(staged, 
     assert_same(sapwood.train("moved", resume=True, **INLINE), unbroken)
 
 
+@pytest.mark.outside
 def test_a_run_that_is_killed_ends_the_same(staged, unbroken):
     killed = subprocess.run(
         [sys.executable, "-c", KILLER], env={**os.environ, "OMP_NUM_THREADS": "1"}, check=False
