@@ -167,7 +167,7 @@ async def start_engine(
         await compute(ranks.adopt, lambda: teacher, partial(open_teacher, teacher.settings, files))
         distilled = await compute(ranks.make, load_teacher, teacher, budget, ranks, is_sharded)
     sampler, roles = (
-        await compute(BuiltinSampler, backbone, manifest.sampler),
+        await compute(BuiltinSampler, backbone, manifest.builtin_sampler),
         adapters if manifest.roles else None,
     )
     return Engine(sampler, learners, frozen, roles, references, companions, distilled, backbone, manifest, {})

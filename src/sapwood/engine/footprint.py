@@ -187,7 +187,7 @@ class Footprint:
         manifest = self.manifest
         if not (manifest.plays("train") or manifest.plays("eval")):
             return 0
-        gigabytes, each = manifest.sampler.cache_gb, self._size(manifest.model) * self.shapes.cached
+        gigabytes, each = manifest.builtin_sampler.cache_gb, self._size(manifest.model) * self.shapes.cached
         bound = gigabytes * 2**30 if gigabytes else max((self.room - weights) / 4, each * self.tokens)
         return min(bound, each * self.tokens * self._episodes())
 

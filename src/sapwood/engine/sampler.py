@@ -14,7 +14,7 @@ from sapwood.engine.decoding import Generation
 from sapwood.engine.seating import Seating
 from sapwood.engine.sharing import share
 from sapwood.engine.stepper import Stepper
-from sapwood.manifest.schema import SamplerSettings
+from sapwood.manifest.samplers import SamplerSettings
 
 log = logging.getLogger(__name__)
 # A pass costs much the same for one row as for ten. So an idle sampler waits while requests keep coming:

@@ -18,7 +18,7 @@ from sapwood.engine.choosing import Draw, choose_tokens
 from sapwood.engine.decoding import Caught, Decoder, Generation, PlainDecoder, TreeDecoder
 from sapwood.engine.masks import Follower
 from sapwood.engine.room import free_memory
-from sapwood.manifest.schema import SamplerSettings
+from sapwood.manifest.samplers import SamplerSettings
 
 News = tuple[int, SampleRequest | None, int, int]
 """A generation's number, its request the first time, how many tokens it has, and the last of them."""

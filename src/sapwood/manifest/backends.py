@@ -1,11 +1,11 @@
 """Whose engine trains: the built-in one, a Tinker server, verl or slime."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, SerializeAsAny, field_validator
 
 from sapwood.manifest.families import Chosen, Family
-from sapwood.manifest.section import words
+from sapwood.manifest.section import worded
 
 TINKER_ALPHA = 32
 """The API has no place for LoRA's alpha, and this is the custom."""
@@ -44,14 +44,7 @@ class Trainer(Backend):
     launch: bool = True
     """With false, `launch.sh` and its files are only written."""
 
-    @field_validator("args", mode="before")
-    @classmethod
-    def _check_words(cls, value: Any) -> Any:
-        return (
-            [str(it) if type(it) in (int, float) else it for it in value]
-            if isinstance(words(value), list)
-            else value
-        )
+    _check_words = field_validator("args", mode="before")(worded)
 
 
 class Verl(Trainer):

@@ -15,6 +15,8 @@ from sapwood.manifest.classic_algorithms import (
     NeuralUcb,
 )
 from sapwood.manifest.environments import is_for_text
+from sapwood.manifest.cluster import ClassicCluster
+from sapwood.manifest.trackers import Trackers
 from sapwood.manifest.population import USUAL_GENERATIONS, ClassicPopulation
 from sapwood.manifest.section import Function, Section
 
@@ -142,6 +144,8 @@ class ClassicTrain(Section):
     """Environment steps between checkpoints; null is a tenth of the run."""
     keep_checkpoints: int | None = Field(default=3, ge=1)
     """How many of the latest checkpoints to keep; null keeps all."""
+    keep_best: int = Field(default=1, ge=0)
+    """How many more to keep for having the best held-out results."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")
     """auto, cpu, mps, cuda or cuda:N; auto is CUDA for images if there is one, and otherwise the CPU."""
     threads: int | None = Field(default=None, ge=1, le=1024)
@@ -188,6 +192,10 @@ class ClassicManifest(Section):
     """The length of training, and where it runs."""
     eval: ClassicEval = ClassicEval()
     """How the policy is measured."""
+    cluster: ClassicCluster | None = None
+    """Run on a Ray cluster."""
+    trackers: Trackers = []
+    """Where else the metrics go."""
 
     @property
     def unit(self) -> str:

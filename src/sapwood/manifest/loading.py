@@ -21,6 +21,7 @@ from sapwood.manifest.families import Family, OpenFamily
 from sapwood.manifest.paths import anchor, place_command
 from sapwood.manifest.rewards import REWARDS, Term
 from sapwood.manifest.runtimes import RUNTIMES, Runtime
+from sapwood.manifest.samplers import SAMPLERS, SamplerChoice
 from sapwood.manifest.schema import Command, Manifest, Train
 from sapwood.manifest.section import Section, spelt_out
 from sapwood.manifest.stages import (
@@ -43,6 +44,7 @@ _FAMILIES: Mapping[type[Section] | None, Family] = {
     ClassicAlgorithm: CLASSIC,
     Backend: BACKENDS,
     Runtime: RUNTIMES,
+    SamplerChoice: SAMPLERS,
     Term: REWARDS,
     Environment: ENVIRONMENTS,
 }
@@ -175,7 +177,8 @@ def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
     if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
         return over
     is_renamed = over.get("name", base.get("name")) != base.get("name")
-    if is_renamed and (section in (Backend, Runtime) or isinstance(_FAMILIES.get(section), OpenFamily)):
+    is_open = isinstance(_FAMILIES.get(section), OpenFamily)
+    if is_renamed and (is_open or section in (Backend, Runtime, SamplerChoice)):
         return over
     if section is Train and (over.get("epochs") or "steps" in over):  # each takes the other's place
         base = {key: value for key, value in base.items() if key not in ("steps", "epochs")}

@@ -29,6 +29,8 @@ def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False)
         anchored["env"] = _by_key(env, folders, databases=_file, corpus=_file)
     if isinstance(backend := anchored.get("backend"), Mapping):
         anchored["backend"] = _by_key(backend, folders, folder=_file, python=_program)
+    if isinstance(sampler := anchored.get("sampler"), Mapping):
+        anchored["sampler"] = _by_key(sampler, folders, folder=_file)
     anchored = _in_runtime(anchored, lambda runtime: _by_key(runtime, folders, folder=_file))
     for section, (key, place) in _PLACES.items():
         if isinstance(own := anchored.get(section), Mapping):

@@ -8,12 +8,15 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from sapwood.contracts.episodes import ROLE_NAME, Split, Task
 from sapwood.manifest.algorithms import AnyAlgorithm, Dpo, Grpo, Ilql, Reinforcement, Rewarded, Supervised
 from sapwood.manifest.backends import AnyBackend, Builtin
+from sapwood.manifest.cluster import Cluster
 from sapwood.manifest.environments import USER_ROLE, AnyEnvironment, ToolAgent, WorldEnv, is_tool_agent
 from sapwood.manifest.population import Population, Range, changed
 from sapwood.manifest.rewards import AnyReward
 from sapwood.manifest.runtimes import AnyRuntime, GatewaySettings, Local, Remote
+from sapwood.manifest.samplers import AnySampler, SamplerSettings, Servers
 from sapwood.manifest.sandbox import TerminalSettings
 from sapwood.manifest.section import NAME_IN_A_FILE, Function, Section, words
+from sapwood.manifest.trackers import Trackers
 
 TaskSource = Annotated[str | Iterable[Task], NAME_IN_A_FILE]
 GENERATED: Mapping[Split, int] = {"train": 2000, "eval": 100}
@@ -155,20 +158,11 @@ class Sampling(Section):
     """Strings that end every reply, besides the agent's own."""
 
 
-class SamplerSettings(Section):
-    name: Literal["builtin"] = "builtin"
-    """The engine that samples."""
-    cache_gb: float | None = Field(default=None, gt=0)
-    """The bound on the KV cache; null is a quarter of the device's free memory."""
-    batch_tokens: int = Field(default=1024, ge=1)
-    """The most new tokens in one forward pass."""
-
-
 class Parallel(Section):
     name: Literal["data", "fsdp"] = "data"
     """data gives each rank the whole model; fsdp shards its layers, with their gradients and moments."""
     ranks: int | None = Field(default=None, ge=1, le=4096)
-    """Processes to start on this machine; null is those of torchrun, or else one for each GPU."""
+    """Processes to start here or on the cluster; null is those of torchrun, or one for each GPU here."""
 
 
 class RolloutSettings(Section):
@@ -215,6 +209,10 @@ class Train(Section):
     """Steps between checkpoints. One is also saved at the end and when interrupted."""
     keep_checkpoints: int | None = Field(default=3, ge=1)
     """How many of the latest checkpoints to keep; null keeps all."""
+    keep_best: int = Field(default=1, ge=0)
+    """How many more to keep for having the best held-out results."""
+    keep_episodes: int | None = Field(default=None, ge=0)
+    """How many of the latest steps' episodes to keep; null keeps all."""
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
@@ -267,7 +265,7 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     """The roles that `llm.role(name)` may name. With none listed, any name will do, on the shared adapter."""
     sampling: Sampling = Sampling()
     """How replies are sampled."""
-    sampler: SamplerSettings = SamplerSettings()
+    sampler: AnySampler = SamplerSettings()
     """The sampling engine."""
     backend: AnyBackend = Builtin()
     """Whose engine trains."""
@@ -279,6 +277,10 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     """How held-out tasks are played."""
     population: Population | None = None
     """Train several adapters at once, and evolve their settings."""
+    cluster: Cluster | None = None
+    """Run on a Ray cluster."""
+    trackers: Trackers = []
+    """Where else the metrics go."""
     stages: list[dict[str, Any]] | None = Field(default=None, exclude=True)
     """Partial manifests, each laid over the rest and trained from the weights of the one before."""
 
@@ -295,6 +297,15 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     @property
     def is_sharded(self) -> bool:
         return self.parallel is not None and self.parallel.name == "fsdp"
+
+    @property
+    def servers(self) -> Servers | None:
+        return self.sampler if isinstance(self.sampler, Servers) else None
+
+    @property
+    def builtin_sampler(self) -> SamplerSettings:
+        """Also what answers where a run of vLLM's or SGLang's is served."""
+        return self.sampler if isinstance(self.sampler, SamplerSettings) else SamplerSettings()
 
     @property
     def remote(self) -> Remote | None:

@@ -34,6 +34,13 @@ def words(value: Any) -> Any:
     return value
 
 
+def worded(value: Any) -> Any:
+    """Checks flags, among which YAML has read some words as numbers."""
+    if not isinstance(words(value), list):
+        return value
+    return [str(it) if type(it) in (int, float) else it for it in value]
+
+
 def command_or_url(section: Any) -> Any:
     """Checks a section that names a program to start, or else a server that is running."""
     if bool(section.command) == bool(section.url):

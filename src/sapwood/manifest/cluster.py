@@ -1,0 +1,44 @@
+"""What each process of a run needs from a Ray cluster."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from sapwood.manifest.section import Section
+
+
+class Needs(Section):
+    cpus: float = Field(default=1, ge=0, le=4096)
+    """Cores."""
+    memory_gb: float = Field(default=0, ge=0, le=1e6)
+    """The host's memory."""
+    resources: dict[str, Annotated[float, Field(gt=0)]] = {}
+    """Ray's custom resources, such as `accelerator_type:H100`."""
+
+
+class LearnerNeeds(Needs):
+    gpus: int | None = Field(default=None, ge=0, le=1)
+    """Null is 1 where the cluster has GPUs, and the device is not the CPU."""
+
+
+class ClusterOfAnyRun(Section):
+    address: str | None = None
+    """Ray's address; null is $RAY_ADDRESS, or the cluster that this machine belongs to."""
+    learner: LearnerNeeds = LearnerNeeds()
+    """What each process that learns needs."""
+    restarts: int = Field(default=3, ge=0, le=1000)
+    """How often in a row a lost learner resumes without reaching a new checkpoint."""
+    patience: float = Field(default=600, ge=0)
+    """Seconds to wait for resources that are in use, or that an autoscaler may add."""
+
+
+class Cluster(ClusterOfAnyRun):
+    sampler: Needs = Needs()
+    """What each launched replica needs, besides `sampler.gpus`."""
+    worker: Needs = Needs(cpus=0.5)
+    """What each rollout worker needs."""
+
+
+class ClassicCluster(ClusterOfAnyRun):
+    learners: int = Field(default=1, ge=1, le=4096)
+    """Processes over which a population's members are spread."""
