@@ -113,6 +113,20 @@ class Run:
         return latest.path if latest else None
 
     @property
+    def best(self) -> Path | None:
+        """The kept checkpoint with the best held-out result, or else the latest.
+
+        With stages it is of the latest, since their results need not be comparable.
+        """
+        run = self.latest
+        kept = {it.step: it for it in Checkpoints(run.path).kept()}
+        best = next((kept[step] for step in best_steps(run.path) if step in kept), None)
+        if best is None:
+            return run.checkpoint
+        best.verify()
+        return best.path
+
+    @property
     def stages(self) -> list["Run"]:
         """Those that have begun."""
         folders = (self.path / STAGES / str(number) for number in itertools.count())
@@ -122,6 +136,14 @@ class Run:
     def latest(self) -> "Run":
         """The stage that has the latest weights, or else the run itself."""
         return next((stage for stage in reversed(self.stages) if stage.checkpoint), self)
+
+
+def best_steps(run: Path) -> list[int]:
+    """Those that were evaluated, best first: by reward, or else by loss. Of equals, the later is better."""
+    rows = read_rows(run / EVALS)
+    key, sign = ("reward", 1) if any(row.get("reward") is not None for row in rows) else ("loss", -1)
+    results = {row["step"]: sign * row[key] for row in rows if row.get(key) is not None}
+    return sorted(results, key=lambda step: (results[step], step), reverse=True)
 
 
 def is_run(path: str | os.PathLike[str]) -> bool:
