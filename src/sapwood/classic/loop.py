@@ -9,8 +9,11 @@ from statistics import fmean
 
 from sapwood.classic.assembly import School
 from sapwood.classic.evaluation import Stopped
-from sapwood.contracts.errors import LOWER_LR, RunError
+from sapwood.classic.vitals import replayed_sameness
+from sapwood.contracts.errors import LOWER_LR
+from sapwood.diagnosis.watching import Watch
 from sapwood.manifest.classic import ClassicManifest
+from sapwood.runs.causes import DIVERGING, Fatal
 from sapwood.runs.files import write_record
 from sapwood.runs.folder import RunFolder
 from sapwood.runs.progress import Display
@@ -39,7 +42,7 @@ class Loop:
     ) -> None:
         self._manifest, self._school, self._folder, self._display = manifest, school, folder, display
         self._step, self._done, self._total = step, done, manifest.length
-        self._saved = step
+        self._saved, self._watch = step, Watch(manifest, folder)
         usual = math.ceil(self._total / _ROWS)
         self._log_every = manifest.train.log_every or usual
         self._save_every = manifest.train.checkpoint_every or _ROWS_A_CHECKPOINT * usual
@@ -61,11 +64,14 @@ class Loop:
                 and self._done < total
             ):
                 self._evaluate(None, stopping)
+            self._watch.look(self._step)
         if self._saved != self._step:
             self._save()
         if self._done >= total and not any(it.steps for it in self._school.squad.optimizers):
             log.warning(_NO_UPDATE)
-        return self._done >= total and self._evaluate("final", stopping)
+        if is_done := self._done >= total and self._evaluate("final", stopping):
+            self._watch.look(self._step, is_last=True)
+        return is_done
 
     def _advance(self, goal: int, stopping: Callable[[], bool]) -> None:
         agents, course = self._school.squad.agents.values(), self._school.course
@@ -84,25 +90,27 @@ class Loop:
 
     def _learning(self) -> Metrics:
         """Means over teams, and each team's own if there are several."""
-        reports = {name: agent.report() for name, agent in self._school.squad.agents.items()}
+        agents = self._school.squad.agents
+        reports = {name: agent.report() | replayed_sameness(agent) for name, agent in agents.items()}
         own = {
             (name, key): float(it.mean()) for name, report in reports.items() for key, it in report.items()
         }
         if not all(map(math.isfinite, own.values())):
-            raise RunError(f"Training has diverged: the loss is not finite. {LOWER_LR}.")
+            raise Fatal(DIVERGING, f"Training has diverged: the loss is not finite. {LOWER_LR}.")
         metrics: Metrics = {key: fmean(own[it] for it in own if it[1] == key) for _, key in own}
         return metrics | {f"roles/{name}/{key}": it for (name, key), it in own.items() if len(reports) > 1}
 
     def _save(self) -> None:
         school = self._school
         if not all(it.isfinite().all() for it in school.squad.state().values()):
-            raise RunError(f"Training has diverged: a weight is not finite. {LOWER_LR}.")
+            raise Fatal(DIVERGING, f"Training has diverged: a weight is not finite. {LOWER_LR}.")
         checkpoint = self._folder.checkpoints.begin(self._step)
         school.policy().save(checkpoint.path, replay=not school.breeding)
         school.course.save(checkpoint.path)
         school.world.save(checkpoint.path)
         write_record(checkpoint.path / POSITION, {"done": self._done})
-        self._folder.checkpoints.commit(checkpoint, self._manifest.train.keep_checkpoints)
+        train = self._manifest.train
+        self._folder.checkpoints.commit(checkpoint, train.keep_checkpoints, train.keep_best)
         self._saved = self._step
 
     def _evaluate(self, key: str | None, stopping: Callable[[], bool]) -> bool:
@@ -120,4 +128,8 @@ class Loop:
         unit = self._manifest.unit.replace("_", " ")
         when = f"after {self._done:,} {unit}" if self._step else "before training"
         log.info("Evaluation %s: %s", when, evaluation.summary())
+        checkpoints, train = self._folder.checkpoints, self._manifest.train
+        if self._saved != self._step and checkpoints.would_be_among_best(self._step, train.keep_best):
+            self._save()
+        checkpoints.prune(train.keep_checkpoints, train.keep_best)
         return True

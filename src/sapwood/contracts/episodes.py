@@ -170,6 +170,8 @@ class Rollout:
     seconds: float = 0.0
     turn_rewards: tuple[float, ...] = ()
     """One for each call, or none. `reward` includes them all, and a role's includes its own."""
+    waits: tuple[tuple[float, float], ...] = ()
+    """When each call to the sampler began and ended, by `time.perf_counter`."""
 
     @property
     def roles(self) -> set[str]:

@@ -1,8 +1,49 @@
 """Examining a run folder for reasons why it does not learn."""
 
+from dataclasses import replace
+from pathlib import Path
+
+from sapwood.diagnosis import classic, failures, held_out, learning, populations, rewards, waiting
 from sapwood.diagnosis.findings import Finding
+from sapwood.diagnosis.history import DOUBT, History
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.loading import RUN_MANIFEST, load_classic, load_manifest
+from sapwood.manifest.schema import Manifest
 from sapwood.runs.results import Run
 
+_LANGUAGE = (
+    failures.failing_episodes,
+    failures.model_not_called,
+    failures.cut_off,
+    rewards.collapse_or_flat_groups,
+    rewards.length_bias,
+    learning.logprob_gap,
+    learning.weights_not_moving,
+    held_out.overfitting,
+    held_out.shared_tasks,
+    waiting.waiting_on_tools,
+    populations.uniform_population,
+)
+_CLASSIC = (classic.diverging_values, classic.collapsed_policy, populations.uniform_population)
 
-def examine(run: Run) -> list[Finding]:
-    return []
+
+def examine(run: Run, doubt: float = DOUBT) -> list[Finding]:
+    """Why the run stopped comes first, if it failed. Each stage is judged by itself."""
+    found, manifest = [], run.path / RUN_MANIFEST
+    for number, stage in enumerate(stages := run.stages):
+        found += [replace(it, title=f"Stage {number}: {it.title}") for it in examine(stage, doubt)]
+    if not stages and manifest.exists():
+        found = findings_in(load_classic(manifest) or load_manifest(manifest), run.path, doubt)
+    result = run.result
+    if result.status != "failed" or (stages and stages[-1].result.status == "failed"):
+        return found
+    stop = failures.stopped_by(result)
+    return [stop, *(it for it in found if it.code != stop.code)]
+
+
+def findings_in(manifest: Manifest | ClassicManifest, path: Path, doubt: float = DOUBT) -> list[Finding]:
+    if isinstance(manifest, ClassicManifest):
+        played = History(manifest, path, doubt)
+        return [finding for rule in _CLASSIC for finding in rule(played)]
+    history = History(manifest, path, doubt)
+    return [finding for rule in _LANGUAGE for finding in rule(history)]

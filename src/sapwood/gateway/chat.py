@@ -4,6 +4,7 @@ import asyncio
 import copy
 import re
 import secrets
+import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
@@ -63,6 +64,7 @@ class SampledChat:
     def __init__(self, sampler: Sampler, template: ChatTemplate, settings: ChatSettings) -> None:
         self.settings = settings
         self.calls: list[Call] = []
+        self.waits: list[tuple[float, float]] = []
         self.lost: str | None = None
         """Why a call failed, if the policy is not to blame for that."""
         self._sampler, self._template = sampler, template
@@ -88,6 +90,7 @@ class SampledChat:
         return iter(()) if self.settings.serving else overruled(ask, self.settings)
 
     async def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
+        began = time.perf_counter()
         check_role(ask.role, self.settings)
         tools, prompts = _callable_tools(ask), await self._prompts(ask)
         for prompt in prompts:
@@ -108,6 +111,8 @@ class SampledChat:
                 if words.reasoning or words.content or logprobs:
                     yield Delta(index, words.reasoning, words.content, logprobs)
         calls = tuple(self._keep(ask.role, choice, grammar) for choice in choices)
+        if not self.settings.serving:
+            self.waits.append((began, time.perf_counter()))
         if self._witness:
             for call, request, choice in zip(calls, requests, choices, strict=True):
                 self._witness(Turn(call, request, choice.tokens))

@@ -4,11 +4,13 @@ import asyncio
 import json
 import logging
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.errors import InputError
 from sapwood.contracts.learning import Accumulated, AdamStep, Loss, Team
+from sapwood.diagnosis.watching import Watch
 from sapwood.gateway.exchange import Rejected
 from sapwood.live.ledger import Ledger
 from sapwood.manifest.schema import Manifest
@@ -44,6 +46,7 @@ class Trainer:
         self._manifest, self._folder, self._team = manifest, folder, team
         self._ledger, self._loss = ledger, loss
         self._journal = Journal(manifest, folder, team, self.version)
+        self._watch = Watch(manifest, folder)
         self._turn = asyncio.Lock()
         self._is_sound = True
         """False while a learner may hold part of a gradient, or part of a step."""
@@ -64,6 +67,7 @@ class Trainer:
                     async with self._turn:
                         await self._learn(started)
                     self.error, pause = None, FIRST_PAUSE
+                    await asyncio.to_thread(self._watch.look, self.version)
                 except Exception as error:
                     self.error = str(error) or repr(error)
                     log.error("An update failed, and is tried again in %g s: %s", pause, self.error)
@@ -160,6 +164,8 @@ class Trainer:
             await self._save()
         except Exception as error:
             log.error("Step %d could not be saved, so its rewards are kept: %s", self._journal.step, error)
+            with suppress(OSError):
+                self.checkpoints.discard_unfinished()  # it may hold the last of the disk
 
     async def _save(self) -> None:
         journal = self._journal

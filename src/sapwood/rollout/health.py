@@ -5,7 +5,8 @@ from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 
 from sapwood.contracts.episodes import Failure, Rollout
-from sapwood.contracts.errors import RunError, suggest
+from sapwood.contracts.errors import suggest
+from sapwood.runs.causes import FAILING, NOT_CALLED, Fatal
 
 log = logging.getLogger(__name__)
 WINDOW, FEWEST_TO_JUDGE = 100, 16
@@ -53,14 +54,16 @@ class Health:
         if enough and len(failed) > self._limit * len(self._recent):
             [(commonest, _)] = Counter(_kind(failure) for failure, _ in failed).most_common(1)
             example = next(entry for entry in failed if _kind(entry[0]) == commonest)
-            raise RunError(
+            raise Fatal(
+                FAILING[example[0].fault],
                 f"{len(failed)} of the last {len(self._recent)} episodes failed, "
-                f"which is above rollout.max_failure_rate.\n{_describe(*example)}"
+                f"which is above rollout.max_failure_rate.\n{_describe(*example)}",
             )
         if enough and self._recent and not failed and not self._acted:
-            raise RunError(
+            raise Fatal(
+                NOT_CALLED,
                 "The agent never called the model. Make its client with llm.openai() or llm.async_openai(), "
-                "or give it llm.base_url and llm.api_key."
+                "or give it llm.base_url and llm.api_key.",
             )
         # Not an error, since a role may be one that is seldom called on.
         for role in sorted(self._rewarded - self._acted) if enough and self._acted else ():

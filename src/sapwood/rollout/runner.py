@@ -165,6 +165,7 @@ class Runner:
             role_rewards=scored.role_rewards,
             turn_rewards=scored.turn_rewards,
             failure=scored.failure,
+            waits=tuple(getattr(chat, "waits", ())),
         )
 
 

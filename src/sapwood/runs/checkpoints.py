@@ -11,6 +11,8 @@ from sapwood.contracts.errors import InputError
 from sapwood.runs.files import FORMAT, flush, read_record, write_atomically
 
 MARKER = "checkpoint.json"
+Merit = tuple[bool, float]
+"""Whether a held-out result is a reward, and that or else minus the loss. Higher is better."""
 log = logging.getLogger(__name__)
 
 
@@ -33,6 +35,8 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, run: Path) -> None:
         self._root = run / "checkpoints"
+        self.merits: dict[int, Merit] = {}
+        """Of the steps that were evaluated."""
 
     def latest(self) -> Checkpoint | None:
         whole = self._list(whole=True)
@@ -44,6 +48,17 @@ class Checkpoints:
     def kept(self) -> list[Checkpoint]:
         return self._list(whole=True)
 
+    def best(self) -> list[Checkpoint]:
+        """Those that were evaluated, best first. Of equals, the later is better."""
+        rated = [it for it in self.kept() if it.step in self.merits]
+        return sorted(rated, key=lambda it: (self.merits[it.step], it.step), reverse=True)
+
+    def would_be_among_best(self, step: int, count: int) -> bool:
+        """Whether an evaluated step that has no checkpoint deserves one."""
+        if not (count and step and step in self.merits):
+            return False
+        return sum(self.merits[it.step] >= self.merits[step] for it in self.best()) < count
+
     def begin(self, step: int) -> Checkpoint:
         """An empty folder to write into."""
         checkpoint = Checkpoint(self._root / f"step-{step:06d}", step)
@@ -51,7 +66,7 @@ class Checkpoints:
         checkpoint.path.mkdir(parents=True)
         return checkpoint
 
-    def commit(self, checkpoint: Checkpoint, keep: int | None) -> None:
+    def commit(self, checkpoint: Checkpoint, keep: int | None, keep_best: int = 0) -> None:
         paths = sorted(checkpoint.path.rglob("*"))
         for path in (*paths, checkpoint.path):
             flush(path)
@@ -62,9 +77,14 @@ class Checkpoints:
         write_atomically(checkpoint.path / MARKER, json.dumps(marker, indent=2))
         flush(checkpoint.path)
         flush(self._root)
+        self.prune(keep, keep_best)
+
+    def prune(self, keep: int | None, keep_best: int) -> None:
+        best = self.best()[:keep_best]
         # Only a server that learns saves step 0, so that it can always go back to how it began.
         for old in [it for it in self.kept() if it.step][:-keep] if keep else []:
-            _remove(old)
+            if old not in best:
+                _remove(old)
 
     def discard_unfinished(self) -> None:
         for checkpoint in self._list(whole=False):

@@ -23,10 +23,10 @@ def drafted(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.stem}.draft{path.suffix}")
     try:
         yield draft
+        flush(draft)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
-    flush(draft)
     draft.replace(path)
 
 

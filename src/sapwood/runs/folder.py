@@ -1,5 +1,6 @@
 """A run folder held for writing: who may write to it, and what is written."""
 
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,9 +11,10 @@ from filelock import FileLock, Timeout
 
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST
+from sapwood.runs.causes import FULL_DISK, Fatal, is_full_disk
 from sapwood.runs.checkpoints import Checkpoints
+from sapwood.runs.episode_files import EpisodeFiles
 from sapwood.runs.files import append_row, json_lines, read_record, read_rows, write_atomically
-from sapwood.runs.image_store import ImageStore
 from sapwood.runs.results import (
     EVALS,
     LINEAGE,
@@ -25,18 +27,25 @@ from sapwood.runs.results import (
     Result,
     Run,
     is_run,
+    merit_of,
+    read_merits,
 )
 
 LOCK, LOG = ".lock", "run.log"
 TRAINER = "trainer"
 """The folder of verl's or slime's own files."""
+RESERVE, _RESERVE_BYTES = ".reserve", 64 << 10
+"""Room that a run holds while it goes on, in which to record that the disk is full."""
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, is_trial: bool = False) -> None:
+        self.is_trial = is_trial
+        """It is thrown away afterwards, and so needs no checkpoints."""
         self.path = self.root = path
         """For a stage, `root` is the whole run's."""
         self.checkpoints = Checkpoints(path)
+        self._episodes = EpisodeFiles(path)
         self.result = Result()
         self._last_evaluation: dict[int, Evaluation] = {}
 
@@ -52,22 +61,23 @@ class RunFolder:
         for name in (RUN_MANIFEST, METRICS, EVALS, LOG, LINEAGE, SCHEDULE):
             (self.path / name).unlink(missing_ok=True)
         self.result, self._last_evaluation = Result(tasks_fingerprint=fingerprint), {}
+        self.checkpoints.merits = {}
         self.update()
+        self._reserve()
 
     def rewind(self, step: int) -> None:
         """Forgets all that came after a step."""
         self.result = Run(self.path).result
         self.checkpoints.discard_unfinished()
+        self._episodes.forget_after(step)
         for name in (METRICS, EVALS):
             rows = [row for row in read_rows(self.path / name) if row["step"] <= step]
             write_atomically(self.path / name, json_lines(rows))
         last = read_rows(self.path / EVALS)[-1:]
         self._last_evaluation = {row["step"]: Evaluation.model_validate(row) for row in last}
-        for file in self.path.glob("episodes/*-*.jsonl"):
-            number = file.stem.rpartition("-")[2]
-            if number.isdecimal() and int(number) > step:
-                file.unlink()
-        self.update(status="running", steps=step, final=None, error=None)
+        self.checkpoints.merits = read_merits(self.path)
+        self.update(status="running", steps=step, final=None, error=None, cause=None)
+        self._reserve()
 
     def update(self, **changes: Any) -> None:
         self.result = self.result.model_copy(update=changes)
@@ -78,17 +88,25 @@ class RunFolder:
         self.update(steps=step)
 
     def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
-        append_row(self.path / EVALS, {"step": step, **evaluation.model_dump()})
+        append_row(self.path / EVALS, row := {"step": step, **evaluation.model_dump()})
         self._last_evaluation = {step: evaluation}
+        if merit := merit_of(row):
+            self.checkpoints.merits[step] = merit
 
     def evaluation_at(self, step: int) -> Evaluation | None:
         """`step` is the one that the run has reached."""
         return self._last_evaluation.get(step)
 
-    def log_episodes(self, split: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
-        (self.path / "episodes").mkdir(exist_ok=True)
-        rows = map(ImageStore(self.path / "episodes").without_data, rows)
-        write_atomically(self.path / "episodes" / f"{split}-{step:06d}.jsonl", json_lines(rows))
+    def log_episodes(
+        self, split: str, step: int, rows: Iterable[dict[str, Any]], keep: int | None = None
+    ) -> None:
+        if keep != 0:
+            self._episodes.write(split, step, rows)
+        if keep is not None:
+            self._episodes.prune(split, keep)
+
+    def _reserve(self) -> None:
+        (self.root / RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))  # zeros might be compressed away
 
 
 @contextmanager
@@ -117,7 +135,8 @@ def claim(path: Path, *, resume: bool, overwrite: bool) -> Iterator[RunFolder]:
                     "or choose another folder with --out."
                 )
             read_record(path / RESULT)  # some other program's result.json does not make this ours to replace
-        yield RunFolder(path)
+        with _recording_causes(path):
+            yield RunFolder(path)
     finally:
         if not is_run(path):
             with suppress(OSError):
@@ -125,6 +144,44 @@ def claim(path: Path, *, resume: bool, overwrite: bool) -> Iterator[RunFolder]:
                 for folder in made:
                     folder.rmdir()
         lock.release()
+
+
+@contextmanager
+def _recording_causes(path: Path) -> Iterator[None]:
+    """A full disk is met here, wherever the write failed, and even if that was the record of a failure."""
+    try:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                (path / RESERVE).unlink()
+    except Fatal as fatal:
+        _record(path, fatal)
+        raise
+    except Exception as error:
+        if not is_full_disk(error):
+            raise
+        _record(path, full := _full_disk(path, error))
+        raise full from error
+
+
+def _full_disk(path: Path, error: Exception) -> Fatal:
+    checkpoint = Run(path).checkpoint if is_run(path) else None
+    kept = f"The last checkpoint is whole: {checkpoint}." if checkpoint else "There is no checkpoint yet."
+    return Fatal(
+        FULL_DISK,
+        f"The disk is full ({error}). {kept} Free some space, and go on with: sapwood train {path} --resume",
+    )
+
+
+def _record(path: Path, fatal: Fatal) -> None:
+    runs = [*Run(path).stages[-1:], Run(path)] if is_run(path) else []
+    for run in (it for it in runs if it.result.status != "completed"):
+        with suppress(OSError):  # something else may have taken the room
+            folder = RunFolder(run.path)
+            folder.checkpoints.discard_unfinished()
+            folder.result = run.result
+            folder.update(status="failed", error=str(fatal), cause=fatal.cause)
 
 
 def numbered_folder(name: str, *, latest: bool) -> Path:

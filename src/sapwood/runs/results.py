@@ -2,19 +2,23 @@
 
 import itertools
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from sapwood.contracts.errors import InputError
-from sapwood.runs.checkpoints import Checkpoints
+from sapwood.runs.checkpoints import Checkpoints, Merit
 from sapwood.runs.files import FORMAT, read_record, read_rows
 
 RESULT, METRICS, EVALS = "result.json", "metrics.jsonl", "evals.jsonl"
 LINEAGE, SCHEDULE = "population.jsonl", "schedule.json"
 STAGES = "stages"
+# Reasons for a step's `skipped` that the diagnosis knows.
+ALL_CUT_OFF, ALL_TOO_LONG = "every episode was cut off", "every row is too long"
+ONLY_FROZEN = "only frozen roles called the model"
 Metrics = dict[str, float | int | str | None]
 Status = Literal["prepared", "running", "completed", "interrupted", "failed"]
 
@@ -79,6 +83,10 @@ class Result(_Record):
     baseline: Evaluation | None = None
     final: Evaluation | None = None
     error: str | None = None
+    cause: str | None = None
+    """The code of the finding that the error stands for, if there is one."""
+    shared_tasks: tuple[int, int] | None = None
+    """How many of the held-out tasks are also training tasks, and out of how many."""
     tasks_fingerprint: str = ""
     stages: tuple["Result", ...] = ()
     """Those that have begun."""
@@ -119,12 +127,12 @@ class Run:
         With stages it is of the latest, since their results need not be comparable.
         """
         run = self.latest
-        kept = {it.step: it for it in Checkpoints(run.path).kept()}
-        best = next((kept[step] for step in best_steps(run.path) if step in kept), None)
-        if best is None:
+        checkpoints = Checkpoints(run.path)
+        checkpoints.merits = read_merits(run.path)
+        if not (ranked := checkpoints.best()):
             return run.checkpoint
-        best.verify()
-        return best.path
+        ranked[0].verify()
+        return ranked[0].path
 
     @property
     def stages(self) -> list["Run"]:
@@ -138,12 +146,14 @@ class Run:
         return next((stage for stage in reversed(self.stages) if stage.checkpoint), self)
 
 
-def best_steps(run: Path) -> list[int]:
-    """Those that were evaluated, best first: by reward, or else by loss. Of equals, the later is better."""
-    rows = read_rows(run / EVALS)
-    key, sign = ("reward", 1) if any(row.get("reward") is not None for row in rows) else ("loss", -1)
-    results = {row["step"]: sign * row[key] for row in rows if row.get(key) is not None}
-    return sorted(results, key=lambda step: (results[step], step), reverse=True)
+def read_merits(run: Path) -> dict[int, Merit]:
+    return {row["step"]: merit for row in read_rows(run / EVALS) if (merit := merit_of(row))}
+
+
+def merit_of(evaluation: Mapping[str, Any]) -> Merit | None:
+    if evaluation.get("reward") is not None:
+        return True, evaluation["reward"]
+    return None if evaluation.get("loss") is None else (False, -evaluation["loss"])
 
 
 def is_run(path: str | os.PathLike[str]) -> bool:

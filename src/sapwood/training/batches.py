@@ -9,11 +9,11 @@ from sapwood.contracts.learning import Example
 from sapwood.manifest.algorithms import Grouped, Ppo, Reinforcement, Rewarded
 from sapwood.manifest.schema import Manifest
 from sapwood.objectives.advantages import Estimator, estimate
+from sapwood.runs.results import ALL_CUT_OFF, ONLY_FROZEN
 from sapwood.training.credit import token_advantages, token_rewards, trajectories
 from sapwood.training.games import Group
 from sapwood.training.roles import by_role
 
-ALL_CUT_OFF = "every episode was cut off"
 Advantages = Mapping[int, float | list[float]]
 """One role's in one group, by the episode's place: a number, or one for each turn if they differ."""
 
@@ -92,7 +92,7 @@ def make_batch(
     minibatches = {name: parts for name, parts in cut.items() if parts}
     only_frozen = not learners and any(rollout.traces for group in groups for rollout in group)
     reasons = {
-        "only frozen roles called the model": only_frozen,
+        ONLY_FROZEN: only_frozen,
         "no scored episode called the model": not scored,
         ALL_CUT_OFF: not whole,
         "every group is flat": not minibatches,

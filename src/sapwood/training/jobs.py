@@ -21,6 +21,7 @@ from sapwood.training.inputs import Inputs
 from sapwood.training.journal import Journal
 from sapwood.training.loop import Loop
 from sapwood.training.members import gather
+from sapwood.training.overlap import shared_tasks
 from sapwood.training.startup import on_course, on_endpoint, on_engine
 from sapwood.training.supervised import SupervisedLoop
 
@@ -40,6 +41,9 @@ async def train(
     checkpoint = _resume_point(inputs, folder) if resume else None
     step = checkpoint.step if checkpoint else 0
     weights = checkpoint.path if checkpoint else None
+    shared = None
+    if not checkpoint and "eval" in inputs.tasks:
+        shared = await asyncio.to_thread(shared_tasks, inputs.tasks["train"], inputs.tasks["eval"])
     async with AsyncExitStack() as stack:
         if manifest.plays("train"):
             games, team = await stack.enter_async_context(on_engine(inputs, display, weights, resume))
@@ -62,6 +66,8 @@ async def train(
             folder.start(inputs.fingerprint())
             log.info("Training in %s.", folder.path)
         save_manifest(manifest, folder.path, folder.root)
+        if shared:
+            folder.update(shared_tasks=shared)
         troupe.show_lineage()
         display.copy_to(folder.root / LOG)
         try:

@@ -1,10 +1,13 @@
 """What the loop writes to its run folder."""
 
+import asyncio
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.learning import Team
+from sapwood.diagnosis.watching import Watch
 from sapwood.manifest.schema import Manifest
 from sapwood.runs.folder import RunFolder
 from sapwood.runs.results import Evaluation, Metrics
@@ -27,10 +30,11 @@ class Journal:
         self._manifest = manifest
         self._folder = folder
         self._team = team
+        self._watch = Watch(manifest, folder)
 
     def log_batch(self, step: int, *batches: Batch) -> None:
         """A population has one for each member."""
-        rows = [
+        rows = (
             {
                 "step": step,
                 **({"population_member": member} if len(batches) > 1 else {}),
@@ -41,13 +45,13 @@ class Journal:
             for member, batch in enumerate(batches)
             for number, (group, roles) in enumerate(zip(batch.groups, batch.advantages, strict=True))
             for place, rollout in enumerate(group)
-        ]
-        self._folder.log_episodes("train", step, rows)
+        )
+        self._folder.log_episodes("train", step, rows, self._manifest.train.keep_episodes)
 
     def describe(self, step: int, batch: Batch, update: Update) -> Metrics:
         metrics = describe(step, batch, update, self._manifest.rollout.failure_reward)
         if not self._manifest.is_rewarded:  # failures would otherwise make it 0
-            metrics |= {key: None for key in metrics if key.rpartition("/")[2] == "reward"}
+            metrics |= {key: None for key in metrics if key.endswith("reward")}
         return metrics
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
@@ -68,15 +72,25 @@ class Journal:
 
     async def save_checkpoint(self) -> None:
         """Saves the present step, unless that has been done or tried."""
-        if self.step > self._saved_step and not self.weights_are_ahead:
-            self._saved_step = self.step
+        if self.step > self._saved_step and not (self.weights_are_ahead or self._folder.is_trial):
+            self._saved_step, train = self.step, self._manifest.train
             checkpoint = self._folder.checkpoints.begin(self.step)
             await self._team.save(checkpoint.path)
-            self._folder.checkpoints.commit(checkpoint, self._manifest.train.keep_checkpoints)
+            self._folder.checkpoints.commit(checkpoint, train.keep_checkpoints, train.keep_best)
+
+    async def take_stock(self) -> None:
+        """After a step and its evaluation: saves weights that are among the best, and tells findings."""
+        checkpoints, train = self._folder.checkpoints, self._manifest.train
+        if self._folder.evaluation_at(self.step):
+            if checkpoints.would_be_among_best(self.step, train.keep_best):
+                await uninterrupted(self.save_checkpoint())
+            checkpoints.prune(train.keep_checkpoints, train.keep_best)
+        if self._watch.is_due(self.step, is_last := self.step == train.steps):
+            await asyncio.to_thread(self._watch.look, self.step, is_last)
 
     def log_evaluation_episodes(self, groups: Sequence[Group]) -> None:
         rows = [{"step": self.step, **transcript(rollout)} for group in groups for rollout in group]
-        self._folder.log_episodes("eval", self.step, rows)
+        self._folder.log_episodes("eval", self.step, rows, self._manifest.train.keep_episodes)
 
     def log_evaluation(self, groups: Sequence[Group]) -> None:
         manifest = self._manifest

@@ -11,11 +11,11 @@ from sapwood.contracts.learning import Accumulated
 from sapwood.manifest.algorithms import Grouped
 from sapwood.manifest.schema import Manifest
 from sapwood.runs.progress import Display
-from sapwood.training.batches import ALL_CUT_OFF, Batch, make_batch
+from sapwood.training.batches import Batch, make_batch
 from sapwood.training.games import Games, together
 from sapwood.training.journal import Journal
 from sapwood.training.members import Member, Troupe
-from sapwood.training.metrics import Update
+from sapwood.training.metrics import Update, idle_seconds
 from sapwood.training.plugins import Plugins
 from sapwood.training.stepping import adam_at, take_rounds
 from sapwood.training.updates import Planned, plan, summed_up
@@ -28,10 +28,6 @@ _HELD_BACK = (
 _FAILURES_SPARED = (
     "A failed episode got its group's lowest reward, which was also its highest, so it went unpunished. "
     "Set rollout.failure_reward to punish failures."
-)
-_NOTHING_WHOLE = (
-    "Every episode of a step had a reply that was cut off, so algorithm.mask_cut_off left nothing to learn. "
-    "Raise sampling.max_tokens."
 )
 
 
@@ -120,8 +116,6 @@ class Loop:
         health.check(at_end=step == self._manifest.train.steps)
         if any(it.spares_failures for it in batches):
             health.mention("spared", _FAILURES_SPARED)
-        if any(it.skipped == ALL_CUT_OFF for it in batches):
-            health.mention("cut off", _NOTHING_WHOLE)
 
     async def _prepare(self, member: Member, batch: Batch, is_idle: bool) -> _Prepared:
         if is_idle:  # what is cached is for weights that are about to go
@@ -136,8 +130,9 @@ class Loop:
             taken.append(await take_rounds(it.rounds, it.first, it.member.manifest, step, journal))
             await it.member.publish(step)
         seconds, rows = (played - started, time.perf_counter() - played), []
+        idle = idle_seconds([it.batch for it in prepared], started, played)
         for it, own in zip(prepared, taken, strict=True):
-            update = Update(*summed_up(own), adam_at(it.member.manifest, step).lr, *seconds)
+            update = Update(*summed_up(own), adam_at(it.member.manifest, step).lr, *seconds, idle)
             rows.append(journal.describe(step, it.batch, update))
         journal.log_metrics(step, metrics := self._troupe.merged(rows))
         self._display.step_finished(step, self._manifest.train.steps, metrics)
@@ -151,3 +146,4 @@ class Loop:
             self._journal.log_evaluation_episodes(groups)
             self._games.health.check()
             self._journal.log_evaluation(groups)
+        await self._journal.take_stock()

@@ -16,7 +16,7 @@ from sapwood.manifest.algorithms import Algorithm, Dpo, Ilql
 from sapwood.objectives.ilql import ilql_loss
 from sapwood.objectives.supervised import dpo_loss, sft_loss
 from sapwood.runs.progress import Display
-from sapwood.runs.results import Evaluation, Metrics
+from sapwood.runs.results import ALL_TOO_LONG, Evaluation, Metrics
 from sapwood.training.games import Games
 from sapwood.training.inputs import Inputs
 from sapwood.training.journal import Journal
@@ -135,7 +135,7 @@ class SupervisedLoop:
         if isinstance(it := member.manifest.algorithm, Ilql):
             adam = replace(adam, head_lr=adam_at(member.manifest, step, it.head_lr).lr)
         if not gradient:
-            return {"loss": None, "skipped": "every row is too long", "lr": adam.lr}
+            return {"loss": None, "skipped": ALL_TOO_LONG, "lr": adam.lr}
         norm = await take_step(member.team.learners[DEFAULT_ADAPTER], adam, step, self._journal)
         return {"loss": gradient.loss, **gradient.metrics, "grad_norm": norm, "lr": adam.lr}
 
@@ -145,9 +145,12 @@ class SupervisedLoop:
         return await (self._games or self._course).compare(members, step, seed, count)
 
     async def _evaluate_if_due(self) -> None:
+        if "eval" in self._course.tasks and self._journal.needs_evaluation():
+            await self._evaluate()
+        await self._journal.take_stock()
+
+    async def _evaluate(self) -> None:
         journal, leader = self._journal, self._troupe.members[self._troupe.leader]
-        if "eval" not in self._course.tasks or not journal.needs_evaluation():
-            return
         if self._games:
             await leader.publish(journal.step)
             groups = await self._games.for_evaluation(journal.step, leader.team)

@@ -14,6 +14,7 @@ from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.experience import Batch
 from sapwood.classic.networks.distributions import legal, squashed
+from sapwood.classic.vitals import largest
 
 
 def cql(spec: Spec[Any]) -> Agent[Any]:
@@ -31,7 +32,7 @@ class DiscreteCql(Dqn):
         losses = functional.huber_loss(taken, targets, reduction="none") + self.tuned.penalty * excess
         self.descend(self.optimizer, losses.mean(1))
         self.target.follow(self.tuned.tau)
-        self.note(value=targets.mean(1), penalty=excess.mean(1))
+        self.note(value=targets.mean(1), penalty=excess.mean(1), largest_reward=largest(batch.reward))
 
 
 class ContinuousCql(Sac):
@@ -46,7 +47,7 @@ class ContinuousCql(Sac):
         excess = (weighted.logsumexp(2) - math.log(times - 1) - taken).mean(1)
         losses = (taken - targets[:, None]).square().mean(1) + self.tuned.penalty * excess
         self.descend(self.optimizer, losses.mean(1))
-        self.note(value=targets.mean(1), penalty=excess.mean(1))
+        self.note(value=targets.mean(1), penalty=excess.mean(1), largest_reward=largest(batch.reward))
         self.improve(batch.seen)
 
     @torch.no_grad()

@@ -13,6 +13,7 @@ from sapwood.classic.networks.distributions import legal
 from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.weights import Adam, Target
+from sapwood.classic.vitals import largest
 from sapwood.manifest import classic_algorithms as settings
 
 
@@ -64,4 +65,4 @@ class Dqn(Agent[settings.Dqn]):
         losses = functional.huber_loss(taken, targets, reduction="none")
         self.descend(self.optimizer, batch.mean(losses, taken.detach() - targets))
         self.target.follow(self.tuned.tau)
-        self.note(value=targets.mean(1))
+        self.note(value=targets.mean(1), largest_reward=largest(batch.reward))

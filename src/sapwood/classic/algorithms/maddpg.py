@@ -19,6 +19,7 @@ from sapwood.classic.networks.encoders import Inputs, encoder_for
 from sapwood.classic.networks.network import Network, copied, repeated
 from sapwood.classic.networks.weights import Adam, Target
 from sapwood.classic.overview import Overview
+from sapwood.classic.vitals import largest
 from sapwood.manifest import classic_algorithms as settings
 
 # The weights of the actor's squared logits and numbers, without which they saturate and lose their gradient.
@@ -126,7 +127,7 @@ class Maddpg(Agent[settings.Maddpg]):
         self.descend(self.actor_optimizer, losses.mean(1), name="actor")
         self.actor_target.follow(self.tuned.tau)
         self.target.follow(self.tuned.tau)
-        self.note(value=targets.mean(1))
+        self.note(value=targets.mean(1), largest_reward=largest(batch.reward))
 
 
 def _parts(team: Team, outputs: Tensor, seen: Inputs, drawn: bool) -> tuple[Sequence[Tensor], Tensor]:

@@ -17,6 +17,7 @@ from sapwood.classic.networks.layers import Linear
 from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.weights import Adam
 from sapwood.classic.rollouts import advantages, minibatches, rounds
+from sapwood.classic.vitals import largest, sameness
 from sapwood.manifest.classic_algorithms import ClassicPpo
 
 _FIRST_LOG_STD = -0.5
@@ -123,6 +124,7 @@ class Ppo(Agent[ClassicPpo]):
         )
         gains, counts = advantages(values, acting, reward, ended, np.stack(self._at_end), gamma, smoothing)
         columns = np.stack([old[:-1], self._standardised(gains, counts), gains + values[:-1], counts], -1)
+        self._note_vitals(values[:-1], reward, acting[:-1], actions[: reward.size].reshape(*reward.shape, -1))
         length = settings.sequence_length if self.memory_size else 1
         for places, awake in rounds(counts, [(it.epochs, it.batch_size) for it in self.spec.members], length):
             rows = places.ravel()
@@ -138,6 +140,18 @@ class Ppo(Agent[ClassicPpo]):
             )
         if self.scale:
             self.scale.commit()
+
+    def _note_vitals(self, *columns: Array) -> None:
+        """Values, rewards, who acted, and actions, each of [ticks, lanes, ...]."""
+        values, reward, acting, actions = (
+            it.swapaxes(0, 1).reshape(self.members, -1, *it.shape[2:]) for it in columns
+        )
+        same = [sameness(own[acted], self.team.actions) for own, acted in zip(actions, acting, strict=True)]
+        self.note(
+            value=torch.from_numpy((values * acting).sum(1) / acting.sum(1).clip(min=1)),
+            largest_reward=largest(torch.from_numpy(reward)),
+            same_action=torch.tensor(same),
+        )
 
     def _update(self, policy: Distribution, values: Tensor, actions: Tensor, columns: Tensor) -> None:
         """values: [members, batch], and `columns` has four of those."""

@@ -12,6 +12,7 @@ from sapwood.classic.networks.distributions import LOG_STD, squashed
 from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.network import Critics, Network
 from sapwood.classic.networks.weights import Adam, Target
+from sapwood.classic.vitals import largest
 from sapwood.manifest.classic_algorithms import Soft
 
 
@@ -47,7 +48,7 @@ class Sac(Agent[Soft]):
     def learn(self, batch: Batch) -> None:
         targets = self.targets(batch, self.temperature)
         self.descend(self.optimizer, batch.regression(self.critics(batch.seen, batch.actions), targets))
-        self.note(value=targets.mean(1))
+        self.note(value=targets.mean(1), largest_reward=largest(batch.reward))
         self.improve(batch.seen)
 
     def improve(self, seen: Inputs) -> None:

@@ -12,6 +12,7 @@ from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.experience import Batch
 from sapwood.classic.networks.network import Critics, Network
 from sapwood.classic.networks.weights import Adam, Target
+from sapwood.classic.vitals import largest
 from sapwood.manifest import classic_algorithms as settings
 
 
@@ -45,7 +46,7 @@ class Td3(Agent[settings.Ddpg]):
             self.descend(self.actor_optimizer, -values.mean(1), name="actor")
             self.actor_target.follow(self.tuned.tau)
             self.target.follow(self.tuned.tau)
-            self.note(value=targets.mean(1))
+            self.note(value=targets.mean(1), largest_reward=largest(batch.reward))
 
 
 def explored(agent: Agent[Any], numbers: Array, chance: Chance | None) -> Array:

@@ -1,0 +1,44 @@
+"""The figures from which diverging values and a collapsed policy are told."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.classic.agent import Agent
+from sapwood.classic.envs.actions import Actions
+from sapwood.classic.envs.spaces import Array
+
+_STATES = 128
+_ALIKE = 0.02
+"""A hundredth of the range of a bounded number."""
+
+
+def largest(reward: Tensor) -> Tensor:
+    """From [members, batch] to each member's largest in size."""
+    found: Tensor = torch.linalg.vector_norm(reward, math.inf, 1)
+    return found
+
+
+def sameness(rows: Array, actions: Actions) -> float:
+    """The share of actions, [n, width], that are like their median. If most are one action, it is that."""
+    if not len(rows):
+        return 0.0
+    choices, numbers = np.split(rows, [len(actions.sizes)], 1)
+    rows = np.concatenate([choices, numbers.clip(-1, 1) if actions.is_bounded else numbers], 1)
+    median = np.quantile(rows, 0.5, axis=0, method="lower")
+    return float((np.abs(rows - median) <= _ALIKE).all(1).mean())
+
+
+def replayed_sameness(agent: Agent[Any]) -> dict[str, Array]:
+    """Of each member's best actions in states from all over the buffer. It draws on no source of chance."""
+    if not (agent.has_replay and agent.experience.is_warm):
+        return {}
+    replay = agent.experience.replay
+    rows = np.linspace(0, min(replay.written, replay.capacity) - 1, _STATES).astype(int)
+    decided = agent.decide(replay.seen_at(np.tile(rows, agent.members)), None)
+    return {
+        "same_action": np.array([sameness(it, agent.team.actions) for it in np.split(decided, agent.members)])
+    }

@@ -1,0 +1,68 @@
+"""Held-out results that get worse, or that are not held out."""
+
+import math
+from collections.abc import Iterator
+from statistics import NormalDist, fmean
+from typing import Any
+
+from sapwood.diagnosis.evidence import trend
+from sapwood.diagnosis.findings import Finding
+from sapwood.diagnosis.history import History, Span
+from sapwood.manifest.schema import Manifest
+from sapwood.runs.results import Run, merit_of
+
+_LOSS_RISE = 0.1
+_SHARED = 0.01
+_FIXES = {
+    "reward": "Read the best-paid episodes for a way round `reward`. Then mend that, widen tasks.train, "
+    "or set algorithm.kl.",
+    "loss": "Lower train.epochs or train.steps, or widen tasks.train.",
+}
+
+
+def overfitting(history: History[Manifest]) -> Iterator[Finding]:
+    *earlier, last = [row for row in history.evaluations.rows if merit_of(row)] or [{}]
+    key = "loss" if last.get("reward") is None else "reward"
+    earlier = [row for row in earlier if row.get(key) is not None]
+    if not earlier:
+        return
+    best = max(earlier, key=lambda row: merit_of(row) or ())
+    # The best of many is partly luck, so each comparison gets its share of the doubt.
+    if not _is_worse(last, best, key, history.doubt / len(earlier)):
+        return
+    trained, sign = ("reward", 1) if history.manifest.plays("train") else ("loss", -1)
+    since = Span([row for row in history.whole.rows if best["step"] <= row["step"] <= last["step"]])[trained]
+    if trend(since, history.doubt) == sign:
+        part = max(len(since) // 5, 1)
+        yield Finding(
+            "overfitting",
+            "Training improves while the held-out result gets worse",
+            f"From step {best['step']} to {last['step']} the training {trained} went from "
+            f"{fmean(since[:part]):.3g} to {fmean(since[-part:]):.3g}, and the held-out {key} from "
+            f"{best[key]:.3g} to {last[key]:.3g}.",
+            f"{_FIXES[trained]} With eval.every, train.keep_best keeps the best checkpoint.",
+        )
+
+
+def _is_worse(last: dict[str, Any], best: dict[str, Any], key: str, doubt: float) -> bool:
+    """A loss is measured on the same rows without sampling, so only its size is in question."""
+    if key == "loss":
+        return bool(last[key] - best[key] > _LOSS_RISE * abs(best[key]))
+    if not (last.get("interval") and best.get("interval")):
+        return False
+    quantile = NormalDist().inv_cdf
+    error = math.hypot(*(it["interval"][1] - it["interval"][0] for it in (last, best))) / (
+        2 * quantile(0.975)
+    )
+    return bool(best[key] - last[key] > quantile(1 - doubt) * error)
+
+
+def shared_tasks(history: History[Manifest]) -> Iterator[Finding]:
+    shared, count = Run(history.path).result.shared_tasks or (0, 0)
+    if shared > _SHARED * count:
+        yield Finding(
+            "shared_tasks",
+            "Held-out tasks are also training tasks",
+            f"{shared:,} of the {count:,} tasks in tasks.eval are in tasks.train, and may be memorised.",
+            "Remove them from tasks.train, or give tasks.eval others.",
+        )

@@ -1,0 +1,74 @@
+"""What the rules look at: a run's settings and its logs, but not its episodes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.schema import Manifest
+from sapwood.runs.files import read_rows
+from sapwood.runs.results import EVALS, METRICS
+
+M = TypeVar("M", Manifest, ClassicManifest)
+DOUBT = 0.01
+STEPS = 10
+"""How many steps stand for a run's beginning, and at least how many for its present."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some rows of a log."""
+
+    rows: Sequence[dict[str, Any]]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __str__(self) -> str:
+        first, last = self.rows[0]["step"], self.rows[-1]["step"]
+        return f"step {last}" if first == last else f"steps {first} to {last}"
+
+    def __getitem__(self, key: str) -> list[float]:
+        """A column, without the rows that have no number in it."""
+        return [value for (value,) in self.columns(key)]
+
+    def columns(self, *keys: str) -> Iterator[list[float]]:
+        """Those of each row that has them all."""
+        found: Iterator[list[Any]] = ([row.get(key) for key in keys] for row in self.rows)
+        return (own for own in found if all(type(it) in (int, float) and math.isfinite(it) for it in own))
+
+    def share(self, part: str, whole: str) -> float:
+        pairs = list(self.columns(part, whole))
+        total = sum(it for _, it in pairs)
+        return sum(it for it, _ in pairs) / total if total else 0.0
+
+
+@dataclass(frozen=True)
+class History(Generic[M]):
+    manifest: M
+    path: Path
+    doubt: float = DOUBT
+    """The chance, at most, that luck alone passes a test."""
+
+    @cached_property
+    def whole(self) -> Span:
+        return Span(read_rows(self.path / METRICS))
+
+    @cached_property
+    def evaluations(self) -> Span:
+        return Span(read_rows(self.path / EVALS))
+
+    @property
+    def beginning(self) -> Span:
+        return Span(self.whole.rows[: min(max(len(self.whole) // 5, 1), STEPS)])
+
+    def latest(self, key: str, least: float) -> Span:
+        """The last steps, and as many more as it takes for a column to add up to `least`."""
+        rows, count, total = self.whole.rows, 0, 0.0
+        while count < len(rows) and (count < STEPS or total < least):
+            count += 1
+            total += sum(Span([rows[-count]])[key])
+        return Span(rows[len(rows) - count :])

@@ -1,0 +1,66 @@
+"""Updates that are wrong, or too small to matter."""
+
+from collections import Counter
+from collections.abc import Iterator
+from statistics import median
+
+from sapwood.diagnosis.evidence import mostly
+from sapwood.diagnosis.findings import Finding
+from sapwood.diagnosis.history import STEPS, History, Span
+from sapwood.manifest.schema import Manifest
+from sapwood.runs.results import ALL_TOO_LONG, ONLY_FROZEN
+
+# Rounding in bfloat16 makes about 0.01. A stale token is only lost once it is beyond the usual clip.
+_FRESH_GAP, _STALE_GAP = 0.05, 0.2
+_SKIPS = {
+    ONLY_FROZEN: "Let a role that is trained call the model, or remove `frozen` from roles.",
+    ALL_TOO_LONG: "Raise model.context, or shorten the rows.",
+}
+
+
+def logprob_gap(history: History[Manifest]) -> Iterator[Finding]:
+    measured = [row for row in history.whole.rows if row.get("logprob_gap") is not None]
+    now = Span(measured[-STEPS:])
+    gaps = [*now.columns("logprob_gap", "staleness")]
+    if not mostly([gap > (_STALE_GAP if age else _FRESH_GAP) for gap, age in gaps], history.doubt):
+        return
+    if age := median(age for _, age in gaps):
+        why = f"with samples from weights {age:g} steps old"
+        fix = "Lower train.max_staleness or algorithm.lr, so that the weights move less in between."
+    else:
+        why = "though both should have had the same weights"
+        fix = (
+            "Give `sampler` the learner's model, precision and quantization, or try model.dtype=float32. "
+            "algorithm.correction=truncate makes up for a gap that has to stay."
+        )
+    gap = median(gap for gap, _ in gaps)
+    evidence = f"Their log-probs differ by {gap:.2g} a token in {now}, {why}."
+    yield Finding("logprob_gap", "The sampler and the learner disagree", evidence, fix)
+
+
+def weights_not_moving(history: History[Manifest]) -> Iterator[Finding]:
+    """Adam moves a weight by about the learning rate at most, and by less where the gradient is below eps."""
+    algorithm, rows = history.manifest.algorithm, history.whole.rows
+    now = Span([row for row in rows[-STEPS:] if row.get("skipped") in (None, *_SKIPS) and "lr" in row])
+    usual = 1e-4 if history.manifest.model.lora else 1e-5
+    peak = max([algorithm.lr or 0.0, *history.whole["lr"]])  # a schedule's ends are low on purpose
+    norms = [min(row.get("grad_norm") or 0.0, algorithm.max_grad_norm or float("inf")) for row in now.rows]
+    if not mostly([peak * min(it / algorithm.eps, 1) < usual / 100 for it in norms], history.doubt):
+        return
+    [(skipped, _)] = Counter(row.get("skipped") for row in now.rows).most_common(1)
+    if skipped:
+        evidence, fix = f"No update was made in {now}: {skipped}.", _SKIPS[skipped]
+    elif peak < usual / 100:
+        evidence = f"At a learning rate of {peak:g}, a step moves a weight by about that much at most."
+        fix = f"Raise algorithm.lr. {usual:g} is usual for {'LoRA' if usual > 1e-5 else 'full fine-tuning'}."
+    elif median(norms):
+        evidence = (
+            f"The clipped gradient's norm in {now} is {median(norms):.2g}, and Adam's eps {algorithm.eps:g}."
+        )
+        fix = "Raise algorithm.max_grad_norm or the scale of the reward, or lower algorithm.eps."
+    else:
+        evidence = f"The gradient was exactly zero in {now}."
+        fix = (
+            "Check that algorithm.loss depends on `logprobs`, and that algorithm.mask_outside leaves tokens."
+        )
+    yield Finding("weights_not_moving", "The weights are not moving", evidence, fix)

@@ -1,0 +1,49 @@
+"""A population whose members are all alike."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sapwood.diagnosis.findings import Finding
+from sapwood.diagnosis.history import History
+from sapwood.manifest.population import ClassicPopulation
+from sapwood.runs.files import read_rows
+from sapwood.runs.results import LINEAGE
+
+_GENERATIONS, _ALIKE = 3, 0.1
+
+
+def uniform_population(history: History[Any]) -> Iterator[Finding]:
+    """Members may pass close by each other, so they must have stayed alike for some generations."""
+    population = history.manifest.population
+    if not population or population.members < 2:
+        return
+    generations = defaultdict(list)
+    for row in read_rows(history.path / LINEAGE):
+        generations[row["generation"]].append(row["settings"])
+    latest = [*generations.values()][-_GENERATIONS:]
+    if len(latest) < min(_GENERATIONS, (population.generations or _GENERATIONS) + 1):
+        return
+    if all(_are_alike([it[name] for it in members]) for members in latest for name in members[0]):
+        tuned = [
+            f"{name} {min(it[name] for it in latest[-1]):g} to {max(it[name] for it in latest[-1]):g}"
+            for name in latest[-1][0]
+            if population.tune.get(name)
+        ]
+        networks = ", or raise population.architecture" * isinstance(population, ClassicPopulation)
+        yield Finding(
+            "uniform_population",
+            "The population has no diversity",
+            f"For {len(latest)} generations its {population.members} members have had the same network, and "
+            f"settings within {_ALIKE:.0%} of each other ({', '.join(tuned) or 'none is tuned'}).",
+            f"Widen the ranges in population.tune{networks}. Or remove `population`, and train just one.",
+        )
+
+
+def _are_alike(values: Sequence[Any]) -> bool:
+    """What matters of a discount is how far it is from 1."""
+    if not all(type(it) in (int, float) for it in values):
+        return all(it == values[0] for it in values)
+    low, high = min(values), max(values)
+    scale = 1 - low if low >= 0.5 and high < 1 else max(abs(low), abs(high))
+    return bool(high - low <= _ALIKE * scale)

@@ -1,0 +1,104 @@
+"""Rewards that teach nothing, or teach the wrong thing."""
+
+from collections.abc import Iterator
+from statistics import fmean, median
+
+from sapwood.diagnosis.evidence import exceeds, mostly
+from sapwood.diagnosis.findings import Finding
+from sapwood.diagnosis.history import History, Span
+from sapwood.manifest.algorithms import Ppo, Rewarded
+from sapwood.manifest.schema import Manifest
+
+_GROUPS = 64
+_EDGE = 0.1
+"""The share of the range of rewards that counts as its top, as its bottom, and as progress."""
+_TOO_EASY = (
+    "the tasks are too easy, or the reward pays for anything",
+    "Check that `reward` gives less for a wrong answer. Then use harder tasks.train, or stop here.",
+)
+_TOO_HARD = (
+    "the tasks are too hard, or the reward never pays",
+    "Check that `reward` pays for a right answer. Then give partial credit, add easier tasks.train or an sft "
+    "stage before this one, or raise algorithm.group_size.",
+)
+_CONSTANT = (
+    "the reward is constant",
+    "Make `reward` depend on the result, and check that `agent` returns the model's reply.",
+)
+_BY_TASK = (
+    "the reward depends on the task, and not on the reply",
+    "Make `reward` depend on the result. If tasks are each always solved or never, use tasks.train of "
+    "middling difficulty, or raise sampling.temperature.",
+)
+
+
+def present(history: History[Manifest]) -> Span:
+    return history.latest("groups", _GROUPS)
+
+
+def collapse_or_flat_groups(history: History[Manifest]) -> Iterator[Finding]:
+    """A collapse makes groups flat too, and is then the better explanation."""
+    now, whole = present(history), history.whole
+    if not (isinstance(history.manifest.algorithm, Rewarded) and now["reward"] and whole["highest_reward"]):
+        return
+    lowest, highest, groups = min(whole["lowest_reward"]), max(whole["highest_reward"]), sum(now["groups"])
+    flat = now.share("flat_groups", "groups")
+    if isinstance(history.manifest.algorithm, Ppo):  # it compares no groups
+        flat = float(lowest == highest)
+    is_flat, reward = exceeds(flat, groups, 0.9, history.doubt), fmean(now["reward"])
+    margin = _EDGE * (highest - lowest)
+    if reward < highest - margin and (collapse := _collapse(history, is_flat, margin)):
+        yield collapse
+    elif is_flat:
+        if lowest == highest:
+            is_pass = highest >= history.manifest.eval.pass_reward
+            why, fix = _TOO_EASY if is_pass else _TOO_HARD if highest == 0 else _CONSTANT
+            seen = f"Every episode of the run got exactly {highest:.4g}."
+        else:
+            is_low = reward <= lowest + margin
+            why, fix = _TOO_EASY if reward >= highest - margin else _TOO_HARD if is_low else _BY_TASK
+            seen = f"Their mean reward is {reward:.4g}, where the run has seen {lowest:.4g} to {highest:.4g}."
+        evidence = (
+            f"{flat:.0%} of the {groups:,} groups in {now} had equal rewards, and so no gradient. {seen}"
+        )
+        yield Finding("flat_groups", f"Groups are flat: {why}", evidence, fix)
+
+
+def _collapse(history: History[Manifest], is_flat: bool, margin: float) -> Finding | None:
+    """A policy that is learning grows sure of itself too, so the reward must have stalled or stayed low."""
+    now, first = present(history), history.beginning
+    if not (first["sampled_entropy"] and first["reward"]):
+        return None
+    before, entropies = max(first["sampled_entropy"]), now["sampled_entropy"]
+    has_gained = fmean(now["reward"]) > fmean(first["reward"]) + margin
+    if not mostly([it < before / 10 for it in entropies], history.doubt) or (has_gained and not is_flat):
+        return None
+    return Finding(
+        "entropy_collapse",
+        "Entropy has collapsed",
+        f"It fell from {before:.3g} to {median(entropies):.2g} nats a token in {now}, while the reward "
+        f"went from {fmean(first['reward']):.3g} to {fmean(now['reward']):.3g}. Nothing new is being tried.",
+        f"Lower algorithm.lr from {history.manifest.algorithm.lr:g}, or set algorithm.entropy_bonus or "
+        "algorithm.kl, and go back to an earlier checkpoint.",
+    )
+
+
+def length_bias(history: History[Manifest]) -> Iterator[Finding]:
+    """Once length has been driven to its limit nothing varies, so the whole run counts too."""
+    for span in (present(history), history.whole):
+        biases = span["length_bias"]
+        for sign, way in ((1, "longer"), (-1, "shorter")):
+            if mostly([sign * it > 0.5 for it in biases], history.doubt):
+                first, last = (
+                    it.share("tokens_sampled", "episodes")
+                    for it in (history.beginning, Span(history.whole.rows[-len(history.beginning) :]))
+                )
+                yield Finding(
+                    "length_bias",
+                    "The reward tracks length",
+                    f"Within groups the {way} episode is paid more: the rank correlation is "
+                    f"{median(biases):.2f} in {span}. Episodes went from {first:.0f} to {last:.0f} tokens.",
+                    f"Unless {way} is what you want, make `reward` blind to length, or give its term for "
+                    "length less weight.",
+                )
+                return
