@@ -17,6 +17,7 @@ from sapwood.gateway.calls import Ask, Chat, complete
 from sapwood.gateway.openai_chat import checked_messages
 from sapwood.rollout.prompt_agent import prompt_messages
 from sapwood.runs.results import Run
+from sapwood.runs.storage import fetched
 from sapwood.training.interrupts import run_to_end
 
 if TYPE_CHECKING:
@@ -75,6 +76,6 @@ def load(run: Run | str | os.PathLike[str], *, device: str = "auto", beta: float
     `beta` is how far a run of ilql follows its values, if not as far as its manifest says.
     """
     guidance = {} if beta is None else {"algorithm": {"beta": beta}}
-    if actor := classic.load(Path(os.path.expanduser(run)), [{"train": {"device": device}, **guidance}]):  # noqa: PTH111
+    if actor := classic.load(fetched(run, skip=["episodes"]), [{"train": {"device": device}, **guidance}]):
         return Policy(None, actor)
     return Policy(run_to_end(find_weights(run, [{"model": {"device": device}, **guidance}]).open_chat()))

@@ -20,6 +20,7 @@ from sapwood.manifest.schema import Manifest
 from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.origins import with_origin
 from sapwood.runs.results import Run, is_run
+from sapwood.runs.storage import fetched, is_url
 
 if TYPE_CHECKING:
     from sapwood.engine.assembly import Engine
@@ -97,7 +98,8 @@ def check_keys(overrides: Overrides, known: tuple[str, ...], what: str) -> None:
 
 
 def locate_weights(source: str | os.PathLike[str], overrides: Overrides = ()) -> Weights:
-    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    path = fetched(source, skip=["episodes"])
+    source = path if is_url(source) else source
     checkpoint = None
     if is_run(path) or (path.name == RUN_MANIFEST and run_of(path)):
         manifest, checkpoint = open_run(Run(path if path.is_dir() else path.parent), overrides)

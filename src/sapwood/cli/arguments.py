@@ -9,7 +9,7 @@ Manifest = Annotated[
     str, typer.Argument(metavar="MANIFEST", help="A manifest file, or the folder of a project or a run.")
 ]
 ModelOrRun = Annotated[
-    str, typer.Argument(metavar="MODEL|RUN", help="A run folder, an exported folder, or a model's name.")
+    str, typer.Argument(metavar="MODEL|RUN", help="A run's folder or URL, an export, or a model's name.")
 ]
 Assignments = Annotated[
     list[str] | None,
@@ -28,6 +28,6 @@ def source_and_overrides(manifest: str, assignments: list[str] | None) -> tuple[
     """In a project's folder the manifest may be left out, and then the first word is an override."""
     from sapwood.manifest.loading import parse_overrides
 
-    if "=" in manifest and not Path(manifest).exists():
+    if "=" in manifest and not (manifest.startswith("s3://") or Path(manifest).exists()):
         return ".", parse_overrides([manifest, *(assignments or ())])
     return manifest, parse_overrides(assignments or ())

@@ -19,10 +19,11 @@ def evaluate(
 ) -> None:
     """Play the held-out tasks or the environment with a manifest's model, or a run's latest checkpoint."""
     from sapwood.api.jobs import evaluate_with
+    from sapwood.runs.storage import fetched
 
     with handling_errors(as_json):
-        evaluation = evaluate_with(
-            *source_and_overrides(manifest, assignments), quiet=quiet, video=video, record=record
-        )
+        source, overrides = source_and_overrides(manifest, assignments)
+        found = fetched(source, skip=["episodes"])
+        evaluation = evaluate_with(found, overrides, quiet=quiet, video=video, record=record)
     parts = [f"  {name} {value:.3f}" for name, value in evaluation.parts.items()]
     report(as_json, evaluation.model_dump(), "\n".join([evaluation.summary(), *parts]))

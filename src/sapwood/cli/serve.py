@@ -41,6 +41,7 @@ def serve(
     from sapwood.contracts.errors import InputError
     from sapwood.manifest.loading import parse_overrides
     from sapwood.runs.progress import open_display
+    from sapwood.runs.storage import is_url
     from sapwood.training.interrupts import Interrupted, run_to_end
 
     stdout = sys.stdout
@@ -57,6 +58,8 @@ def serve(
         if learn and state:
             raise InputError("--state is for the Tinker API, which a server that learns does not have.")
         if learn:
+            if is_url(source) or (out and out.parts[:1] == ("s3:",)):
+                raise InputError("a server that learns keeps its run in a local folder, not on S3.")
             run = live.plan_run(source, overrides, out, resume)
             served, more = run.path, {"path": str(run.path.absolute())}
             server = live.serve(run, host, port, api_key, display, announce)

@@ -1,0 +1,230 @@
+"""Run folders on object storage, each of which has a copy in this machine's cache."""
+
+import _thread
+import hashlib
+import logging
+import os
+import re
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from sapwood.contracts.errors import InputError, RunError
+from sapwood.runs import lease
+from sapwood.runs.bucket import Bucket, split_url
+from sapwood.runs.files import write_atomically
+from sapwood.runs.mirror import BULK, Mirror
+from sapwood.runs.results import RESULT
+
+INTERVAL, PATIENCE = 5.0, 300.0
+"""Seconds between copies, and how long the last one waits for the server."""
+_DESK = ".books"
+_SIGNS = (RESULT, "config.json", "adapter_config.json")
+log = logging.getLogger(__name__)
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and place.startswith("s3://")
+
+
+@contextmanager
+def kept_at(place: str | os.PathLike[str], *, resume: bool, overwrite: bool) -> Iterator[Path]:
+    """The folder to train in: the place itself, or for a URL a local one that is copied there as it grows."""
+    if not (url := url_of(place)):
+        yield Path(place).expanduser()
+        return
+    if not split_url(url)[1]:
+        raise InputError(f"{url} is a whole bucket. Name a folder in it, as in {url.rstrip('/')}/run-1.")
+    copy = _Copy(url)
+    with ExitStack() as stack:
+        with FileLock(copy.desk / "pulling"):
+            if not copy.hold(stack):
+                raise InputError(f"{url} is in use by another run. Stop that one, or choose another --out.")
+        with copy.written(resume, overwrite):
+            yield copy.folder
+
+
+def fetched(place: str | os.PathLike[str], *, skip: Collection[str] = ()) -> Path:
+    """The folder to read: the place itself, or for a URL a local copy that is brought up to date.
+
+    `skip` names folders that are not needed, such as "checkpoints".
+    """
+    if not is_url(place):
+        return Path(os.path.expanduser(place))  # noqa: PTH111  # pathlib's raises on an unknown user
+    url, *inside = re.split(r"/((?:stages/[0-9]+/)?checkpoints/step-[0-9]+)/?$", str(place))
+    copy = _Copy(url)
+    with FileLock(copy.desk / "pulling"), ExitStack() as stack:
+        if not any(map(copy.bucket.has, _SIGNS)):
+            raise InputError(f"there is no run at {url}: it has no {RESULT}.")
+        if copy.hold(stack) and not copy.is_ahead():
+            copy.mirror().pull(skip)
+    if not (folder := copy.folder.joinpath(*inside)).exists() and inside and "checkpoints" not in skip:
+        raise InputError(f"{url} has no {inside[0]}.")
+    return folder
+
+
+def url_of(place: str | os.PathLike[str]) -> str | None:
+    """The place if it is a URL, or the URL of which it is the local copy."""
+    if is_url(place):
+        return str(place)
+    folder = Path(place).expanduser().absolute()
+    with suppress(OSError):
+        url = (folder.parent / _DESK / "url").read_text()
+        return url if url.rpartition("/")[2] == folder.name else None
+    return None
+
+
+class _Copy:
+    def __init__(self, url: str) -> None:
+        self.bucket = bucket = Bucket(url)
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute()
+        digest = hashlib.sha256(f"{bucket.endpoint} {bucket.url}".encode()).hexdigest()
+        home = cache / "sapwood/s3" / digest[:12]
+        self.folder, self.desk = home / bucket.url.rpartition("/")[2], home / _DESK
+        self.desk.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.desk / "pulling"):
+            if not (self.desk / "holder").exists():
+                write_atomically(self.desk / "url", bucket.url)
+                write_atomically(self.desk / "holder", secrets.token_hex(16))
+        self._lease = lease.Lease(bucket, (self.desk / "holder").read_text())
+        self._begun, self._is_down = self.desk / "begun", False
+
+    def mirror(self) -> Mirror:
+        return Mirror(self.bucket, self.folder, self.desk)
+
+    def hold(self, stack: ExitStack) -> bool:
+        """Keeps others on this machine from writing to the folder, unless one is at it already."""
+        try:
+            return bool(stack.enter_context(FileLock(self.desk / "writing", timeout=0, thread_local=False)))
+        except Timeout:
+            return False
+
+    def is_ahead(self) -> bool:
+        """Whether the last to write was a run in this folder, which ended before its last copy."""
+        return self._begun.exists() and (self.folder / RESULT).exists() and self._lease.is_ours()
+
+    @contextmanager
+    def written(self, resume: bool, overwrite: bool) -> Iterator[None]:
+        self._check_free(resume or overwrite)
+        with ExitStack() as stack:
+            with FileLock(self.desk / "pulling"):
+                if not self.is_ahead():
+                    self._begun.unlink(missing_ok=True)
+                self._lease.take()
+                stack.callback(self._release)
+                stack.enter_context(_every(lease.RENEWAL, self._renewer()))
+                self._check_free(resume or overwrite)
+                mirror = self.mirror()
+                if not self._begun.exists():
+                    mirror.pull(BULK if overwrite else ())
+                mirror.begin_pushing(self._lease.check)
+            push = self._pusher(mirror, overwrite)
+            try:
+                with _every(INTERVAL, lambda: self._try(push)):
+                    yield
+            except BaseException as error:
+                if self._lease.is_lost:
+                    self._lease.check()
+                if not getattr(error, "forced", False):
+                    try:
+                        self._finish(push)
+                    except RunError as failure:
+                        log.warning("%s", failure)
+                raise
+            self._finish(push)
+
+    def _check_free(self, may_hold_run: bool) -> None:
+        url = self.bucket.url
+        if not self.bucket.has(RESULT):
+            if self.bucket.listing(most=100):
+                raise InputError(f"{url} holds files that are not a run's. Choose another folder with --out.")
+        elif not may_hold_run:
+            raise InputError(
+                f"{url} already holds a run. Continue it with --resume, replace it with --overwrite, "
+                "or choose another folder with --out."
+            )
+
+    def _pusher(self, mirror: Mirror, overwrite: bool) -> Callable[[], None]:
+        has_pushed = False
+
+        def push() -> None:
+            nonlocal has_pushed
+            if not has_pushed and (mirror.has_begun() or (self._begun.exists() and not overwrite)):
+                if overwrite:
+                    mirror.clear()
+                self._begun.touch()
+                has_pushed = True
+            if has_pushed:
+                mirror.push()
+
+        return push
+
+    def _renewer(self) -> Callable[[], None]:
+        may_signal = threading.current_thread() is threading.main_thread()
+
+        def renew() -> None:
+            nonlocal may_signal
+            with suppress(InputError, RunError):
+                self._lease.renew()
+            if self._lease.is_lost and may_signal:
+                may_signal = False
+                _thread.interrupt_main(signal.SIGTERM)  # nothing that the run does from now on would be kept
+
+        return renew
+
+    def _try(self, push: Callable[[], None]) -> Exception | None:
+        try:
+            push()
+        except (InputError, RunError, OSError) as error:
+            if not (self._is_down or self._lease.is_lost):
+                log.warning("The run cannot be copied for now, and that will be tried again: %s", error)
+            self._is_down = True
+            return error
+        if self._is_down:
+            log.info("%s is up to date again.", self.bucket.url)
+        self._is_down = False
+        return None
+
+    def _finish(self, push: Callable[[], None]) -> None:
+        deadline = None
+        while error := self._try(push):
+            deadline = deadline or time.monotonic() + PATIENCE
+            if self._lease.is_lost or time.monotonic() >= deadline:
+                self._begun.touch()
+                fix = "" if self._lease.is_lost else " Run it again here with --resume to finish the copy."
+                raise RunError(f"{str(error).rstrip('.')}. The whole run is in {self.folder}.{fix}")
+            time.sleep(INTERVAL)
+        self._begun.unlink(missing_ok=True)
+
+    def _release(self) -> None:
+        """A lock that is left behind says that this folder is ahead."""
+        if not self._begun.exists():
+            with suppress(InputError, RunError):
+                self._lease.release()
+
+
+@contextmanager
+def _every(seconds: float, job: Callable[[], object]) -> Iterator[None]:
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(seconds):
+            job()
+
+    thread = threading.Thread(target=repeat, name="sapwood-storage", daemon=True)
+    thread.start()
+    try:
+        yield
+    except BaseException as error:
+        done.set()
+        if not getattr(error, "forced", False):
+            thread.join()
+        raise
+    done.set()
+    thread.join()

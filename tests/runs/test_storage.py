@@ -1,0 +1,300 @@
+"""Runs on S3. A "machine" is a cache folder of its own."""
+
+import json
+import os
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+import tiny
+from buckets import Store, s3_server
+from typer.testing import CliRunner
+
+import sapwood
+from sapwood.cli.app import app
+from sapwood.contracts.errors import InputError, RunError
+from sapwood.runs import bucket, lease, storage
+from sapwood.runs.folder import RunFolder, claim
+from sapwood.runs.results import Run
+from sapwood.runs.storage import fetched, kept_at
+from sapwood.training.interrupts import signals_deferred
+
+
+@pytest.fixture(scope="module")
+def server():
+    with s3_server() as url:
+        yield url
+
+
+@pytest.fixture
+def move_to(tmp_path, monkeypatch):
+    return lambda machine: monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / machine))
+
+
+@pytest.fixture
+def store(server, move_to, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server)
+    monkeypatch.setattr(storage, "INTERVAL", 0.02)
+    monkeypatch.setattr(lease, "RENEWAL", 0.2)
+    move_to("first")
+    return Store(server)
+
+
+@pytest.fixture
+def outage(monkeypatch):
+    """While it is set, requests fail as they do on a broken network."""
+    from botocore.exceptions import EndpointConnectionError
+    from botocore.httpsession import URLLib3Session
+
+    down, send = threading.Event(), URLLib3Session.send
+
+    def flaky(session, request):
+        if down.is_set():
+            raise EndpointConnectionError(endpoint_url=request.url)
+        return send(session, request)
+
+    monkeypatch.setattr(URLLib3Session, "send", flaky)
+    monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+    return down
+
+
+@contextmanager
+def running(place, resume=False, overwrite=False):
+    how = {"resume": resume, "overwrite": overwrite}
+    with kept_at(place, **how) as path, claim(path, **how) as folder:
+        if resume:
+            folder.rewind(folder.checkpoints.latest().step)
+        else:
+            folder.start("tasks")
+        yield folder
+
+
+def take(folder, *steps, run="a"):
+    for step in steps:
+        folder.log_episodes("train", step, [{"step": step}])
+        folder.log_step(step, {"step": step, "run": run})
+        checkpoint = folder.checkpoints.begin(step)
+        (checkpoint.path / "weights.safetensors").write_text(f"{run}{step}")
+        folder.checkpoints.commit(checkpoint, keep=1)
+
+
+def until(condition):
+    while not condition():
+        time.sleep(0.02)
+
+
+def marker(step):
+    return f"checkpoints/step-{step:06d}/checkpoint.json"
+
+
+def files(folder):
+    return {str(it.relative_to(folder)): it.read_bytes() for it in folder.rglob("[!.]*") if it.is_file()}
+
+
+def test_a_run_is_copied_as_it_grows_and_read_on_another_machine(store, move_to):
+    with running(store.url) as folder:
+        take(folder, 1)
+        until(lambda: marker(1) in store.names())
+        take(folder, 2)
+        folder.update(status="completed")
+    assert Run(folder.path).result.steps == 2 and store.names() == files(folder.path).keys()
+    move_to("second")
+    assert not (fetched(store.url, skip=["checkpoints"]) / "checkpoints").exists()
+    assert files(fetched(store.url)) == files(folder.path)
+    assert fetched(f"{store.url}/checkpoints/step-000002/") == Run(fetched(store.url)).checkpoint
+    with pytest.raises(InputError, match="has no checkpoints/step-000001"):
+        fetched(f"{store.url}/checkpoints/step-000001")
+
+
+def test_the_bucket_can_be_resumed_after_every_single_request(store, monkeypatch):
+    seen, one_at_a_time = [], threading.Lock()
+
+    def look(prefix=""):
+        names = {it.removeprefix(prefix) for it in store.names() if it.startswith(prefix)}
+        whole = [step for step in range(1, 5) if marker(step) in names]
+        for step in whole:
+            row = json.loads(store.read(f"{prefix}metrics.jsonl").splitlines()[step - 1])
+            weights = store.read(prefix + marker(step).replace("checkpoint.json", "weights.safetensors"))
+            assert weights.decode() == f"{row['run']}{step}" and "result.json" in names
+        if "result.json" in names and (result := json.loads(store.read(f"{prefix}result.json"))):
+            assert result["status"] == "running" or result["steps"] in whole or is_replaced
+        return max(whole, default=0)
+
+    def watched(change):
+        def changed(self, name, *args, **options):
+            with one_at_a_time:
+                result = change(self, name, *args, **options)
+                seen.append((look(), look("stages/0/"), "stages/1/result.json" in store.names()))
+            return result
+
+        return changed
+
+    monkeypatch.setattr(storage, "INTERVAL", 1000)
+    for name in ("write", "remove"):
+        monkeypatch.setattr(bucket.Bucket, name, watched(getattr(bucket.Bucket, name)))
+    is_replaced = False
+    for resume, steps in ((False, [1]), (True, [2, 3])):
+        with running(store.url, resume=resume) as folder:
+            take(folder, *steps)
+            folder.update(status="completed")
+    steps = [it[0] for it in seen]
+    assert steps == sorted(steps) and {*steps} == {0, 1, 3}  # there is never a moment without a checkpoint
+    is_replaced = True
+    with running(store.url, overwrite=True) as folder:
+        take(folder, 1, run="b")
+        for number in (0, 1):
+            (stage := RunFolder(folder.path / f"stages/{number}")).path.mkdir(parents=True)
+            stage.start("tasks")
+            take(stage, 1)
+    assert seen[-1] == (1, 1, True) and all(before for _, before, has_next in seen if has_next)
+    assert store.names() == files(folder.path).keys()
+
+
+@pytest.mark.parametrize("ending", [RunError, KeyboardInterrupt])
+def test_a_run_that_ends_badly_is_copied_too(ending, store):
+    with pytest.raises(ending), running(store.url) as folder:
+        take(folder, 1)
+        raise ending
+    assert store.names() == files(folder.path).keys()
+
+
+def test_a_checkpoint_arrives_though_the_run_removes_it_meanwhile(store, monkeypatch):
+    upload, began, removed = bucket.Bucket.upload, threading.Event(), threading.Event()
+
+    def slow(self, name, *args):
+        if name.startswith("checkpoints/step-000001"):
+            began.set()
+            removed.wait()
+        arrived.append(name)
+        return upload(self, name, *args)
+
+    arrived = []
+    monkeypatch.setattr(bucket.Bucket, "upload", slow)
+    with running(store.url) as folder:
+        take(folder, 1)
+        began.wait()
+        take(folder, 2)
+        removed.set()
+    assert marker(1) in arrived and store.names() == files(folder.path).keys()
+
+
+def test_a_large_file_goes_in_parts(store, move_to, monkeypatch):
+    monkeypatch.setattr(bucket, "_AT_ONCE", 1 << 20)
+    with running(store.url) as folder:
+        (folder.path / ".draft").write_bytes(content := os.urandom(9 << 20))
+        (folder.path / ".draft").rename(folder.path / "large.bin")
+    move_to("second")
+    assert (fetched(store.url) / "large.bin").read_bytes() == content
+
+
+def test_a_passing_outage_stops_nothing(store, outage, caplog):
+    with running(store.url) as folder:
+        outage.set()
+        take(folder, 1, 2)
+        until(lambda: "cannot be copied for now" in caplog.text)
+        outage.clear()
+    assert store.names() == files(folder.path).keys()
+
+
+def test_after_a_lasting_outage_the_same_machine_goes_on_from_what_it_has(store, outage, monkeypatch):
+    monkeypatch.setattr(storage, "PATIENCE", 0)
+    with pytest.raises(RunError, match=r"cannot reach .* whole run is in"), running(store.url) as folder:
+        take(folder, 1)
+        until(lambda: marker(1) in store.names())
+        outage.set()
+        take(folder, 2)
+    outage.clear()
+    assert Run(fetched(store.url)).result.steps == 2
+    with running(folder.path, resume=True) as folder:  # the local copy stands for its URL
+        assert folder.result.steps == 2
+    assert store.names() == files(folder.path).keys()
+
+
+def test_a_reader_leaves_a_run_on_the_same_machine_alone(store, monkeypatch):
+    monkeypatch.setattr(storage, "INTERVAL", 1000)
+    with running(store.url) as folder:
+        take(folder, 1)
+    with running(store.url, resume=True) as folder:
+        take(folder, 2)
+        assert Run(fetched(store.url)).result.steps == 2
+
+
+def test_a_second_writer_is_refused_here_and_elsewhere(store, move_to):
+    with running(store.url) as folder:
+        take(folder, 1)
+        for machine in ("first", "second"):
+            move_to(machine)
+            with pytest.raises(InputError, match="in use by another run"), running(store.url, resume=True):
+                pass
+
+
+def test_a_dead_writers_lock_runs_out_and_its_half_checkpoint_is_dropped(store, move_to, monkeypatch):
+    with running(store.url) as first:
+        take(first, 1)
+    store.write(".lock", b'{"holder": "dead"}')
+    store.write("checkpoints/step-000002/weights.safetensors", b"half")
+    store.write("notes.txt", b"mine")
+    monkeypatch.setattr(lease, "EXPIRY", 0.3)
+    move_to("second")
+    with running(store.url, resume=True) as second:
+        take(second, 3)
+    assert store.names() == files(second.path).keys() and store.read("notes.txt") == b"mine"
+    move_to("first")
+    assert files(fetched(store.url)) == files(second.path)
+
+
+def test_a_writer_that_was_replaced_stops_and_writes_no_more(store):
+    refusal = pytest.raises(RunError, match="taken over")
+    with refusal, running(store.url) as folder, signals_deferred() as stopping:
+        while not stopping():
+            store.write(".lock", b'{"holder": "another"}')
+            time.sleep(0.1)
+        take(folder, 1)
+    assert marker(1) not in store.names() and b"another" in store.read(".lock")
+
+
+def test_an_overwrite_that_never_begins_loses_nothing(store, move_to):
+    with running(store.url) as folder:
+        take(folder, 1)
+    move_to("second")
+    with pytest.raises(InputError, match="a mistake"), kept_at(store.url, resume=False, overwrite=True):
+        raise InputError("a mistake")
+    assert files(fetched(store.url)) == files(folder.path)
+
+
+def test_mistakes_are_named(store, outage):
+    def refused(url, message, kind=InputError):
+        with pytest.raises(kind, match=message), running(url):
+            pass
+
+    with pytest.raises(InputError, match="there is no run at"):
+        fetched(store.url)
+    store.write("photo.jpg", b"")
+    refused(store.url, "holds files that are not a run's")
+    store.write("result.json", b"{}")
+    refused(store.url, f"{store.url} already holds a run")
+    refused("s3://no-such-bucket/run", 'no bucket "no-such-bucket"')
+    refused(f"s3://{store.name}", "is a whole bucket")
+    for url in ("s3://", "s3://a//b", "s3://a/../b"):
+        refused(url, "Write s3://BUCKET/FOLDER")
+    outage.set()
+    refused(store.url, "cannot reach s3://", RunError)
+
+
+@pytest.mark.outside
+def test_training_resumes_on_an_empty_machine_as_if_unbroken(store, project, move_to):
+    keys = {"rollout": {"mode": "inline"}, "quiet": True}
+    whole = sapwood.train(project, **keys)
+    sapwood.train(project, out=store.url, train={"steps": 2}, **keys)
+    move_to("second")
+    resumed = sapwood.train(store.url, resume=True, train={"steps": 3}, quiet=True)
+    rewards = [[it["reward"] for it in tiny.episodes(run.path)] for run in (whole, resumed)]
+    assert rewards[0] == rewards[1] and resumed.result.final == whole.result.final
+    move_to("third")
+    ran = CliRunner().invoke(app, ["eval", store.url, "--json"])
+    assert json.loads(ran.stdout)["reward"] == whole.result.final.reward
+    assert CliRunner().invoke(app, ["export", store.url, "adapter"]).exit_code == 0
+    weights = "adapter_model.safetensors"
+    assert (project / "adapter" / weights).stat().st_size == (whole.checkpoint / weights).stat().st_size
+    assert sapwood.load(store.url).chat("hi") == sapwood.load(whole).chat("hi")
