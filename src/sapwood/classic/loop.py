@@ -101,6 +101,8 @@ class Loop:
         return metrics | {f"roles/{name}/{key}": it for (name, key), it in own.items() if len(reports) > 1}
 
     def _save(self) -> None:
+        if self._folder.is_trial:
+            return
         school = self._school
         if not all(it.isfinite().all() for it in school.squad.state().values()):
             raise Fatal(DIVERGING, f"Training has diverged: a weight is not finite. {LOWER_LR}.")
