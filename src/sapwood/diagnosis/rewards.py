@@ -10,6 +10,8 @@ from sapwood.manifest.algorithms import Ppo, Rewarded
 from sapwood.manifest.schema import Manifest
 
 _GROUPS = 64
+_LENGTH_BIAS = 0.6
+"""Length alone then ranks four pairs in five. In groups of 8, no pass-or-fail reward can come to this."""
 _EDGE = 0.1
 """The share of the range of rewards that counts as its top, as its bottom, and as progress."""
 _TOO_EASY = (
@@ -88,7 +90,8 @@ def length_bias(history: History[Manifest]) -> Iterator[Finding]:
     for span in (present(history), history.whole):
         biases = span["length_bias"]
         for sign, way in ((1, "longer"), (-1, "shorter")):
-            if mostly([sign * it > 0.5 for it in biases], history.doubt):
+            is_steady = mostly([sign * it > _LENGTH_BIAS / 2 for it in biases], history.doubt)
+            if is_steady and sign * median(biases) > _LENGTH_BIAS:
                 first, last = (
                     it.share("tokens_sampled", "episodes")
                     for it in (history.beginning, Span(history.whole.rows[-len(history.beginning) :]))

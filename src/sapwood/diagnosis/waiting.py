@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sapwood.diagnosis.evidence import exceeds
+from sapwood.diagnosis.evidence import exceeds, mostly
 from sapwood.diagnosis.findings import Finding
 from sapwood.diagnosis.history import STEPS, History, Span
 from sapwood.manifest.schema import Manifest
@@ -12,13 +12,14 @@ _LEAST_SECONDS = 1.0
 
 
 def waiting_on_tools(history: History[Manifest]) -> Iterator[Finding]:
-    """By sums, since a few slow steps can lose most of the time. The slowest may be a machine that slept."""
+    """Sums count too, since a few slow steps can lose most of the time. The slowest may be an accident."""
     manifest, now = history.manifest, Span(history.whole.rows[-3 * STEPS :])
     steps = sorted(now.columns("idle_seconds", "seconds"))
     if len(steps) < 2:
         return
     idle, seconds = (sum(it) / len(it) for it in zip(*steps[:-1], strict=True))
-    if idle < _LEAST_SECONDS or not exceeds(idle / seconds, len(steps), 0.5, history.doubt):
+    is_usual = mostly([own > total / 2 for own, total in steps], history.doubt)
+    if idle < _LEAST_SECONDS or not (is_usual or exceeds(idle / seconds, len(steps), 0.5, history.doubt)):
         return
     staleness, limit = manifest.train.max_staleness, manifest.rollout.concurrency
     wanted = (staleness + 1) * round(max(now["episodes"]))

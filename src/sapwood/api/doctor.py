@@ -1,0 +1,117 @@
+"""`sapwood doctor`: examining a run, or a short trial of a manifest in a folder that is thrown away."""
+
+import math
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sapwood.api import classic
+from sapwood.api.trained import Overrides
+from sapwood.contracts.errors import InputError
+from sapwood.diagnosis.examining import examine
+from sapwood.diagnosis.findings import Finding
+from sapwood.diagnosis.forecast import Forecast, of_classic, of_language_model
+from sapwood.diagnosis.history import Span
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.classic_algorithms import Buffered, ClassicPpo
+from sapwood.manifest.loading import load_classic, load_plan
+from sapwood.manifest.stages import Plan
+from sapwood.runs.causes import Fatal
+from sapwood.runs.folder import RunFolder
+from sapwood.runs.origins import with_origin
+from sapwood.runs.progress import open_display
+from sapwood.runs.results import Run, is_run
+from sapwood.runs.storage import fetched
+from sapwood.training import jobs
+from sapwood.training.inputs import read_inputs
+from sapwood.training.interrupts import run_to_end, signals_deferred
+from sapwood.training.overlap import shared_tasks
+
+# So few steps prove little, and a false alarm costs nothing before a run has begun.
+_STEPS, _DOUBT = 3, 0.2
+_CLASSIC_ROW = 250
+_FIRST_STAGE = "This is of stage 0. The later ones start from weights that do not exist yet."
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    findings: list[Finding]
+    steps: int
+    """How many were examined."""
+    forecast: Forecast | None = None
+
+
+def diagnose(source: str, overrides: Overrides, groups: int, quiet: bool) -> Diagnosis:
+    place = fetched(source, skip=("checkpoints", "episodes"))
+    if is_run(place):
+        if overrides:
+            raise InputError(
+                f"{source} is a run, and is examined as it was. To try settings, name a manifest."
+            )
+        return Diagnosis(examine(run := Run(place)), run.result.steps)
+    with tempfile.TemporaryDirectory(prefix="sapwood-trial-") as scratch:
+        folder = RunFolder(Path(scratch), is_trial=True)
+        try:
+            if manifest := load_classic(place, *overrides):
+                found = _try_classic(manifest, folder, quiet)
+            else:
+                found = _try_language_model(load_plan(place, *overrides), groups, folder, quiet)
+        except Fatal as fatal:
+            folder.update(status="failed", error=str(fatal), cause=fatal.cause)
+            found = None
+        return Diagnosis(examine(Run(folder.path), _DOUBT), folder.result.steps, found)
+
+
+def _try_language_model(plan: Plan, groups: int, folder: RunFolder, quiet: bool) -> Forecast:
+    first = replace(plan, manifests=plan.manifests[:1])
+    [inputs] = first.each(lambda it: read_inputs(with_origin(it), "train"))
+    manifest, tasks = inputs.manifest, inputs.tasks
+    size = min(manifest.train.tasks_per_step, math.ceil(groups / _STEPS))
+    length = {"steps": max(math.ceil(groups / size), _STEPS), "tasks_per_step": size, "max_staleness": 0}
+    changes = {"train": manifest.train.model_copy(update=length), "population": None, "cluster": None}
+    short = manifest.model_copy(update=changes | ({"parallel": None} if manifest.cluster else {}))
+    with open_display(quiet) as display:
+        trial = replace(inputs, manifest=short, tasks={"train": tasks["train"]})
+        run_to_end(jobs.train(trial, folder, False, display))
+    if "eval" in tasks:
+        folder.update(shared_tasks=shared_tasks(tasks["train"], tasks["eval"]))
+    found = of_language_model(manifest, size, Span(Run(folder.path).metrics))
+    return found.noting(_FIRST_STAGE) if len(plan.manifests) > 1 else found
+
+
+def _try_classic(manifest: ClassicManifest, folder: RunFolder, quiet: bool) -> Forecast:
+    from sapwood.classic import checks
+    from sapwood.classic.jobs import train
+
+    classic.validate(manifest)
+    if untrained := checks.untrained_skills(manifest):
+        name, own = next(iter(untrained.items()))
+        return _try_classic(own, folder, quiet).noting(
+            f"This is of the skill {name}, which is trained first."
+        )
+    with open_display(quiet) as display, signals_deferred() as stopping:
+        train(_shortened(manifest), folder, False, display, stopping, {})
+    return of_classic(manifest, Span(Run(folder.path).metrics))
+
+
+def _shortened(manifest: ClassicManifest) -> ClassicManifest:
+    """To a few rows that each have an update, and one generation."""
+    algorithm, population, rows = manifest.algorithm, manifest.population, _STEPS + 1
+    copies = (manifest.env.count or 1) * (population.members if population else 1)
+    row = (
+        algorithm.rollout_steps * copies
+        if isinstance(algorithm, ClassicPpo)
+        else max(_CLASSIC_ROW, 4 * copies)
+    )
+    if isinstance(algorithm, Buffered):
+        algorithm = algorithm.model_copy(update={"learning_starts": min(algorithm.learning_starts, row)})
+    length = {manifest.unit: rows * row, "log_every": row, "checkpoint_every": rows * row}
+    return manifest.model_copy(
+        update={
+            "algorithm": algorithm,
+            "cluster": None,
+            "population": population and population.model_copy(update={"generations": 1}),
+            "train": manifest.train.model_copy(update=length),
+            "eval": manifest.eval.model_copy(update={"episodes": 2, "every": None}),
+        }
+    )

@@ -1,0 +1,89 @@
+"""From a trial of a few steps to what the whole run has to learn from, and how long it will take."""
+
+from dataclasses import dataclass, field, replace
+from statistics import fmean, median
+
+from sapwood.diagnosis.history import Span
+from sapwood.manifest.algorithms import Grouped
+from sapwood.manifest.backends import Trainer
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.schema import Manifest
+from sapwood.runs.intervals import wilson
+
+_HERE = "The time is this machine's, and not the cluster's."
+
+
+@dataclass(frozen=True)
+class Signal:
+    groups: int
+    share: float
+    """Of those groups, the ones whose rewards differed."""
+    interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    steps: int
+    """The whole run's, in `unit`."""
+    unit: str
+    seconds_per_step: float
+    seconds: float
+    """Without loading, evaluation and checkpoints."""
+    reward: float | None
+    loss: float | None = None
+    signal: Signal | None = None
+    parts: dict[str, float] = field(default_factory=dict)
+    """The seconds of a step that go to playing, to waiting on tools within that, and to learning."""
+    notes: tuple[str, ...] = ()
+
+    def noting(self, note: str) -> "Forecast":
+        return replace(self, notes=(*self.notes, note))
+
+
+def of_language_model(manifest: Manifest, tasks_per_step: int, trial: Span) -> Forecast:
+    """`tasks_per_step` is the trial's. Its first step warms everything up, and is not timed."""
+    train, timed, notes = manifest.train, Span(trial.rows[1:]), [_HERE] * bool(manifest.cluster)
+    scale = (
+        train.tasks_per_step / tasks_per_step * (manifest.population.members if manifest.population else 1)
+    )
+    if scale > 1:
+        notes.append(f"A step is {scale:.3g} times the trial's, and timed as such. Larger batches do better.")
+    if isinstance(manifest.backend, Trainer):
+        notes.append(f"The time is that of the built-in engine, and not {manifest.backend.name}'s.")
+    if not manifest.plays("train"):
+        seconds = scale * median(timed["seconds"])
+        loss = next(iter(trial["loss"]), None)
+        return Forecast(train.steps, "steps", seconds, seconds * train.steps, None, loss, notes=tuple(notes))
+    learnt = Span([row for row in timed.rows if not row.get("skipped")] or timed.rows)
+    if all(row.get("skipped") for row in timed.rows):
+        notes.append("No timed step had anything to learn from, so the time is that of playing alone.")
+    if train.max_staleness:
+        notes.append("The trial is synchronous. With train.max_staleness, playing and learning overlap.")
+    parts = {f"{it}_seconds": scale * median(timed[f"{it}_seconds"]) for it in ("rollout", "idle")}
+    parts["learn_seconds"] = scale * median(learnt["learn_seconds"])
+    seconds = parts["rollout_seconds"] + parts["learn_seconds"]
+    signal = _signal(trial) if isinstance(manifest.algorithm, Grouped) else None
+    reward = fmean(trial["reward"]) if trial["reward"] else None
+    return Forecast(
+        train.steps, "steps", seconds, seconds * train.steps, reward, None, signal, parts, tuple(notes)
+    )
+
+
+def of_classic(manifest: ClassicManifest, trial: Span) -> Forecast:
+    """Only steps that were learnt from are timed."""
+    learnt = Span([row for row in trial.rows if row.get("loss") is not None] or trial.rows)
+    seconds, rewards = 1 / median(learnt["steps_per_second"]), trial["reward"]
+    notes = [_HERE] * bool(manifest.cluster)
+    if manifest.unit == "env_steps" and not rewards:
+        notes.append(f"No episode ended in {trial.rows[-1]['env_steps']:,} steps. Is there a time limit?")
+    if trial["largest_reward"] and not any(trial["largest_reward"]):
+        notes.append("Every reward was 0. If rewards are that rare, add a `curriculum`, or pay for progress.")
+    reward = fmean(rewards) if rewards else None
+    return Forecast(
+        manifest.length, manifest.unit, seconds, seconds * manifest.length, reward, notes=tuple(notes)
+    )
+
+
+def _signal(trial: Span) -> Signal:
+    groups, flat = (round(sum(trial[key])) for key in ("groups", "flat_groups"))
+    return Signal(groups, 1 - flat / groups, wilson([0.0] * flat + [1.0] * (groups - flat)))
