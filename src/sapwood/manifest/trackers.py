@@ -1,13 +1,52 @@
 """Where else a run's metrics go."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from sapwood.manifest.section import Section
+
+_PROJECT = "sapwood"
 
 
 class Tracker(Section):
     name: Literal["tensorboard", "wandb", "mlflow"]
-    """The tracker."""
+    """tensorboard, wandb or mlflow."""
+    project: str = Field(default=_PROJECT, min_length=1, max_length=128)
+    """W&B's project, or MLflow's experiment."""
+    url: str | None = Field(default=None, pattern=r"^https?://[^/]")
+    """W&B's or MLflow's server; null leaves it to that package's own variables."""
+
+    @field_validator("url")
+    @classmethod
+    def _refuse_credentials(cls, url: str | None) -> str | None:
+        if url and "@" in urlsplit(url).netloc:
+            raise ValueError("a password here would be saved with the run. Use the tracker's own variables.")
+        return url
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.name == "tensorboard" and (self.url or self.project != _PROJECT):
+            raise ValueError("tensorboard writes into the run's folder, and has no project or url.")
+        if self.name == "wandb" and {*"/\\#?%:"} & {*self.project}:
+            raise ValueError("the name of a W&B project cannot hold any of / \\ # ? % :")
+        return self
 
 
-Trackers = list[Tracker]
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Mapping | Tracker) else [] if value is None else value
+
+
+def _each_once(trackers: list[Tracker]) -> list[Tracker]:
+    if len({it.name for it in trackers}) < len(trackers):
+        raise ValueError("a tracker is given twice. Keep one.")
+    return trackers
+
+
+Trackers = Annotated[
+    list[Tracker],
+    BeforeValidator(_listed, json_schema_input_type=list[Tracker] | Tracker | None),
+    AfterValidator(_each_once),
+]

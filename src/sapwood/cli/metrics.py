@@ -1,0 +1,54 @@
+"""`sapwood metrics`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sapwood.cli.arguments import AsJson
+from sapwood.cli.reporting import handling_errors, report
+
+Keys = Annotated[
+    list[str] | None,
+    typer.Option("--key", "-k", help="A metric, or a pattern such as 'eval/*'. Repeat it for more."),
+]
+
+
+def metrics(
+    places: Annotated[list[str], typer.Argument(metavar="RUN...", help="A run's folder, or several.")],
+    patterns: Keys = None,
+    last: Annotated[int | None, typer.Option(min=1, help="Only so many steps from the end.")] = None,
+    png: Annotated[Path | None, typer.Option(help="Draw them into this file.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Report as CSV on stdout.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show runs' metrics and evaluations by step: as a table, JSON, CSV or a picture."""
+    from sapwood.contracts.errors import InputError
+    from sapwood.runs import tables
+    from sapwood.runs.plots import save_plot
+    from sapwood.runs.results import Run
+    from sapwood.runs.series import keys_of, main_keys, matching, read_series
+    from sapwood.runs.storage import fetched
+
+    with handling_errors(as_json):
+        if as_csv and (as_json or png):
+            raise InputError(f"--csv and {'--json' if as_json else '--png'} do not go together. Choose one.")
+        runs = {it: read_series(Run(fetched(it, skip=("checkpoints", "episodes")))) for it in places}
+        runs = {name: own[-(last or 0) :] for name, own in runs.items()}
+        rows = [row for own in runs.values() for row in own]
+        keys = keys_of(rows[::-1])
+        if patterns and rows:
+            keys = matching(keys, ["step", *patterns])
+        elif png or not (as_csv or as_json):
+            keys = main_keys(rows)
+        if png:
+            save_plot(runs, keys, png)
+    if png:
+        return report(as_json, {"path": str(png)}, f"Wrote {png}")
+    if len(runs) > 1:
+        keys, rows = ["run", *keys], [{**row, "run": name} for name, own in runs.items() for row in own]
+    if as_json:
+        return report(True, [{key: row[key] for key in keys if key in row} for row in rows], "", indent=None)
+    if as_csv:
+        return report(False, None, tables.as_csv(rows, keys or ["step"]))
+    return report(False, None, tables.as_table(rows, keys) if rows else "No step has finished yet.")

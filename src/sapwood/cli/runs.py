@@ -1,0 +1,30 @@
+"""`sapwood runs`."""
+
+from dataclasses import asdict
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from sapwood.cli.arguments import AsJson
+from sapwood.cli.reporting import handling_errors, report
+
+Places = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[RUN|FOLDER]...", help="Runs, or folders that hold runs.", show_default="runs"),
+]
+_COLUMNS = ("name", "status", "algorithm", "subject", "steps", "measure", "baseline", "final", "updated")
+
+
+def runs(places: Places = None, as_json: AsJson = False) -> None:
+    """List runs, the latest first, with their held-out results before and after training."""
+    from sapwood.runs.listing import find_runs, open_places, summaries
+    from sapwood.runs.tables import as_table
+
+    with handling_errors(as_json):
+        folders = open_places(places or (), skip=("checkpoints", "episodes"))
+        found = find_runs(folders)
+        rows = [{**asdict(it), "path": str(found[it.name].path)} for it in summaries(found)]
+    shown = [{**it, "updated": f"{datetime.fromisoformat(it['updated']).astimezone():%F %R}"} for it in rows]
+    nothing = f"There are no runs in {', '.join(folders)}. `sapwood train` makes one."
+    report(as_json, rows, as_table(shown, _COLUMNS) if rows else nothing)

@@ -1,0 +1,97 @@
+"""What the page can ask about the runs. Each answer is a method that takes the request's query."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+
+from sapwood.contracts.errors import InputError
+from sapwood.dashboard import episodes
+from sapwood.dashboard.conversations import shown
+from sapwood.dashboard.curves import CurveReader, Curves
+from sapwood.dashboard.episodes import Address, Filter, Page, shelves_of
+from sapwood.dashboard.tokens import Stretch, find_tokenizer, token_trees
+from sapwood.diagnosis.examining import examine
+from sapwood.diagnosis.findings import Finding
+from sapwood.runs.files import read_rows
+from sapwood.runs.following import Row
+from sapwood.runs.listing import Summary, find_runs, summaries
+from sapwood.runs.results import LINEAGE, Run
+from sapwood.runs.settings import read_settings
+
+Query = Mapping[str, str]
+MOST_SHADED = 60_000
+"""Sampled tokens in a group, beyond which only the chosen episode's are decoded."""
+_IMAGE = re.compile(r"images/[0-9a-f]{32}\.(png|jpeg|gif|webp|bmp|tiff)")
+
+
+class Answers:
+    def __init__(self, folders: Mapping[str, Path]) -> None:
+        self._folders = folders
+        self._runs = find_runs(folders)
+        self._reader = lru_cache(maxsize=16)(CurveReader)
+
+    def runs(self, query: Query) -> list[Summary]:
+        self._runs = find_runs(self._folders)
+        return summaries(self._runs)
+
+    def details(self, query: Query) -> Row:
+        run = self._run(query)
+        parts = run.stages or [run]
+        return {
+            "result": run.result.model_dump(mode="json"),
+            "settings": read_settings(run.path),
+            "has_episodes": any((it.path / "episodes").is_dir() for it in parts),
+            "lineages": [read_rows(it.path / LINEAGE) for it in parts],
+        }
+
+    def curves(self, query: Query) -> Curves:
+        count = int(text) if re.fullmatch(r"[0-9]{1,12}", text := query.get("count", "")) else 0
+        return self._reader(self._run(query).path).since(query.get("edition", ""), count)
+
+    def findings(self, query: Query) -> list[Finding]:
+        return examine(self._run(query))
+
+    def episodes(self, query: Query) -> Page:
+        return episodes.search(shelves_of(self._run(query)), Filter.model_validate(query))
+
+    def group(self, query: Query) -> Row:
+        shelves, address = shelves_of(self._run(query)), Address.read(query.get("episode", ""))
+        rows, size = episodes.read_group(shelves, address)
+        shelf = shelves[address.stage]
+        tokenizer = find_tokenizer(shelf.run)
+        is_small = (
+            sum(len(it["sampled"]) for row in rows.values() for it in row["trees"].values()) <= MOST_SHADED
+        )
+        return {
+            "step": shelf.steps_before + address.step,
+            "split": address.split,
+            "task": next((row["task_index"] for row in rows.values()), None),
+            "size": size,
+            "has_tokenizer": tokenizer is not None,
+            "episodes": [
+                shown(row, str(it), tokenizer, is_small or it == address) for it, row in rows.items()
+            ],
+        }
+
+    def tokens(self, query: Query) -> list[Stretch]:
+        shelves, address = shelves_of(self._run(query)), Address.read(query.get("episode", ""))
+        return token_trees(
+            episodes.read_episode(shelves, address), find_tokenizer(shelves[address.stage].run)
+        )
+
+    def image(self, query: Query) -> Path:
+        shelves, address = shelves_of(self._run(query)), Address.read(query.get("episode", ""))
+        if _IMAGE.fullmatch(name := query.get("name", "")) and address.stage < len(shelves):
+            file = shelves[address.stage].run / "episodes" / name
+            if file.is_file() and not file.is_symlink():
+                return file
+        raise InputError("This image is not in the run's folder.")
+
+    def _run(self, query: Query) -> Run:
+        """A name is only ever looked up, and never made into a path."""
+        if (name := query.get("run", "")) not in self._runs:
+            self._runs = find_runs(self._folders)
+        if not (run := self._runs.get(name)):
+            raise InputError(f'There is no run "{name:.200}" here.')
+        return run

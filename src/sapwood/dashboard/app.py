@@ -1,0 +1,81 @@
+"""The page's server: its files for anyone who can reach it, and the runs for whoever may see them."""
+
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import PydanticSerializationError, to_json
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Route
+
+from sapwood.contracts.errors import InputError
+from sapwood.dashboard.answers import Answers, Query
+from sapwood.gateway.access import check_key
+from sapwood.gateway.exchange import Rejected
+
+PAGE = Path(__file__).with_name("page")
+QUESTIONS = ("runs", "details", "curves", "findings", "episodes", "group", "tokens", "image")
+# Named here, since the system's own table may give a script a type that browsers will not run.
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+def make_app(folders: Mapping[str, Path], key: str | None) -> Starlette:
+    answers = Answers(folders)
+    files = {f"/{it.relative_to(PAGE).as_posix()}": it for it in PAGE.rglob("*") if it.suffix in _TYPES}
+    files["/"] = files.pop("/index.html")
+    routes = [Route(f"/api/{name}", _answering(getattr(answers, name), key)) for name in QUESTIONS]
+    return Starlette(routes=[*routes, *(Route(path, _sending(file)) for path, file in files.items())])
+
+
+def _sending(file: Path) -> Endpoint:
+    async def send(request: Request) -> Response:
+        return Response(file.read_bytes(), headers=_HEADERS, media_type=_TYPES[file.suffix])
+
+    return send
+
+
+def _answering(answer: Callable[[Query], Any], key: str | None) -> Endpoint:
+    def respond(query: Query) -> Response:
+        if isinstance(found := answer(query), Path):
+            return FileResponse(found, headers=_HEADERS, media_type=f"image/{found.suffix[1:]}")
+        return _json(found)
+
+    async def endpoint(request: Request) -> Response:
+        try:
+            check_key(key, request.headers)
+            return await run_in_threadpool(respond, dict(request.query_params))
+        except Rejected as refusal:
+            return _json({"error": str(refusal)}, refusal.status)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            return _json({"error": f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}."}, 400)
+        except (InputError, OSError) as error:
+            return _json({"error": str(error)}, 400)
+
+    return endpoint
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    try:
+        body = to_json(value, inf_nan_mode="null")
+    except (PydanticSerializationError, UnicodeError):  # text may hold half of a surrogate pair
+        body = json.dumps(value, default=vars).encode()
+    return Response(body, status, _HEADERS, "application/json")

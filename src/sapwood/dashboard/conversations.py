@@ -1,0 +1,88 @@
+"""An episode as a tree of messages, in which retries and edited history are branches."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from sapwood.contracts.episodes import Failure
+from sapwood.contracts.messages import Message, ToolCall, assistant_message
+from sapwood.dashboard.records import as_text
+from sapwood.dashboard.tokens import Piece, Tree
+from sapwood.runs.following import Row
+
+
+@dataclass(frozen=True)
+class Reply:
+    call: int
+    finish_reason: str
+    tokens: int
+    reward: float | None
+    pieces: list[Piece] | None
+
+
+@dataclass(frozen=True)
+class Turn:
+    parent: int | None
+    role: str
+    """The agent's, as against the message's."""
+    message: Message
+    reply: Reply | None
+    """If the model said it."""
+
+
+@dataclass(frozen=True)
+class Shown:
+    address: str
+    member: int
+    population_member: int | None
+    reward: float | None
+    parts: dict[str, float]
+    role_rewards: dict[str, float | None]
+    advantages: dict[str, float | list[float]]
+    result: str
+    failure: Failure | None
+    retried: list[Failure]
+    seconds: float
+    turns: list[Turn]
+    """Parents come first."""
+
+
+def shown(row: Row, address: str, tokenizer: Tokenizer | None, with_tokens: bool) -> Shown:
+    trees = {role: Tree(it, tokenizer) for role, it in row["trees"].items() if with_tokens}
+    return Shown(
+        address=address,
+        population_member=row.get("population_member"),
+        advantages=row.get("advantages", {}),
+        result=as_text(row["result"]),
+        turns=_turns(row, trees),
+        **{key: row[key] for key in ("member", "reward", "parts", "role_rewards", "seconds")},
+        failure=row["failure"] and Failure(**row["failure"]),
+        retried=[Failure(**it) for it in row["retried"]],
+    )
+
+
+def _turns(row: Row, trees: dict[str, Tree]) -> list[Turn]:
+    turns: list[Turn] = []
+    known: dict[Any, int] = {}
+    paths: dict[str, list[int]] = {}
+
+    def add(role: str, message: Message, reply: Reply | None = None) -> None:
+        parent = paths[role][-1] if paths[role] else None
+        if (key := (parent, role, json.dumps(message, sort_keys=True))) not in known or reply:
+            known[key] = len(turns)
+            turns.append(Turn(parent, role, message, reply))
+        paths[role].append(known[key])
+
+    for number, call in enumerate(row["calls"]):
+        role, length = call["role"], call["reply_tokens"]
+        paths[role] = paths.get(role, [])[: call["kept"]]
+        for message in call["messages"]:
+            add(role, message)
+        tools = tuple(ToolCall(**it) for it in call["tool_calls"])
+        reward = row["turn_rewards"][number] if row["turn_rewards"] else None
+        pieces = trees[role].reply(number, length) if role in trees else None
+        reply = Reply(number, call["finish_reason"], length, reward, pieces)
+        add(role, assistant_message(call["reply"], call["reasoning"], tools), reply)
+    return turns

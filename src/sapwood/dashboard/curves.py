@@ -1,0 +1,45 @@
+"""A run's metrics in columns, of which a page that has some is sent only the rest."""
+
+import secrets
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sapwood.runs.following import Logs
+from sapwood.runs.results import Metrics
+from sapwood.runs.series import evaluation_rows, keys_of
+
+Columns = dict[str, list[float | None]]
+
+
+@dataclass(frozen=True)
+class Curves:
+    edition: str
+    start: int
+    """How many of the rows that the page has are still true. `steps` has those after them."""
+    steps: Columns
+    evaluations: Columns
+
+
+class CurveReader:
+    def __init__(self, run: Path) -> None:
+        self._logs, self._lock, self._own = Logs(run), threading.Lock(), secrets.token_hex(4)
+
+    def since(self, edition: str, count: int) -> Curves:
+        with self._lock:
+            logs = self._logs
+            logs.update()
+            now = f"{self._own}-{logs.edition}"
+            start = count if edition == now and 0 <= count <= len(logs.steps) else 0
+            return Curves(
+                now, start, _columns(logs.steps[start:]), _columns(evaluation_rows(logs.evaluations))
+            )
+
+
+def _columns(rows: Sequence[Metrics]) -> Columns:
+    """Without those of text, or of nothing."""
+    columns = {
+        key: [None if isinstance(it := row.get(key), str) else it for row in rows] for key in keys_of(rows)
+    }
+    return {key: values for key, values in columns.items() if values.count(None) < len(values)}

@@ -1,0 +1,91 @@
+// Keeping the page in step with its address and with the runs.
+//
+// A view is a function of an element, the chosen runs' names, and a signal that says when it is closed.
+// It returns a function that brings it up to date, and takes those runs' summaries and details.
+
+import { ask } from "./api.js";
+import { curvesView } from "./curves/view.js";
+import { $, fill, h, note } from "./dom.js";
+import { episodesView } from "./episodes/view.js";
+import { showHeading } from "./heading.js";
+import { startKeys } from "./keys.js";
+import { lineageView } from "./lineage.js";
+import { showProblem } from "./problems.js";
+import { amend, route } from "./route.js";
+import { settingsView } from "./settings.js";
+import { showSidebar } from "./sidebar.js";
+import { startTheme } from "./theme.js";
+
+const POLL_MS = 2000;
+const VIEWS = [
+  { name: "curves", label: "Curves", open: curvesView, fits: () => true },
+  { name: "episodes", label: "Episodes", open: episodesView, fits: (run) => run.has_episodes },
+  { name: "population", label: "Population", open: lineageView, fits: (run) => run.lineages.flat().length },
+  { name: "settings", label: "Settings", open: settingsView, fits: () => true },
+];
+let summaries = [];
+let shown = {};
+let latestTurn = 0;
+
+async function update() {
+  const turn = ++latestTurn;
+  const asked = new Set([route().get("run"), ...route().getAll("with")]);
+  const chosen = [...asked].flatMap((name) => summaries.filter((it) => it.name === name));
+  if (!route().has("run") && summaries.length) return amend({ run: summaries[0].name });
+  const names = chosen.map((it) => it.name);
+  showSidebar(summaries, names, route().get("view"));
+  const missing = whyNothing(chosen[0]);
+  $("#heading").hidden = Boolean(missing);
+  if (missing) return open(missing, (root) => () => fill(root, note(missing)))();
+
+  const sound = chosen.filter((it) => it.status !== "damaged");
+  const runs = await Promise.all(
+    sound.map(async (it) => ({ ...it, ...(await ask("details", { run: it.name })) })),
+  );
+  if (turn !== latestTurn) return undefined;
+  const views = VIEWS.filter((it) => it.fits(runs[0]));
+  const view = views.find((it) => it.name === route().get("view")) ?? views[0];
+  showHeading(runs[0], views, view.name);
+  return open(
+    view.name,
+    view.open,
+    runs.map((it) => it.name),
+  )(runs);
+}
+
+function whyNothing(run) {
+  if (!summaries.length) return "There are no runs here yet. One will show as soon as it begins.";
+  if (!run) return `There is no run "${route().get("run")}" here.`;
+  return run.status === "damaged" && run.error;
+}
+
+function open(name, view, runs = []) {
+  const key = JSON.stringify([name, runs]);
+  if (key !== shown.key) {
+    shown.closing?.abort();
+    const [root, closing] = [h("div"), new AbortController()];
+    fill($("#view"), root);
+    shown = { key, closing, update: view(root, runs, closing.signal) };
+  }
+  return shown.update;
+}
+
+async function poll() {
+  if (!document.hidden || !latestTurn) await refresh(async () => (summaries = await ask("runs")));
+  setTimeout(poll, POLL_MS);
+}
+
+async function refresh(first) {
+  try {
+    await first?.();
+    await update();
+    showProblem(null);
+  } catch (error) {
+    showProblem(error);
+  }
+}
+
+startTheme();
+startKeys();
+addEventListener("hashchange", () => refresh());
+poll();

@@ -1,0 +1,86 @@
+"""Reading a stored episode: its line, what a list shows of it, and the words that a search looks in."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from sapwood.contracts.messages import text_of
+from sapwood.runs.following import Row
+
+_SNIPPET = 160
+
+
+@dataclass(frozen=True)
+class Listed:
+    address: str
+    step: int
+    """Of the whole run."""
+    task: int
+    reward: float | None
+    kinds: list[str]
+    """Any of failed, cut_off and tools."""
+    prompt: str
+    result: str
+
+
+def parse(line: bytes) -> Row | None:
+    """None if it is damaged."""
+    for loads in (from_json, json.loads):  # the first is quicker, but refuses half of a surrogate pair
+        try:
+            row = loads(line)
+        except (ValueError, RecursionError):
+            continue
+        return row if isinstance(row, dict) and {"task_index", "calls", "failure"} <= row.keys() else None
+    return None
+
+
+def without_trees(line: bytes) -> Row | None:
+    """They come last, and their numbers are most of the work."""
+    return parse(line.rpartition(b', "trees": {')[0] + b"}") or parse(line)
+
+
+def listed(row: Row, address: str, step: int) -> Listed:
+    calls, failure = row["calls"], row["failure"]
+    kinds = {
+        "failed": failure,
+        "cut_off": any(it["finish_reason"] == "length" for it in calls),
+        "tools": any(it["tool_calls"] for it in calls),
+    }
+    asked = [it["content"] for call in calls[:1] for it in call["messages"] if it["role"] == "user"]
+    prompt = text_of(asked[-1], "[image] ") if asked else ""
+    result = failure["message"] if failure else row["result"]
+    result = as_text(calls[-1]["reply"] if result is None and calls else result)
+    names = [name for name, holds in kinds.items() if holds]
+    return Listed(
+        address, step, row["task_index"], row["reward"], names, prompt[:_SNIPPET], result[:_SNIPPET]
+    )
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def words_of(row: Row) -> Iterator[str]:
+    """What was said, but not the names of the fields that it is stored in."""
+    yield from _texts(row["result"])
+    for failure in filter(None, [row["failure"], *row["retried"]]):
+        yield from (failure["message"], failure["traceback"])
+    for call in row["calls"]:
+        yield from (call["reply"], call["reasoning"])
+        tools = [*call["tool_calls"]]
+        for message in call["messages"]:
+            yield from (text_of(message["content"]), message.get("reasoning_content", ""))
+            tools += [it["function"] for it in message.get("tool_calls", ())]
+        yield from _texts([[it["name"], it["arguments"]] for it in tools])
+
+
+def _texts(value: Any) -> Iterator[str]:
+    waiting = [value]
+    while waiting:
+        if isinstance(it := waiting.pop(), dict | list):
+            waiting += [*it, *it.values()] if isinstance(it, dict) else it
+        else:
+            yield as_text(it)

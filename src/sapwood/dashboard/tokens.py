@@ -1,0 +1,125 @@
+"""A stored token tree as text, with the tokenizer of the run's model if that is on this machine."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from sapwood.runs.following import Row
+from sapwood.runs.settings import read_settings
+
+_FILE = "tokenizer.json"
+_PATCH = -1
+_LONGEST_CHARACTER = 4
+"""In bytes, and so at most in tokens."""
+
+
+class Piece(NamedTuple):
+    """A token, or the several that spell one character or stand for one image."""
+
+    text: str | None
+    """None for an image, and where there is no tokenizer."""
+    ids: list[int]
+    logprob: float | None
+    """None unless it was sampled."""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Tokens from a fork to the next."""
+
+    parent: int | None
+    role: str
+    pieces: list[Piece]
+
+
+def find_tokenizer(run: Path) -> Tokenizer | None:
+    """In the model's folder, the hub's cache or a checkpoint. Nothing is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    name = str(read_settings(run).get("model.name", ""))
+    files = [run / name / _FILE, *run.glob(f"checkpoints/*/{_FILE}")]
+    with suppress(ValueError):  # a folder's name is not one of the hub's
+        files += [Path(it)] if isinstance(it := try_to_load_from_cache(name, _FILE), str) else []
+    for file in files:
+        with suppress(Exception):  # that library raises nothing narrower
+            return _load(file, file.stat().st_mtime_ns)
+    return None
+
+
+@lru_cache(maxsize=4)
+def _load(file: Path, _version: int) -> Tokenizer:
+    return Tokenizer.from_file(str(file))
+
+
+class Tree:
+    def __init__(self, stored: Row, tokenizer: Tokenizer | None) -> None:
+        self._tokens: list[int] = stored["tokens"]
+        self._forks: dict[int, int] = dict(stored["forks"])
+        self._logprobs: dict[int, float] = dict(zip(stored["sampled"], stored["logprobs"], strict=True))
+        self._ends: dict[int, int] = dict(zip(stored["calls"], stored["sampled"], strict=False))
+        self._tokenizer = tokenizer
+
+    def reply(self, call: int, length: int) -> list[Piece] | None:
+        """None if an earlier call had sampled all of it, since the tree then names only that one."""
+        nodes, node = list[int](), self._ends.get(call, -1)
+        while node in self._logprobs and len(nodes) < length:
+            nodes.append(node)
+            node = self._parent(node)
+        return self._pieces(nodes[::-1]) if nodes else None
+
+    def stretches(self, role: str, first: int) -> list[Stretch]:
+        """Parents come first. They are numbered from `first`."""
+        children = Counter(map(self._parent, range(len(self._tokens))))
+        found: list[tuple[int | None, list[int]]] = []
+        homes: dict[int, int] = {}
+        for node in range(len(self._tokens)):
+            if (parent := self._parent(node)) < 0 or children[parent] > 1:
+                homes[node] = len(found)
+                found.append((None if parent < 0 else first + homes[parent], []))
+            found[homes.setdefault(node, homes.get(parent, 0))][1].append(node)
+        return [Stretch(parent, role, self._pieces(nodes)) for parent, nodes in found]
+
+    def _parent(self, node: int) -> int:
+        return self._forks.get(node, node - 1)
+
+    def _pieces(self, nodes: Sequence[int]) -> list[Piece]:
+        pieces = []
+        for is_image, alike in groupby(nodes, lambda it: self._tokens[it] == _PATCH):
+            own = [*alike]
+            pieces += [Piece(None, [_PATCH] * len(own), None)] if is_image else self._spelt(own)
+        return pieces
+
+    def _spelt(self, nodes: Sequence[int]) -> list[Piece]:
+        # Some tokenizers drop the space before a text's first word, so each is decoded after the one before.
+        parent = self._parent(nodes[0])
+        before = [self._tokens[parent]] if parent >= 0 and self._tokens[parent] != _PATCH else []
+        pieces, start = [], 0
+        for end in range(1, len(nodes) + 1):
+            ids = [self._tokens[it] for it in nodes[start:end]]
+            text = self._text(before, ids)
+            if text and text[-1] == "\ufffd" and len(ids) < _LONGEST_CHARACTER and end < len(nodes):
+                continue
+            logprobs = [self._logprobs[it] for it in nodes[start:end] if it in self._logprobs]
+            pieces.append(Piece(text, ids, sum(logprobs) if logprobs else None))
+            before, start = ids, end
+        return pieces
+
+    def _text(self, before: list[int], ids: list[int]) -> str | None:
+        if not self._tokenizer:
+            return None
+        head, whole = (self._tokenizer.decode(it, skip_special_tokens=False) for it in (before, before + ids))
+        return str(whole[len(head) :] if whole.startswith(head) else whole[len(head) - 1 :])
+
+
+def token_trees(row: Row, tokenizer: Tokenizer | None) -> list[Stretch]:
+    stretches: list[Stretch] = []
+    for role, stored in row["trees"].items():
+        stretches += Tree(stored, tokenizer).stretches(role, len(stretches))
+    return stretches

@@ -1,0 +1,64 @@
+"""Reading a run's logs from the side, as they grow, are cut back, or become those of another run."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from sapwood.contracts.errors import InputError
+from sapwood.runs.results import EVALS, METRICS
+
+Row = dict[str, Any]
+
+
+class Logs:
+    def __init__(self, run: Path) -> None:
+        self._tails = _Tail(run / METRICS), _Tail(run / EVALS)
+        self.steps: list[Row] = []
+        self.evaluations: list[Row] = []
+        self.edition = 0
+        """Rises whenever rows that were read are no longer there. Until then they are only added to."""
+
+    def update(self) -> None:
+        if not all(tail.is_as_read() for tail in self._tails):
+            self._tails = _Tail(self._tails[0].path), _Tail(self._tails[1].path)
+            self.steps, self.evaluations, self.edition = [], [], self.edition + 1
+        self.steps += self._tails[0].read_on()
+        self.evaluations += self._tails[1].read_on()
+
+
+class _Tail:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._end = self._lines = 0
+        self._last = b""
+
+    def is_as_read(self) -> bool:
+        """The last row stands for all, since no two attempts at a step take the same time."""
+        return self._bytes(self._end - len(self._last), len(self._last)) == self._last
+
+    def read_on(self) -> list[Row]:
+        """Leaves a row that is still being written for the next time."""
+        lines = self._bytes(self._end).split(b"\n")[:-1]
+        rows = [self._row(line, number) for number, line in enumerate(lines, self._lines + 1) if line.strip()]
+        if lines:
+            self._end += sum(map(len, lines)) + len(lines)
+            self._lines, self._last = self._lines + len(lines), lines[-1] + b"\n"
+        return rows
+
+    def _bytes(self, start: int, count: int = -1) -> bytes:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(start)
+                return file.read(count)
+        except (FileNotFoundError, NotADirectoryError):
+            return b""
+
+    def _row(self, line: bytes, number: int) -> Row:
+        try:
+            row: Row = from_json(line, allow_inf_nan=False)
+            if type(row["step"]) is int:
+                return row
+        except (ValueError, TypeError, KeyError):
+            pass
+        raise InputError(f"{self.path} line {number} is damaged. Remove that line to go on.")

@@ -1,0 +1,107 @@
+"""Finding the runs in some folders, and saying in a line what each is."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from sapwood.contracts.errors import InputError
+from sapwood.runs.results import RESULT, Evaluation, Run, is_run
+from sapwood.runs.settings import Settings, read_settings
+from sapwood.runs.storage import fetched
+
+USUAL_FOLDER = "runs"
+_DEPTH = 3
+_STAGE = re.compile(r"^stages\.[0-9]+\.")
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    status: str
+    """That of its result, or `damaged`."""
+    updated: str
+    algorithm: str = ""
+    subject: str = ""
+    """The model, or a classic run's environment or data."""
+    steps: int = 0
+    measure: str = "reward"
+    """What `baseline` and `final` are."""
+    baseline: float | None = None
+    final: float | None = None
+    error: str | None = None
+
+
+def open_places(places: Sequence[str], *, skip: Sequence[str]) -> dict[str, Path]:
+    """The folder of each. With none, it is the working folder if that is a run, and otherwise `runs`."""
+    if not places:
+        return {".": Path()} if is_run(".") else {USUAL_FOLDER: Path(USUAL_FOLDER)}
+    folders = {place: fetched(place, skip=skip) for place in places}
+    for place, folder in folders.items():
+        if not os.path.isdir(folder):  # noqa: PTH112 (it does not raise on an impossible name)
+            raise InputError(f"there is no folder {place}. Name a run's, or one that holds runs.")
+    return folders
+
+
+def find_runs(folders: Mapping[str, Path]) -> dict[str, Run]:
+    """Each by its path within its place, or with the place before it if two would have the same name."""
+    found = [
+        (place, it, it.relative_to(top)) for place, top in folders.items() for it in _runs_in(top, _DEPTH)
+    ]
+    names = [str(within) if within.name else path.resolve().name for _, path, within in found]
+    if len({*names}) < len(names):
+        names = [f"{place.rstrip('/')}/{within}".removesuffix("/.") for place, _, within in found]
+    runs = {}
+    for name, (_, path, _) in zip(names, found, strict=True):
+        with suppress(InputError):  # it has just been removed
+            runs[os.fsencode(name).decode(errors="backslashreplace")] = Run(path)
+    return runs
+
+
+def summaries(runs: Mapping[str, Run]) -> list[Summary]:
+    """The one that changed last comes first."""
+    found = []
+    for name, run in runs.items():
+        with suppress(FileNotFoundError):
+            found.append(((changed := (run.path / RESULT).stat().st_mtime), _summary(name, run, changed)))
+    return [summary for _, summary in sorted(found, key=lambda it: -it[0])]
+
+
+def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+    with suppress(OSError):
+        if is_run(folder):
+            yield folder
+        elif depth:
+            for inner in sorted(it for it in folder.iterdir() if it.is_dir() and it.name[0] != "."):
+                yield from _runs_in(inner, depth - 1)
+
+
+def _summary(name: str, run: Run, changed: float) -> Summary:
+    updated = datetime.fromtimestamp(changed, UTC).isoformat(timespec="seconds")
+    try:
+        result, settings = run.result, read_settings(run.path)
+    except InputError as error:
+        return Summary(name, "damaged", updated, error=str(error))
+    except ValidationError:
+        return Summary(name, "damaged", updated, error=f"{run.path / RESULT} is not a run's result.")
+    baseline, final = result.baseline or Evaluation(), result.final or Evaluation()
+    measure = "loss" if (result.final or baseline).rows is not None else "reward"
+    scores = getattr(baseline, measure), getattr(final, measure)
+    return Summary(
+        name, result.status, updated, *_kind(settings), result.steps, measure, *scores, result.error
+    )
+
+
+def _kind(settings: Settings) -> tuple[str, str]:
+    def named(key: str) -> list[str]:
+        return [str(it) for own, it in settings.items() if _STAGE.sub("", own) == key]
+
+    algorithm = ", ".join(named("algorithm.name"))
+    size = "".join(f" x{it}" for it in named("population.size")[-1:])
+    subject = [*named("model.name"), *named("env.name"), *named("data.name"), ""][0]
+    return algorithm + size, Path(subject).name if subject.startswith(("/", ".")) else subject

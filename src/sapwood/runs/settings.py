@@ -1,0 +1,62 @@
+"""A run's settings as they were saved, under the dotted keys that an override takes."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.text_files import read_text
+from sapwood.manifest.loading import RUN_MANIFEST
+from sapwood.manifest.strict_yaml import parse_yaml
+
+Settings = Mapping[str, Any]
+WITHHELD = "<withheld>"
+_FREE_FORM = {"options", "command", "args", "opening", "shape", "processor", "chat_template_kwargs"}
+_SECRET_NAME = re.compile(r"key|pass|secret|token(?!s)|pin\b", re.IGNORECASE)
+_URL = re.compile(r"(://)(?:\S*@)?([^\s/?#]*)\S*")
+
+
+def read_settings(run: Path) -> Settings:
+    """They are not checked, so that those of any version can be shown."""
+    if not (file := run / RUN_MANIFEST).exists():
+        return {}
+    return _parsed(read_text(file, max_megabytes=16), str(file))
+
+
+def without_secrets(settings: Settings) -> Settings:
+    """Sapwood's own settings only name a key's variable, but one can be typed wherever anything goes."""
+
+    def shown(key: str, value: Any) -> Any:
+        if _FREE_FORM.isdisjoint(key.split(".")):
+            return _without_paths_of_urls(value)
+        is_harmless = isinstance(value, int | float | None) and not _SECRET_NAME.search(key)
+        return value if is_harmless or value in ([], {}) else WITHHELD
+
+    return {key: shown(key, value) for key, value in settings.items()}
+
+
+def with_hosts_only(text: str) -> str:
+    """Any other part of a URL may be a secret."""
+    return _URL.sub(r"\1\2", text)
+
+
+def _without_paths_of_urls(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_without_paths_of_urls, value)]
+    return with_hosts_only(value) if isinstance(value, str) else value
+
+
+@lru_cache(maxsize=1024)
+def _parsed(text: str, source: str) -> Settings:
+    return {key: value for key, value in _flattened(parse_yaml(text, source), "") if key}
+
+
+def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and any(isinstance(it, dict | list) for it in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict) and value:
+        for name, it in value.items():
+            yield from _flattened(it, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value

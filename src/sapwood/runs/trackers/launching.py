@@ -1,0 +1,102 @@
+"""The run's side: starting each tracker's process, passing on its warnings, and ending it."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from sapwood.contracts.errors import InputError, Problem
+from sapwood.manifest.loading import RUN_MANIFEST
+from sapwood.manifest.trackers import Tracker, Trackers
+from sapwood.runs.trackers import sink
+
+_PRIVATE = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+log = logging.getLogger(__name__)
+
+
+def check_trackers(trackers: Trackers) -> None:
+    if missing := [it.name for it in trackers if not _is_package(it.name)]:
+        raise InputError.of(
+            Problem("trackers", f"{name} is not installed. Install Sapwood's `{name}` extra.")
+            for name in missing
+        )
+
+
+@contextmanager
+def tracking(trackers: Trackers, run: Path) -> Iterator[None]:
+    """Nothing is sent until a run has begun or resumed in the folder, which need not exist yet."""
+    check_trackers(trackers)
+    followers = [_Follower(it, run) for it in trackers]
+    grace = sink.GRACE
+    try:
+        yield
+    except KeyboardInterrupt as interruption:
+        grace = 0 if getattr(interruption, "forced", False) else grace
+        raise
+    finally:
+        deadline = time.monotonic() + grace
+        for follower in followers:
+            follower.release()
+        for follower in followers if grace else ():  # otherwise they end by themselves
+            follower.wait(deadline)
+
+
+def manifest_stamp(run: Path) -> list[int] | None:
+    """A run saves its manifest anew once the folder is its own, and has been cleared or cut back."""
+    try:
+        found = (run / RUN_MANIFEST).stat()
+    except OSError:
+        return None
+    return [found.st_ino, found.st_mtime_ns]
+
+
+def _is_package(name: str) -> bool:
+    """W&B leaves a folder of its name in the working one, which Python would take for a package."""
+    spec = find_spec(name)
+    return bool(spec and spec.origin)
+
+
+class _Follower:
+    def __init__(self, tracker: Tracker, run: Path) -> None:
+        self._name = tracker.name
+        job = {"tracker": tracker.model_dump(), "run": str(run.absolute()), "stamp": manifest_stamp(run)}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "sapwood.runs.trackers.follower", json.dumps(job)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={**_PRIVATE, **os.environ},
+            start_new_session=True,  # Ctrl-C is for the run, whose last steps are still to be sent
+        )
+        self._relay = threading.Thread(target=self._pass_on_warnings, name="sapwood-tracker", daemon=True)
+        self._relay.start()
+
+    def release(self) -> None:
+        assert self._process.stdin
+        with suppress(OSError), self._process.stdin as stdin:
+            stdin.write(b"\n")  # a forked process may hold the pipe open
+
+    def wait(self, deadline: float) -> None:
+        try:
+            self._process.wait(max(deadline - time.monotonic(), 0.1))
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        self._relay.join(1)
+        if self._process.returncode:
+            log.warning("The tracker %s may lack some steps. `--resume` on this run sends them.", self._name)
+
+    def _pass_on_warnings(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                log.warning("The tracker %s failed, and the run goes on: %s", self._name, json.loads(line))

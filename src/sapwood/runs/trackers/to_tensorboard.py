@@ -1,0 +1,44 @@
+"""TensorBoard: an event file in the run's folder, written anew when the run resumes."""
+
+import json
+import time
+from collections.abc import Sequence
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from sapwood.runs.trackers.sink import Point, Reach, Tracked
+
+FOLDER = "tensorboard"
+
+
+class Sink:
+    def __init__(self, run: Tracked) -> None:
+        self.reach = Reach()
+        (folder := run.path / FOLDER).mkdir(exist_ok=True)
+        for earlier in folder.glob("events.out.tfevents.*.sapwood"):
+            earlier.unlink()
+        self._file = folder / f"events.out.tfevents.{time.time_ns()}.sapwood"
+        # Indented, since it is shown as Markdown.
+        settings = "".join(
+            f"    {json.dumps({key: it}, default=str)[1:-1]}\n" for key, it in run.settings.items()
+        )
+        self._write([Event(file_version="brain.Event:2"), Event(summary=text_pb("settings", settings))])
+
+    def send(self, points: Sequence[Point]) -> None:
+        self._write([Event(step=it.step, summary=_scalars(it)) for it in points])
+
+    def close(self, status: str) -> None:
+        """Each write has closed the file."""
+
+    def _write(self, events: Sequence[Event]) -> None:
+        with self._file.open("ab") as file:
+            for event in events:
+                event.wall_time = time.time()
+                RecordWriter(file).write(event.SerializeToString())
+
+
+def _scalars(point: Point) -> Summary:
+    return Summary(value=[Summary.Value(tag=key, simple_value=it) for key, it in point.values.items()])

@@ -1,0 +1,47 @@
+"""Weights & Biases. It cannot forget a step, so one that is played again keeps its first figures there."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import wandb
+
+from sapwood.runs.files import read_record, write_record
+from sapwood.runs.trackers.sink import Point, Reach, Tracked
+
+SENT = "wandb.json"
+"""Offline, nothing else can say how far it has come."""
+
+
+class Sink:
+    def __init__(self, run: Tracked) -> None:
+        self._file, self._whose = run.path / SENT, [run.id, run.tracker.project, run.tracker.url]
+        sent = read_record(self._file) if self._file.exists() else {}
+        reach = Reach(**sent["reach"]) if sent.get("whose") == self._whose else Reach()
+        # It would otherwise send this machine's description, packages, code and console as well.
+        only_metrics = {"x_disable_meta": True, "x_disable_stats": True, "x_disable_machine_info": True}
+        only_metrics |= {"disable_git": True, "save_code": False, "x_save_requirements": False}
+        server = {"base_url": run.tracker.url} if run.tracker.url else {}
+        self._run = wandb.init(
+            project=run.tracker.project,
+            name=run.name,
+            id=run.id,
+            resume="allow",
+            reinit="finish_previous",
+            config=dict(run.settings),
+            allow_val_change=True,
+            settings={**only_metrics, **server, "console": "off"},
+        )
+        # W&B's own step could not take an evaluation after its step's metrics had been shown.
+        self._run.define_metric("*", step_metric="step")
+        self.reach = self._sent = Reach(
+            max(reach.steps, self._run.summary.get("step", -1)), reach.evaluations
+        )
+
+    def send(self, points: Sequence[Point]) -> None:
+        for point in points:
+            self._run.log({"step": point.step, **point.values})
+        self._sent = self._sent.after(points)
+        write_record(self._file, {"whose": self._whose, "reach": asdict(self._sent)})
+
+    def close(self, status: str) -> None:
+        self._run.finish(exit_code=int(status != "completed"))
