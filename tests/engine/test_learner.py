@@ -124,7 +124,7 @@ def test_what_backward_keeps_grows_linearly(model):
 @pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "full"])
 def test_logits_exist_only_a_chunk_at_a_time(lora, model, monkeypatch):
     monkeypatch.setattr("sapwood.engine.head.CHUNK_CELLS", 10 * VOCABULARY)
-    head = make_engine(model, lora=lora).learner._backbone.head
+    head = make_engine(model, lora=lora).learner.backbone.head
     alive, most = weakref.WeakSet(), []
     logits = head.logits
 

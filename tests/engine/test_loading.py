@@ -84,9 +84,9 @@ def test_an_adapter_that_peft_saved_gives_pefts_outputs(model, tmp_path):
         model, attention="plain", lora={"rank": 4, "alpha": 8, "targets": ["q_proj", "up_proj"]}
     ).learner
     load_adapter(learner.adapter, tmp_path)
-    hidden = learner._backbone.plain_output([5, 6, 7], 3, Pass(whole(learner.adapter))).last_hidden_state[0]
+    hidden = learner.backbone.plain_output([5, 6, 7], 3, Pass(whole(learner.adapter))).last_hidden_state[0]
     torch.testing.assert_close(
-        learner._backbone.head.logits(hidden), reference(torch.tensor([[5, 6, 7]])).logits[0]
+        learner.backbone.head.logits(hidden), reference(torch.tensor([[5, 6, 7]])).logits[0]
     )
     with pytest.raises(InputError, match=r"Set model.lora to \{rank: 4, alpha: 8\}"):
         make_engine(model, adapter=tmp_path, lora={"rank": 8})

@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -81,6 +83,25 @@ def test_weights_that_do_not_fit_on_a_rank_stay_sharded_while_sampling(ranks, mo
     )
     asyncio.run(sample(two.sampler, [5]))
     assert two.backbone.decoder.layers[0].mlp.up_proj.weight.to_local().shape == (24, 32)
+
+
+@pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="no path means another folder to each rank")
+def test_a_checkpoint_is_carried_to_and_from_a_rank_that_has_another_disk(
+    ranks, model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    own, make = (
+        Path("/proc/self/cwd/saved"),
+        partial(make_engine, model, parallel="fsdp", ranks=ranks, lora=None),
+    )
+    first, second = make(), make()
+    asyncio.run(teach(first, [random_examples(0)], own))
+    assert (own / "optimizer-0001.safetensors").exists() and ranks.each([own.exists] * 2) == [True, False]
+    asyncio.run(second.learner.load(own))
+    found, wanted = (
+        asyncio.run(teach(it, [random_examples(1)], tmp_path / str(id(it)))) for it in (second, first)
+    )
+    assert_same(found, wanted)
 
 
 def test_a_sharded_checkpoint_goes_on_in_one_process_and_back(ranks, models, tmp_path):

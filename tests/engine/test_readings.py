@@ -28,7 +28,7 @@ def test_they_are_exact_and_logits_exist_a_chunk_at_a_time(grammar, lora, model,
     top = logprobs.topk(min(4, len(allowed))).values
     expected = (torch.distributions.Categorical(logits=logprobs).entropy() + top.sin().sum(-1)).sum()
     expected.backward()
-    head, alive, most = engine.learner._backbone.head, weakref.WeakSet(), []
+    head, alive, most = engine.learner.backbone.head, weakref.WeakSet(), []
     logits = head.logits
 
     def watched(hidden):

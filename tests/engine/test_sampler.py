@@ -63,7 +63,7 @@ def test_models_off_the_tree_path_agree_with_their_learner(name, models):
 
 def test_sampler_and_learner_agree_on_a_real_model():
     engine = make_engine(SMOL, attention="tree")
-    tokenizer = engine.learner._backbone.files.tokenizer
+    tokenizer = engine.learner.backbone.files.tokenizer
     questions = ["Name a colour.", "Name a river.", "What is 17 times 3?"] * 2
     given = [
         tokenizer.encode(f"<|im_start|>user\n{it}<|im_end|>\n<|im_start|>assistant\n") for it in questions
@@ -161,7 +161,7 @@ def test_resting_frees_the_cache_but_not_under_a_running_request(model):
 
 def test_several_adapters_and_the_base_share_a_batch(model):
     engine = make_engine(model)
-    backbone = engine.learner._backbone
+    backbone = engine.learner.backbone
     other = BuiltinLearner(backbone, backbone.layers.new_adapter(Lora(rank=2), 1), 1024, "other")
     untrained = BuiltinLearner(backbone, backbone.layers.new_adapter(Lora(), 2), 1024)
     shake(other.adapter, 1)
@@ -184,7 +184,7 @@ def test_a_reply_ends_at_a_stop_id_a_stop_string_or_a_limit(model):
     [found] = ids_of([free])
     [by_id] = sample_all(engine.sampler, [[5, 6]], stop_ids=frozenset({VOCABULARY, found[3]}))
     assert (len(by_id), by_id[-1].finish) == (found.index(found[3]) + 1, "stop_id")
-    stop = engine.learner._backbone.files.template.decode(found[2:5])
+    stop = engine.learner.backbone.files.template.decode(found[2:5])
     [by_text] = sample_all(engine.sampler, [[5, 6]], stop_strings=("never", stop))
     assert (len(by_text), by_text[-1].finish) == (5, "stop_string")
 
@@ -216,7 +216,7 @@ def test_the_event_loop_runs_during_a_forward_pass(model):
         released.set()
         await sampling
 
-    engine.learner._backbone.model.base_model.register_forward_pre_hook(hold)
+    engine.learner.backbone.model.base_model.register_forward_pre_hook(hold)
     asyncio.run(run())
     assert was_released == [True]
 

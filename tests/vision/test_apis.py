@@ -152,7 +152,7 @@ async def test_a_text_model_and_a_text_backend_say_so(play, templates):
         messages = [{"role": "user", "content": [block(0)]}]
         await play(template=FULL).anthropic().messages.create(model="any", max_tokens=9, messages=messages)
     chat = SampledChat(WholeReplySampler(None, templates[0], 100), templates[0], SETTINGS)
-    with pytest.raises(openai.BadRequestError, match="this backend takes only text"):
+    with pytest.raises(openai.BadRequestError, match="this sampler takes only text"):
         await play(chat=chat).ask(messages=[user(0)])
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from sapwood.api.trained import Overrides
 from sapwood.classic.trained import open_trained
 from sapwood.contracts.errors import InputError
+from sapwood.contracts.holding import Holders
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.loading import Source, load_classic
 from sapwood.runs.checkpoints import MARKER
@@ -34,10 +35,18 @@ def find_classic(source: Source, overrides: Overrides) -> tuple[ClassicManifest,
     return (manifest, None) if manifest else None
 
 
-def train(manifest: ClassicManifest, path: Path, *, resume: bool, overwrite: bool, quiet: bool) -> Run:
+def train(
+    manifest: ClassicManifest,
+    path: Path,
+    holders: Holders | None,
+    *,
+    resume: bool,
+    overwrite: bool,
+    quiet: bool,
+) -> Run:
     check_nothing_from_python(manifest)
     with open_display(quiet) as display, signals_deferred() as stopping:
-        _train(manifest, path, resume, overwrite, display, stopping)
+        _train(manifest, path, resume, overwrite, display, stopping, holders)
     return Run(path.absolute())
 
 
@@ -48,6 +57,7 @@ def _train(
     overwrite: bool,
     display: Display,
     stopping: Callable[[], bool],
+    holders: Holders | None = None,
 ) -> None:
     """A skill that is given as a manifest is trained first, in a run beside this one."""
     with claim(path, resume=resume, overwrite=overwrite) as folder:
@@ -62,7 +72,7 @@ def _train(
                 display.copy_to(None)
                 if stopping():
                     return
-        jobs.train(manifest, folder, resume, display, stopping, skills)
+        jobs.train(manifest, folder, resume, display, stopping, skills, holders)
 
 
 def evaluate(

@@ -1,16 +1,19 @@
 """`sapwood.train` and `sapwood.evaluate`, and the same for the command line."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sapwood.api import classic
 from sapwood.api.trained import Overrides, open_run, run_of
+from sapwood.cluster.attaching import attached
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.data.sources import keep
 from sapwood.manifest.backends import Trainer
+from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.launch import launched_ranks
 from sapwood.manifest.loading import (
     PROJECT_MANIFEST,
@@ -23,15 +26,21 @@ from sapwood.manifest.loading import (
 )
 from sapwood.manifest.schema import Manifest
 from sapwood.manifest.stages import Plan, check_succession
+from sapwood.rollout.placing import HERE, Placement
 from sapwood.runs.folder import claim, numbered_folder
 from sapwood.runs.origins import with_origin
 from sapwood.runs.progress import open_display
 from sapwood.runs.results import Evaluation, Run, is_run
+from sapwood.runs.storage import fetched, is_url, kept_at, url_of
+from sapwood.runs.trackers import tracking
 from sapwood.training import jobs
 from sapwood.training.handing_over import hand_over
 from sapwood.training.inputs import read_inputs
 from sapwood.training.interrupts import run_to_end
 from sapwood.training.stages import train_stages
+
+if TYPE_CHECKING:
+    from sapwood.cluster.programs import OnRay
 
 
 def train(
@@ -79,13 +88,53 @@ def train_with(
     quiet: bool,
 ) -> Run:
     _join_launched()
-    manifest = load_classic(source, *overrides)
-    path = Path(out).expanduser() if out else _default_folder(source, again=resume or overwrite)
-    if manifest:
-        return classic.train(manifest, path, resume=resume, overwrite=overwrite, quiet=quiet)
-    plan = _plan(source, overrides)
+    if isinstance(source, str) and is_url(source):
+        source, out = fetched(source), out or (source if resume or overwrite else None)
+    settings = load_classic(source, *overrides) or _plan(source, overrides)
+    out = out or _default_folder(source, again=resume or overwrite)
+    if not (cluster := _manifests(settings)[0].cluster):
+        return _train_here(settings, out, None, resume=resume, overwrite=overwrite, quiet=quiet)
+    if launched_ranks():
+        raise InputError("the cluster starts the ranks. Leave out torchrun.", "cluster")
+    with attached(cluster.address):
+        from sapwood.cluster.supervising import supervise
+
+        out = url_of(out) or str(Path(out).expanduser().absolute())
+        job = partial(_train_here, settings, out, quiet=quiet)
+        supervise(_manifests(settings), job, out, resume=resume, overwrite=overwrite)
+    return Run(fetched(out))
+
+
+def _manifests(settings: Plan | ClassicManifest) -> Sequence[Manifest | ClassicManifest]:
+    return settings.manifests if isinstance(settings, Plan) else [settings]
+
+
+def _train_here(
+    settings: Plan | ClassicManifest,
+    out: str | os.PathLike[str],
+    placement: "OnRay | None",
+    *,
+    resume: bool,
+    overwrite: bool,
+    quiet: bool,
+) -> Run:
+    how, trackers = (
+        {"resume": resume, "overwrite": overwrite, "quiet": quiet},
+        _manifests(settings)[0].trackers,
+    )
+    with kept_at(out, resume=resume, overwrite=overwrite) as path, tracking(trackers, path):
+        if isinstance(settings, Plan):
+            return _train(settings, path, placement or HERE, **how)
+        return classic.train(settings, path, placement.holder if placement else None, **how)
+
+
+def _train(
+    plan: Plan, path: Path, placement: Placement, *, resume: bool, overwrite: bool, quiet: bool
+) -> Run:
     has_checkpoint = resume and is_run(path) and bool(Run(path).checkpoint)
-    stages = plan.each(lambda manifest: read_inputs(manifest, "train", has_checkpoint))
+    stages = plan.each(
+        lambda manifest: replace(read_inputs(manifest, "train", has_checkpoint), placement=placement)
+    )
 
     async def job() -> None:
         # Held by the job itself, which may still be saving after a second Ctrl-C has ended the wait for it.
@@ -164,6 +213,8 @@ def _plan(source: Source, overrides: Overrides) -> Plan:
     for backend in (it.backend for it in plan.manifests if plan.has_stages):
         if isinstance(backend, Trainer) or backend.name != plan.manifests[0].backend.name:
             raise InputError("stages hand their weights on only within builtin, or within tinker.", "backend")
+    if any(it.cluster != plan.manifests[0].cluster for it in plan.manifests):
+        raise InputError("all stages run on one reservation. Give it outside stages.", "cluster")
     return plan
 
 

@@ -1,4 +1,4 @@
-"""The settings that each backend cannot honour."""
+"""The settings that each backend, sampler or cluster cannot honour."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from sapwood.contracts.episodes import Split
 from sapwood.contracts.errors import Problem
 from sapwood.manifest.backends import TINKER_ALPHA, Slime, Tinker, Trainer
+from sapwood.manifest.samplers import SamplerChoice
 from sapwood.manifest.schema import Manifest
 from sapwood.manifest.section import Section
 
@@ -36,6 +37,8 @@ _IN_A_TRAINER = (
 def backend_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
     """verl and slime only train: an evaluation of their manifest uses the built-in engine."""
     backend = manifest.backend
+    yield from _with_servers(manifest)
+    yield from _on_cluster(manifest)
     if isinstance(backend, Tinker) and not manifest.model.base_url:
         yield from _on_tinker(manifest, purpose)
     elif isinstance(backend, Trainer) and purpose == "train":
@@ -50,6 +53,27 @@ def backend_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
             yield Problem("model.lora", "slime trains every weight. Set it to null.")
         if manifest.train.tasks_per_step * manifest.rl.group_size % manifest.rl.minibatches:
             yield Problem("algorithm.minibatches", f"in {backend.name} it must divide a step's episodes.")
+
+
+def _with_servers(manifest: Manifest) -> Iterator[Problem]:
+    if not (servers := manifest.servers):
+        return
+    if servers.colocate and manifest.train.max_staleness:
+        fix = "Set train.max_staleness to 0, or give the replicas GPUs of their own."
+        yield Problem("sampler.colocate", f"sampler and learner then take turns. {fix}")
+    if manifest.algorithm.name == "ilql" and manifest.plays("eval"):
+        yield Problem("sampler", f"{servers.name} cannot apply ilql's value heads. Use builtin.")
+
+
+def _on_cluster(manifest: Manifest) -> Iterator[Problem]:
+    if not manifest.cluster:
+        return
+    if manifest.parallel and not manifest.parallel.ranks:
+        yield Problem("parallel.ranks", "required. On a cluster, say how many to place.")
+    servers, ranks = manifest.servers, manifest.parallel.ranks if manifest.parallel else 1
+    if servers and servers.colocate and (servers.urls or servers.gpus > 1 or servers.replicas != ranks):
+        fix = f"Set sampler.replicas to {ranks}, with one GPU each and no urls."
+        yield Problem("sampler.colocate", f"on a cluster, each rank shares its GPU with one replica. {fix}")
 
 
 def _on_tinker(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
@@ -72,7 +96,9 @@ def _changed(section: Section, prefix: str = "") -> Iterator[str]:
     """The keys that do not have their default."""
     for key, field in type(section).model_fields.items():
         value = getattr(section, key)
-        if isinstance(value, Section) and field.default is not None:
+        if isinstance(value, SamplerChoice) and type(value) is not type(field.default):
+            yield f"{prefix}{key}.name"
+        elif isinstance(value, Section) and field.default is not None:
             yield from _changed(value, f"{prefix}{key}.")
         elif value != field.default:
             yield prefix + key

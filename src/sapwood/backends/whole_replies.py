@@ -8,22 +8,24 @@ from sapwood.contracts.sampling import SampleRequest, Token
 from sapwood.trace.sight import cannot_see
 from sapwood.trace.template import ChatTemplate
 
-NO_IMAGES = "this backend takes only text. Use backend: builtin."
+NO_IMAGES = "this sampler takes only text. Use the built-in sampler and backend."
 Complete = Callable[[SampleRequest], Awaitable[Sequence[Token]]]
 """At least one token. It may go on past a stop."""
 
 
 class WholeReplySampler:
-    def __init__(self, complete: Complete, template: ChatTemplate, context: int) -> None:
+    def __init__(
+        self, complete: Complete, template: ChatTemplate, context: int, takes_grammars: bool = False
+    ) -> None:
         self.context = context
-        self._complete, self._template = complete, template
+        self._complete, self._template, self._takes_grammars = complete, template, takes_grammars
 
     async def stream(self, request: SampleRequest) -> AsyncGenerator[Token, None]:
         if request.images:
             raise cannot_see(NO_IMAGES)
-        if request.grammar:
+        if request.grammar and not self._takes_grammars:
             asked = "a response_format, a strict tool, a tool_choice or parallel_tool_calls=false"
-            raise Refused(f"This backend cannot enforce {asked}. Leave it out, or use backend: builtin.")
+            raise Refused(f"This sampler cannot enforce {asked}. Leave it out, or use the built-in one.")
         request = replace(request, max_tokens=min(request.max_tokens, self.context - len(request.prompt)))
         reply, ids = await self._complete(request), [*request.prompt]
         for number, token in enumerate(reply, 1):

@@ -6,19 +6,18 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from sapwood.classic.breeding import FOLDER, Breeding
-from sapwood.classic.checks import check_fit
 from sapwood.classic.curriculum import Curriculum
-from sapwood.classic.envs.ticks import Arena, Team
 from sapwood.classic.evaluation import Examination
 from sapwood.classic.offline.dataset import read_dataset
 from sapwood.classic.offline.study import Study
 from sapwood.classic.play import Course, Play
+from sapwood.classic.scores import Score
 from sapwood.classic.self_play import Pool, SelfPlay
-from sapwood.classic.squad import Squad, has_images
+from sapwood.classic.spread import Spread
+from sapwood.classic.squad import Squad, open_squad
 from sapwood.classic.world import World
+from sapwood.contracts.holding import Holders
 from sapwood.contracts.seeds import derive_seed
 from sapwood.manifest.classic import ClassicManifest, Lesson
 
@@ -41,7 +40,11 @@ class School:
 
 @contextmanager
 def open_school(
-    manifest: ClassicManifest, checkpoint: Path | None, done: int, skills: Mapping[str, Path]
+    manifest: ClassicManifest,
+    checkpoint: Path | None,
+    done: int,
+    skills: Mapping[str, Path],
+    holders: Holders | None = None,
 ) -> Iterator[School]:
     seed, world = derive_seed(manifest.seed, done), World(manifest, checkpoint, skills)
     with ExitStack() as stack:
@@ -55,41 +58,28 @@ def open_school(
         saved = checkpoint / FOLDER if checkpoint and manifest.population else checkpoint
         squad = stack.enter_context(open_squad(manifest, teams, seed, saved, training=True))
         course: Course
-        curriculum = breeding = None
+        curriculum = breeding = spread = None
         if dataset:
             course = Study(squad, dataset, is_new=not checkpoint)
+        elif holders and manifest.cluster and manifest.cluster.learners > 1:
+            others = [*map(holders, range(1, manifest.cluster.learners))]
+            course = spread = Spread(manifest, squad, others, checkpoint, done)
+            stack.callback(course.close)
         else:
             course, curriculum = _online(manifest, world, squad, seed, checkpoint, done)
             stack.callback(course.close)
         if population := manifest.population:
 
-            def open_trial(is_last: bool) -> Arena:
+            def trial(episodes: int, seed: int, is_last: bool) -> list[list[Score]]:
+                if spread:
+                    return spread.compare(episodes, seed)
                 lesson = curriculum.lesson if curriculum and not is_last else None
-                return world.for_comparison(population.episodes, lesson)
+                with closing(world.for_comparison(population.episodes, lesson)) as arena:
+                    return Examination(manifest, arena, episodes).play(squad, seed)
 
-            course = breeding = Breeding(manifest, squad, course, open_trial, checkpoint, done)
+            course = breeding = Breeding(manifest, squad, course, trial, checkpoint, done)
         examination = Examination(manifest, arena, world.episodes) if arena else None
         yield School(world, squad, course, examination, breeding)
-
-
-@contextmanager
-def open_squad(
-    manifest: ClassicManifest, teams: Mapping[str, Team], seed: int, checkpoint: Path | None, training: bool
-) -> Iterator[Squad]:
-    """Sets torch up for it, and leaves torch as it was found."""
-    check_fit(manifest.algorithm, teams)
-    with ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng())
-        undo.callback(torch.set_num_threads, usual := torch.get_num_threads())
-        undo.callback(torch.set_flush_denormal, False)
-        torch.manual_seed(seed)
-        torch.set_num_threads(manifest.train.threads or (usual if has_images(teams) else 1))
-        torch.set_flush_denormal(True)  # Adam's moments decay into them, and they are many times slower
-        members = manifest.population.members if training and manifest.population else 1
-        squad = Squad(manifest, teams, [manifest.algorithm] * members)
-        if checkpoint:
-            squad.load(checkpoint, replay=training)
-        yield squad
 
 
 def _online(

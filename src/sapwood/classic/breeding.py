@@ -1,15 +1,13 @@
 """A classic population: comparing its members between steps, and copying and mutating their networks."""
 
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from random import Random
 
-from sapwood.classic.envs.ticks import Arena
-from sapwood.classic.evaluation import Examination
 from sapwood.classic.networks import growth
 from sapwood.classic.networks.layers import ACTIVATIONS
 from sapwood.classic.play import Course
+from sapwood.classic.scores import Score
 from sapwood.classic.squad import Squad
 from sapwood.evolution.genes import Settings
 from sapwood.evolution.search import Birth, Search
@@ -30,14 +28,14 @@ class Breeding:
         manifest: ClassicManifest,
         squad: Squad,
         course: Course,
-        open_trial: Callable[[bool], Arena],
+        trial: Callable[[int, int, bool], list[list[Score]]],
         checkpoint: Path | None,
         done: int,
     ) -> None:
-        """`open_trial` makes an arena for all members, and is told whether it is to pick the winner."""
+        """`trial` plays all members some episodes from a seed, and is told whether it picks the winner."""
         assert manifest.population
         self._manifest, self._chances = manifest, manifest.population
-        self._squad, self._course, self._open_trial, self._done = squad, course, open_trial, done
+        self._squad, self._course, self._trial, self._done = squad, course, trial, done
         self._first = Squad(manifest, squad.teams).room()
         traits = {**self._first, "activation": manifest.network.activation, "weight_noise": False}
         self.search = Search(manifest, manifest.length, checkpoint, traits, self._varied)
@@ -85,8 +83,7 @@ class Breeding:
         """Each member's returns, and the steps that they took."""
         if not (episodes := self.search.episodes(self._done)):
             return [], 0
-        with closing(self._open_trial(self._done >= self._manifest.length)) as arena:
-            played = Examination(self._manifest, arena, episodes).play(self._squad, self.search.seed)
+        played = self._trial(episodes, self.search.seed, self._done >= self._manifest.length)
         self._compared += (steps := sum(it.steps for own in played for it in own))
         return [[it.reward for it in own] for own in played], steps
 

@@ -6,14 +6,15 @@ from contextlib import closing
 from pathlib import Path
 
 from sapwood.classic import video
-from sapwood.classic.assembly import open_school, open_squad
+from sapwood.classic.assembly import open_school
 from sapwood.classic.envs.arena import Copies
 from sapwood.classic.evaluation import Examination
 from sapwood.classic.loop import POSITION, Loop
 from sapwood.classic.offline.recording import Recording
-from sapwood.classic.squad import Squad
+from sapwood.classic.squad import Squad, open_squad
 from sapwood.classic.world import World
 from sapwood.contracts.errors import InputError
+from sapwood.contracts.holding import Holders
 from sapwood.contracts.seeds import derive_seed
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.loading import RUN_MANIFEST
@@ -70,6 +71,7 @@ def train(
     display: Display,
     stopping: Callable[[], bool],
     skills: Mapping[str, Path],
+    holders: Holders | None = None,
 ) -> None:
     """Once `stopping` says so, it saves and returns."""
     if resume and not (resume := (folder.path / RUN_MANIFEST).exists()):
@@ -79,7 +81,7 @@ def train(
     checkpoint = folder.checkpoints.latest() if resume else None
     saved, step = (checkpoint.path, checkpoint.step) if checkpoint else (None, 0)
     done = read_record(saved / POSITION)["done"] if saved else 0
-    with open_school(manifest, saved, done, skills) as school:
+    with open_school(manifest, saved, done, skills, holders) as school:
         # The folder is touched only now that nothing in the input can still turn out to be wrong.
         if resume:
             folder.rewind(step)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from sapwood.classic.algorithms.ppo import Ppo
 from sapwood.classic.algorithms.rainbow import Rainbow
 from sapwood.classic.algorithms.sac import Sac
 from sapwood.classic.algorithms.td3 import Td3
+from sapwood.classic.checks import check_fit
 from sapwood.classic.envs.actions import Actions
 from sapwood.classic.envs.observations import Observations
 from sapwood.classic.envs.spaces import from_json
@@ -93,14 +95,12 @@ class Squad:
             squad.agents[name].has_seen_masks = agent.has_seen_masks
         ours = self.state()
         for key, it in squad.state().items():
-            it.copy_(
-                ours[key] if _SHARED.search(key) else torch.cat([self._rows(ours[key], n) for n in members])
-            )
+            it.copy_(ours[key] if is_shared(key) else torch.cat([self._rows(ours[key], n) for n in members]))
         return squad
 
     def overwrite(self, member: int, parent: int) -> None:
         for key, it in self.state().items():
-            if not _SHARED.search(key):
+            if not is_shared(key):
                 self._rows(it, member).copy_(self._rows(it, parent))
 
     def _rows(self, tensor: torch.Tensor, member: int) -> torch.Tensor:
@@ -144,6 +144,26 @@ class Squad:
                 yield folder / f"replay-{number}.safetensors", agent.experience.replay
 
 
+@contextmanager
+def open_squad(
+    manifest: ClassicManifest, teams: Mapping[str, Team], seed: int, checkpoint: Path | None, training: bool
+) -> Iterator[Squad]:
+    """Sets torch up for it, and leaves torch as it was found."""
+    check_fit(manifest.algorithm, teams)
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng())
+        undo.callback(torch.set_num_threads, usual := torch.get_num_threads())
+        undo.callback(torch.set_flush_denormal, False)
+        torch.manual_seed(seed)
+        torch.set_num_threads(manifest.train.threads or (usual if has_images(teams) else 1))
+        torch.set_flush_denormal(True)  # Adam's moments decay into them, and they are many times slower
+        members = manifest.population.members if training and manifest.population else 1
+        squad = Squad(manifest, teams, [manifest.algorithm] * members)
+        if checkpoint:
+            squad.load(checkpoint, replay=training)
+        yield squad
+
+
 def load_squad(manifest: ClassicManifest, checkpoint: Path) -> Squad:
     """To act with. It needs no environment."""
     with torch.random.fork_rng():
@@ -158,6 +178,10 @@ def read_teams(folder: Path) -> dict[str, Team]:
         name: Team(tuple(it["agents"]), Observations(from_json(it["sees"])), Actions(from_json(it["does"])))
         for name, it in read_record(folder / TEAMS)["teams"].items()
     }
+
+
+def is_shared(key: str) -> bool:
+    return bool(_SHARED.search(key))
 
 
 def has_images(teams: Mapping[str, Team]) -> bool:

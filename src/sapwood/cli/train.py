@@ -1,6 +1,5 @@
 """`sapwood train`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,7 +11,9 @@ from sapwood.cli.reporting import handling_errors, report
 def train(
     manifest: Manifest = ".",
     assignments: Assignments = None,
-    out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/NAME-N")] = None,
+    out: Annotated[
+        str | None, typer.Option(help="The run folder, or an s3:// URL.", show_default="runs/NAME-N")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in the folder.")] = False,
     quiet: Quiet = False,

@@ -40,6 +40,10 @@ class RunError(RuntimeError):
     """The run could not go on. The command line exits with 1."""
 
 
+class Lost(RunError):
+    """Another of the run's processes has gone. If it was a learner, the run can resume from a checkpoint."""
+
+
 class Retry(Exception):
     """Raise this in an agent or reward when the plumbing failed, to get a fresh attempt at the episode."""
 

@@ -33,6 +33,8 @@ class SampleRequest:
     """Those whose ids are in the prompt."""
     routing: bool = False
     """Asks a mixture of experts for each token's `routing`."""
+    episode: int = 0
+    """Requests with the same number go to the same replica, which has their earlier turns in its cache."""
 
     def finish(self, tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> Finish | None:
         """Why the last of these tokens, which begin with the prompt, ends the continuation."""

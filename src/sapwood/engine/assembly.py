@@ -47,6 +47,11 @@ class Engine:
         """That of the shared adapter, or of the whole model."""
         return self.learners[DEFAULT_ADAPTER]
 
+    @property
+    def backbones(self) -> list[Backbone]:
+        others = [*self.references.values(), *filter(None, [self.distilled])]
+        return [*dict.fromkeys([self.backbone, *(it.backbone for it in others)])]
+
     def trained_as(self, role: str) -> str | None:
         name = DEFAULT_ADAPTER if self.adapters is None else self.adapters[role]
         return name if name in self.learners else None

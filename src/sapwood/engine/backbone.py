@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +33,9 @@ from sapwood.engine.vision import open_vision
 from sapwood.engine.weights import decoder_of, load_weights, precision
 from sapwood.manifest.schema import Model
 
+if TYPE_CHECKING:
+    from sapwood.engine.learner import BuiltinLearner
+
 P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -55,6 +58,16 @@ class Published:
     guide: Guide | None = None
 
 
+class Outlet(Protocol):
+    """A sampler in other processes."""
+
+    async def offer(self, name: str, version: int, learner: "BuiltinLearner") -> None:
+        """Makes it sample with the learner's present weights."""
+
+    async def make_way(self) -> None:
+        """Before the learner uses its device."""
+
+
 Stretch = tuple[Sequence[int], int]
 """The ids of a path from the root, and how many of the last are computed."""
 
@@ -62,6 +75,7 @@ Stretch = tuple[Sequence[int], int]
 class Backbone:
     def __init__(self, files: ModelFiles, ranks: Ranks = ALONE, is_sharded: bool = False) -> None:
         self.ranks, self.is_tree = ranks, False
+        self.outlet: Outlet | None = None
         self.files, self.device, settings = files, files.device, files.settings
         self.dtype = precision(settings, self.device)
         self.model = load_weights(files)
@@ -112,6 +126,17 @@ class Backbone:
         """Before every rank reads or writes the weights themselves."""
         if self._shards:
             self._shards.settle()
+
+    def occupy(self, is_present: bool) -> None:
+        """Brings the weights to the device, or leaves that to another process."""
+        self.settle()
+        device = self.device if is_present else torch.device("cpu")
+        if "parameters" not in self.files.settings.offload:
+            self.model.to(device)
+        if not self.head.weight.requires_grad:  # its float32 copy
+            self.head.weight.data = self.head.weight.data.to(device)
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def hidden(self, tokens: Sequence[int], chains: Sequence[Chain], work: Pass) -> Tensor:
         """The last hidden states [T, H] of a tree, with no cache. On the plain path it has one chain."""

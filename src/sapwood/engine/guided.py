@@ -57,7 +57,7 @@ class GuidedLearner(BuiltinLearner):
     def _publish(self, version: int) -> None:
         super()._publish(version)
         if beta := self._settings.beta:
-            published = self._backbone.published
+            published = self.backbone.published
             published[self._name] = replace(published[self._name], guide=self.heads.guide(beta))
 
     def _save(self, folder: Path) -> None:

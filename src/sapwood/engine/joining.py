@@ -1,33 +1,38 @@
-"""Bringing the ranks together: those that torchrun started, or processes of our own on this machine."""
+"""Bringing the ranks together: those that torchrun started, or processes of our own, here or on a cluster."""
 
+import asyncio
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any, NoReturn
 
+import psutil
 import torch
 import torch.distributed as dist
 import transformers
-from torch._C._distributed_c10d import FileStore
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from sapwood.contracts.cancelling import uninterrupted
-from sapwood.contracts.errors import InputError, RunError
+from sapwood.contracts.errors import InputError, Lost, RunError
 from sapwood.engine.backbone import compute
 from sapwood.engine.ranks import ALONE, Ranks
 from sapwood.manifest.launch import launched_ranks
 from sapwood.manifest.schema import Parallel
+from sapwood.rollout.placing import HERE, PYTHON, Placement
 
 log = logging.getLogger(__name__)
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _FOR_EVER = timedelta(days=365)
 
 
@@ -46,8 +51,10 @@ def launched() -> Ranks:
 
 
 @asynccontextmanager
-async def joined(settings: Parallel | None, device: torch.device) -> AsyncIterator[Ranks]:
-    gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+async def joined(
+    settings: Parallel | None, device: torch.device, placement: Placement = HERE
+) -> AsyncIterator[Ranks]:
+    gpus = torch.cuda.device_count() if device.type == "cuda" and placement.is_local else 0
     asked = settings.ranks if settings else None
     count = launched_ranks() or (settings and (asked or gpus)) or 1
     if asked and asked != count:
@@ -63,11 +70,49 @@ async def joined(settings: Parallel | None, device: torch.device) -> AsyncIterat
             log.warning("There is one device, so parallel does nothing. Set parallel.ranks, or use torchrun.")
         yield ALONE
     else:
-        undo = ExitStack()
+        async with AsyncExitStack() as stack:
+            meeting = _started(count) if placement.is_local else await _placed(count, placement, stack)
+            undo = ExitStack()
+            stack.push_async_callback(lambda: uninterrupted(compute(undo.close)))
+            yield await compute(undo.enter_context, meeting)
+
+
+async def _placed(count: int, placement: Placement, stack: AsyncExitStack) -> AbstractContextManager[Ranks]:
+    """Each has a site, and so a GPU, of its own. They listen only on the addresses that the cluster uses."""
+    listener = socket.create_server((host := placement.host, 0))
+    port = listener.getsockname()[1]
+    store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+    async def run(rank: int) -> str:
+        async with placement.site("learner", rank) as site:
+            command = [PYTHON, "-m", __name__, f"{host}:{port}", str(rank), str(count), site.host]
+            return await site.run(command, {}, quiet=False)
+
+    others = [asyncio.create_task(run(rank)) for rank in range(1, count)]
+    stack.push_async_callback(asyncio.gather, *others, return_exceptions=True)
+    for other in others:
+        stack.callback(other.cancel)
+    while not store.check([f"started/{rank}" for rank in range(1, count)]):
+        for other in (await asyncio.wait(others, timeout=0.1, return_when=asyncio.FIRST_COMPLETED))[0]:
+            raise Lost(f"Rank {others.index(other) + 1} {other.result()} as it started.")
+
+    @contextmanager
+    def meeting() -> Iterator[Ranks]:
+        _use_interface_of(host)
+        ranks = _join(0, count, 0, 1, store=store)
         try:
-            yield await compute(undo.enter_context, _started(count))
+            yield ranks
         finally:
-            await uninterrupted(compute(undo.close))
+            _part(ranks)
+
+    return meeting()
+
+
+def _use_interface_of(host: str) -> None:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(it.address == host for it in addresses):
+            for variable in _INTERFACES:
+                os.environ.setdefault(variable, name)
 
 
 @contextmanager
@@ -75,7 +120,7 @@ def _started(count: int) -> Iterator[Ranks]:
     """They meet through a file, and listen on loopback only."""
     threads = max(torch.get_num_threads() // count, 1)
     variables = {**os.environ, "OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
-    interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
+    interfaces = dict.fromkeys(_INTERFACES, _LOOPBACK)
     with ExitStack() as undo:
         path = f"{undo.enter_context(tempfile.TemporaryDirectory())}/store"
         store, others = FileStore(path, -1), []
@@ -148,9 +193,17 @@ def _part(ranks: Ranks) -> None:
         dist.destroy_process_group()
 
 
-def _main(path: str, rank: str, count: str) -> None:
-    (store := FileStore(path, -1)).set(f"started/{rank}", "")
-    _join(int(rank), int(count), int(rank), int(count), store=store)
+def _main(place: str, rank: str, count: str, own_host: str = "") -> None:
+    """They meet through a file, or on a cluster at the first rank's address."""
+    store: Store
+    if own_host:
+        _use_interface_of(own_host)
+        host, _, port = place.rpartition(":")
+        store, local = TCPStore(host, int(port)), (0, 1)
+    else:
+        store, local = FileStore(place, -1), (int(rank), int(count))
+    store.set(f"started/{rank}", "")
+    _join(int(rank), int(count), *local, store=store)
 
 
 if __name__ == "__main__":

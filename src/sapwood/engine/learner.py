@@ -21,6 +21,7 @@ from sapwood.engine.adapter import Adapter
 from sapwood.engine.adapter_files import load_adapter, save_adapter
 from sapwood.engine.attempts import Attempt, OutOfMemory
 from sapwood.engine.backbone import Backbone, Published, compute
+from sapwood.engine.carrying import read_everywhere, write_everywhere
 from sapwood.engine.micro_batches import MicroBatch, Order
 from sapwood.engine.optimizer import Optimizer
 from sapwood.engine.packing import Branch, Pack, branches_of, deal
@@ -48,10 +49,12 @@ class BuiltinLearner:
         offloads = "optimizer" in backbone.files.settings.offload
         self._optimizer = Optimizer(adapter.tensors() if adapter else own, backbone.ranks, offloads)
         self.adapter, self.parameters = adapter, self._optimizer.parameters
-        self._backbone, self._ranks = backbone, backbone.ranks
+        self.backbone, self._ranks = backbone, backbone.ranks
         self._attempt = Attempt(self.parameters.values())
         self._budget, self._name, self._version = micro_batch_tokens, name, 0
         self._power: float = _MOST_POWER
+        self.changes = 0
+        """How often its weights have moved."""
 
     async def score(self, traces: Sequence[Trace], temperature: float = 1.0) -> list[list[float]]:
         scores = [np.empty(len(trace.sampled)) for trace in traces]
@@ -76,37 +79,51 @@ class BuiltinLearner:
         return _summed([it for _, it in done], examples)
 
     async def step(self, adam: AdamStep) -> float:
-        return await self._everywhere(self._step, adam, self._version)
+        await self._make_way()
+        self.changes += 1
+        return await compute(self._ranks.all, self._settled, self._step, adam, self._version)
 
     async def publish(self, version: int) -> None:
         self._version = version
         await compute(self._ranks.all, self._publish, version)
+        if outlet := self.backbone.outlet:
+            await outlet.offer(self._name, version, self)
 
     async def save(self, folder: Path) -> None:
-        await self._everywhere(self._save, folder.absolute())
+        await self._with_folder(write_everywhere, self._save, folder)
+
+    async def save_weights(self, folder: Path) -> None:
+        await self._with_folder(write_everywhere, self._save_weights, folder)
 
     async def load(self, folder: Path) -> None:
-        await self._everywhere(self._load, folder.absolute())
+        await self._with_folder(read_everywhere, self._load, folder)
+        self.changes += 1
 
     async def start_from(self, folder: Path) -> None:
         """Takes the weights alone."""
-        await self._everywhere(self.load_weights, folder.absolute())
+        await self._with_folder(read_everywhere, self.load_weights, folder)
 
     def load_weights(self, folder: Path) -> None:
         if self.adapter:
             load_adapter(self.adapter, folder)
         else:
-            load_whole(self._backbone.model, folder)
+            load_whole(self.backbone.model, folder)
 
-    async def _everywhere(self, job: Callable[..., T], *arguments: Any) -> T:
-        return await compute(self._ranks.all, self._settled, job, *arguments)
+    async def _with_folder(self, how: Callable[..., None], job: Callable[[Path], None], folder: Path) -> None:
+        await self._make_way()
+        await compute(how, self._ranks, partial(self._settled, job), folder.absolute())
+
+    async def _make_way(self) -> None:
+        if self.backbone.outlet:
+            await self.backbone.outlet.make_way()
 
     def _settled(self, job: Callable[..., T], *arguments: Any) -> T:
-        self._backbone.settle()
+        self.backbone.settle()
         return job(*arguments)
 
     async def _fitted(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Begins again with smaller micro-batches, for as long as memory runs out and that would help."""
+        await self._make_way()
         while True:
             try:
                 return await attempt()
@@ -119,7 +136,7 @@ class BuiltinLearner:
     async def _accumulate(
         self, examples: Sequence[Example], loss: Loss, temperature: float, entropy: bool
     ) -> Accumulated:
-        is_scaled = self._backbone.dtype == torch.float16
+        is_scaled = self.backbone.dtype == torch.float16
         for power in range(int(self._power), _LEAST_POWER, -_FALL) if is_scaled else ():
             if found := await self._attempted(examples, loss, temperature, entropy, 2.0**power):
                 # One spike lowers it only a little, and it creeps back.
@@ -149,7 +166,7 @@ class BuiltinLearner:
     ) -> list[tuple[Sequence[Branch], T]]:
         """A round at a time, so that sampling can go on between them."""
         top = max((len(it) for example in examples for it in example.trace.tops), default=0)
-        order = Order(self._budget, temperature, is_policy=self._name in self._backbone.published)
+        order = Order(self._budget, temperature, is_policy=self._name in self.backbone.published)
         order = order if job is MicroBatch.score else replace(order, top=top, entropy=entropy)
         done: list[tuple[Sequence[Branch], T]] = []
         for batches in await compute(self._rounds, [it.trace for it in examples]):
@@ -163,19 +180,19 @@ class BuiltinLearner:
 
     def _rounds(self, traces: Sequence[Trace]) -> list[list[list[Branch]]]:
         """In an order that does not depend on when the episodes finished."""
-        vocabulary = self._backbone.vocabulary
+        vocabulary = self.backbone.vocabulary
         if not all(are_known(it.tokens, vocabulary, it.images) for it in traces):
             raise ValueError(f"A trace has a token outside the model's vocabulary of {vocabulary}.")
         episodes = [branches_of(trace, number) for number, trace in enumerate(traces)]
-        return deal(episodes, self._budget if self._backbone.is_tree else 0, self._ranks.count)
+        return deal(episodes, self._budget if self.backbone.is_tree else 0, self._ranks.count)
 
     def _run(
         self, job: Callable[..., T], batch: Sequence[Branch], examples: Mapping[int, Example], order: Order
     ) -> T | None:
-        return MicroBatch(self._backbone, self.adapter, self._read, batch, examples, order).run(job)
+        return MicroBatch(self.backbone, self.adapter, self._read, batch, examples, order).run(job)
 
     def _read(self, hidden: Tensor, part: Pack, reading: Reading) -> Tensor:
-        return reading.of(self._backbone.head.under(self.adapter), hidden, part)
+        return reading.of(self.backbone.head.under(self.adapter), hidden, part)
 
     def _begin(self) -> None:
         self._attempt.begin()
@@ -189,26 +206,29 @@ class BuiltinLearner:
 
     def _step(self, adam: AdamStep, version: int) -> float:
         norm = self._optimizer.step(adam)
-        if not self.adapter and math.isfinite(norm) and self._name in self._backbone.published:
+        if not self.adapter and math.isfinite(norm) and self._name in self.backbone.published:
             # The sampler has these very weights, so its cache is already old.
             self._publish(version + 1)
         return norm
 
     def _publish(self, version: int) -> None:
-        snapshot = self.adapter.snapshot(self._backbone.dtype) if self.adapter else None
-        self._backbone.published[self._name] = Published(version, snapshot)
+        snapshot = self.adapter.snapshot(self.backbone.dtype) if self.adapter else None
+        self.backbone.published[self._name] = Published(version, snapshot)
 
     def _load(self, folder: Path) -> None:
         self.load_weights(folder)
         self._optimizer.load(folder)
 
     def _save(self, folder: Path) -> None:
-        backbone, is_first = self._backbone, not self._ranks.rank
+        self._save_weights(folder)
+        self._optimizer.save(folder)
+
+    def _save_weights(self, folder: Path) -> None:
+        backbone, is_first = self.backbone, not self._ranks.rank
         if not self.adapter:
             save_whole(backbone.model, backbone.files, folder, is_first)
         elif backbone.layers and is_first:
             save_adapter(self.adapter, folder, backbone.files.settings.name, backbone.layers.transposed)
-        self._optimizer.save(folder)
 
 
 def _summed(done: Sequence[Accumulated], examples: Sequence[Example]) -> Accumulated:

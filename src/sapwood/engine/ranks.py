@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sapwood.contracts.errors import InputError, RunError
+from sapwood.contracts.errors import InputError, Lost, RunError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -146,7 +146,7 @@ class Ranks:
 
 def lost() -> RunError:
     fix = "Its own output says why, unless it was killed, as for want of memory. Go on with --resume."
-    return RunError(f"Another rank has ended. {fix}")
+    return Lost(f"Another rank has ended. {fix}")
 
 
 def _attempt(job: Callable[[], Any]) -> tuple[Any, Exception | None]:

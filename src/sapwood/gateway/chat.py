@@ -11,12 +11,13 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
 from sapwood.contracts.episodes import Call, Trace
-from sapwood.contracts.errors import Refused, suggest
+from sapwood.contracts.errors import Busy, Refused, suggest
 from sapwood.contracts.messages import Message, Tool, image_urls
 from sapwood.contracts.sampling import DEFAULT_ADAPTER, Sampler, SampleRequest, Token
 from sapwood.contracts.seeds import derive_seed
 from sapwood.data.image_urls import UNREACHABLE, is_remote
 from sapwood.gateway.calls import Ask, Delta, Event, Finished, Logprob, Started
+from sapwood.gateway.exchange import Rejected
 from sapwood.trace.bridge import Bridge, History, Prompt, overflow
 from sapwood.trace.capture import Capture
 from sapwood.trace.dialects import TOOL_NAME
@@ -67,6 +68,8 @@ class SampledChat:
         self.waits: list[tuple[float, float]] = []
         self.lost: str | None = None
         """Why a call failed, if the policy is not to blame for that."""
+        self.starved: Busy | None = None
+        """A call found no sampler up."""
         self._sampler, self._template = sampler, template
         memory = SERVER_MEMORY_TOKENS if settings.serving else None
         self._bridge = Bridge(template, sampler.context, settings.history, memory)
@@ -100,7 +103,7 @@ class SampledChat:
         stop = requests[0].stop_strings
         choices = [Transcriber(self._template, it, tools, stop) for it in prompts for _ in range(ask.n)]
         yield Started(sum(len(prompt.ids) for prompt in prompts))
-        async with aclosing(_merged([self._sampler.stream(request) for request in requests])) as tokens:
+        async with aclosing(_merged([*map(self._sampled, requests)])) as tokens:
             async for index, token in tokens:
                 words = choices[index].add(token)
                 logprobs = (
@@ -117,6 +120,15 @@ class SampledChat:
             for call, request, choice in zip(calls, requests, choices, strict=True):
                 self._witness(Turn(call, request, choice.tokens))
         yield Finished(calls, tuple(choice.stop_string for choice in choices))
+
+    async def _sampled(self, request: SampleRequest) -> AsyncGenerator[Token, None]:
+        try:
+            async with aclosing(self._sampler.stream(request)) as tokens:
+                async for token in tokens:
+                    yield token
+        except Busy as error:
+            self.starved = error
+            raise Rejected(503, str(error)) from None
 
     async def _prompts(self, ask: Ask) -> list[Prompt]:
         if ask.prompts:
@@ -156,6 +168,7 @@ class SampledChat:
             top_logprobs=max(ask.logprobs or 0, settings.top_logprobs),
             images=prompt.images,
             routing=settings.routing,
+            episode=settings.seed,
         )
         if settings.serving:
             seed = secrets.randbits(63) if ask.seed is None else ask.seed

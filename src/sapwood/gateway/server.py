@@ -46,7 +46,7 @@ class Gateway:
     def __init__(self, model: str) -> None:
         self.model = model
         self.base_url = ""
-        self._address = GatewaySettings()
+        self._address, self._own = GatewaySettings(), "127.0.0.1"
         self._episodes: dict[str, Admitted] = {}
         self._opening: Opening | None = None
         self._said: set[str] = set()
@@ -66,14 +66,17 @@ class Gateway:
                     self._opening.admitted.end(Rejected(503, "The server is shutting down."))
 
     @asynccontextmanager
-    async def serving_episodes(self, settings: GatewaySettings) -> AsyncIterator[None]:
-        self._address = settings
-        async with self.serving(settings.host, settings.port):
+    async def serving_episodes(
+        self, settings: GatewaySettings, own: str = "127.0.0.1"
+    ) -> AsyncIterator[None]:
+        """`own` is this machine's address as its workers know it, which takes the place of loopback's."""
+        self._address, self._own = settings, own
+        async with self.serving(own if settings.host == "127.0.0.1" else settings.host, settings.port):
             yield
 
     @property
     def local_url(self) -> str:
-        return self.base_url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        return self.base_url.replace("//0.0.0.0:", f"//{self._own}:").replace("//[::]:", "//[::1]:")
 
     def url_from(self, host: str | None) -> str:
         """The base URL for an agent elsewhere, which may have its own name for this machine."""

@@ -14,11 +14,11 @@ from sapwood.manifest.classic_algorithms import (
     Cql,
     NeuralUcb,
 )
-from sapwood.manifest.environments import is_for_text
 from sapwood.manifest.cluster import ClassicCluster
-from sapwood.manifest.trackers import Trackers
+from sapwood.manifest.environments import is_for_text
 from sapwood.manifest.population import USUAL_GENERATIONS, ClassicPopulation
 from sapwood.manifest.section import Function, Section
+from sapwood.manifest.trackers import Trackers
 
 Width = Annotated[int, Field(ge=1, le=65_536)]
 
@@ -270,6 +270,12 @@ class ClassicManifest(Section):
             yield f"train.{other}: a run of {name} is as long as train.{self.unit} says."
         if self.population and not (self.env.name or self.table or self.population.replay):
             yield "population: its members are compared by their returns, so it needs env."
+        if self.cluster and self.cluster.learners > 1:
+            if self.cluster.learners > (self.population.members if self.population else 1):
+                yield "cluster.learners: there must be no more of them than a population has members."
+            for key in ("curriculum", "self_play", "skills", *["data"] * is_offline):
+                if getattr(self, key):
+                    yield f"cluster.learners: with {key}, all members train in one process. Set it to 1."
         for key in ("curriculum", "self_play", "skills"):
             if self.data and getattr(self, key):
                 yield f"{key}: this needs an environment to learn in, and {name} learns from data."

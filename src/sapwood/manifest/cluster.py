@@ -8,7 +8,7 @@ from sapwood.manifest.section import Section
 
 
 class Needs(Section):
-    cpus: float = Field(default=1, ge=0, le=4096)
+    cpus: float = Field(default=1, ge=0.01, le=4096)
     """Cores."""
     memory_gb: float = Field(default=0, ge=0, le=1e6)
     """The host's memory."""
@@ -18,7 +18,7 @@ class Needs(Section):
 
 class LearnerNeeds(Needs):
     gpus: int | None = Field(default=None, ge=0, le=1)
-    """Null is 1 where the cluster has GPUs, and the device is not the CPU."""
+    """Null is 1 for a cuda device, and for a language model's auto where the cluster has GPUs."""
 
 
 class ClusterOfAnyRun(Section):
@@ -26,9 +26,11 @@ class ClusterOfAnyRun(Section):
     """Ray's address; null is $RAY_ADDRESS, or the cluster that this machine belongs to."""
     learner: LearnerNeeds = LearnerNeeds()
     """What each process that learns needs."""
+    env: list[str] = []
+    """The names of environment variables, such as keys, that its processes get from this one."""
     restarts: int = Field(default=3, ge=0, le=1000)
-    """How often in a row a lost learner resumes without reaching a new checkpoint."""
-    patience: float = Field(default=600, ge=0)
+    """How often in a row a lost learner resumes without getting further."""
+    patience: float = Field(default=600, gt=0)
     """Seconds to wait for resources that are in use, or that an autoscaler may add."""
 
 

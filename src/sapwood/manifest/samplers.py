@@ -56,7 +56,7 @@ class Servers(SamplerChoice):
     def _check_together(self) -> Self:
         for key in _OF_A_LAUNCH if self.urls else ():
             if getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} is for servers that Sapwood launches, and those of urls are running.")
+                raise ValueError(f"{key} is for servers that Sapwood launches, not those of urls.")
         return self
 
 

@@ -173,7 +173,7 @@ class RolloutSettings(Section):
     mode: Literal["process", "inline"] = "process"
     """Run the agent and reward in worker processes, or inline, where a debugger can reach them."""
     workers: int | None = Field(default=None, ge=1, le=256)
-    """Worker processes; null is one for every four cores, from 2 to 8."""
+    """Worker processes; null is one for every four cores, from 2 to 8, or 2 on a cluster."""
     concurrency: int = Field(default=64, ge=1, le=10_000)
     """The most episodes running at once, over all the steps that `train.max_staleness` lets run."""
     timeout: float | None = Field(default=300, gt=0)

@@ -34,25 +34,33 @@ class Link(Protocol):
     def send(self, order: Order) -> None: ...
 
 
+def packed_functions(functions: Functions) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(functions))
+    except Exception as error:
+        raise InputError(
+            f"the agent or reward uses something that cannot be sent to a worker process ({error}). "
+            "Make that inside the function, name it as file.py:name, or set rollout.mode=inline."
+        ) from None
+
+
+def packed_order(order: Order) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(order))
+    except Exception as error:
+        problem = f"a task holds something that cannot be sent to a worker process ({error})."
+        raise InputError(f"{problem} Set rollout.mode=inline, or keep it out of the task.", "tasks") from None
+
+
 class ProcessLink:
-    def __init__(self, functions: Functions, warm: bool) -> None:
-        try:
-            self._setup = (list(sys.path), cloudpickle.dumps(functions), warm)
-        except Exception as error:
-            raise InputError(
-                f"the agent or reward uses something that cannot be sent to a worker process ({error}). "
-                "Make that inside the function, name it as file.py:name, or set rollout.mode=inline."
-            ) from None
+    def __init__(self, functions: bytes, warm: bool) -> None:
+        self._setup = (list(sys.path), functions, warm)
 
     def send(self, order: Order) -> None:
-        try:
-            payload = cloudpickle.dumps(order)
-        except Exception as error:
-            problem = f"a task holds something that cannot be sent to a worker process ({error})."
-            raise InputError(
-                f"{problem} Set rollout.mode=inline, or keep it out of the task.", "tasks"
-            ) from None
-        self._writer.write(frame(payload))
+        self.send_packed(packed_order(order))
+
+    def send_packed(self, order: bytes) -> None:
+        self._writer.write(frame(order))
 
     async def run(self, hear: Callable[[Report], None]) -> str:
         ours, theirs = socket.socketpair()

@@ -8,7 +8,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from sapwood.contracts.cancelling import uninterrupted
 from sapwood.manifest.schema import Manifest
 from sapwood.remote.ledger import stop_leftovers
-from sapwood.rollout.links import InlineLink, Link, ProcessLink
+from sapwood.rollout.links import InlineLink, Link, ProcessLink, packed_functions
+from sapwood.rollout.placing import HERE, Placement
 from sapwood.rollout.runtime import Runtime, open_runtime, reported
 from sapwood.rollout.worker import Worker
 from sapwood.terminals.terminal import Terminals
@@ -70,20 +71,28 @@ async def _counted(worker: Worker) -> AsyncIterator[Worker]:
             await worker.kill()
 
 
+def worker_count(manifest: Manifest) -> int:
+    """On a cluster, this machine's cores say nothing."""
+    settings = manifest.rollout
+    usual = 2 if manifest.cluster else min(max((os.cpu_count() or 1) // 4, 2), 8)
+    return min(settings.workers or usual, settings.concurrency)
+
+
 @asynccontextmanager
-async def open_pool(manifest: Manifest, *, only_to_check: bool = False) -> AsyncIterator[Pool]:
+async def open_pool(
+    manifest: Manifest, placement: Placement = HERE, *, only_to_check: bool = False
+) -> AsyncIterator[Pool]:
     """Starts the workers, without waiting for them."""
     remote, settings = manifest.remote, manifest.rollout
     functions = manifest.player, manifest.reward or (reported if remote and not manifest.terminal else None)
     if not only_to_check:
         await stop_leftovers()
     if only_to_check:
-        pool = Pool(lambda: ProcessLink(functions, warm=False), 1)
+        pool = Pool(lambda: ProcessLink(packed_functions(functions), warm=False), 1)
     elif settings.mode == "inline":
         pool = Pool(lambda: InlineLink(functions), 1)
     else:
-        size = settings.workers or min(max((os.cpu_count() or 1) // 4, 2), 8)
-        pool = Pool(lambda: ProcessLink(functions, warm=True), min(size, settings.concurrency))
+        pool = Pool(lambda: placement.link(functions), worker_count(manifest))
     async with AsyncExitStack() as stack:
         if not only_to_check:  # the workers are killed, and their sandboxes with them
             stack.push_async_callback(lambda: uninterrupted(stop_leftovers()))

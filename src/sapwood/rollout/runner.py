@@ -95,6 +95,9 @@ class Runner:
                 async with self._pool.lease(alone) as worker:
                     own = played or await self._play(worker, assignment, open_chat(settings))
                     rollout = await self._score(worker, assignment, own)
+                if starved := getattr(own.chat, "starved", None):
+                    played = None
+                    raise starved
                 if not rollout.failure or rollout.failure.fault != "plumbing":
                     self._waiting_room.got_through()
                 return replace(rollout, restarts=restarts)

@@ -21,6 +21,7 @@ from sapwood.manifest.model_name import check_model
 from sapwood.manifest.rewards import terms_of
 from sapwood.manifest.schema import Manifest, Model, Train
 from sapwood.rollout.apps import check_runtime
+from sapwood.rollout.placing import HERE, Placement
 from sapwood.runs.saved_manifest import FROM_PYTHON, check_nothing_from_python
 from sapwood.terminals.terminal import check_terminal_tasks
 from sapwood.trace.template import ChatTemplate
@@ -37,6 +38,7 @@ class Inputs:
     tasks: dict[Split, TaskSet]
     plugins: Plugins = field(default_factory=Plugins)
     teacher: Model | None = None
+    placement: Placement = HERE
 
     @property
     def plays(self) -> bool:

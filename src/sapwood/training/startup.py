@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from sapwood.backends.whole_replies import NO_IMAGES
 from sapwood.contracts.episodes import DEFAULT_ROLE
@@ -47,7 +47,7 @@ async def on_engine(
     """Starts the workers, the model and the gateway, so that the quickest to find a mistake goes first."""
     manifest = inputs.manifest
     display.activity("loading the model")
-    async with open_pool(manifest) as pool, AsyncExitStack() as stack:
+    async with open_pool(manifest, inputs.placement) as pool, AsyncExitStack() as stack:
         if manifest.rollout.mode == "inline":
             await pool.ready()  # two threads that import transformers at once see it half made
         importing = asyncio.create_task(asyncio.to_thread(importlib.import_module, "sapwood.engine.assembly"))
@@ -55,13 +55,21 @@ async def on_engine(
         await importing
         files = files or await asyncio.to_thread(_open_model, inputs)
         await asyncio.to_thread(inputs.check_prompt_lengths, files.template, files.context)
+        connect = None
+        if manifest.servers:
+            from sapwood.servers.opening import open_servers
+
+            connect = await stack.enter_async_context(open_servers(manifest, files, inputs.placement))
         sight = files.template.sight  # the weights may show that images cannot be taken after all
         engine = await stack.enter_async_context(_started(inputs, files, checkpoint, resume))
-        if engine.sampler.context < files.context or files.template.sight is not sight:
-            await asyncio.to_thread(inputs.check_prompt_lengths, files.template, engine.sampler.context)
+        sampler = (
+            await stack.enter_async_context(connect(cast("Engine", engine))) if connect else engine.sampler
+        )
+        if sampler.context < files.context or files.template.sight is not sight:
+            await asyncio.to_thread(inputs.check_prompt_lengths, files.template, sampler.context)
         gateway = Gateway(manifest.model.name)
-        async with gateway.serving_episodes(manifest.rollout.gateway):
-            open_chat = partial(SampledChat, engine.sampler, files.template)
+        async with gateway.serving_episodes(manifest.rollout.gateway, inputs.placement.host):
+            open_chat = partial(SampledChat, sampler, files.template)
             runner = Runner(pool, gateway, open_chat, manifest.rollout)
             yield Games(inputs, runner, engine.adapters, display), engine
 
@@ -103,7 +111,7 @@ async def _started(
     else:
         # A run's weights are evaluated wherever they are, which may not have its devices.
         wanted = manifest.parallel if "train" in inputs.tasks or launched_ranks() else None
-        async with joined(wanted, files.device) as ranks:
+        async with joined(wanted, files.device, inputs.placement) as ranks:
             yield await start_engine(manifest, files, checkpoint, resume, training, teacher, ranks=ranks)
 
 
@@ -111,7 +119,8 @@ def _open_model(inputs: Inputs) -> "ModelFiles":
     from sapwood.engine.loading import open_model
 
     files, backend = open_model(inputs.manifest.model), inputs.manifest.backend
-    if isinstance(backend, Tinker) or (isinstance(backend, Trainer) and "train" in inputs.tasks):
+    is_elsewhere = isinstance(backend, Tinker) or (inputs.manifest.servers and inputs.plays)
+    if is_elsewhere or (isinstance(backend, Trainer) and "train" in inputs.tasks):
         files.template.refuse_images(NO_IMAGES)
     return files
 

@@ -1,0 +1,219 @@
+"""A population whose members train in several processes, which meet often to pool their statistics.
+
+The run's own squad has every member, and is what is compared, copied, mutated and saved.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from sapwood.classic.envs.spaces import Array
+from sapwood.classic.evaluation import Examination
+from sapwood.classic.play import Play
+from sapwood.classic.scores import Score
+from sapwood.classic.squad import Squad, is_shared, open_squad
+from sapwood.classic.vitals import replayed_sameness
+from sapwood.classic.world import World
+from sapwood.contracts.holding import Holder
+from sapwood.contracts.seeds import derive_seed
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.classic_algorithms import ClassicAlgorithm
+from sapwood.runs.results import Metrics
+
+log = logging.getLogger(__name__)
+FOLDER = "learners"
+_MEETINGS = 100
+Buffers = dict[str, Mapping[str, Array]]
+
+
+@dataclass(frozen=True)
+class _Members:
+    """Some members, as they go between processes."""
+
+    state: Mapping[str, Array]
+    masked: Sequence[str]
+    settings: Sequence[ClassicAlgorithm]
+    room: Mapping[str, int]
+    activations: Sequence[str]
+
+    @classmethod
+    def of(cls, squad: Squad, members: range) -> "_Members":
+        state = {
+            key: (it if is_shared(key) else torch.cat(it.chunk(squad.members)[members.start : members.stop]))
+            for key, it in squad.state().items()
+        }
+        masked = [name for name, agent in squad.agents.items() if agent.has_seen_masks]
+        settings, activations = ([own[it] for it in members] for own in (squad.settings, squad.activations))
+        return cls(
+            {key: it.cpu().numpy() for key, it in state.items()}, masked, settings, squad.room(), activations
+        )
+
+    def become(self, squad: Squad) -> None:
+        squad.settings[:] = self.settings
+        squad.shape_as(self.room, self.activations)
+        for key, it in squad.state().items():
+            it.copy_(torch.tensor(self.state[key]))
+        for name, agent in squad.agents.items():
+            agent.has_seen_masks |= name in self.masked
+            agent.retune()
+
+
+class Share:
+    """One process's members, with their environments and their replay buffer."""
+
+    def __init__(self, manifest: ClassicManifest, members: int, seed: int, buffers: Buffers) -> None:
+        assert manifest.population
+        population = manifest.population.model_copy(update={"size": members})
+        self._manifest = manifest = manifest.model_copy(update={"population": population})
+        self._world, self._stack = World(manifest, None, {}), ExitStack()
+        self._stack.callback((arena := self._world.for_training(None, None)).close)
+        self._squad = self._stack.enter_context(open_squad(manifest, arena.teams, seed, None, training=True))
+        for name, state in buffers.items():
+            self._squad.agents[name].experience.replay.restore(state)
+        self._play = Play(self._squad, arena, seed)
+
+    def train(self, members: _Members, steps: int, most: int, progress: range) -> tuple[_Members, int]:
+        """Past `steps`, it goes on to where its weights may be replaced. `progress` is the whole run's."""
+        members.become(squad := self._squad)
+        done, agents = 0, squad.agents.values()
+        while done < most and (done < steps or not all(it.is_settled for it in agents)):
+            for agent in agents:
+                agent.progress = min((progress.start + done * progress.step) / progress.stop, 1.0)
+            done += self._play.step()
+        return _Members.of(squad, range(squad.members)), done
+
+    def compare(self, members: _Members, episodes: int, seed: int) -> list[list[Score]]:
+        members.become(self._squad)
+        assert self._manifest.population
+        with closing(self._world.for_comparison(self._manifest.population.episodes, None)) as arena:
+            return Examination(self._manifest, arena, episodes).play(self._squad, seed)
+
+    def report(self) -> tuple[Metrics, dict[str, dict[str, Array]]]:
+        agents = self._squad.agents.items()
+        return self._play.report(), {name: it.report() | replayed_sameness(it) for name, it in agents}
+
+    def buffers(self) -> Buffers:
+        return {
+            name: it.experience.replay.state() for name, it in self._squad.agents.items() if it.has_replay
+        }
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+class Spread:
+    """The first share is this process's own."""
+
+    def __init__(
+        self,
+        manifest: ClassicManifest,
+        squad: Squad,
+        others: Sequence[Holder],
+        checkpoint: Path | None,
+        done: int,
+    ) -> None:
+        self._manifest, self._squad, self._others, self._done = manifest, squad, others, done
+        ends = np.linspace(0, squad.members, len(others) + 2).round().astype(int).tolist()
+        self._ranges = [*map(range, ends, ends[1:])]
+        first, *rest = (
+            (
+                manifest,
+                len(members),
+                derive_seed(manifest.seed, done, number),
+                self._saved(checkpoint, number),
+            )
+            for number, members in enumerate(self._ranges)
+        )
+        made = [holder.make(Share, *arguments) for holder, arguments in zip(others, rest, strict=True)]
+        self._own = Share(*first)
+        for wait in made:
+            wait()
+
+    def step(self) -> int:
+        length, count = self._manifest.length, self._squad.members
+        left = length - self._done
+        stride = min(length / _MEETINGS, self._manifest.train.log_every or length, left)
+
+        def order(members: range) -> tuple[Any, ...]:
+            steps, most = (max(round(it * len(members) / count), 1) for it in (stride, left))
+            return (
+                _Members.of(self._squad, members),
+                steps,
+                most,
+                range(self._done, length, len(self._ranges)),
+            )
+
+        shares, steps = zip(*self._everywhere(Share.train, order), strict=True)
+        self._gather(shares)
+        self._done += sum(steps)
+        return int(sum(steps))
+
+    def compare(self, episodes: int, seed: int) -> list[list[Score]]:
+        played = self._everywhere(Share.compare, lambda it: (_Members.of(self._squad, it), episodes, seed))
+        return [own for share in played for own in share]
+
+    def report(self) -> Metrics:
+        reports, notes = zip(*self._everywhere(Share.report), strict=True)
+        for name, agent in self._squad.agents.items():
+            keys = [key for key in notes[0][name] if all(key in it[name] for it in notes)]
+            agent.note(**{key: torch.tensor(np.concatenate([it[name][key] for it in notes])) for key in keys})
+        metrics: Metrics = {"episodes": sum(it["episodes"] for it in reports)}
+        for key in (key for key in reports[0] if key != "episodes" and not key.startswith("members/")):
+            known = [(it[key], it["episodes"]) for it in reports if it[key] is not None]
+            metrics[key] = fmean(*zip(*known, strict=True)) if known else None
+        for members, report in zip(self._ranges, reports, strict=True):
+            for own, member in enumerate(members):
+                metrics[f"members/{member}/reward"] = report.get(f"members/{own}/reward", report["reward"])
+        return metrics
+
+    def save(self, folder: Path) -> None:
+        for number, buffers in enumerate(self._everywhere(Share.buffers)):
+            for team, state in zip(self._files(folder, number).values(), buffers.values(), strict=True):
+                team.parent.mkdir(exist_ok=True)
+                safetensors.numpy.save_file({**state}, team)
+
+    def close(self) -> None:
+        self._own.close()
+
+    def _everywhere(
+        self, method: Callable[..., Any], arguments: Callable[[range], Sequence[Any]] = lambda _: ()
+    ) -> list[Any]:
+        first, *rest = map(arguments, self._ranges)
+        waits = [holder.call(method, *it) for holder, it in zip(self._others, rest, strict=True)]
+        return [wait() for wait in (partial(method, self._own, *first), *waits)]
+
+    def _gather(self, shares: Sequence[_Members]) -> None:
+        for key, it in self._squad.state().items():
+            own = [torch.tensor(share.state[key]) for share in shares]
+            it.copy_(_pooled(key, own) if is_shared(key) else torch.cat(own))
+        for name in {name for share in shares for name in share.masked}:
+            self._squad.agents[name].has_seen_masks = True
+
+    def _files(self, checkpoint: Path, number: int) -> dict[str, Path]:
+        teams = [(team, name) for team, (name, it) in enumerate(self._squad.agents.items()) if it.has_replay]
+        return {name: checkpoint / FOLDER / f"{number}-replay-{team}.safetensors" for team, name in teams}
+
+    def _saved(self, checkpoint: Path | None, number: int) -> Buffers:
+        files = self._files(checkpoint, number) if checkpoint else {}
+        if not all(map(Path.exists, files.values())):
+            log.warning("The checkpoint has no replay buffer for learner %d, which begins with none.", number)
+            return {}
+        return {name: safetensors.numpy.load_file(file) for name, file in files.items()}
+
+
+def _pooled(key: str, own: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Each share began from the same moments, and has added about as many rows as the others."""
+    if not key.endswith("stats"):
+        return own[0]
+    pooled = (stacked := torch.stack([*own])).mean(0)
+    pooled[2] += stacked[:, 1].var(0, correction=0)
+    return pooled

@@ -1,0 +1,1 @@
+"""Ray: placing a run, submitting jobs, and deployments."""

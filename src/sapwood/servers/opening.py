@@ -1,0 +1,178 @@
+"""From a manifest to running servers, and from those and an engine to a sampler."""
+
+import asyncio
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from sapwood.backends.whole_replies import WholeReplySampler
+from sapwood.contracts.cancelling import uninterrupted
+from sapwood.contracts.errors import InputError
+from sapwood.contracts.sampling import Sampler
+from sapwood.engine.assembly import Engine
+from sapwood.engine.loading import ModelFiles
+from sapwood.engine.weights import precision
+from sapwood.manifest.algorithms import Reinforcement
+from sapwood.manifest.samplers import Servers
+from sapwood.manifest.schema import Manifest
+from sapwood.rollout.placing import PYTHON, Placement, Site
+from sapwood.servers import probe
+from sapwood.servers.api import Api, Wants
+from sapwood.servers.fleet import Fleet
+from sapwood.servers.replica import Goal, Replica, Server, Start
+from sapwood.servers.sglang import Sglang
+from sapwood.servers.vllm import Vllm
+
+log = logging.getLogger(__name__)
+APIS: Mapping[str, Api] = {"vllm": Vllm(), "sglang": Sglang()}
+Connect = Callable[[Engine], AbstractAsyncContextManager[Sampler]]
+
+
+@asynccontextmanager
+async def open_servers(manifest: Manifest, files: ModelFiles, placement: Placement) -> AsyncIterator[Connect]:
+    """Yields what makes them an engine's sampler. Launched ones start while the engine loads."""
+    settings = manifest.servers
+    assert settings
+    api, wants = APIS[settings.name], _wants(manifest, settings, files)
+    goal = Goal(is_awake=not settings.colocate)
+    starts = _starts(manifest, settings, wants, placement)
+    replicas = [Replica(name, api, wants, goal, it, settings.start_timeout) for name, it in starts.items()]
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(_folder(settings))
+        stack.push_async_callback(_end, replicas, [asyncio.create_task(it.live()) for it in replicas])
+        if settings.urls or settings.colocate:  # a mistake shows at once, and they have left the device
+            await asyncio.gather(*(it.first for it in replicas))
+        yield partial(_connected, manifest, replicas, goal, wants, Path(folder))
+
+
+@asynccontextmanager
+async def _connected(
+    manifest: Manifest, replicas: Sequence[Replica], goal: Goal, wants: Wants, folder: Path, engine: Engine
+) -> AsyncIterator[Sampler]:
+    settings = manifest.servers
+    assert settings
+    api, files = APIS[settings.name], engine.backbone.files
+    if engine.backbone.routers and manifest.model.experts.replay:
+        problem = f"{api.title}'s routing is not replayed. Set this to false, or use sampler: builtin."
+        raise InputError(problem, "model.experts.replay")
+    context = min(files.context, *(it.context for it in await asyncio.gather(*(it.first for it in replicas))))
+    if context < (manifest.model.context or 0):
+        fix = f"Start them with a larger {api.context_flag}, or lower this."
+        raise InputError(f"the servers take only {context} tokens. {fix}", "model.context")
+    request = probe.request_for(files.tokenizer.encode(probe.TEXT), context)
+    tolerance = settings.tolerance or (0.002 if wants.dtype == "float32" else 0.1)
+    fleet = Fleet(replicas, goal, wants, folder, request, tolerance, engine.backbones)
+    for backbone in engine.backbones:
+        backbone.outlet = fleet
+    try:
+        for learner in {**engine.learners, **engine.frozen}.values():
+            await learner.publish(0)
+        await fleet.try_out()
+        log.info("Sampling with %s, on %d replica%s.", api.title, len(replicas), "s" * (len(replicas) > 1))
+        yield WholeReplySampler(fleet.complete, files.template, context, api.takes_grammars)
+        await fleet.make_way()  # for the last probe
+    finally:
+        if settings.urls:
+            await uninterrupted(fleet.clear())
+
+
+def _wants(manifest: Manifest, settings: Servers, files: ModelFiles) -> Wants:
+    model, algorithm = manifest.model, manifest.algorithm
+    teams = manifest.population.members if manifest.population else 1
+    own = sum(it.adapter == "own" or it.frozen for it in manifest.roles.values())
+    return Wants(
+        model=model.name,
+        dtype=str(precision(model, files.device)).removeprefix("torch."),
+        context=files.context,
+        lora_rank=model.lora.rank if model.lora else None,
+        adapters=teams * (1 + own) * (2 if manifest.train.max_staleness else 1),
+        top_logprobs=algorithm.top_logprobs if isinstance(algorithm, Reinforcement) else 0,
+        gpus=settings.gpus,
+        sleeps=settings.colocate,
+    )
+
+
+def _starts(manifest: Manifest, settings: Servers, wants: Wants, placement: Placement) -> dict[str, Start]:
+    api = APIS[settings.name]
+    if settings.urls:
+        key = os.environ.get(settings.api_key_env or "", "").strip()
+        if settings.api_key_env and not (key and key.isascii() and key.isprintable()):
+            raise InputError(f"${settings.api_key_env} must hold the key alone.", "sampler.api_key_env")
+        return {f"{api.title} at {url}": partial(_attached, url, key) for url in settings.urls}
+    if placement.is_local and not (settings.command or find_spec(settings.name)):
+        fix = f"Install it, or name its Python in sampler.command: [/path/to/python, -m, {api.module}]."
+        raise InputError(f"{api.title} is not installed here. {fix}", "sampler")
+    devices = _devices(manifest, settings) if placement.is_local else [{}] * settings.replicas
+    return {
+        f"{api.title} replica {number}": partial(_launched, settings, wants, placement, number, own)
+        for number, own in enumerate(devices)
+    }
+
+
+def _devices(manifest: Manifest, settings: Servers) -> Sequence[Mapping[str, str]]:
+    """The learner has the first GPUs, and the replicas the same ones or the next."""
+    count, each = torch.cuda.device_count(), settings.gpus
+    if not each:
+        return [{}] * settings.replicas
+    ranks = (manifest.parallel.ranks or count) if manifest.parallel else 1
+    first = 0 if settings.colocate or manifest.model.device == "cpu" else ranks
+    if (needed := first + each * settings.replicas) > count:
+        fix = "Lower parallel.ranks or sampler.replicas, or set sampler.colocate" if count else "Set it to 0"
+        problem = f"the learner and the replicas need {needed} GPUs, and there are {count}."
+        raise InputError(f"{problem} {fix}{' for a build that runs on a CPU' * (not count)}.", "sampler.gpus")
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(names[it : it + each])} for it in range(first, needed, each)]
+
+
+@asynccontextmanager
+async def _attached(url: str, key: str) -> AsyncIterator[Server]:
+    yield Server(url, key, Site())
+
+
+@asynccontextmanager
+async def _launched(
+    settings: Servers, wants: Wants, placement: Placement, number: int, devices: Mapping[str, str]
+) -> AsyncIterator[Server]:
+    api, key = APIS[settings.name], secrets.token_urlsafe(24)
+    async with placement.site("sampler", number) as site:
+        flags, variables = api.launch(wants, site.host, port := await site.free_port())
+        command = [
+            *(settings.command or (PYTHON, "-m", api.module)),
+            *flags,
+            f"--api-key={key}",
+            *settings.args,
+        ]
+        program = asyncio.create_task(site.run(command, {**variables, **devices}, quiet=True))
+        try:
+            yield Server(f"http://{site.host}:{port}", key, Site() if settings.folder else site, program)
+        finally:
+            program.cancel()
+            await asyncio.wait([program])
+
+
+def _folder(settings: Servers) -> tempfile.TemporaryDirectory[str]:
+    try:
+        if settings.folder:
+            Path(settings.folder).mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix="sapwood-weights-", dir=settings.folder)
+    except OSError as error:
+        raise InputError(f"cannot write to {settings.folder}: {error.strerror}.", "sampler.folder") from None
+    Path(folder.name).chmod(0o755 if settings.urls else 0o700)  # an attached server may run as someone else
+    return folder
+
+
+async def _end(replicas: Sequence[Replica], lives: Sequence[asyncio.Task[None]]) -> None:
+    for life in lives:
+        life.cancel()
+    await uninterrupted(asyncio.wait(lives))
+    for replica in replicas:
+        if replica.first.done() and not replica.first.cancelled():
+            replica.first.exception()  # the first has been raised, and the others are alike

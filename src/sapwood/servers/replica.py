@@ -1,0 +1,198 @@
+"""One server over a run: started or attached, kept at the wanted weights, and replaced when it is lost."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sapwood.contracts.errors import InputError, Lost, RunError
+from sapwood.contracts.sampling import SampleRequest, Token
+from sapwood.rollout.placing import Site
+from sapwood.servers.api import Api, Declined, Down, Edition, Line, Serving, Wants, open_line
+
+log = logging.getLogger(__name__)
+WATCH_EVERY = 2.0
+_HEALTH_SECONDS, _MISSES, _FAILED_STARTS = 30, 3, 3
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    key: str | None
+    site: Site
+    program: asyncio.Task[str] | None = None
+    """If it was launched: how it ended."""
+
+
+@dataclass
+class Goal:
+    """What every replica is to be like."""
+
+    editions: list[Edition] = field(default_factory=list)
+    is_awake: bool = True
+
+
+@dataclass
+class _Life:
+    line: Line
+    site: Site
+    serving: Serving
+    lost: asyncio.Future[str]
+    editions: set[Edition] = field(default_factory=set)
+    is_awake: bool = True
+    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+Start = Callable[[], AbstractAsyncContextManager[Server]]
+
+
+class Replica:
+    def __init__(self, name: str, api: Api, wants: Wants, goal: Goal, start: Start, patience: float) -> None:
+        self.name, self.api = name, api
+        self.first: asyncio.Future[Serving] = asyncio.get_running_loop().create_future()
+        self.broken: Exception | None = None
+        """Why it will not come back."""
+        self._wants, self._goal, self._start, self._patience = wants, goal, start, patience
+        self._life: _Life | None = None
+
+    @property
+    def is_up(self) -> bool:
+        return self._life is not None and not self._life.lost.done()
+
+    async def live(self) -> None:
+        """Until it is cancelled, or cannot be brought back."""
+        failed = 0
+        while not self.broken:
+            try:
+                async with self._started() as life:
+                    if self.first.done():
+                        log.info("%s is back.", self.name)
+                    else:
+                        self.first.set_result(life.serving)
+                    self._life, failed = life, 0
+                    log.warning("%s is lost, and its work is redone: %s", self.name, await life.lost)
+            except (Down, InputError, RunError) as error:
+                self._note_failure(error, failed := failed + 1)
+            except Exception as error:
+                self._note_failure(error, _FAILED_STARTS)
+            finally:
+                self._life = None
+            while not (self.broken or self._goal.is_awake):  # the learner has the device
+                await asyncio.sleep(WATCH_EVERY)
+
+    async def complete(self, request: SampleRequest, on: Edition) -> list[Token]:
+        """Raises Down if another replica should try."""
+        if not (life := self._life) or (on.is_adapter and on not in life.editions):
+            raise Down("it is starting")
+        try:
+            if tokens := await self.api.complete(life.line, life.serving, request, on):
+                return tokens
+            raise Down("it sampled no token")
+        except Declined as refusal:
+            # One that was restarted between two looks at its health no longer has the adapter.
+            if refusal.status < 500 and on.name not in refusal.text:
+                raise
+            why = str(refusal)
+        except Down as error:
+            why = str(error)
+        _lose(life, why)
+        raise Down(why)
+
+    async def catch_up(self) -> None:
+        """One that is down does so when it is back."""
+        if life := self._life:
+            try:
+                await self._catch_up(life)
+            except (Down, Lost) as error:
+                _lose(life, str(error))
+
+    async def _catch_up(self, life: _Life) -> None:
+        api, goal = self.api, self._goal
+        async with life.changing:
+            while True:  # the goal may move meanwhile
+                missing = [it for it in goal.editions if it not in life.editions]
+                if life.is_awake != goal.is_awake:
+                    await api.set_awake(life.line, is_awake := goal.is_awake)
+                    life.is_awake = is_awake
+                elif life.is_awake and (spare := life.editions - {*goal.editions}):
+                    await self._unload(life, spare.pop())
+                elif life.is_awake and missing and (folder := missing[0].folder):
+                    await self._load(life, missing[0], folder)
+                else:
+                    return
+
+    async def _load(self, life: _Life, edition: Edition, folder: Path) -> None:
+        try:
+            await self.api.load(life.line, self._wants, edition, await life.site.bring(folder))
+        except (InputError, FileNotFoundError):
+            if edition in self._goal.editions:  # otherwise its files were removed under it
+                raise
+        life.editions.add(edition)
+
+    async def _unload(self, life: _Life, edition: Edition) -> None:
+        life.editions.remove(edition)
+        if edition.is_adapter:
+            with suppress(Declined):
+                await self.api.unload(life.line, edition)
+        if edition.folder:
+            await life.site.discard(edition.folder)
+
+    @asynccontextmanager
+    async def _started(self) -> AsyncIterator[_Life]:
+        async with self._start() as server, open_line(server.url, server.key) as line:
+            await self._wait_until_healthy(server, line)
+            serving = await self.api.examine(line, self._wants)
+            life = _Life(line, server.site, serving, asyncio.get_running_loop().create_future())
+            watching = asyncio.create_task(_watch(life, server.program))
+            try:
+                await self._catch_up(life)
+                yield life
+            finally:
+                watching.cancel()
+
+    async def _wait_until_healthy(self, server: Server, line: Line) -> None:
+        """An attached one must be there at first, and is waited for without end later."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience if server.program else None):
+                while why := await _illness(line):
+                    if server.program and server.program.done():
+                        raise Down(f"it {server.program.result()}")
+                    if not (server.program or self.first.done()):
+                        raise InputError(f"no server is ready at {line.url}: {why}.", "sampler.urls")
+                    await asyncio.sleep(WATCH_EVERY / 8)
+                return
+        raise Down(f"it did not come up within {self._patience:g} s (sampler.start_timeout)")
+
+    def _note_failure(self, error: Exception, count: int) -> None:
+        if not self.first.done():
+            problem = InputError(f"{self.name} did not start: {error}", "sampler")
+            self.broken = problem if isinstance(error, Down) else error
+            self.first.set_exception(self.broken)
+        elif count >= _FAILED_STARTS:
+            self.broken = RunError(f"{self.name} cannot be brought back: {error}")
+            log.warning("%s", self.broken)
+
+
+def _lose(life: _Life, why: str) -> None:
+    if not life.lost.done():
+        life.lost.set_result(why)
+
+
+async def _watch(life: _Life, program: Awaitable[str] | None) -> None:
+    """A machine that has gone closes no connection, so its requests would wait for ever."""
+    ended, misses = asyncio.ensure_future(program or life.lost), 0
+    while not (await asyncio.wait([ended], timeout=WATCH_EVERY))[0]:
+        why = await _illness(life.line)
+        if (misses := misses + 1 if why else 0) == _MISSES:
+            return _lose(life, why)
+    return _lose(life, f"it {ended.result()}")
+
+
+async def _illness(line: Line) -> str:
+    try:
+        await line.ask("/health", seconds=_HEALTH_SECONDS)
+    except (Down, Declined) as error:
+        return str(error)
+    return ""

@@ -1,0 +1,91 @@
+"""SGLang's flags and routes."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from sapwood.contracts.errors import InputError
+from sapwood.contracts.sampling import SampleRequest, Token
+from sapwood.servers.api import Declined, Down, Edition, Line, Serving, Wants, readable
+
+_SLEEP_FLAGS = ("--enable-memory-saver", "--enable-weights-cpu-backup")
+
+
+class Sglang:
+    title, module, context_flag = "SGLang", "sglang.launch_server", "--context-length"
+    logprobs_fix = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB."
+    takes_grammars = False
+
+    def launch(self, wants: Wants, host: str, port: int) -> tuple[list[str], Mapping[str, str]]:
+        flags: list[object] = [
+            *("--model-path", wants.model, "--host", host, "--port", port, "--dtype", wants.dtype),
+            *(self.context_flag, wants.context, "--tp-size", max(wants.gpus, 1)),
+            *_SLEEP_FLAGS * wants.sleeps,
+        ]
+        if wants.lora_rank:
+            flags += ["--enable-lora", "--max-lora-rank", wants.lora_rank, "--lora-target-modules", "all"]
+            flags += ["--max-loras-per-batch", wants.adapters + 1]  # the base model takes a place too
+        return [*map(str, flags)], {}
+
+    async def examine(self, line: Line, wants: Wants) -> Serving:
+        async with line.needing("describe itself", "Is it an SGLang server, and not its router?"):
+            info = await line.ask("/server_info")
+            serving = Serving(info["model_path"], info["model_path"], info["max_req_input_len"])
+        lacking = [it for it in _SLEEP_FLAGS * wants.sleeps if not info.get(it[2:].replace("-", "_"))]
+        if wants.lora_rank and not info.get("enable_lora"):
+            lacking += ["--enable-lora", "--lora-target-modules all"]
+        if (wants.lora_rank or 0) > (info.get("max_lora_rank") or 0):
+            lacking += [f"--max-lora-rank {wants.lora_rank}"]
+        if lacking:
+            raise InputError(f"{line.url} must be started with {' '.join(lacking)}.", "sampler")
+        return serving
+
+    async def complete(
+        self, line: Line, serving: Serving, request: SampleRequest, on: Edition
+    ) -> list[Token]:
+        settings = {
+            "max_new_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "sampling_seed": request.seed % 2**31,
+            "stop": request.stop_strings,
+            "stop_token_ids": sorted(request.stop_ids),
+            "ignore_eos": not request.stop_ids,  # it would ignore those too
+            **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), False),
+            "top_p": 1.0,
+            "top_k": -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+        }
+        body = {"input_ids": request.prompt, "sampling_params": settings, "return_logprob": True}
+        body |= {"top_logprobs_num": request.top_logprobs, "lora_path": on.name if on.is_adapter else None}
+        meta = (await line.ask("/generate", body))["meta_info"]
+        if meta["finish_reason"]["type"] not in ("stop", "length"):
+            raise Down(f"it ended a reply with {meta['finish_reason']!r:.200}")
+        sampled = meta["output_token_logprobs"]
+        tops = meta["output_top_logprobs"] if request.top_logprobs else [()] * len(sampled)
+        return [
+            Token(id, logprob, on.version, top=tuple((it[1], it[0]) for it in top))
+            for (logprob, id, *_), top in zip(sampled, tops, strict=True)
+        ]
+
+    async def load(self, line: Line, wants: Wants, edition: Edition, path: str) -> None:
+        if edition.is_adapter:
+            targets = "Start it with --lora-target-modules all."
+            async with line.needing("load an adapter", readable(path), incompatible=targets):
+                await line.ask("/load_lora_adapter", {"lora_name": edition.name, "lora_path": path})
+            return
+        async with line.needing("pause", "Upgrade it."):
+            # Retracted requests hold no cache, which the update can then flush.
+            await line.ask("/pause_generation", {"mode": "retract"})
+        try:
+            async with line.needing("load weights", readable(path)):
+                await line.ask("/update_weights_from_disk", {"model_path": path})
+        finally:
+            with suppress(Declined):
+                await line.ask("/continue_generation", {})
+
+    async def unload(self, line: Line, edition: Edition) -> None:
+        await line.ask("/unload_lora_adapter", {"lora_name": edition.name})
+
+    async def set_awake(self, line: Line, is_awake: bool) -> None:
+        async with line.needing("sleep and wake", f"Start it with {' '.join(_SLEEP_FLAGS)}."):
+            await line.ask(f"/{'resume' if is_awake else 'release'}_memory_occupation", {})

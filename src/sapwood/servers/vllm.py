@@ -1,0 +1,108 @@
+"""vLLM's flags and routes."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from sapwood.contracts.sampling import SampleRequest, Token
+from sapwood.servers.api import Declined, Down, Edition, Line, Serving, Wants, readable
+
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
+_UPDATING = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+
+
+class Vllm:
+    title, module, context_flag = "vLLM", "vllm.entrypoints.openai.api_server", "--max-model-len"
+    logprobs_fix = "Start it with --logprobs-mode processed_logprobs."
+    takes_grammars = True
+
+    def launch(self, wants: Wants, host: str, port: int) -> tuple[list[str], Mapping[str, str]]:
+        flags: list[object] = [
+            *("--model", wants.model, "--host", host, "--port", port, "--dtype", wants.dtype),
+            *(self.context_flag, wants.context, "--tensor-parallel-size", max(wants.gpus, 1)),
+            *("--logprobs-mode", "processed_logprobs", "--max-logprobs", max(wants.top_logprobs, 20)),
+            *("--generation-config", "vllm", "--structured-outputs-config", '{"backend": "guidance"}'),
+            *["--enable-sleep-mode"] * wants.sleeps,
+        ]
+        if wants.lora_rank:
+            flags += ["--enable-lora", "--max-lora-rank", _room_for(wants.lora_rank)]
+            flags += ["--max-loras", wants.adapters]
+        variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": host, _UPDATING: "1"}
+        # These routes take no key, so they are open only where they are needed.
+        variables |= {"VLLM_SERVER_DEV_MODE": "1"} if wants.sleeps or not wants.lora_rank else {}
+        return [*map(str, flags)], variables
+
+    async def examine(self, line: Line, wants: Wants) -> Serving:
+        async with line.needing("list its models", "Is it a vLLM server?"):
+            base = next(it for it in (await line.ask("/v1/models"))["data"] if not it["parent"])
+            return Serving(base["id"], base["root"], base["max_model_len"])
+
+    async def complete(
+        self, line: Line, serving: Serving, request: SampleRequest, on: Edition
+    ) -> list[Token]:
+        body: dict[str, Any] = {
+            "model": on.name if on.is_adapter else serving.model,
+            "prompt": request.prompt,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed % 2**63,
+            "logprobs": request.top_logprobs,
+            "stop": request.stop_strings,
+            "stop_token_ids": sorted(request.stop_ids),
+            "cache_salt": on.name,
+            **dict.fromkeys(("ignore_eos", "return_token_ids", "return_tokens_as_token_ids"), True),
+            **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), False),
+            # Left out, these would be taken from the model's generation config.
+            "top_p": 1.0,
+            "top_k": -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+        }
+        body |= {"structured_outputs": {"grammar": request.grammar}} if request.grammar else {}
+        choice = (await line.ask("/v1/completions", body))["choices"][0]
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise Down(f"it ended a reply with {choice['finish_reason']!r:.40}")
+        logprobs = choice["logprobs"]
+        found = zip(choice["token_ids"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
+        return [Token(id, it, on.version, top=_top(top, request.top_logprobs)) for id, it, top in found]
+
+    async def load(self, line: Line, wants: Wants, edition: Edition, path: str) -> None:
+        if wants.lora_rank:
+            async with line.needing(
+                "load an adapter",
+                "Start it with --enable-lora.",
+                no_adapter_found=readable(path),
+                max_lora_rank=f"Start it with --max-lora-rank {_room_for(wants.lora_rank)}.",
+                not_found=f"Start it with --enable-lora and {_UPDATING}=1.",
+            ):
+                body = {"lora_name": edition.name, "lora_path": path, "load_inplace": True}
+                await line.ask("/v1/load_lora_adapter", body)
+            return
+        async with line.needing("pause", f"{_DEV_MODE}."):
+            await line.ask("/pause?mode=keep", {})
+        try:
+            async with line.needing("load weights", readable(path)):
+                await line.ask(
+                    "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}
+                )
+        finally:
+            with suppress(Declined):
+                await line.ask("/resume", {})
+
+    async def unload(self, line: Line, edition: Edition) -> None:
+        await line.ask("/v1/unload_lora_adapter", {"lora_name": edition.name})
+
+    async def set_awake(self, line: Line, is_awake: bool) -> None:
+        async with line.needing("sleep and wake", f"{_DEV_MODE} and --enable-sleep-mode."):
+            await line.ask("/wake_up" if is_awake else "/sleep?level=1", {})
+
+
+def _room_for(rank: int) -> int:
+    return next((it for it in _RANKS if it >= rank), rank)
+
+
+def _top(listed: Mapping[str, float], count: int) -> tuple[tuple[int, float], ...]:
+    """It lists the sampled token too, and gives -9999 for one that a grammar forbids."""
+    likeliest = sorted(listed.items(), key=lambda it: -it[1])[:count]
+    return tuple((int(name.removeprefix("token_id:")), it) for name, it in likeliest if it > -9999)

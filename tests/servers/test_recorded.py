@@ -1,0 +1,75 @@
+"""The vLLM client against replies that a real vLLM 0.32 gave."""
+
+import json
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from sapwood.contracts.errors import InputError
+from sapwood.contracts.sampling import SampleRequest
+from sapwood.gateway.listening import listening
+from sapwood.servers.api import Declined, Edition, Serving, Wants, open_line
+from sapwood.servers.vllm import Vllm
+
+WANTS = Wants("any", "float32", 512, 16, 1, 0, 1, False)
+ADAPTER, BASE = Edition("a", 3, Path("a"), True), Edition("b", 0, None, False)
+SERVING = Serving("base", "HuggingFaceTB/SmolLM2-135M-Instruct", 512)
+
+
+@asynccontextmanager
+async def replaying(name):
+    """It answers only a request that has all that the recorded one had to say."""
+    record = json.loads((Path(__file__).parent / "vllm_replies" / f"{name}.json").read_text())
+
+    async def answer(scope, receive, send):
+        body = await Request(scope, receive).json() if scope["method"] == "POST" else {}
+        wanted = {key: it for key, it in (record["request"] or {}).items() if key != "prompt_logprobs"}
+        assert scope["path"] == record["path"] and wanted.items() <= body.items()
+        kind = JSONResponse if record["content_type"] else Response
+        await kind(record["response"], record["status"])(scope, receive, send)
+
+    async with listening(answer, "127.0.0.1", 0) as url, open_line(url, None) as line:
+        yield line, record
+
+
+def request_of(record):
+    return SampleRequest(tuple(record["request"]["prompt"]), 12, top_logprobs=1)
+
+
+async def test_the_base_model_is_told_from_adapters():
+    async with replaying("models") as (line, _):
+        assert await Vllm().examine(line, WANTS) == SERVING
+
+
+async def test_a_completion_gives_ids_log_probs_and_the_likeliest_token():
+    async with replaying("completions_token_id_keys") as (line, record):
+        tokens = await Vllm().complete(line, SERVING, request_of(record), BASE)
+    assert [it.id for it in tokens] == [2068, 803, 260, 2966, 216, 34, 28, 216, 35, 28, 284, 216]
+    assert tokens[1].logprob == pytest.approx(-2.75308, abs=1e-5)
+    assert tokens[1].top == ((1042, pytest.approx(-0.4386, abs=1e-4)),)
+
+
+async def test_an_adapter_that_it_lacks_is_named():
+    async with replaying("completions_unknown_model") as (line, record):
+        with pytest.raises(Declined, match=r"404 .* `a` does not exist"):
+            await Vllm().complete(line, SERVING, request_of(record), ADAPTER)
+
+
+@pytest.mark.parametrize("name", ["lora_load", "lora_load_inplace"])
+async def test_an_adapter_is_loaded_and_unloaded_by_its_name(name):
+    async with replaying(name) as (line, _):
+        assert await Vllm().load(line, WANTS, ADAPTER, "adapters/lora1") is None
+    async with replaying("lora_unload") as (line, _):
+        assert await Vllm().unload(line, ADAPTER) is None
+    async with replaying("lora_unload_missing") as (line, _):
+        with pytest.raises(Declined, match="cannot be found"):
+            await Vllm().unload(line, ADAPTER)
+
+
+async def test_a_path_that_it_cannot_read_asks_for_a_shared_folder():
+    async with replaying("lora_load_badpath") as (line, _):
+        with pytest.raises(InputError, match=r"read adapters/empty: set sampler\.folder"):
+            await Vllm().load(line, WANTS, Edition("b", 0, Path("b"), True), "adapters/empty")

@@ -1,0 +1,42 @@
+"""An engine with servers as its sampler."""
+
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from tiny import sample, trace_of
+
+from sapwood.contracts.learning import AdamStep, Example
+from sapwood.engine.assembly import start_engine
+from sapwood.engine.loading import open_model
+from sapwood.manifest.loading import load_manifest
+from sapwood.objectives.surrogates import grpo_loss
+from sapwood.rollout.placing import HERE
+from sapwood.servers.opening import open_servers
+
+PROMPT = (5, 6, 7)
+
+
+@asynccontextmanager
+async def opened(model, sampler, **settings):
+    """Yields the sampler and the learner."""
+    model = {"name": model, "device": "cpu", "lora": {"rank": 4, "alpha": 8}, **settings}
+    manifest = load_manifest({"model": model, "tasks": {}, "reward": "unused:unused", "sampler": sampler})
+    files = open_model(manifest.model)
+    async with AsyncExitStack() as stack:
+        connect = manifest.servers and await stack.enter_async_context(open_servers(manifest, files, HERE))
+        engine = await start_engine(manifest, files)
+        yield await stack.enter_async_context(connect(engine)) if connect else engine.sampler, engine.learner
+
+
+def attached(*servers, **settings):
+    return {"name": servers[0].kind, "urls": [it.url for it in servers], **settings}
+
+
+async def learn(sampler, learner, version, lr=0.02):
+    await learner.accumulate([Example(trace_of(PROMPT, await sample(sampler, PROMPT)))], grpo_loss)
+    await learner.step(AdamStep(lr))
+    await learner.publish(version)
+
+
+async def gap(learner, tokens, temperature=1.0, prompt=PROMPT):
+    [scores] = await learner.score([trace_of(prompt, tokens)], temperature)
+    return max(abs(score - it.logprob) for score, it in zip(scores, tokens, strict=True))
