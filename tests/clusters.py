@@ -5,19 +5,21 @@ import fcntl
 import json
 import os
 import secrets
+import shutil
 import signal
 import socket
 import struct
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
-_NEW_NETWORK, _ADOPT_ORPHANS = 0x40000000, 36
+_NEW_NETWORK, _NEW_MOUNTS, _ADOPT_ORPHANS = 0x40000000, 0x20000, 36
 _SET_FLAGS, _UP = 0x8914, 0x1
 
 
@@ -29,9 +31,10 @@ class Cluster:
         """All that a process needs to use the cluster."""
         self.nodes, self.address, self.url = [], None, None
 
-    def add_node(self, cpus=2, gpus=0, resources=None, **options):
-        """Returns the node's id. `options` are Ray's."""
-        found = self._ask(add={"num_cpus": cpus, "num_gpus": gpus, "resources": resources or {}, **options})
+    def add_node(self, cpus=2, gpus=0, resources=None, own_disk=None, **options):
+        """Returns its id. It finds the folder `own_disk` empty, if `may_mount()`. `options` are Ray's."""
+        options |= {"num_cpus": cpus, "num_gpus": gpus, "resources": resources or {}}
+        found = self._ask(add=options, own_disk=own_disk and str(own_disk))
         if not self.nodes:
             self.address, self.url = found["address"], found["url"] and f"http://{found['url']}"
             self.environment["RAY_ADDRESS"] = self.address
@@ -141,6 +144,20 @@ def only_loopback():
             libc.setns(before.fileno(), _NEW_NETWORK)
 
 
+def may_mount():
+    command = ["unshare", "--mount", "mount", "-t", "tmpfs", "none", "/tmp"]
+    return bool(shutil.which("unshare")) and not subprocess.run(command, capture_output=True).returncode
+
+
+def _start_node(cluster, options, own_disk):
+    """In a thread of its own, as that is what has mounts, and what the node's processes take them from."""
+    if own_disk and may_mount():
+        assert not ctypes.CDLL(None).unshare(_NEW_MOUNTS)
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["mount", "-t", "tmpfs", "none", own_disk], check=True)
+    return cluster.add_node(node_ip_address="127.0.0.1", **options)
+
+
 def _kill(processes):
     for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none sees another die
         for process in processes:
@@ -167,11 +184,12 @@ def _keep():
         ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
     from ray import cluster_utils
 
-    cluster, nodes = cluster_utils.Cluster(shutdown_at_exit=False), {}
+    cluster, nodes, threads = cluster_utils.Cluster(shutdown_at_exit=False), {}, []
     try:
         for order in map(json.loads, orders):
             if "add" in order:
-                node = cluster.add_node(node_ip_address="127.0.0.1", **order["add"])
+                threads.append(ThreadPoolExecutor(1))  # kept, since a node dies with the thread that made it
+                node = threads[-1].submit(_start_node, cluster, order["add"], order["own_disk"]).result()
                 nodes[node.node_id] = node
                 answer = {"id": node.node_id, "address": cluster.address, "url": cluster.webui_url}
             elif "kill" in order:

@@ -1,9 +1,17 @@
 """The arguments that several commands share."""
 
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from sapwood.cli.reporting import handling_errors
+
+if TYPE_CHECKING:
+    from sapwood.cluster.client import Client
 
 Manifest = Annotated[
     str, typer.Argument(metavar="MANIFEST", help="A manifest file, or the folder of a project or a run.")
@@ -22,12 +30,33 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress, on
 Host = Annotated[str, typer.Option(help="Any address but loopback needs a key.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="SAPWOOD_API_KEY", help="The key that clients must send.")]
+Address = Annotated[
+    str | None, typer.Option(help="The URL of Ray's dashboard.", show_default="$RAY_API_SERVER_ADDRESS")
+]
 
 
 def source_and_overrides(manifest: str, assignments: list[str] | None) -> tuple[str, list[dict[str, Any]]]:
-    """In a project's folder the manifest may be left out, and then the first word is an override."""
     from sapwood.manifest.loading import parse_overrides
 
+    source, *words = source_and_words(manifest, assignments)
+    return source, parse_overrides(words)
+
+
+def source_and_words(manifest: str, assignments: list[str] | None) -> list[str]:
+    """In a project's folder the manifest may be left out, and then the first word is an override."""
     if "=" in manifest and not (manifest.startswith("s3://") or Path(manifest).exists()):
-        return ".", parse_overrides([manifest, *(assignments or ())])
-    return manifest, parse_overrides(assignments or ())
+        return [".", manifest, *(assignments or ())]
+    return [manifest, *(assignments or ())]
+
+
+@contextmanager
+def on_cluster(address: str | None, as_json: bool) -> Iterator["Client"]:
+    """A client, whose errors end the command. Ctrl-C leaves whatever runs on the cluster running."""
+    from sapwood.cluster.client import Client
+    from sapwood.training.interrupts import Interrupted
+
+    with handling_errors(as_json):
+        try:
+            yield Client(address)
+        except KeyboardInterrupt:
+            raise Interrupted(signal.SIGINT) from None

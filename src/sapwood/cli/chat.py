@@ -2,52 +2,61 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import aclosing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from sapwood.cli.arguments import AsJson, Assignments, ModelOrRun, Quiet
+from sapwood.cli.arguments import Address, AsJson, Assignments, Quiet
 from sapwood.cli.reporting import handling_errors, report
-from sapwood.contracts.episodes import DEFAULT_ROLE, Call
+from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError, Refused, suggest
 from sapwood.contracts.messages import Message, Part, content_of, image_part
 
 if TYPE_CHECKING:
-    from sapwood.gateway.calls import Ask, Chat
+    from sapwood.api.endpoint import Endpoint
+    from sapwood.gateway.calls import Chat
 
+Answer = Callable[[list[Message], TextIO], Coroutine[None, None, Message]]
+"""Shows the reply to a conversation as it comes, with its reasoning on stderr."""
 START_OVER, SHOW = "/clear", "/image "
 
 
 def chat(
-    source: ModelOrRun,
+    source: Annotated[
+        str,
+        typer.Argument(metavar="MODEL|RUN|DEPLOYMENT", help="What `serve` takes, a deployment, or its URL."),
+    ],
     assignments: Assignments = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     role: Annotated[str, typer.Option(help="The role that answers.")] = DEFAULT_ROLE,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.", show_default="the run's")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="SAPWOOD_API_KEY", help="A deployment's key.")] = None,
+    address: Address = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Talk to a model, or to a run's latest checkpoint. Each line of input is a turn."""
-    from sapwood.api.weights import find_weights
-    from sapwood.gateway.calls import Ask
-    from sapwood.manifest.loading import parse_overrides
-    from sapwood.runs.progress import open_display, printable
+    """Talk to a model, a run's latest checkpoint or a deployment. Each line of input is a turn."""
+    from sapwood.runs.progress import printable
     from sapwood.training.interrupts import Interrupted, run_to_end
 
     screen, interactive = sys.stderr if as_json else sys.stdout, sys.stdin.isatty()
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
     messages, images = opening, list[Part]()
     with handling_errors(as_json):
-        heat = [] if temperature is None else [{"sampling": {"temperature": temperature}}]
-        weights = find_weights(source, [*parse_overrides(assignments or ()), *heat])
-        if (roles := weights.manifest.roles) and role not in {DEFAULT_ROLE, *roles}:
-            raise InputError(f'{source} has no role "{role}". {suggest(role, roles)}')
-        with open_display(quiet) as display:
-            display.activity("loading the model")
-            model = run_to_end(weights.open_chat())
+        if url := _url_of(source, address):
+            from sapwood.api.endpoint import Endpoint
+
+            if assignments:
+                raise InputError(
+                    f"{source} is running, and takes no overrides. Give them to `sapwood deploy`."
+                )
+            answer: Answer = partial(_relayed, Endpoint(url, api_key, role, temperature))
+        else:
+            answer = _loaded(source, assignments or [], role, temperature, quiet)
         for line in _lines(interactive):
             if line == START_OVER:
                 messages, images = opening, []
@@ -57,7 +66,7 @@ def chat(
                     images.append(_image(line.removeprefix(SHOW).strip()))
                     continue
                 asked, images = [*messages, {"role": "user", "content": content_of([*images, line])}], []
-                messages = [*asked, run_to_end(_answer(model, Ask(asked, role=role), screen)).message]
+                messages = [*asked, run_to_end(answer(asked, screen))]
             except Refused as refusal:
                 full = refusal.code == "context_length_exceeded"
                 problem = f"{refusal} Say less, or start over with {START_OVER}." if full else str(refusal)
@@ -69,6 +78,34 @@ def chat(
                     raise
     if as_json:
         report(True, {"messages": messages}, "")
+
+
+def _url_of(source: str, address: str | None) -> str | None:
+    """A bare name is a deployment's if a cluster was named, and it is no folder here."""
+    from sapwood.cluster.rest import configured_address
+
+    if source.startswith(("http://", "https://")):
+        return source
+    if "/" in source or os.path.exists(source) or not (address or configured_address()):  # noqa: PTH110
+        return None
+    from sapwood.api.endpoint import deployment_url
+
+    return deployment_url(source, address)
+
+
+def _loaded(source: str, assignments: list[str], role: str, temperature: float | None, quiet: bool) -> Answer:
+    from sapwood.api.weights import find_weights
+    from sapwood.manifest.loading import parse_overrides
+    from sapwood.runs.progress import open_display
+    from sapwood.training.interrupts import run_to_end
+
+    heat = [] if temperature is None else [{"sampling": {"temperature": temperature}}]
+    weights = find_weights(source, [*parse_overrides(assignments), *heat])
+    if (roles := weights.manifest.roles) and role not in {DEFAULT_ROLE, *roles}:
+        raise InputError(f'{source} has no role "{role}". {suggest(role, roles)}')
+    with open_display(quiet) as display:
+        display.activity("loading the model")
+        return partial(_answer, run_to_end(weights.open_chat()), role)
 
 
 def _image(name: str) -> Part:
@@ -92,20 +129,36 @@ def _lines(interactive: bool) -> Iterator[str]:
     print(end="\n" * interactive)
 
 
-async def _answer(model: "Chat", ask: "Ask", screen: TextIO) -> Call:
-    """Shows the reply as it comes. Reasoning goes to stderr."""
-    from sapwood.gateway.calls import Delta, Finished
-    from sapwood.runs.progress import printable
+async def _answer(model: "Chat", role: str, messages: list[Message], screen: TextIO) -> Message:
+    from sapwood.gateway.calls import Ask, Delta, Finished
 
-    async with aclosing(model.answer(ask)) as events:
+    async with aclosing(model.answer(Ask(messages, role=role))) as events:
         async for event in events:
             if isinstance(event, Delta):
-                print(printable(event.reasoning), end="", file=sys.stderr, flush=True)
-                print(printable(event.content), end="", file=screen, flush=True)
+                _show(event.reasoning, event.content, screen)
             elif isinstance(event, Finished):
                 [call] = event.calls
     print(file=screen, flush=True)
     if call.finish_reason == "length":
         limits = "sampling.max_tokens or the end of the context"
         print(f"(cut off after {call.reply_tokens} tokens, by {limits})", file=sys.stderr)
-    return call
+    return call.message
+
+
+async def _relayed(endpoint: "Endpoint", messages: list[Message], screen: TextIO) -> Message:
+    pieces = []
+    async with aclosing(endpoint.stream(messages)) as stream:
+        async for piece in stream:
+            _show(piece[0], piece[1], screen)
+            pieces.append(piece)
+    print(file=screen, flush=True)
+    if pieces[-1][2] == "length":
+        print("(cut off by sampling.max_tokens or the end of the context)", file=sys.stderr)
+    return {"role": "assistant", "content": "".join(it[1] for it in pieces)}
+
+
+def _show(reasoning: str, content: str, screen: TextIO) -> None:
+    from sapwood.runs.progress import printable
+
+    print(printable(reasoning), end="", file=sys.stderr, flush=True)
+    print(printable(content), end="", file=screen, flush=True)

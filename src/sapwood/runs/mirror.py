@@ -71,10 +71,10 @@ class Mirror:
 
     def _pull(self, skip: Collection[str]) -> None:
         listing, here = self._bucket.listing(), _stamps(self.folder)
-        listing = {it: listing[it] for it in _of_whole_checkpoints(listing)}
+        listing = {it: listing[it] for it in of_whole_checkpoints(listing)}
         stale = {it for it in here if it not in listing or self._alike.get(it, "-")[0] != listing[it][0]}
         stale |= {it for it in here if self._is_new(it, here[it])}
-        stale |= {f"{place[0]}{MARKER}" for place in map(_place, stale) if place[2]}
+        stale |= {checkpoint_of(it) + MARKER for it in stale if checkpoint_of(it)}
         for name in sorted(stale, key=_is_marker, reverse=True):
             self._alike.pop(name, None)
             if name not in listing or _is_marker(name):
@@ -103,7 +103,7 @@ class Mirror:
             self._alike[name] = (self._bucket.upload(name, held / name, self._check), stamps[name])
 
         results = [it for it in names if it == f"{_place(it)[0]}{RESULT}"]
-        markers, weights = [*filter(_is_marker, names)], [it for it in names if _place(it)[2]]
+        markers, weights = [*filter(_is_marker, names)], [*filter(checkpoint_of, names)]
         self._remove(self._there.intersection(markers))
         for name in results:
             self._check()
@@ -133,7 +133,7 @@ class Mirror:
                 shutil.rmtree(held, ignore_errors=True)
                 with suppress(FileNotFoundError):
                     before, stamps = _markers(self.folder), _stamps(self.folder)
-                    stamps = {it: stamps[it] for it in _of_whole_checkpoints(stamps)}
+                    stamps = {it: stamps[it] for it in of_whole_checkpoints(stamps)}
                     for name in filter(lambda it: self._is_new(it, stamps[it]), stamps):
                         (held / name).parent.mkdir(parents=True, exist_ok=True)
                         link_or_copy(self.folder / name, held / name)
@@ -179,9 +179,14 @@ def _is_marker(name: str) -> bool:
     return name == f"{_place(name)[0]}{MARKER}"
 
 
-def _of_whole_checkpoints(names: Collection[str]) -> list[str]:
+def checkpoint_of(name: str) -> str:
+    """The checkpoint's folder that a run's file lies in, with a slash, or nothing."""
+    return place[0] if (place := _place(name))[2] else ""
+
+
+def of_whole_checkpoints(names: Collection[str]) -> list[str]:
     """And all that are of none."""
-    return [it for it in names if not _place(it)[2] or f"{_place(it)[0]}{MARKER}" in names]
+    return [it for it in names if not checkpoint_of(it) or checkpoint_of(it) + MARKER in names]
 
 
 def _markers(folder: Path) -> set[Path]:

@@ -118,7 +118,7 @@ class _Copy:
                     self._begun.unlink(missing_ok=True)
                 self._lease.take()
                 stack.callback(self._release)
-                stack.enter_context(_every(lease.RENEWAL, self._renewer()))
+                stack.enter_context(every(lease.RENEWAL, self._renewer()))
                 self._check_free(resume or overwrite)
                 mirror = self.mirror()
                 if not self._begun.exists():
@@ -126,7 +126,7 @@ class _Copy:
                 mirror.begin_pushing(self._lease.check)
             push = self._pusher(mirror, overwrite)
             try:
-                with _every(INTERVAL, lambda: self._try(push)):
+                with every(INTERVAL, lambda: self._try(push)):
                     yield
             except BaseException as error:
                 if self._lease.is_lost:
@@ -210,7 +210,7 @@ class _Copy:
 
 
 @contextmanager
-def _every(seconds: float, job: Callable[[], object]) -> Iterator[None]:
+def every(seconds: float, job: Callable[[], object]) -> Iterator[None]:
     done = threading.Event()
 
     def repeat() -> None:

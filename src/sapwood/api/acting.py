@@ -1,0 +1,63 @@
+"""A classic policy over HTTP. It keeps nothing between requests, so any replica can answer."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import to_jsonable_python
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
+
+from sapwood.contracts.errors import InputError, Refused
+from sapwood.gateway.access import check_key
+from sapwood.gateway.exchange import Rejected, status_of
+from sapwood.gateway.openai_shapes import error_body
+from sapwood.gateway.server import read_body
+
+if TYPE_CHECKING:
+    from sapwood.classic.actor import Actor
+
+
+class _Sight(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    observation: Any
+    mask: Any = None
+    agent: str | None = None
+
+
+class _Question(_Sight):
+    deterministic: bool = True
+    history: list[_Sight] = Field(default=[], max_length=10_000)
+    """What it saw earlier in the episode, for a policy that has memory."""
+
+
+class Acting:
+    def __init__(self, actor: "Actor", key: str | None) -> None:
+        self._actor, self._key = actor, key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            try:
+                reply = JSONResponse(await self._answer(Request(scope, receive)))
+            except Refused as refusal:
+                reply = JSONResponse(error_body(refusal), status_of(refusal))
+            await reply(scope, receive, send)
+
+    async def _answer(self, request: Request) -> Any:
+        if (route := (request.method, request.scope["path"])) == ("GET", "/health"):
+            return {"status": "ok"}
+        if route != ("POST", "/v1/act"):
+            raise Rejected(404, "This is a classic policy. Its only route is POST /v1/act.")
+        check_key(self._key, request.headers)
+        try:
+            asked = _Question.model_validate_json(await read_body(request))
+            self._actor.reset()
+            for it in (*asked.history, asked):
+                action = self._actor.act(it.observation, it.mask, it.agent, asked.deterministic)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise Refused(f"{'.'.join(map(str, first['loc'])) or 'The body'}: {first['msg']}.") from None
+        except InputError as error:
+            raise Refused(str(error)) from None
+        return {"action": to_jsonable_python(action, fallback=lambda it: it.tolist())}

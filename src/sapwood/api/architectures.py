@@ -1,0 +1,90 @@
+"""`sapwood models`: the architectures that are tested, and what a model's config says of it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sapwood.contracts.errors import InputError
+
+Way = Literal["tree", "plain"]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    model_types: tuple[str, ...]
+    path: Way = "tree"
+    images: bool = False
+
+
+FAMILIES = (
+    Family("Llama, SmolLM2", ("llama",)),
+    Family("Qwen2, Qwen2.5", ("qwen2",)),
+    Family("Qwen3", ("qwen3", "qwen3_moe")),
+    Family("Gemma 2 and 3", ("gemma2", "gemma3_text", "gemma3")),
+    Family("Mistral", ("mistral",)),
+    Family("Phi, Phi-3", ("phi", "phi3")),
+    Family("Granite", ("granite",)),
+    Family("gpt-oss", ("gpt_oss",)),
+    Family("DeepSeek-V3", ("deepseek_v3",)),
+    Family("GPT-2", ("gpt2",)),
+    Family("SmolVLM, Idefics3", ("idefics3",), images=True),
+    Family("Qwen2.5-VL, Qwen3-VL", ("qwen2_5_vl", "qwen3_vl"), images=True),
+    Family("Qwen3.5", ("qwen3_5", "qwen3_5_text"), "plain", images=True),
+    Family("Nemotron-H", ("nemotron_h",), "plain"),
+    Family("LFM2", ("lfm2",), "plain"),
+    Family("BLOOM", ("bloom",), "plain"),
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    model: str
+    supported: bool
+    """It is a causal language model that transformers has the code of."""
+    tested: bool = False
+    model_type: str | None = None
+    family: str | None = None
+    path: Way | None = None
+    parameters: int | None = None
+    reason: str | None = None
+    """Why it is not supported, or takes the plain path."""
+
+
+def judge(source: str) -> Verdict:
+    """Reads only the config. `source` may also be a run or an adapter, for its base model."""
+    from sapwood.api.weights import locate_weights
+    from sapwood.manifest.model_name import check_model
+
+    model = locate_weights(source).manifest.model
+    check_model(model, has_checkpoint=True)
+
+    import torch
+    import transformers as hf
+
+    from sapwood.engine.loading import cannot_load, has_vision
+    from sapwood.engine.tree_fit import Misfit, _check_config
+    from sapwood.engine.weights import decoder_of
+
+    try:
+        kind = hf.PreTrainedConfig.get_config_dict(model.name)[0].get("model_type")
+        if kind not in hf.CONFIG_MAPPING:
+            reason = f"transformers {hf.__version__} does not know it, and a model's own code is never run"
+            return Verdict(model.name, False, model_type=kind, reason=reason)
+        config = hf.AutoConfig.from_pretrained(model.name, trust_remote_code=False)
+        is_causal = has_vision(config) or type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
+        is_encoder = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
+        if config.is_encoder_decoder or is_encoder or not is_causal:
+            return Verdict(model.name, False, model_type=kind, reason="it is not a causal language model")
+        maker: Any = hf.AutoModelForImageTextToText if has_vision(config) else hf.AutoModelForCausalLM
+        with torch.device("meta"):
+            empty = maker.from_config(config)
+    except Exception as error:  # a model's code fails in any way on a config that it did not expect
+        raise InputError(cannot_load(model, error).problems[0].message) from None
+    text, misfit = config.get_text_config(), None
+    try:
+        _check_config(decoder_of(empty), text, model.context or getattr(text, "max_position_embeddings", 0))
+    except Misfit as found:
+        misfit = str(found)
+    family = next((it.name for it in FAMILIES if kind in it.model_types), None)
+    path: Way = "plain" if misfit else "tree"
+    return Verdict(model.name, True, bool(family), kind, family, path, empty.num_parameters(), misfit)

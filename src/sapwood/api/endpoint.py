@@ -1,0 +1,69 @@
+"""Talking to a deployment, or to any other server of OpenAI's chat API."""
+
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import openai
+
+from sapwood.cluster.client import Client
+from sapwood.contracts.episodes import DEFAULT_ROLE
+from sapwood.contracts.errors import InputError, Refused, RunError
+from sapwood.contracts.messages import Message
+
+
+def deployment_url(name: str, address: str | None) -> str:
+    found = Client(address).deployment(name)
+    if found.kind != "chat":
+        raise InputError(f"{name} is a classic policy. Post its observations to {found.base_url}/act.")
+    if found.status == "lost":
+        raise RunError(f"Ray Serve no longer has {name}. Deploy it again.")
+    return found.base_url
+
+
+class Endpoint:
+    def __init__(self, url: str, key: str | None, role: str, temperature: float | None) -> None:
+        root = url.rstrip("/").removesuffix("/v1")
+        self._url = f"{root}/v1" if role == DEFAULT_ROLE else f"{root}/roles/{role}/v1"
+        self._key = key or "none"
+        self._options: dict[str, Any] = {} if temperature is None else {"temperature": temperature}
+        with self._translated(), openai.OpenAI(base_url=self._url, api_key=self._key, timeout=30) as client:
+            listed = client.get("/models", cast_to=object)
+        try:
+            self._model = listed["data"][0]["id"]  # type: ignore[index]
+        except (TypeError, LookupError):
+            raise InputError(f"{self._url} does not answer as a model's server does.") from None
+
+    async def stream(self, messages: Sequence[Message]) -> AsyncGenerator[tuple[str, str, str | None], None]:
+        """Reasoning, content and, at the end, why the reply ended."""
+        ending = None
+        async with openai.AsyncOpenAI(base_url=self._url, api_key=self._key) as client:
+            with self._translated():
+                asked: dict[str, Any] = {"model": self._model, "messages": messages, **self._options}
+                async with await client.chat.completions.create(**asked, stream=True) as chunks:
+                    async for choice in (it.choices[0] async for it in chunks if it.choices):
+                        ending, thought = (
+                            choice.finish_reason,
+                            getattr(choice.delta, "reasoning_content", None),
+                        )
+                        yield thought or "", choice.delta.content or "", ending
+        if ending is None:
+            raise RunError(f"{self._url} broke off its reply.")
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except openai.AuthenticationError:
+            raise InputError(
+                f"{self._url} needs its key. Give it with --api-key or SAPWOOD_API_KEY."
+            ) from None
+        except openai.APIStatusError as error:
+            said = f"{error.body.get('message') if isinstance(error.body, dict) else error.message:.500}"
+            if error.status_code in (400, 413):
+                raise Refused(said, error.code) from None
+            kind = InputError if error.status_code < 500 else RunError
+            raise kind(f"{self._url} answered with status {error.status_code}: {said}") from None
+        except openai.APIError as error:
+            fix = "A deployment on the head's loopback is reached from the head, or through a forwarded port."
+            raise RunError(f"cannot reach {self._url} ({error.__cause__ or error}). {fix}") from None

@@ -1,0 +1,47 @@
+"""`sapwood datasets`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sapwood.cli.arguments import Address, AsJson, on_cluster
+from sapwood.cli.reporting import report
+
+app = typer.Typer(no_args_is_help=True, help="Keep data on a Ray cluster, for any job to use.")
+
+
+@app.command()
+def add(
+    path: Annotated[Path, typer.Argument(help="A folder or a file.")],
+    name: Annotated[str | None, typer.Option(help="Its name.", show_default="the folder's or file's")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="In place of one of that name.")] = False,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Upload a data set. A job's manifest then finds it as datasets/NAME."""
+    with on_cluster(address, as_json) as client:
+        added = client.add_dataset(path, name, replace=replace)
+    where = f"datasets/{added.name}/{path.name if path.is_file() else ''}"
+    report(as_json, added.model_dump(mode="json"), f"A job's manifest can name it as {where}")
+
+
+@app.command("list")
+def list_datasets(address: Address = None, as_json: AsJson = False) -> None:
+    """List the cluster's data sets."""
+    from sapwood.runs.tables import as_table
+
+    with on_cluster(address, as_json) as client:
+        found = client.datasets()
+    rows = [{**dict(it), "MB": it.bytes / 1e6, "added": f"{it.added.astimezone():%F %R}"} for it in found]
+    nothing = "There are no data sets. `sapwood datasets add` uploads one."
+    text = as_table(rows, ("name", "files", "MB", "added")) if rows else nothing
+    report(as_json, [it.model_dump(mode="json") for it in found], text)
+
+
+@app.command()
+def remove(name: str, address: Address = None, as_json: AsJson = False) -> None:
+    """Remove a data set. Jobs that were submitted with it keep it."""
+    with on_cluster(address, as_json) as client:
+        client.remove_dataset(name)
+    report(as_json, {"removed": name}, f"Removed {name}.")

@@ -1,0 +1,198 @@
+"""`sapwood jobs`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+import typer
+
+from sapwood.cli.arguments import Address, AsJson, Assignments, Manifest, on_cluster, source_and_words
+from sapwood.cli.metrics import Keys
+from sapwood.cli.reporting import RUN_FAILED, report
+
+if TYPE_CHECKING:
+    from sapwood.cluster.client import Client, Job
+
+app = typer.Typer(no_args_is_help=True, help="Train on a Ray cluster.")
+Id = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, such as calculator-1.")]
+Follow = Annotated[
+    bool, typer.Option("--follow", "-f", help="Show its output until it ends, and exit as it did.")
+]
+Include = Annotated[list[Path] | None, typer.Option(help="Upload this too, even if it is ignored.")]
+Check = Annotated[bool, typer.Option(help="Validate it here first, which imports its code.")]
+STOPPED = 143
+
+
+@app.command()
+def submit(
+    manifest: Manifest = ".",
+    assignments: Assignments = None,
+    project: Annotated[
+        str | None, typer.Option(help="Groups jobs.", show_default="the folder's name")
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option(help="An s3:// URL for the run.", show_default="on the head")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run that is at --out.")] = False,
+    include: Include = None,
+    pip: Annotated[list[str] | None, typer.Option(help="A package for Ray to install for this job.")] = None,
+    check: Check = True,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be uploaded.")] = False,
+    follow: Follow = False,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Upload a manifest with its code and data, and train it on the cluster."""
+    from sapwood.runs.progress import printable
+
+    words = source_and_words(manifest, assignments)
+    with on_cluster(address, as_json) as client:
+        if dry_run:
+            files = [*map(str, client.files(*words, include=include or ()))]
+        else:
+            more = {"include": include or (), "pip": pip or ()}
+            job = client.submit(*words, project=project, out=out, resume=resume, check=check, **more)
+            job = _followed(client, job.id, sys.stderr) if follow else job
+    if dry_run:
+        return report(as_json, {"files": files}, printable("\n".join(files)))
+    return _show(job, as_json, follow)
+
+
+@app.command("list")
+def list_jobs(
+    project: Annotated[str | None, typer.Option(help="Only this project's.")] = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs by project, the latest first."""
+    from sapwood.runs.tables import as_table
+
+    with on_cluster(address, as_json) as client:
+        jobs = sorted(client.jobs(project), key=lambda it: it.project)
+    rows = [
+        {"project": it.project, "job": it.id, "status": it.status}
+        | {"steps": it.result and it.result.steps}
+        | {
+            key: it.result and (own := getattr(it.result, key)) and own.reward
+            for key in ("baseline", "final")
+        }
+        | {"submitted": f"{it.submitted.astimezone():%F %R}"}
+        for it in jobs
+    ]
+    text = as_table(rows, [*rows[0]]) if rows else "There are no jobs. `sapwood jobs submit` makes one."
+    report(as_json, [it.model_dump(mode="json") for it in jobs], text)
+
+
+@app.command()
+def status(
+    job: Id,
+    wait: Annotated[bool, typer.Option("--wait", help="Until it ends, and exit as it did.")] = False,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show how far a job is, or how it ended."""
+    with on_cluster(address, as_json) as client:
+        found = client.wait(job) if wait else client.status(job)
+    _show(found, as_json, wait)
+
+
+@app.command()
+def logs(job: Id, follow: Follow = False, address: Address = None, as_json: AsJson = False) -> None:
+    """Show the output of a job's latest attempt."""
+    from sapwood.runs.progress import printable
+
+    screen = sys.stderr if as_json else sys.stdout
+    with on_cluster(address, as_json) as client:
+        found = _followed(client, job, screen) if follow else client.status(job)
+        text = client.logs(job) if as_json or not follow else ""
+    if as_json or text:
+        report(as_json, {**found.model_dump(mode="json"), "logs": text}, printable(text.removesuffix("\n")))
+    raise typer.Exit(_exit_code(found) if follow else 0)
+
+
+@app.command()
+def stop(job: Id, address: Address = None, as_json: AsJson = False) -> None:
+    """Stop a job, and wait until it has saved its last finished step."""
+    with on_cluster(address, as_json) as client:
+        found = client.stop(job)
+    _show(found, as_json)
+
+
+@app.command()
+def resume(
+    job: Id,
+    assignments: Assignments = None,
+    manifest: Annotated[Path | None, typer.Option(help="Upload this in place of what the job had.")] = None,
+    include: Include = None,
+    check: Check = True,
+    follow: Follow = False,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Go on from a job's last checkpoint."""
+    with on_cluster(address, as_json) as client:
+        found = client.resume(
+            job, *(assignments or ()), manifest=manifest, include=include or (), check=check
+        )
+        found = _followed(client, job, sys.stderr) if follow else found
+    _show(found, as_json, follow)
+
+
+@app.command()
+def metrics(
+    job: Id,
+    patterns: Keys = None,
+    last: Annotated[int | None, typer.Option(min=1, help="Only so many steps from the end.")] = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a job's metrics and evaluations by step."""
+    from sapwood.runs.series import keys_of, main_keys, matching
+    from sapwood.runs.tables import as_table
+
+    with on_cluster(address, as_json) as client:
+        rows = client.metrics(job)[-(last or 0) :]
+        keys = keys_of(rows[::-1]) if as_json or patterns else main_keys(rows)
+        keys = matching(keys, ["step", *patterns]) if patterns and rows else keys
+    chosen = [{key: row[key] for key in keys if key in row} for row in rows]
+    report(as_json, chosen, as_table(rows, keys) if rows else "No step has finished yet.", indent=None)
+
+
+@app.command()
+def download(
+    job: Id,
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", show_default="runs/JOB")] = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Copy a job's run folder to this machine."""
+    with on_cluster(address, as_json) as client:
+        run = client.download(job, folder)
+    report(as_json, {"path": str(run.path), **run.result.model_dump()}, f"Wrote {run.path}")
+
+
+def _followed(client: "Client", job: str, screen: TextIO) -> "Job":
+    from sapwood.runs.progress import printable
+
+    pieces = client.follow(job)
+    print(f"Following {job}. Ctrl-C leaves it running.", file=sys.stderr)
+    for text in pieces:
+        print(printable(text), end="", file=screen, flush=True)
+    return client.status(job)
+
+
+def _show(job: "Job", as_json: bool, exits: bool = False) -> None:
+    from sapwood.runs.progress import printable
+
+    result = job.result
+    lines = [f"{job.id} is {job.status}." if job.status != "failed" else f"{job.id} has failed."]
+    lines += [f"Steps:  {result.steps}"] if result else []
+    lines += [f"Before: {result.baseline.summary()}"] if result and result.baseline else []
+    lines += [f"After:  {result.final.summary()}"] if result and result.final else []
+    lines += [f"Run:    {job.run}", *(f"Error:  {it}" for it in job.errors)]
+    report(as_json, job.model_dump(mode="json"), printable("\n".join(lines)))
+    raise typer.Exit(_exit_code(job) if exits else 0)
+
+
+def _exit_code(job: "Job") -> int:
+    return {"completed": 0, "stopped": STOPPED}.get(job.status, job.exit_code or RUN_FAILED)

@@ -1,0 +1,38 @@
+"""`sapwood models`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from sapwood.cli.arguments import AsJson
+from sapwood.cli.reporting import handling_errors, report
+
+
+def models(
+    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A model's name or folder.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the architectures that are tested, or say from a model's config whether it can be trained."""
+    from sapwood.api.architectures import FAMILIES, judge
+    from sapwood.runs.progress import printable
+    from sapwood.runs.tables import as_table
+
+    if name is None:
+        rows = [
+            {"family": it.name, "path": it.path, "images": "yes" if it.images else "no"}
+            | {"model_type": ", ".join(it.model_types)}
+            for it in FAMILIES
+        ]
+        others = "Most other causal language models work too: sapwood models MODEL"
+        return report(as_json, [*map(asdict, FAMILIES)], f"{as_table(rows, [*rows[0]])}\n{others}")
+    with handling_errors(as_json):
+        it = judge(name)
+    text = f"{it.model} ({it.model_type}) is not supported: {it.reason}."
+    if it.supported:
+        standing = "is of a tested architecture" if it.tested else "should work, though it is not tested"
+        path = (
+            f"the plain path: {it.reason}" if it.reason else "the tree path, if a comparison at load agrees"
+        )
+        text = f"{it.model} ({it.model_type}, {it.parameters:,} weights) {standing}.\nIt takes {path}."
+    return report(as_json, asdict(it), printable(text))

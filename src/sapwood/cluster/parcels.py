@@ -1,0 +1,84 @@
+"""Files on their way to a cluster, as an archive in pieces that Ray's packages can hold."""
+
+import hashlib
+import io
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from sapwood.cluster.rest import Dashboard
+from sapwood.contracts.errors import InputError
+
+MOST_BYTES, MOST_FILES = 4 * 10**9, 200_000
+"""The head holds an upload in memory."""
+_PIECE = 64 << 20
+Parcel = Mapping[str, Path]
+"""Each file by the name that it gets there."""
+
+
+def parcel_of(files: Iterable[Path], root: Path = Path("/")) -> Parcel:
+    """Stops at the first file past the limit, however many more there are."""
+    parcel, sizes, total = {}, Counter[Path](), 0
+    for file in files:
+        if (name := file.relative_to(root).as_posix()) in parcel:
+            continue
+        if not name.isprintable():
+            raise InputError(f"the name of {str(file)!r} is not printable UTF-8. Rename it, or ignore it.")
+        parcel[name], sizes[file] = file, file.stat().st_size
+        total += sizes[file]
+        if total > MOST_BYTES or len(parcel) > MOST_FILES:
+            [(largest, size)] = sizes.most_common(1)
+            culprit = f"The largest is {largest}, with {size / 1e9:.2f} GB"
+            raise InputError(
+                f"an upload is limited to {MOST_BYTES / 1e9:g} GB and {MOST_FILES:,} files. "
+                f"{culprit if total > MOST_BYTES else f'The limit was reached in {file.parent}'}. "
+                "Leave files out with .rayignore, or put them on the cluster and name their absolute path."
+            )
+    return parcel
+
+
+def digest_of(parcel: Parcel) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(parcel):
+        with parcel[name].open("rb") as file:
+            digest.update(name.encode() + b"\0" + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def send(parcel: Parcel, dashboard: Dashboard) -> list[str]:
+    """Returns the names of the packages, each of which holds one file of that name."""
+    names: list[str] = []
+    for piece in _pieces(parcel):
+        names.append(f"_ray_pkg_{hashlib.sha256(piece).hexdigest()[:32]}")
+        with zipfile.ZipFile(package := io.BytesIO(), "w") as archive:
+            archive.writestr(names[-1], piece)
+        dashboard.ask("PUT", f"/api/packages/gcs/{names[-1]}.zip", package.getvalue())
+        for name in names:  # Ray drops a package ten minutes after it was last asked for
+            dashboard.ask("GET", f"/api/packages/gcs/{name}.zip")
+    return names
+
+
+def unpack(pieces: Sequence[str], folder: Path) -> None:
+    """On the cluster, where Ray has put the packages on the path."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as whole:
+        for name in pieces:
+            with next(filter(Path.is_file, (Path(it, name) for it in sys.path))).open("rb") as piece:
+                shutil.copyfileobj(piece, whole)
+        with zipfile.ZipFile(whole) as archive:
+            for member in archive.infolist():
+                Path(archive.extract(member, folder)).chmod(member.external_attr >> 16 & 0o111 | 0o644)
+
+
+def _pieces(parcel: Parcel) -> Iterator[bytes]:
+    with tempfile.TemporaryFile() as whole:
+        options = {"compresslevel": 1, "strict_timestamps": False}
+        with zipfile.ZipFile(whole, "w", zipfile.ZIP_DEFLATED, **options) as archive:  # type: ignore[call-overload]
+            for name, file in parcel.items():
+                archive.write(file, name, zipfile.ZIP_STORED if file.suffix == ".safetensors" else None)
+        whole.seek(0)
+        yield from iter(lambda: whole.read(_PIECE), b"")

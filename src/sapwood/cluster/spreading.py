@@ -1,0 +1,73 @@
+"""Bringing a folder of the head's to a node that does not share it, at the same path."""
+
+import os
+import shutil
+import tempfile
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+import ray
+from filelock import FileLock
+
+from sapwood.cluster.records import FILES, HEAD, STAMP, UPLOAD
+
+_PIECE, _AHEAD = 16 << 20, 3
+Piece = list[tuple[str, int, int, int]]
+"""Stretches of files: a name, the file's mode, an offset and a length."""
+
+
+def bring_job() -> None:
+    """Ray calls this as it starts each of a job's processes."""
+    bring(Path(os.environ[FILES]), os.environ[UPLOAD])
+
+
+def bring(folder: Path, stamp: str) -> None:
+    if _is_here(folder, stamp):
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        if _is_here(folder, stamp):
+            return
+        options = {"num_cpus": 0, "resources": HEAD, "scheduling_strategy": "DEFAULT"}
+        shelf = ray.remote(_Shelf).options(**options).remote()
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            new, (folders, pieces) = Path(scratch, "new"), ray.get(shelf.plan.remote(folder))
+            for name in folders:
+                (new / name).mkdir(parents=True, exist_ok=True)
+            coming = deque(shelf.read.remote(folder, it) for it in pieces[:_AHEAD])
+            for number, piece in enumerate(pieces, _AHEAD):
+                coming += [shelf.read.remote(folder, it) for it in pieces[number : number + 1]]
+                for (name, mode, _, _), content in zip(piece, ray.get(coming.popleft()), strict=True):
+                    with (new / name).open("ab") as file:
+                        file.write(content)
+                    (new / name).chmod(mode | 0o600)
+            shutil.rmtree(folder, ignore_errors=True)
+            new.rename(folder)
+
+
+def _is_here(folder: Path, stamp: str) -> bool:
+    with suppress(OSError):
+        return (folder / STAMP).read_text() == stamp
+    return False
+
+
+class _Shelf:
+    def plan(self, folder: Path) -> tuple[list[Path], list[Piece]]:
+        paths, pieces, room = [folder, *folder.rglob("*")], list[Piece](), 0
+        for file in filter(Path.is_file, paths):
+            status = file.stat()
+            for start in range(0, status.st_size or 1, _PIECE):
+                if (length := min(_PIECE, status.st_size - start)) >= room:
+                    pieces.append([])
+                    room = _PIECE
+                pieces[-1].append((str(file.relative_to(folder)), status.st_mode & 0o777, start, length))
+                room -= length
+        return [it.relative_to(folder) for it in paths if it.is_dir()], pieces
+
+    def read(self, folder: Path, piece: Piece) -> list[bytes]:
+        contents = []
+        for name, _, start, length in piece:
+            with (folder / name).open("rb") as file:
+                contents.append(os.pread(file.fileno(), length, start))
+        return contents

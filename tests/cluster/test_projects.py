@@ -1,0 +1,123 @@
+"""What a submission would upload, and what is said before any cluster is involved."""
+
+import threading
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
+
+import pytest
+from clusters import free_port
+
+from sapwood.cluster import parcels
+from sapwood.cluster.client import Client
+from sapwood.cluster.projects import find_project
+from sapwood.contracts.errors import InputError, RunError
+
+MANIFEST = "model: org/model\ntasks: {train: train.jsonl}\nreward: agent.py:score\n"
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(*names, text=""):
+        for name in names:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    write("p/sapwood.yaml", text=MANIFEST)
+    write("p/agent.py", "p/train.jsonl")
+    return write
+
+
+def more(*words, include=(), datasets=()):
+    """Than the three files that every project here has."""
+    files = find_project("p", words, include, datasets).parcel.values()
+    return {str(it.relative_to(Path.cwd())) for it in files} - {
+        "p/sapwood.yaml",
+        "p/agent.py",
+        "p/train.jsonl",
+    }
+
+
+def test_keys_environments_runs_and_ignored_files_stay(write):
+    write("p/.env", "p/prod.env", "p/.aws/credentials", "p/tls/server.pem", "p/credentials.json", "p/id_rsa")
+    write("p/venv/pyvenv.cfg", "p/runs/a-1/result.json", "p/runs/a-1/manifest.yaml", "p/__pycache__/a.pyc")
+    write(
+        ".git/HEAD", "p/a.log", "p/keep.log", "p/big/x", "p/lib/big.txt", "p/lib/draft.md", "p/credentials.py"
+    )
+    write(".gitignore", text="*.log\n*.jsonl\n")
+    write("p/.rayignore", text="\ufeff/big/\r\n!keep.log\r\n")
+    write("p/lib/.gitignore", text="*.md")
+    Path("p/lib/again").symlink_to("..")
+    assert more() == {"p/keep.log", "p/lib/big.txt", "p/credentials.py"}
+    assert "train.jsonl" in {it.name for it in find_project("p", [], [], []).parcel.values()}  # it is named
+    assert more(include=["p/.env", "p/big"]) - more() == {"p/.env", "p/big/x"}
+
+
+def test_a_project_that_its_repository_ignores_is_still_sent(write):
+    write(".git/HEAD", "p/tools.py")
+    write(".gitignore", text="p/\n")
+    assert more() == {"p/tools.py"}
+
+
+def test_relative_paths_outside_are_uploaded_and_absolute_ones_are_the_clusters(write):
+    write("lib/__init__.py", "lib/sub/__init__.py", "lib/sub/grade.py", "lib/notes.txt", "other.py")
+    write("data/eval.jsonl", "data/unused.jsonl", "base/config.json", "old/config.json")
+    write("p/sapwood.yaml", text=MANIFEST.replace("org/model", "../old").replace("agent", "../lib/sub/grade"))
+    code = {"lib/__init__.py", "lib/sub/__init__.py", "lib/sub/grade.py"}
+    assert more("tasks.eval=data/eval.jsonl", "model.name=base") == {
+        *code,
+        "data/eval.jsonl",
+        "base/config.json",
+    }
+    words = ["model=/mnt/llama", "agent=~/a.py:solve", "sampling.stop=[/done]"]
+    assert more(*words) == code and find_project("p", words, [], []).theirs == ["/mnt/llama", "~/a.py"]
+
+
+def test_a_data_set_that_the_cluster_has_is_not_sent_again(write):
+    write("p/datasets/sums/train.jsonl", "p/datasets/own/x.jsonl")
+    words, known = (
+        ["tasks.train=datasets/sums/train.jsonl", "tasks.eval=datasets/far/x.csv"],
+        ["sums", "far", "fa"],
+    )
+    assert more(*words, datasets=known) == {"p/datasets/own/x.jsonl"}
+    assert find_project("p", words, [], known).launch.datasets == ("sums", "far")
+
+
+def test_too_much_is_refused_before_it_is_read(write):
+    with Path("p/dump.bin").open("wb") as file:
+        file.truncate(parcels.MOST_BYTES + 1)
+    with pytest.raises(InputError, match=r"limited to 4 GB.*dump\.bin"):
+        more()
+
+
+@pytest.mark.outside
+def test_validation_sees_only_what_would_be_uploaded(project):
+    (project / "agent.py").write_text("import grading\n" + (project / "agent.py").read_text())
+    (project / "grading.py").touch()
+    (project / ".gitignore").write_text("grading.py")
+    with pytest.raises(InputError, match=r"(?s)No module named 'grading'.*--include") as refusal:
+        find_project(".", ["tasks.eval=datasets/far/x.jsonl"], [], ["far"]).validate()
+    assert f"importing {project}/agent.py" in str(refusal.value) and "far" not in str(refusal.value)
+
+
+def test_a_cluster_that_is_not_there_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    address = f"127.0.0.1:{free_port()}"
+    with pytest.raises(
+        RunError, match=rf"cannot reach Ray's dashboard at http://{address} \(Connection refused"
+    ):
+        Client(address, "token").jobs()
+    with HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.handle_request).start()
+        with pytest.raises(InputError, match="is not Ray's dashboard"):
+            Client(f"127.0.0.1:{server.server_port}", "token").jobs()
+    for wrong in (
+        "ray://127.0.0.1:10001",
+        "http://127.0.0.1:port",
+        "http://me:secret@127.0.0.1",
+        "http://a b",
+    ):
+        with pytest.raises(InputError, match="is not the URL of Ray's dashboard") as refusal:
+            Client(wrong)
+        assert "secret" not in str(refusal.value)
