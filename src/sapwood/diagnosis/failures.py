@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from sapwood.contracts.errors import LOWER_LR
-from sapwood.diagnosis.evidence import exceeds, trend
+from sapwood.diagnosis.evidence import exceeds, mostly, trend
 from sapwood.diagnosis.findings import Finding
 from sapwood.diagnosis.history import STEPS, History, Span
 from sapwood.diagnosis.rewards import present
@@ -89,9 +89,12 @@ def _is_common(history: History[Manifest], span: Span, part: str, whole: str, le
 
 
 def _persists(history: History[Manifest], part: str, whole: str, level: float) -> bool:
+    """Whether it is common step after step, and not on its way down."""
+    shares = [own / total for own, total in history.whole.columns(part, whole) if total]
+    if not mostly([it > level for it in shares[-2 * STEPS :]], history.doubt):
+        return False
     if not _is_common(history, present(history), part, whole, level):
         return False
-    shares = [own / total for own, total in history.whole.columns(part, whole) if total]
     return trend(shares[len(shares) // 2 if len(shares) > 2 * STEPS else 0 :], history.doubt) >= 0
 
 

@@ -1,0 +1,47 @@
+from types import SimpleNamespace
+
+import pytest
+
+from sapwood.contracts.episodes import Call, Rollout
+from sapwood.data.tasks import read_tasks
+from sapwood.manifest.loading import load_manifest
+from sapwood.training.batches import make_batch
+from sapwood.training.metrics import Update, describe, idle_seconds
+from sapwood.training.overlap import shared_tasks
+
+
+def described(*groups):
+    batch = make_batch(groups, load_manifest({"model": "none", "reward": "math"}), lambda role: role)
+    return describe(1, batch, Update({}, {}, 0, 1, 1), None)
+
+
+def group(*pairs):
+    return [Rollout(0, 0, calls=(Call((), "", "stop", 1, size),), reward=reward) for reward, size in pairs]
+
+
+def test_length_is_compared_within_groups_that_are_not_flat():
+    longer, mixed = group((1, 10), (2, 20), (3, 30)), group((0, 1), (0, 2), (1, 3))
+    assert described(longer, mixed, group((9, 1), (9, 5)))["length_bias"] == pytest.approx((1 + 2 / 3) / 2)
+    assert described(group((1, 9), (2, 1)), group((8, 99), (9, 91)))["length_bias"] == -1
+
+
+def test_calls_that_overlap_count_once():
+    first = Rollout(0, 0, reward=0, seconds=10, waits=((0, 3), (1, 2), (2, 4)))
+    second = Rollout(0, 1, reward=0, seconds=10, waits=((3, 5), (8, 9)))
+    assert described([first, second])["tool_share"] == pytest.approx(1 - 7 / 20)
+    batches = [SimpleNamespace(groups=[[it]]) for it in (first, second)]
+    assert (idle_seconds(batches, 0, 10), idle_seconds(batches, 4, 10)) == (4, 4)
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out", "shared"),
+    [
+        ([{"id": 1, "q": "a", "a": 1}], [{"a": 1, "q": "a\n", "id": 7}, {"a": 1, "q": "b", "id": 1}], 1),
+        ([{"q": "a", "image": [1]}], [{"q": "a", "image": [2]}], 0),
+        ([{"id": 1, "world": "shop"}], [{"id": it, "world": "shop"} for it in (1, 2, 3)], 1),
+        ([{"task_id": 1}], [{"task_id": 2}], 0),
+    ],
+)
+def test_labels_tell_tasks_apart_only_if_nothing_else_does(train, held_out, shared):
+    tasks = read_tasks(train, "tasks.train"), read_tasks(held_out, "tasks.eval")
+    assert shared_tasks(*tasks) == (shared, len(held_out))
