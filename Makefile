@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-outside test-agents test-verl test-install lint bench constraints
+.PHONY: demo test test-outside test-cluster test-agents test-verl test-install test-vllm lint bench constraints
 
 demo: $(VENV)/.installed
 	$(BIN)/sapwood train src/sapwood/examples/calculator
@@ -14,6 +14,12 @@ test: $(VENV)/.installed
 
 test-outside: $(VENV)/.outside
 	$(PYTEST) -m outside
+
+test-cluster: $(VENV)/.installed
+	$(BIN)/pytest -m cluster tests/cluster
+
+test-vllm: $(VENV)/.installed
+	$(BIN)/pytest -m vllm tests/servers
 
 test-agents: $(VENV)/.installed $(VENV)-agents/.installed
 	AGENTS_PYTHON=$(abspath $(VENV))-agents/bin/python $(BIN)/pytest -m agents tests/examples/test_terminal.py

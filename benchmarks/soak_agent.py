@@ -11,7 +11,7 @@ import time
 import sapwood
 
 RARITY = 400
-"""Each mischief that costs a worker or a deadline befalls one episode in so many, and each other one ten times as many."""
+"""Each costly mischief befalls one episode in so many, and each cheap one ten."""
 RUBBISH = [None, float("nan"), b"\xff\x00", "\ud800\x1b[2J", "x" * 200_000, {1: {2}}, object(), 10**400]
 COSTLY = ("exit", "segfault", "hang", "block", "spin", "child")
 CHEAP = ("raise", "retry", "rubbish", "silence")

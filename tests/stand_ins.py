@@ -33,7 +33,7 @@ class StandIn:
         self.without, self.key, self.raw = without, key, raw
         self.base, self.adapters = self._load(model), {}
         self.heard, self.prompts = Counter(), []
-        self.is_asleep = self.is_deaf = False
+        self.is_asleep = self.is_failing = self.is_deaf = False
         """A deaf one says that it has taken new weights, and has not."""
         self.running, self.released = asyncio.Event(), asyncio.Event()
         self.running.set()
@@ -137,6 +137,8 @@ class StandIn:
         return self._reload(body["kwargs"]["weights_path"])
 
     async def vllm_completions(self, body):
+        if self.is_failing:
+            return _error(500, "Internal server error")
         if (name := body["model"]) not in ("base", *self.adapters):
             return _error(404, f"The model `{name}` does not exist.")
         asked = [

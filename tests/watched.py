@@ -97,7 +97,8 @@ def page_of(*words):
     command = [sys.executable, "-m", "sapwood", "ui", *map(str, words), "--port", "0", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
         try:
-            assert (line := server.stdout.readline()), server.stderr.read()
+            line = server.stdout.readline()
+            assert line, server.stderr.read()
             yield json.loads(line)["url"]
         finally:
             server.send_signal(signal.SIGINT)

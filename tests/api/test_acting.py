@@ -14,7 +14,10 @@ from sapwood.api.acting import Acting
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     keys = {"network": {"name": "lstm", "hidden": [8]}, "train": {"env_steps": 1}, "eval": {"episodes": 1}}
-    keys |= {"algorithm": {"name": "ppo", "epochs": 1, "rollout_steps": 8, "sequence_length": 8}, "env": "Pendulum-v1"}
+    keys |= {
+        "algorithm": {"name": "ppo", "epochs": 1, "rollout_steps": 8, "sequence_length": 8},
+        "env": "Pendulum-v1",
+    }
     return sapwood.train(out=tmp_path_factory.mktemp("run"), quiet=True, **keys)
 
 

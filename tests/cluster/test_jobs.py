@@ -139,12 +139,14 @@ def test_a_job_on_a_node_that_shares_nothing_keeps_its_run_on_s3(cluster, tmp_pa
     failed = run("jobs", "status", job.id, "--wait", code=2)
     assert failed["status"] == "failed" and "the field is flooded" in failed["errors"][0]["message"]
 
+    assert "only with --manifest" in refusal("jobs", "resume", job.id, "cluster.env=[OTHER]")
     (tmp_path / "broken").unlink()
     monkeypatch.delenv("FIELD_KEY")  # the attempt before has it
     done = client.wait(client.resume(job, manifest=".", check=False))
     assert done.status == "completed", client.logs(job)
     assert json.loads(cluster.store.read("result.json")) == done.result.model_dump(mode="json")
-    assert not [*cluster.disk.glob("cache/**/checkpoints")] or not may_mount()
+    if may_mount():  # otherwise the nodes have one disk
+        assert not [*cluster.disk.glob("cache/**/checkpoints")]
     assert client.metrics(job)[-1]["eval/reward"] == done.result.final.reward
     here = client.download(job)
     assert "opens it" not in "".join(it.read_text() for it in cluster.disk.glob("home/jobs/*/record.json"))

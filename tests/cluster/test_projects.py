@@ -54,6 +54,12 @@ def test_keys_environments_runs_and_ignored_files_stay(write):
     assert more(include=["p/.env", "p/big"]) - more() == {"p/.env", "p/big/x"}
 
 
+def test_an_ignore_file_that_lets_everything_in_lets_no_key_in(write):
+    write("p/.env", "p/.hidden.py", "p/a.key", "p/lib/credentials.json", "p/lib/words.json")
+    write("p/.gitignore", text="*\n!*/\n!*.*\n")
+    assert more() == {"p/lib/words.json"}
+
+
 def test_a_project_that_its_repository_ignores_is_still_sent(write):
     write(".git/HEAD", "p/tools.py")
     write(".gitignore", text="p/\n")

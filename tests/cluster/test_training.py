@@ -132,6 +132,18 @@ def test_a_classic_population_trains_on_both_nodes(cluster, tmp_path):
     assert len([*(Run(tmp_path / "run").checkpoint / "learners").iterdir()]) == 3
 
 
+def test_a_second_run_goes_to_another_node_that_sees_its_folder_while_this_one_is_full(cluster, project):
+    first = start_gated(cluster, project, "cluster.learner.cpus=2", "rollout.mode=inline")
+    (other := project / "pole").mkdir()
+    (other / "sapwood.yaml").write_text(
+        "algorithm: ppo\nenv: CartPole-v1\ntrain: {env_steps: 100}\neval: {episodes: 1}\n"
+        "cluster: {patience: 90}\n"
+    )
+    second = cluster.sapwood("train", other, "--out", other / "run")
+    assert second.returncode == 0 and "Waiting" in second.stderr, second.stderr
+    finish(first, project)
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [

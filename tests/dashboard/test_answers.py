@@ -158,6 +158,15 @@ def test_runs_are_only_for_loopback_or_the_key(run, question):
     assert status("right", authorization="Bearer right", host="box.example") == status(None) in (200, 400)
 
 
+def test_the_page_itself_needs_no_key_and_may_load_nothing_from_elsewhere(run):
+    page = client_of(run, "right").get("/", headers={"host": "box.example"})
+    assert "default-src 'none'; script-src 'self';" in page.headers["content-security-policy"]
+    assert (
+        page.status_code == 200
+        and client_of(run).get("/", headers={"host": "box.example"}).status_code == 403
+    )
+
+
 @pytest.mark.parametrize(
     ("question", "query", "message"),
     [

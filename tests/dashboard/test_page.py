@@ -27,7 +27,7 @@ expect.set_options(timeout=30_000)
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 INK = """(canvas, [red, green, blue]) => {
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-  return data.filter((it, n) => n % 4 == 0 && it == red && data[n + 1] == green && data[n + 2] == blue).length;
+  return new Uint32Array(data.buffer).filter(it => (it & 0xffffff) == (blue << 16 | green << 8 | red)).length;
 }"""
 GREEN, BLUE, GREEN_IN_THE_DARK = [0x1C, 0x8A, 0x5C], [0x43, 0x61, 0xC8], [0x4C, 0xCB, 0x90]
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ import sapwood
 from sapwood.manifest.loading import load_manifest
 from sapwood.runs.settings import WITHHELD, read_settings, without_secrets
 from sapwood.runs.trackers import sink, tracking
+from sapwood.runs.trackers.follower import Copier
 
 SECRET = "hunter2"
 LEAKY = {
@@ -42,8 +44,20 @@ def offline(tmp_path, monkeypatch):
         "MLFLOW_DISABLE_TELEMETRY": "true",
     }
     variables |= {f"WANDB{it}_DIR": str(tmp_path) for it in ("", "_CACHE", "_CONFIG", "_DATA")}
-    for name, value in {**variables, "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}.items():
+    for name, value in {
+        **variables,
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+        "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db",
+    }.items():
         monkeypatch.setenv(name, value)
+
+
+@contextmanager
+def in_this_process(wanted, run):
+    """Spares importing a package again for each session."""
+    yield
+    (copier := Copier(wanted[0], run)).copy()
+    copier.close("completed")
 
 
 def in_tensorboard(run):
@@ -142,17 +156,18 @@ def test_a_resumed_run_goes_on_without_a_step_twice_and_an_overwritten_one_is_an
     name, read, tmp_path, caplog
 ):
     run, wanted = tmp_path / "run", trackers(name)
-    with tracking(wanted, run):
+    session = tracking if name == "wandb" else in_this_process
+    with session(wanted, run):
         log_evaluation(folder := begin(run, **LEAKY), 7)
         log_steps(folder, [1, 2, 3], skipped="text", **{"reward/a (b)": 5})
-    with tracking(wanted, run):
+    with session(wanted, run):
         log_steps(folder := resume(run, 2), [30, 4])
         log_evaluation(folder, 8)
     [(values, settings)] = read(run)
     assert values["reward"] == [(1, 1), (2, 2), (3, 30 if name == "tensorboard" else 3), (4, 4)]
     assert values["eval/reward"] == [(0, 7), (4, 8)] and any(key.startswith("reward/a") for key in values)
     assert "algorithm.lr" in settings and SECRET not in settings
-    with tracking(wanted, run):
+    with session(wanted, run):
         log_steps(begin(run), [9])
     assert read(run)[-1][0]["reward"] == [(1, 9)] and not caplog.messages
 
@@ -177,7 +192,7 @@ def test_a_real_run_is_tracked_and_one_that_is_refused_sends_nothing(tmp_path):
 
 @pytest.mark.outside
 def test_steps_arrive_while_the_run_goes_on_and_the_last_after_it_is_killed(tmp_path):
-    script = "import sys, pathlib; from sapwood.manifest.trackers import Tracker; import sapwood.runs.trackers as it\n"
+    script = "import pathlib, sapwood.runs.trackers as it; from sapwood.manifest.trackers import Tracker\n"
     script += (
         "with it.tracking([Tracker(name='tensorboard')], pathlib.Path('run')): print(flush=True); input()"
     )

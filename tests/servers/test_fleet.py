@@ -74,6 +74,27 @@ async def test_a_replica_that_has_forgotten_its_adapter_gets_it_again(kind, mode
         assert await gap(learner, await until_up(sampler)) < 1e-4
 
 
+async def test_a_request_that_fails_does_not_cost_a_healthy_replica(model):
+    async with StandIn("vllm", model).serving() as server, opened(model, attached(server)) as (sampler, _):
+        server.is_failing = True
+        with pytest.raises(Busy, match="500"):
+            await sample(sampler, PROMPT)
+        server.is_failing = False
+        assert await sample(sampler, PROMPT) and server.heard["models"] == 1
+
+
+async def test_a_server_that_cannot_sample_or_hangs_while_healthy_is_named_at_the_start(model):
+    async with StandIn("vllm", model).serving() as server:
+        server.is_failing = True
+        with pytest.raises(InputError, match="failed at its first request: 500"):
+            await opened(model, attached(server)).__aenter__()
+        server.is_failing = False
+        server.running.clear()
+        with pytest.raises(InputError, match=r"did not (sample|take weights).* within 1 s"):
+            await opened(model, attached(server, start_timeout=1)).__aenter__()
+        server.running.set()
+
+
 @pytest.mark.parametrize("colocate", [False, True])
 @pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "full"])
 async def test_the_probe_catches_an_update_that_did_not_take_before_the_next_step(lora, colocate, model):
@@ -147,7 +168,8 @@ async def test_another_model_an_unreachable_server_and_what_none_can_do_are_refu
                 await sample(sampler, PROMPT, **options)
     async with StandIn("vllm", models("qwen3_moe")).serving() as server:
         with pytest.raises(InputError, match=r"model\.experts\.replay"):
-            await opened(models("qwen3_moe"), attached(server)).__aenter__()
+            await opened(models("qwen3_moe"), attached(server, colocate=True)).__aenter__()
+        assert server.heard["sleep"] and not server.is_asleep
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,8 @@ from sapwood.classic.trained import open_trained
 from sapwood.cluster.attaching import attached
 from sapwood.cluster.home import Home, keep, link_tree
 from sapwood.cluster.parcels import unpack
-from sapwood.cluster.placement import Demand, check_possible, possible_nodes
+from sapwood.cluster.demands import Demand, check_possible
+from sapwood.cluster.placement import possible_nodes
 from sapwood.cluster.places import file_of, rewrite
 from sapwood.cluster.records import DEPLOYMENTS, RECORD, STAMP, Deployment, Record
 from sapwood.cluster.servable import find_servable

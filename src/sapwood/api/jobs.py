@@ -1,7 +1,7 @@
 """`sapwood.train` and `sapwood.evaluate`, and the same for the command line."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -86,7 +86,9 @@ def train_with(
     resume: bool,
     overwrite: bool,
     quiet: bool,
+    skip: Collection[str] = (),
 ) -> Run:
+    """`skip` has the folders that need not come back from a run that a cluster kept on S3."""
     _join_launched()
     if isinstance(source, str) and is_url(source):
         source, out = fetched(source), out or (source if resume or overwrite else None)
@@ -102,7 +104,7 @@ def train_with(
         out = url_of(out) or str(Path(out).expanduser().absolute())
         job = partial(_train_here, settings, out, quiet=quiet)
         supervise(_manifests(settings), job, out, resume=resume, overwrite=overwrite)
-    return Run(fetched(out))
+    return Run(fetched(out, skip=skip))
 
 
 def _manifests(settings: Plan | ClassicManifest) -> Sequence[Manifest | ClassicManifest]:

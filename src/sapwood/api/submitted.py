@@ -10,6 +10,7 @@ from sapwood.cluster.home import Home, fetch_run
 from sapwood.cluster.records import ORDER, Ticket
 from sapwood.contracts.errors import InputError, Problem, RunError
 from sapwood.manifest.loading import parse_overrides
+from sapwood.runs.mirror import BULK
 from sapwood.runs.progress import printable
 from sapwood.runs.storage import INTERVAL, every
 from sapwood.training.interrupts import Interrupted
@@ -46,7 +47,7 @@ def _train(ticket: Ticket, resume: bool) -> tuple[int, tuple[Problem, ...]]:
     try:
         os.chdir(ticket.files + launch.folder)
         source, overrides = ticket.files + launch.manifest, parse_overrides(launch.words)
-        train_with(source, overrides, ticket.run, resume=resume, overwrite=False, quiet=False)
+        train_with(source, overrides, ticket.run, resume=resume, overwrite=False, quiet=False, skip=BULK)
     except InputError as error:
         return 2, error.problems
     except (RunError, OSError) as error:

@@ -31,7 +31,7 @@ from sapwood.runs.results import Metrics
 
 log = logging.getLogger(__name__)
 FOLDER = "learners"
-_MEETINGS = 100
+_MEETINGS, _LONGEST_STRIDE = 100, 100_000  # a run can stop only where the shares meet
 Buffers = dict[str, Mapping[str, Array]]
 
 
@@ -141,7 +141,10 @@ class Spread:
     def step(self) -> int:
         length, count = self._manifest.length, self._squad.members
         left = length - self._done
-        stride = min(length / _MEETINGS, self._manifest.train.log_every or length, left)
+        train, population = self._manifest.train, self._manifest.population
+        generation = population and population.generations and length / population.generations
+        periods = (train.log_every, train.checkpoint_every, self._manifest.eval.every, generation)
+        stride = min(length / _MEETINGS, _LONGEST_STRIDE, left, *filter(None, periods))
 
         def order(members: range) -> tuple[Any, ...]:
             steps, most = (max(round(it * len(members) / count), 1) for it in (stride, left))

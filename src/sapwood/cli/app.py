@@ -5,23 +5,33 @@ from typing import Annotated
 
 import typer
 
-from sapwood.cli import env
+from sapwood.cli import datasets, deployments, env, jobs
 from sapwood.cli.agentcore import agentcore
 from sapwood.cli.chat import chat
+from sapwood.cli.deploy import deploy
+from sapwood.cli.doctor import doctor
 from sapwood.cli.estimate import estimate
 from sapwood.cli.eval import evaluate
 from sapwood.cli.export import export
 from sapwood.cli.init import init
+from sapwood.cli.metrics import metrics
+from sapwood.cli.models import models
+from sapwood.cli.runs import runs
 from sapwood.cli.schema import schema
 from sapwood.cli.serve import serve
 from sapwood.cli.synthesize import synthesize
 from sapwood.cli.train import train
+from sapwood.cli.ui import ui
 from sapwood.cli.validate import validate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(init)
 app.command()(train)
 app.command("eval")(evaluate)
+app.command()(runs)
+app.command()(metrics)
+app.command()(doctor)
+app.command()(ui)
 app.command()(serve)
 app.command()(chat)
 app.command()(export)
@@ -30,7 +40,12 @@ app.command()(agentcore)
 app.command()(validate)
 app.command()(estimate)
 app.command()(schema)
+app.command()(models)
+app.command()(deploy)
 app.add_typer(env.app, name="env")
+app.add_typer(jobs.app, name="jobs")
+app.add_typer(datasets.app, name="datasets")
+app.add_typer(deployments.app, name="deployments")
 
 
 def _show_version(asked: bool) -> None:

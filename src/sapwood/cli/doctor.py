@@ -33,7 +33,8 @@ def doctor(
     few = " That is too few for most of the checks." * (it.steps < 7 and not it.forecast)
     nothing = f"Nothing is found wrong in {it.steps:,} step{'s' * (it.steps != 1)}.{few}"
     blocks = [_described(it.forecast)] if it.forecast else []
-    report(as_json, asdict(it), printable("\n\n".join([*blocks, *(map(str, it.findings or [nothing]))])))
+    blocks += [*map(str, it.findings)] or [nothing]
+    report(as_json, asdict(it), printable("\n\n".join(blocks)))
 
 
 def _described(it: "Forecast") -> str:

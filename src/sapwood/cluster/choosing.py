@@ -10,18 +10,20 @@ from sapwood.manifest.loading import RUN_MANIFEST
 from sapwood.runs.results import is_run
 
 _IGNORE_FILES = (".gitignore", ".rayignore")
-_USUAL = (
-    *(".*", "__pycache__/", "*.pyc", "node_modules/"),
-    *("*.env", "*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_ecdsa*", "id_ed25519*"),
-    *("credentials", "credentials.*", "secrets", "secrets.*", "kubeconfig", "!*.py"),
+# No `!` of an ignore file brings these back: it was written for git, where it may mean "all the rest".
+_NEVER = GitIgnoreSpec.from_lines(
+    (
+        *(".*", "__pycache__/", "*.pyc", "node_modules/"),
+        *("*.env", "*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_ecdsa*", "id_ed25519*"),
+        *("credentials", "credentials.*", "secrets", "secrets.*", "kubeconfig", "![!.]*.py"),
+    )
 )
 Rules = Sequence[tuple[Path, GitIgnoreSpec]]
 
 
 def files_in(folder: Path, *, ignoring: bool, without: Sequence[Path] = ()) -> Iterator[Path]:
     """Leaves out hidden files and what looks like a key, and with `ignoring` runs and what git would."""
-    rules = [(folder, GitIgnoreSpec.from_lines(_USUAL))]
-    return _walk(folder, [*rules, *_inherited(folder)] if ignoring else rules, ignoring, without, ())
+    return _walk(folder, _inherited(folder) if ignoring else [], ignoring, without, ())
 
 
 def with_neighbours(path: Path, project: Path) -> Iterator[Path]:
@@ -44,7 +46,7 @@ def _walk(
         return
     rules = [*rules, *_written_in(folder)] if ignoring else rules
     for path in sorted(folder.iterdir()):
-        if path in without or _is_ignored(path, rules):
+        if path in without or _NEVER.match_file(path.name + "/" * path.is_dir()) or _is_ignored(path, rules):
             continue
         if path.is_file():
             yield path

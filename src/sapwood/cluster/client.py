@@ -111,12 +111,14 @@ class Client:
         check: bool = True,
     ) -> Job:
         """With a `manifest`, its files and these overrides take the place of all that the job had."""
-        parse_overrides(overrides)
+        parsed, include = parse_overrides(overrides), [*include]
         if (last := self._latest(job)).is_live:
             raise InputError(f"{last.ticket.id} has not ended. Stop it first.")
         if manifest is not None:
             ticket = self._upload(self._project(manifest, overrides, include, check), id=last.ticket.id)
             last, overrides = Attempt(ticket, last.number, last.known), ()
+        elif include or any("env" in it["cluster"] for it in parsed if isinstance(it.get("cluster"), dict)):
+            raise InputError("--include and cluster.env take effect only with --manifest. Give that too.")
         self._submissions.start(last, last.number + 1, True, overrides)
         return self.status(job)
 

@@ -19,7 +19,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from sapwood.cluster.placement import Reservation, check_possible, demands_of, possible_nodes, reserved
+from sapwood.cluster.demands import check_possible, demands_of
+from sapwood.cluster.placement import Reservation, possible_nodes, reserved
 from sapwood.cluster.programs import OnRay, Surroundings
 from sapwood.contracts.errors import InputError, Lost, RunError
 from sapwood.manifest.classic import ClassicManifest
@@ -50,7 +51,7 @@ def supervise(
     furthest, losses = -1, 0
     with signals_deferred() as stopping, _sign_beside(out) as sign:
         while True:
-            with reserved(demands, not is_url(out), settings.patience, stopping) as reservation:
+            with reserved(demands, sign, settings.patience, stopping) as reservation:
                 if not reservation:
                     return
                 arguments = (packed, surroundings, settings.patience, sign, resume, overwrite)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from sapwood.contracts.errors import InputError
 from sapwood.dashboard import episodes
 from sapwood.dashboard.conversations import shown
@@ -22,6 +24,7 @@ from sapwood.runs.settings import read_settings
 Query = Mapping[str, str]
 MOST_SHADED = 60_000
 """Sampled tokens in a group, beyond which only the chosen episode's are decoded."""
+_FILTER = TypeAdapter(Filter)
 _IMAGE = re.compile(r"images/[0-9a-f]{32}\.(png|jpeg|gif|webp|bmp|tiff)")
 
 
@@ -53,7 +56,7 @@ class Answers:
         return examine(self._run(query))
 
     def episodes(self, query: Query) -> Page:
-        return episodes.search(shelves_of(self._run(query)), Filter.model_validate(query))
+        return episodes.search(shelves_of(self._run(query)), _FILTER.validate_python(query))
 
     def group(self, query: Query) -> Row:
         shelves, address = shelves_of(self._run(query)), Address.read(query.get("episode", ""))

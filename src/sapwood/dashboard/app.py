@@ -1,4 +1,4 @@
-"""The page's server: its files for anyone who can reach it, and the runs for whoever may see them."""
+"""The page's server: its files, and answers about the runs for whoever may see them."""
 
 import json
 from collections.abc import Awaitable, Callable, Mapping
@@ -42,11 +42,19 @@ def make_app(folders: Mapping[str, Path], key: str | None) -> Starlette:
     files = {f"/{it.relative_to(PAGE).as_posix()}": it for it in PAGE.rglob("*") if it.suffix in _TYPES}
     files["/"] = files.pop("/index.html")
     routes = [Route(f"/api/{name}", _answering(getattr(answers, name), key)) for name in QUESTIONS]
-    return Starlette(routes=[*routes, *(Route(path, _sending(file)) for path, file in files.items())])
+    routes += [Route(path, _sending(file, key)) for path, file in files.items()]
+    return Starlette(routes=routes, exception_handlers={Rejected: _refusal})
 
 
-def _sending(file: Path) -> Endpoint:
+def _refusal(request: Request, refusal: Exception) -> Response:
+    assert isinstance(refusal, Rejected)
+    return _json({"error": str(refusal)}, refusal.status)
+
+
+def _sending(file: Path, key: str | None) -> Endpoint:
     async def send(request: Request) -> Response:
+        if key is None:  # with one, the page must load in order to ask for it
+            check_key(None, request.headers)
         return Response(file.read_bytes(), headers=_HEADERS, media_type=_TYPES[file.suffix])
 
     return send
@@ -59,11 +67,9 @@ def _answering(answer: Callable[[Query], Any], key: str | None) -> Endpoint:
         return _json(found)
 
     async def endpoint(request: Request) -> Response:
+        check_key(key, request.headers)
         try:
-            check_key(key, request.headers)
             return await run_in_threadpool(respond, dict(request.query_params))
-        except Rejected as refusal:
-            return _json({"error": str(refusal)}, refusal.status)
         except ValidationError as error:
             problem = error.errors()[0]
             return _json({"error": f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}."}, 400)

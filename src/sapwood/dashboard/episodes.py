@@ -6,12 +6,13 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from sapwood.contracts.episodes import Split
 from sapwood.contracts.errors import InputError
@@ -22,11 +23,11 @@ from sapwood.runs.results import Run
 PAGE, MOST_OF_A_GROUP = 60, 32
 SCAN_SECONDS = 0.25
 _FILE = re.compile(r"(train|eval)-([0-9]+)\.jsonl")
+_REWARD = re.compile(rb'"reward": (-?[0-9][0-9.e+-]*)')
 _SIGNS = {"failed": b'"fault": "', "cut_off": b'"finish_reason": "length"', "tools": b'"tool_calls": [{'}
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     stage: int
     """0 in a run without stages."""
     split: Split
@@ -44,8 +45,9 @@ class Address:
         return cls(int(found[1]), "train" if found[2] == "train" else "eval", int(found[3]), int(found[4]))
 
 
-class Filter(BaseModel, frozen=True, allow_inf_nan=False):
-    text: str = Field(default="", max_length=1000)
+@dataclass(frozen=True)
+class Filter:
+    text: Annotated[str, Field(max_length=1000)] = ""
     split: Split | None = None
     kind: Literal["failed", "cut_off", "tools"] | None = None
     first: int | None = None
@@ -57,8 +59,16 @@ class Filter(BaseModel, frozen=True, allow_inf_nan=False):
     start: str | None = None
     """The address at which the page before ended."""
 
-    def signs(self) -> list[bytes]:
-        """What a line has if it matches, in lower case. Looking for these is far quicker than parsing it."""
+    def may_admit(self, line: bytes) -> bool:
+        """Rules most lines out by their bytes, which is far quicker than parsing them."""
+        if self._signs and not all(map(line.lower().__contains__, self._signs)):
+            return False
+        is_any = self.lowest is None and self.highest is None
+        return is_any or any(self._is_in_range(float(it)) for it in _REWARD.findall(line))
+
+    @cached_property
+    def _signs(self) -> list[bytes]:
+        """What a line that matches has, in lower case."""
         # JSON spells the two cases of a letter beyond ASCII with different numbers.
         plain = "".join(it if it.isascii() or it.lower() == it.upper() else "\0" for it in self.text)
         signs = [json.dumps(it)[1:-1].lower().encode() for it in plain.split("\0") if it]
@@ -66,14 +76,19 @@ class Filter(BaseModel, frozen=True, allow_inf_nan=False):
         return signs + ([b'"task_index": %d,' % self.task] if self.task is not None else [])
 
     def admits(self, row: Row, episode: Listed) -> bool:
-        reward, text = episode.reward, self.text.lower()
+        text = self.text.lower()
         return (
             (self.kind is None or self.kind in episode.kinds)
             and self.task in (None, episode.task)
-            and (self.lowest is None or (reward is not None and reward >= self.lowest))
-            and (self.highest is None or (reward is not None and reward <= self.highest))
+            and self._is_in_range(episode.reward)
             and (not text or any(text in words.lower() for words in words_of(row)))
         )
+
+    def _is_in_range(self, reward: float | None) -> bool:
+        low, high = self.lowest, self.highest
+        if reward is None:
+            return low is None and high is None
+        return (low is None or low <= reward) and (high is None or reward <= high)
 
 
 @dataclass(frozen=True)
@@ -105,21 +120,19 @@ def shelves_of(run: Run) -> list[Shelf]:
 
 
 def search(shelves: list[Shelf], wanted: Filter) -> Page:
-    deadline, signs = time.monotonic() + SCAN_SECONDS, wanted.signs()
     start = Address.read(wanted.start) if wanted.start else None
     files, found, has_begun = _files(shelves, wanted), list[Listed](), False
+    deadline = time.monotonic() + SCAN_SECONDS
     for done, file in enumerate(files):
         if start and _order(file) > _order(start):
             continue
         shelf, skipped = shelves[file.stage], start.line if start and _order(file) == _order(start) else 0
         for number, line in _lines(shelf.file(file), skipped):
             if has_begun and (len(found) == PAGE or time.monotonic() > deadline):
-                return Page(found, str(replace(file, line=number)), done / len(files))
+                return Page(found, str(file._replace(line=number)), done / len(files))
             has_begun = True
-            if signs and not all(map(line.lower().__contains__, signs)):
-                continue
-            if row := without_trees(line):
-                episode = listed(row, str(replace(file, line=number)), shelf.steps_before + file.step)
+            if wanted.may_admit(line) and (row := without_trees(line)):
+                episode = listed(row, str(file._replace(line=number)), shelf.steps_before + file.step)
                 found += [episode] if wanted.admits(row, episode) else []
     return Page(found, None, 1.0)
 
@@ -143,7 +156,7 @@ def read_group(shelves: list[Shelf], address: Address) -> tuple[dict[Address, Ro
         n: it for n, it in _lines(file, 0) if sign in it and group_of(without_trees(it)) == group_of(own)
     }
     nearest = sorted(sorted(lines, key=lambda it: abs(it - address.line))[:MOST_OF_A_GROUP])
-    return {replace(address, line=it): row for it in nearest if (row := parse(lines[it]))}, len(lines)
+    return {address._replace(line=it): row for it in nearest if (row := parse(lines[it]))}, len(lines)
 
 
 def _files(shelves: list[Shelf], wanted: Filter) -> list[Address]:

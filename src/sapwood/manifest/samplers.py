@@ -43,7 +43,7 @@ class Servers(SamplerChoice):
     tolerance: float | None = Field(default=None, gt=0)
     """How far their log-probs may be from the learner's, on average; null is 0.002 in float32, else 0.1."""
     start_timeout: float = Field(default=1200, gt=0)
-    """Seconds that a launched one has to come up."""
+    """Seconds that a launched one has to come up, and that any has to take new weights."""
 
     _check_words = field_validator("command", "args", mode="before")(worded)
 

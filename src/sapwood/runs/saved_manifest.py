@@ -1,5 +1,6 @@
 """The manifest as a run folder keeps it, and what may change in it when the run resumes."""
 
+import filecmp
 import inspect
 import logging
 import os
@@ -118,10 +119,24 @@ def _check_changes(saved: dict[str, Any], asked: dict[str, Any], fixed: tuple[st
     tuned = [name for name, it in (saved.get("population") or {}).get("tune", {}).items() if it]
     fixed += tuple(f"{section}.{name}" for section in ("algorithm", "sampling") for name in tuned)
     for key, old, new in _changes(saved, asked):
-        if key.startswith(fixed):
+        if key.startswith(fixed) and not _has_moved(old, new):
             raise InputError(f"{run} was trained with {old!r}, and cannot resume with {new!r}.", key)
         if FROM_PYTHON not in (old, new):
             log.info("%s changes from %r to %r.", key, old, new)
+
+
+def _has_moved(old: Any, new: Any) -> bool:
+    """As files do on another machine. What is gone from its old place is known only by its name."""
+    if not all(isinstance(it, str) and Path(it).is_absolute() for it in (old, new)):
+        return False
+    old, new = Path(old), Path(new)
+    return bool(old.name == new.name and (not old.exists() or _is_copy(old, new)))
+
+
+def _is_copy(one: Path, other: Path) -> bool:
+    if one.is_dir():
+        return all(_is_copy(it, other / it.name) for it in one.iterdir() if not it.name.startswith("."))
+    return other.is_file() and filecmp.cmp(one, other)
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:

@@ -97,13 +97,10 @@ class Fleet:
             await self._turn(to_learner=False)
             await self.make_way()
 
-    async def clear(self) -> None:
-        """Leaves attached servers awake, and without this run's adapters."""
-        self._goal.editions, self._goal.is_awake = [], True
-        with suppress(InputError, RunError, TimeoutError):
-            async with asyncio.timeout(30):
-                await self._occupy(False)
-                await self._catch_up()
+    async def leave_device(self) -> None:
+        """So that attached servers can wake."""
+        with suppress(RunError):
+            await self._occupy(False)
 
     async def _on_any(self, request: SampleRequest, edition: Edition) -> list[Token]:
         first = request.episode % len(self._replicas)
@@ -159,9 +156,12 @@ class Fleet:
 
     async def _sample_probe(self, replica: Replica, edition: Edition) -> Probe | None:
         try:
-            return Probe(replica, self._probe.prompt, await replica.complete(self._probe, edition))
-        except Down:
-            return None
+            async with replica.in_time("sample"):
+                return Probe(replica, self._probe.prompt, await replica.complete(self._probe, edition))
+        except Down as error:
+            if edition.version:
+                return None
+            raise InputError(f"{replica.name} failed at its first request: {error}", "sampler") from None
         except (Declined, KeyError, TypeError) as error:
             problem = f"{replica.name} does not sample token ids with log-probs ({error}). Upgrade it."
             raise InputError(problem, "sampler") from None

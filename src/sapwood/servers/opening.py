@@ -6,7 +6,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +15,7 @@ import torch
 
 from sapwood.backends.whole_replies import WholeReplySampler
 from sapwood.contracts.cancelling import uninterrupted
-from sapwood.contracts.errors import InputError
+from sapwood.contracts.errors import InputError, RunError
 from sapwood.contracts.sampling import Sampler
 from sapwood.engine.assembly import Engine
 from sapwood.engine.loading import ModelFiles
@@ -48,6 +48,8 @@ async def open_servers(manifest: Manifest, files: ModelFiles, placement: Placeme
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(_folder(settings))
         stack.push_async_callback(_end, replicas, [asyncio.create_task(it.live()) for it in replicas])
+        if settings.urls:
+            stack.push_async_callback(lambda: uninterrupted(_restore(replicas, goal)))
         if settings.urls or settings.colocate:  # a mistake shows at once, and they have left the device
             await asyncio.gather(*(it.first for it in replicas))
         yield partial(_connected, manifest, replicas, goal, wants, Path(folder))
@@ -81,7 +83,7 @@ async def _connected(
         await fleet.make_way()  # for the last probe
     finally:
         if settings.urls:
-            await uninterrupted(fleet.clear())
+            await uninterrupted(fleet.leave_device())
 
 
 def _wants(manifest: Manifest, settings: Servers, files: ModelFiles) -> Wants:
@@ -118,12 +120,13 @@ def _starts(manifest: Manifest, settings: Servers, wants: Wants, placement: Plac
 
 
 def _devices(manifest: Manifest, settings: Servers) -> Sequence[Mapping[str, str]]:
-    """The learner has the first GPUs, and the replicas the same ones or the next."""
+    """The learner has the first GPUs or the one that it names, and the replicas the same ones or the next."""
     count, each = torch.cuda.device_count(), settings.gpus
     if not each:
         return [{}] * settings.replicas
     ranks = (manifest.parallel.ranks or count) if manifest.parallel else 1
-    first = 0 if settings.colocate or manifest.model.device == "cpu" else ranks
+    first = int(manifest.model.device.partition(":")[2] or 0)
+    first += 0 if settings.colocate or manifest.model.device == "cpu" else ranks
     if (needed := first + each * settings.replicas) > count:
         fix = "Lower parallel.ranks or sampler.replicas, or set sampler.colocate" if count else "Set it to 0"
         problem = f"the learner and the replicas need {needed} GPUs, and there are {count}."
@@ -167,6 +170,14 @@ def _folder(settings: Servers) -> tempfile.TemporaryDirectory[str]:
         raise InputError(f"cannot write to {settings.folder}: {error.strerror}.", "sampler.folder") from None
     Path(folder.name).chmod(0o755 if settings.urls else 0o700)  # an attached server may run as someone else
     return folder
+
+
+async def _restore(replicas: Sequence[Replica], goal: Goal) -> None:
+    """Leaves attached servers awake, and without this run's adapters."""
+    goal.editions, goal.is_awake = [], True
+    with suppress(InputError, RunError, TimeoutError):
+        async with asyncio.timeout(30):
+            await asyncio.gather(*(it.catch_up() for it in replicas))
 
 
 async def _end(replicas: Sequence[Replica], lives: Sequence[asyncio.Task[None]]) -> None:

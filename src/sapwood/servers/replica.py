@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,11 +37,12 @@ class Goal:
 @dataclass
 class _Life:
     line: Line
-    site: Site
+    server: Server
     serving: Serving
     lost: asyncio.Future[str]
     editions: set[Edition] = field(default_factory=set)
     is_awake: bool = True
+    has_sampled: bool = False
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -56,6 +57,7 @@ class Replica:
         """Why it will not come back."""
         self._wants, self._goal, self._start, self._patience = wants, goal, start, patience
         self._life: _Life | None = None
+        self._launching = asyncio.Lock()
 
     @property
     def is_up(self) -> bool:
@@ -71,8 +73,11 @@ class Replica:
                         log.info("%s is back.", self.name)
                     else:
                         self.first.set_result(life.serving)
-                    self._life, failed = life, 0
-                    log.warning("%s is lost, and its work is redone: %s", self.name, await life.lost)
+                    self._life = life
+                    log.warning("%s is lost, and its work is redone: %s", self.name, why := await life.lost)
+                if life.server.program and not life.has_sampled:
+                    raise Down(why)
+                failed = 0
             except (Down, InputError, RunError) as error:
                 self._note_failure(error, failed := failed + 1)
             except Exception as error:
@@ -88,20 +93,29 @@ class Replica:
             raise Down("it is starting")
         try:
             if tokens := await self.api.complete(life.line, life.serving, request, on):
+                life.has_sampled = True
                 return tokens
-            raise Down("it sampled no token")
+            raise Declined(500, "it sampled no token")
         except Declined as refusal:
             # One that was restarted between two looks at its health no longer has the adapter.
-            if refusal.status < 500 and on.name not in refusal.text:
-                raise
+            if on.name not in refusal.text:
+                if refusal.status < 500:
+                    raise
+                if not await _illness(life.line):
+                    raise Down(str(refusal)) from None
             why = str(refusal)
         except Down as error:
             why = str(error)
+        if (program := life.server.program) and (await asyncio.wait([program], timeout=WATCH_EVERY))[0]:
+            why = why if program.cancelled() else f"it {program.result()}"
         _lose(life, why)
         raise Down(why)
 
     async def catch_up(self) -> None:
-        """One that is down does so when it is back."""
+        """One that is down does so when it is back. On a shared device, a launch is waited for."""
+        if self._wants.sleeps:
+            async with self._launching:
+                pass
         if life := self._life:
             try:
                 await self._catch_up(life)
@@ -110,7 +124,7 @@ class Replica:
 
     async def _catch_up(self, life: _Life) -> None:
         api, goal = self.api, self._goal
-        async with life.changing:
+        async with life.changing, self.in_time("take weights, sleep or wake"):
             while True:  # the goal may move meanwhile
                 missing = [it for it in goal.editions if it not in life.editions]
                 if life.is_awake != goal.is_awake:
@@ -123,9 +137,18 @@ class Replica:
                 else:
                     return
 
+    @asynccontextmanager
+    async def in_time(self, doing: str) -> AsyncIterator[None]:
+        """A server may hang and still call itself healthy."""
+        try:
+            async with asyncio.timeout(self._patience):
+                yield
+        except TimeoutError:
+            raise Down(f"it did not {doing} within {self._patience:g} s (sampler.start_timeout)") from None
+
     async def _load(self, life: _Life, edition: Edition, folder: Path) -> None:
         try:
-            await self.api.load(life.line, self._wants, edition, await life.site.bring(folder))
+            await self.api.load(life.line, self._wants, edition, await life.server.site.bring(folder))
         except (InputError, FileNotFoundError):
             if edition in self._goal.editions:  # otherwise its files were removed under it
                 raise
@@ -137,33 +160,30 @@ class Replica:
             with suppress(Declined):
                 await self.api.unload(life.line, edition)
         if edition.folder:
-            await life.site.discard(edition.folder)
+            await life.server.site.discard(edition.folder)
 
     @asynccontextmanager
     async def _started(self) -> AsyncIterator[_Life]:
-        async with self._start() as server, open_line(server.url, server.key) as line:
-            await self._wait_until_healthy(server, line)
-            serving = await self.api.examine(line, self._wants)
-            life = _Life(line, server.site, serving, asyncio.get_running_loop().create_future())
-            watching = asyncio.create_task(_watch(life, server.program))
-            try:
+        async with AsyncExitStack() as stack:
+            server = await stack.enter_async_context(self._start())
+            line = await stack.enter_async_context(open_line(server.url, server.key))
+            async with self._launching if server.program else nullcontext():
+                await self._wait_until_healthy(server, line)
+                serving = await self.api.examine(line, self._wants)
+                life = _Life(line, server, serving, asyncio.get_running_loop().create_future())
+                stack.callback(asyncio.create_task(_watch(life)).cancel)
                 await self._catch_up(life)
-                yield life
-            finally:
-                watching.cancel()
+            yield life
 
     async def _wait_until_healthy(self, server: Server, line: Line) -> None:
         """An attached one must be there at first, and is waited for without end later."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._patience if server.program else None):
-                while why := await _illness(line):
-                    if server.program and server.program.done():
-                        raise Down(f"it {server.program.result()}")
-                    if not (server.program or self.first.done()):
-                        raise InputError(f"no server is ready at {line.url}: {why}.", "sampler.urls")
-                    await asyncio.sleep(WATCH_EVERY / 8)
-                return
-        raise Down(f"it did not come up within {self._patience:g} s (sampler.start_timeout)")
+        async with self.in_time("come up") if server.program else nullcontext():
+            while why := await _illness(line):
+                if server.program and server.program.done():
+                    raise Down(f"it {server.program.result()}")
+                if not (server.program or self.first.done()):
+                    raise InputError(f"no server is ready at {line.url}: {why}.", "sampler.urls")
+                await asyncio.sleep(WATCH_EVERY / 8)
 
     def _note_failure(self, error: Exception, count: int) -> None:
         if not self.first.done():
@@ -180,9 +200,9 @@ def _lose(life: _Life, why: str) -> None:
         life.lost.set_result(why)
 
 
-async def _watch(life: _Life, program: Awaitable[str] | None) -> None:
+async def _watch(life: _Life) -> None:
     """A machine that has gone closes no connection, so its requests would wait for ever."""
-    ended, misses = asyncio.ensure_future(program or life.lost), 0
+    ended, misses = life.server.program or life.lost, 0
     while not (await asyncio.wait([ended], timeout=WATCH_EVERY))[0]:
         why = await _illness(life.line)
         if (misses := misses + 1 if why else 0) == _MISSES:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from sapwood.contracts.errors import InputError
 from sapwood.contracts.sampling import SampleRequest, Token
-from sapwood.servers.api import Declined, Down, Edition, Line, Serving, Wants, readable
+from sapwood.servers.api import Declined, Edition, Line, Serving, Wants, readable
 
 _SLEEP_FLAGS = ("--enable-memory-saver", "--enable-weights-cpu-backup")
 
@@ -24,7 +24,8 @@ class Sglang:
         if wants.lora_rank:
             flags += ["--enable-lora", "--max-lora-rank", wants.lora_rank, "--lora-target-modules", "all"]
             flags += ["--max-loras-per-batch", wants.adapters + 1]  # the base model takes a place too
-        return [*map(str, flags)], {}
+        # Otherwise a look at its health samples a token, even while it sleeps.
+        return [*map(str, flags)], {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
 
     async def examine(self, line: Line, wants: Wants) -> Serving:
         async with line.needing("describe itself", "Is it an SGLang server, and not its router?"):
@@ -59,7 +60,7 @@ class Sglang:
         body |= {"top_logprobs_num": request.top_logprobs, "lora_path": on.name if on.is_adapter else None}
         meta = (await line.ask("/generate", body))["meta_info"]
         if meta["finish_reason"]["type"] not in ("stop", "length"):
-            raise Down(f"it ended a reply with {meta['finish_reason']!r:.200}")
+            raise Declined(500, f"it ended a reply with {meta['finish_reason']!r:.200}")
         sampled = meta["output_token_logprobs"]
         tops = meta["output_top_logprobs"] if request.top_logprobs else [()] * len(sampled)
         return [

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from sapwood.contracts.sampling import SampleRequest, Token
-from sapwood.servers.api import Declined, Down, Edition, Line, Serving, Wants, readable
+from sapwood.servers.api import Declined, Edition, Line, Serving, Wants, readable
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
@@ -62,7 +62,7 @@ class Vllm:
         body |= {"structured_outputs": {"grammar": request.grammar}} if request.grammar else {}
         choice = (await line.ask("/v1/completions", body))["choices"][0]
         if choice["finish_reason"] not in ("stop", "length"):
-            raise Down(f"it ended a reply with {choice['finish_reason']!r:.40}")
+            raise Declined(500, f"it ended a reply with {choice['finish_reason']!r:.40}")
         logprobs = choice["logprobs"]
         found = zip(choice["token_ids"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
         return [Token(id, it, on.version, top=_top(top, request.top_logprobs)) for id, it, top in found]

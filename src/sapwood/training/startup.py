@@ -18,6 +18,7 @@ from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.server import Gateway
 from sapwood.manifest.backends import Tinker, Trainer
 from sapwood.manifest.launch import launched_ranks
+from sapwood.manifest.schema import Parallel
 from sapwood.rollout.pool import open_pool
 from sapwood.rollout.runner import Runner
 from sapwood.runs.progress import Display
@@ -59,7 +60,8 @@ async def on_engine(
         if manifest.servers:
             from sapwood.servers.opening import open_servers
 
-            connect = await stack.enter_async_context(open_servers(manifest, files, inputs.placement))
+            placed = manifest.model_copy(update={"parallel": _parallel(inputs)})
+            connect = await stack.enter_async_context(open_servers(placed, files, inputs.placement))
         sight = files.template.sight  # the weights may show that images cannot be taken after all
         engine = await stack.enter_async_context(_started(inputs, files, checkpoint, resume))
         sampler = (
@@ -109,10 +111,13 @@ async def _started(
         async with tinker_team(manifest, files, checkpoint, resume, training, inputs.teacher) as team:
             yield team
     else:
-        # A run's weights are evaluated wherever they are, which may not have its devices.
-        wanted = manifest.parallel if "train" in inputs.tasks or launched_ranks() else None
-        async with joined(wanted, files.device, inputs.placement) as ranks:
+        async with joined(_parallel(inputs), files.device, inputs.placement) as ranks:
             yield await start_engine(manifest, files, checkpoint, resume, training, teacher, ranks=ranks)
+
+
+def _parallel(inputs: Inputs) -> Parallel | None:
+    """A run's weights are evaluated wherever they are, which may not have its devices."""
+    return inputs.manifest.parallel if "train" in inputs.tasks or launched_ranks() else None
 
 
 def _open_model(inputs: Inputs) -> "ModelFiles":

@@ -18,9 +18,8 @@ export const count = (number, noun) => `${figure(number)} ${noun}${number === 1 
 
 /** An axis's labels, which must differ from each other however close they are. */
 export function ticks(values) {
-  const short = values.map((it) =>
-    Math.abs(it) >= 1e4 && Math.abs(it) < 1e12 ? COMPACT.format(it) : figure(it),
-  );
+  const largest = Math.max(...values.map(Math.abs));
+  const short = values.map(largest >= 1e4 && largest < 1e12 ? COMPACT.format : figure);
   return new Set(short).size === short.length ? short : values.map((it) => `${+it.toPrecision(7)}`);
 }
 

@@ -50,6 +50,7 @@ export function panelsPart(board) {
   return { element: h("div", {}, grid, steady), update };
 }
 
+const labelOf = (name) => (/^\d+$/.test(name) ? `${name}:` : name);
 const rank = (title) => [...FIRST, /./].findIndex((it) => it.test(title));
 
 function panelsOf(histories, keys) {
@@ -61,7 +62,7 @@ function panelsOf(histories, keys) {
     const [, head, middle, tail, start, end] = FAMILY.exec(key) ?? [];
     const title = head ? `${head}*${tail}` : start ? `${start}*` : key;
     const own = panels.get(title) ?? [];
-    panels.set(title, [...own, [histories[0], key, middle ?? end ?? "", own.length]]);
+    panels.set(title, [...own, [histories[0], key, labelOf(middle ?? end ?? ""), own.length]]);
   }
   const alone = ([history, key]) => [key, [[history, key, "", 0]]];
   return new Map([...panels].map(([title, own]) => (own.length > 1 ? [title, own] : alone(own[0]))));

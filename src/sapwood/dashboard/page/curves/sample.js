@@ -4,6 +4,7 @@ import { ask } from "../api.js";
 import { card, fill, h, onChange } from "../dom.js";
 import { sideBySide } from "../episodes/group.js";
 import { shadingKey } from "../episodes/tokens.js";
+import { figure } from "../format.js";
 import { linkToView } from "../route.js";
 
 const SHOWN = 4;
@@ -28,7 +29,10 @@ export function samplePart(signal) {
     );
     const few = { ...group, episodes: spread(group.episodes) };
     const body = sideBySide(few, { run, signal, isBrief: true });
-    return fill(element, card(`A group of step ${group.step}`, h("small", {}, shadingKey(), more), body));
+    return fill(
+      element,
+      card(`A group of step ${figure(group.step)}`, h("small", {}, shadingKey(), more), body),
+    );
   });
   return { element, update: (run, history) => update(run.name, lastLesson(history), run.has_episodes) };
 }

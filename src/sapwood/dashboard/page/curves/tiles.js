@@ -39,7 +39,9 @@ function figuresOf({ steps, evaluations, length }) {
     ["Rows", "rows"],
     ["Tokens sampled", "tokens_sampled"],
   ]) {
-    if (steps.has(own)) figures.set(name, figure(total(steps.get(own))));
+    // Of a language model's population, the log has only the leader's counts.
+    const whose = steps.has("leader") && !key && own !== "rows" ? " (leader)" : "";
+    if (steps.has(own)) figures.set(name + whose, figure(total(steps.get(own))));
   }
   return figures.set("Training time", duration(total(steps.get("seconds"))));
 }

@@ -2,7 +2,7 @@
 
 import { ask } from "../api.js";
 import { card, h, note } from "../dom.js";
-import { duration } from "../format.js";
+import { duration, figure } from "../format.js";
 import { link, linkToView } from "../route.js";
 import { sideBySide } from "./group.js";
 import { failures, parts, score } from "./outcome.js";
@@ -47,7 +47,7 @@ export async function detail(run, episode, asked, signal) {
 function title({ step, split, task }, { population_member: member }) {
   const href = linkToView("episodes", { task, split });
   return [
-    `Step ${step} · `,
+    `Step ${figure(step)} · `,
     h("a", { href, title: "This task at every step" }, `${split === "eval" ? "held-out " : ""}task ${task}`),
     member != null && ` · member ${member}`,
   ];

@@ -67,7 +67,7 @@ export class EpisodeList {
     const wasEmpty = !this.#items.firstChild;
     [this.#start, this.#isOver] = [next, !next];
     for (const episode of episodes) {
-      const heading = `Step ${episode.step}${episode.address.includes("eval") ? ", held out" : ""}`;
+      const heading = `Step ${figure(episode.step)}${episode.address.includes("eval") ? ", held out" : ""}`;
       if (heading !== this.#heading)
         this.#items.append(h("li", { class: "step" }, (this.#heading = heading)));
       this.#items.append(h("li", {}, this.#entry(episode)));
