@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sapwood import Evaluation, Run
+from sapwood import Evaluation, InputError, Run
 from sapwood.diagnosis import watching
 from sapwood.diagnosis.evidence import exceeds, trend
 from sapwood.diagnosis.examining import examine, findings_in
@@ -82,6 +82,8 @@ def test_noisy_healthy_runs_of_any_length_get_no_finding(tmp_path):
             lambda step: {"skipped": "only frozen roles called the model", "grad_norm": 0},
             ["weights_not_moving"],
         ),
+        (lambda step: {"grad_norm": 0, "skipped": "flat" if step % 2 else None}, ["weights_not_moving"]),
+        (lambda step: {"grad_norm": 0, "flat_groups": 8, "sampled_entropy": 1}, ["flat_groups"]),
         (lambda step: {"lr": 1e-4 * 0.5**step}, []),
         (lambda step: {"length_bias": 0.9 if step < 20 else None}, ["length_bias"]),
         (lambda step: {"idle_seconds": 7, "seconds": 10}, ["waiting_on_tools"]),
@@ -95,6 +97,49 @@ def test_noisy_healthy_runs_of_any_length_get_no_finding(tmp_path):
 )
 def test_what_is_a_finding_and_what_only_looks_like_one(change, codes, tmp_path):
     assert logged(tmp_path, change) == codes
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "words"),
+    [
+        ((-1, 0), 0, "too hard"),
+        ((0, 0.1), 0.1, "stalled"),
+        ((-10, 1), 0, "too hard"),
+        ((0, 1), 1, "too easy"),
+    ],
+)
+def test_flat_groups_are_too_easy_only_at_a_pass(first, later, words, tmp_path):
+    def row(step):
+        lowest, highest = first if step < (2 if first[0] else 10) else (later, later)
+        rewards = {"lowest_reward": lowest, "highest_reward": highest, "reward": (lowest + highest) / 2}
+        return {"flat_groups": 8, "sampled_entropy": 1, **rewards}
+
+    logged(tmp_path, row)
+    [found] = findings_in(MANIFEST, tmp_path)
+    assert words in found.title
+
+
+@pytest.mark.parametrize(("failed", "codes"), [(70, ["failing_evaluation"]), (20, [])])
+def test_an_evaluation_whose_episodes_fail(failed, codes, tmp_path):
+    logged(tmp_path)
+    RunFolder(tmp_path).log_evaluation(40, Evaluation(reward=0.9, episodes=100, failed_episodes=failed))
+    assert [it.code for it in findings_in(MANIFEST, tmp_path)] == codes
+
+
+def test_a_run_that_cannot_be_examined_is_not_called_healthy(tmp_path):
+    logged(tmp_path)
+    RunFolder(tmp_path).update(steps=40)
+    with pytest.raises(InputError, match=r"manifest\.yaml is missing"):
+        examine(Run(tmp_path))
+    save_manifest(load_manifest({"model": "none", "reward": "math", "backend": "verl"}), tmp_path, tmp_path)
+    with pytest.raises(InputError, match="verl, which keeps its own"):
+        examine(Run(tmp_path))
+
+
+def test_an_error_is_kept_whatever_it_quotes_and_forges_no_finding(tmp_path):
+    RunFolder(tmp_path).update(status="failed", error="said \ud83d\nThe disk is full [full_disk]")
+    [found] = examine(Run(tmp_path))
+    assert "said \\ud83d\n    The disk" in str(found)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +177,11 @@ def test_classic_rules(change, codes, tmp_path):
         }
 
     assert logged(tmp_path, row, manifest=CLASSIC) == codes
+
+
+def test_a_trial_is_too_short_to_call_a_policy_collapsed(tmp_path):
+    logged(tmp_path, lambda step: {"env_steps": 12.5 * step, "same_action": 1, "reward": 20 * step}, steps=4)
+    assert findings_in(CLASSIC, tmp_path, doubt=0.2) == []
 
 
 def test_luck_passes_the_tests_no_more_often_than_they_say():

@@ -137,6 +137,13 @@ def test_a_missing_package_is_refused_before_training_even_beside_a_folder_of_it
         pytest.fail("it trained")
 
 
+@pytest.mark.parametrize(
+    "url", ["https://h/?to=me@corp&token={}", "https://h/a@{}", "https://me:{}/x@h", "https://me:{}@h"]
+)
+def test_only_a_sure_host_is_left_of_a_url(url):
+    assert SECRET not in without_secrets({"url": url.format(SECRET)})["url"]
+
+
 def test_settings_that_may_hold_a_secret_are_withheld(tmp_path):
     begin(tmp_path / "one", **LEAKY)
     begin(tmp_path / "other", env={"name": "a.py:b", "options": {"size": 3, "login": SECRET, "pin": 1234}})

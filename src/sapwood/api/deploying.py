@@ -17,9 +17,9 @@ from sapwood.api.trained import Overrides
 from sapwood.api.weights import check_keys, find_weights
 from sapwood.classic.trained import open_trained
 from sapwood.cluster.attaching import attached
+from sapwood.cluster.demands import Demand, check_possible
 from sapwood.cluster.home import Home, keep, link_tree
 from sapwood.cluster.parcels import unpack
-from sapwood.cluster.demands import Demand, check_possible
 from sapwood.cluster.placement import possible_nodes
 from sapwood.cluster.places import file_of, rewrite
 from sapwood.cluster.records import DEPLOYMENTS, RECORD, STAMP, Deployment, Record
@@ -78,9 +78,10 @@ def deploy(home: Home, pieces: Sequence[str], order: Any) -> None:
                 max_ongoing_requests=_AT_ONCE,
                 max_constructor_retry_count=1,
             )
-            described = {"name": asked.name, "source": asked.shown, "replicas": asked.replicas}
             record = Deployment(
-                **described,
+                name=asked.name,
+                source=asked.shown,
+                replicas=asked.replicas,
                 status="deploying",
                 kind=kind,
                 base_url=f"{_listening(asked)}/{asked.name}/v1",

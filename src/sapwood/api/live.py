@@ -22,13 +22,14 @@ from sapwood.runs.origins import weights_after, with_origin
 from sapwood.runs.progress import Display
 from sapwood.runs.results import Run, is_run
 from sapwood.runs.saved_manifest import check_resumable, save_manifest
+from sapwood.runs.trackers import tracking
 from sapwood.training.plugins import load_plugins
 from sapwood.training.roles import role_problems
 
 # In place of the fingerprint of a run's tasks.
 _LIVE = "live traffic"
-_TRAIN = ("tasks_per_step", "micro_batch_tokens", "checkpoint_every", "keep_checkpoints")
-_SETTINGS = (*SETTINGS, "seed.", "algorithm.", *(f"train.{key}." for key in _TRAIN))
+_TRAIN = ("tasks_per_step", "micro_batch_tokens", "checkpoint_every", "keep_checkpoints", "keep_episodes")
+_SETTINGS = (*SETTINGS, "seed.", "algorithm.", "trackers.", *(f"train.{key}." for key in _TRAIN))
 _DEFAULTS = {
     "population": None,
     "algorithm": {"name": "llm_reinforce", "group_size": 1, "correction": "truncate"},
@@ -65,7 +66,10 @@ async def serve(
     run: LiveRun, host: str, port: int, key: str | None, display: Display, announce: Callable[[Gateway], None]
 ) -> None:
     await check_port(host, port)
-    with claim(run.path, resume=run.resume, overwrite=False) as folder:
+    with (
+        tracking(run.manifest.trackers, run.path),
+        claim(run.path, resume=run.resume, overwrite=False) as folder,
+    ):
         desk, trainer = await _start(run.manifest, folder)
         display.copy_to(folder.path / LOG)
         gateway = Gateway(run.manifest.model.name)

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -52,7 +51,10 @@ class _Members:
             for key, it in squad.state().items()
         }
         masked = [name for name, agent in squad.agents.items() if agent.has_seen_masks]
-        settings, activations = ([own[it] for it in members] for own in (squad.settings, squad.activations))
+        settings, activations = (
+            [squad.settings[it] for it in members],
+            [squad.activations[it] for it in members],
+        )
         return cls(
             {key: it.cpu().numpy() for key, it in state.items()}, masked, settings, squad.room(), activations
         )
@@ -192,7 +194,7 @@ class Spread:
     ) -> list[Any]:
         first, *rest = map(arguments, self._ranges)
         waits = [holder.call(method, *it) for holder, it in zip(self._others, rest, strict=True)]
-        return [wait() for wait in (partial(method, self._own, *first), *waits)]
+        return [method(self._own, *first), *(wait() for wait in waits)]
 
     def _gather(self, shares: Sequence[_Members]) -> None:
         for key, it in self._squad.state().items():

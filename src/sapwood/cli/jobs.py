@@ -50,8 +50,15 @@ def submit(
         if dry_run:
             files = [*map(str, client.files(*words, include=include or ()))]
         else:
-            more = {"include": include or (), "pip": pip or ()}
-            job = client.submit(*words, project=project, out=out, resume=resume, check=check, **more)
+            job = client.submit(
+                *words,
+                project=project,
+                out=out,
+                resume=resume,
+                check=check,
+                include=include or (),
+                pip=pip or (),
+            )
             job = _followed(client, job.id, sys.stderr) if follow else job
     if dry_run:
         return report(as_json, {"files": files}, printable("\n".join(files)))

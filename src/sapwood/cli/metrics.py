@@ -34,9 +34,9 @@ def metrics(
         if as_csv and (as_json or png):
             raise InputError(f"--csv and {'--json' if as_json else '--png'} do not go together. Choose one.")
         runs = {it: read_series(Run(fetched(it, skip=("checkpoints", "episodes")))) for it in places}
+        keys = keys_of([row for own in runs.values() for row in own][::-1])
         runs = {name: own[-(last or 0) :] for name, own in runs.items()}
         rows = [row for own in runs.values() for row in own]
-        keys = keys_of(rows[::-1])
         if patterns and rows:
             keys = matching(keys, ["step", *patterns])
         elif png or not (as_csv or as_json):

@@ -60,10 +60,14 @@ def _is_made(folder: Path) -> bool:
 
 
 def _is_ignored(path: Path, rules: Rules) -> bool:
-    """The nearest rule that speaks of it decides, as in git."""
+    """The nearest rule that speaks of it, and not only of a folder that it is in, decides, as in git."""
     ending = "/" * path.is_dir()
-    verdicts = (spec.check_file(os.path.relpath(path, home) + ending).include for home, spec in rules[::-1])
-    return next((it for it in verdicts if it is not None), False)
+    for home, spec in rules[::-1]:
+        folder, _, name = (whole := os.path.relpath(path, home)).rpartition("/")
+        for rule in (it for it in reversed([*spec.patterns]) if it.match_file(whole + ending)):
+            if not (folder and rule.match_file(f"{folder}/")) or rule.match_file(name + ending):
+                return bool(rule.include)
+    return False
 
 
 def _written_in(folder: Path) -> Rules:

@@ -161,7 +161,10 @@ class Client:
             return known[name]
         if name in known and not replace:
             raise InputError(f'the cluster has other data as "{name}". Give --replace, or another --name.')
-        sizes = {"files": len(parcel), "bytes": sum(it.stat().st_size for it in parcel.values())}
+        sizes: dict[str, Any] = {
+            "files": len(parcel),
+            "bytes": sum(it.stat().st_size for it in parcel.values()),
+        }
         added = run_errand(self._dashboard, f"{_HOME}:add_dataset", parcel, name=name, digest=digest, **sizes)
         return Dataset.model_validate(added)
 
@@ -279,4 +282,4 @@ def _dataset_files(path: Path) -> Parcel:
 
 def _listed(values: Iterable[Place]) -> list[str]:
     """One alone is not a list of its letters."""
-    return [*map(os.fspath, [values] if isinstance(values, str | os.PathLike) else values)]
+    return [os.fspath(it) for it in ([values] if isinstance(values, str | os.PathLike) else values)]

@@ -120,6 +120,6 @@ def listed(resources: Resources) -> str:
 def _described(nodes: Nodes, names: Resources) -> str:
     kinds: Counter[str] = Counter()
     for node, count in nodes:
-        kinds.update({listed({name: node.get(name, 0) for name in names}): count})  # type: ignore[dict-item]
+        kinds.update({listed({name: node.get(name, 0) for name in names}): count})
     having = "; ".join(f"{count:g} with {it}" for it, count in kinds.items())
     return f"The cluster's nodes are, at most: {having}. Ask for less, or add nodes."

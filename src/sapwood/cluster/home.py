@@ -99,7 +99,10 @@ def receive_job(
                 home.keep(ticket)
                 return ticket
             folder = _next_folder(home, settings["project"])
-            places = {"files": str(folder / "files"), "run": settings.pop("out") or str(folder / "run")}
+            places: dict[str, Any] = {
+                "files": str(folder / "files"),
+                "run": settings.pop("out") or str(folder / "run"),
+            }
             now = datetime.now(UTC)
             keep(
                 ticket := Ticket(

@@ -40,5 +40,5 @@ def find_servable(source: Path, shown: str, *, latest: bool) -> Servable:
         places = [classic.network.encoder, classic.algorithm.name]
     else:
         model = load_manifest(file).model
-        places = [model.lora and model.name, model.chat_template]
+        places = [model.name if model.lora else None, model.chat_template]
     return Servable(checkpoint, [Path(file_of(it)) for it in places if isinstance(it, str) and it[:1] == "/"])

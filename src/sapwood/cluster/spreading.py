@@ -6,6 +6,7 @@ import tempfile
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import ray
 from filelock import FileLock
@@ -30,7 +31,7 @@ def bring(folder: Path, stamp: str) -> None:
         if _is_here(folder, stamp):
             return
         options = {"num_cpus": 0, "resources": HEAD, "scheduling_strategy": "DEFAULT"}
-        shelf = ray.remote(_Shelf).options(**options).remote()
+        shelf: Any = ray.remote(_Shelf).options(**options).remote()
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             new, (folders, pieces) = Path(scratch, "new"), ray.get(shelf.plan.remote(folder))
             for name in folders:

@@ -70,7 +70,7 @@ def supervise(
 def _attempt(reservation: Reservation, arguments: Sequence[Any], stopping: Callable[[], bool]) -> str | None:
     """Says how the learner was lost, if it was."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    bell = ray.remote(_Bell).options(num_cpus=0, scheduling_strategy=here).remote()
+    bell: Any = ray.remote(_Bell).options(num_cpus=0, scheduling_strategy=here).remote()
     learn = ray.remote(max_calls=1, max_retries=0)(_learn).options(**reservation.options("learner", 0))
     outcome, has_rung = learn.remote(reservation, bell, *arguments), False
     try:

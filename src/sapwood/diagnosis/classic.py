@@ -45,7 +45,7 @@ def collapsed_policy(history: History[ClassicManifest]) -> Iterator[Finding]:
     """One action may be the right one, and a new network has a favourite, so it must last, for no gain."""
     manifest, rows = history.manifest, history.whole.rows
     since = max(history.whole[manifest.unit], default=0) - manifest.length / 5
-    if since < 0:
+    if since < 0 or len(rows) < STEPS:
         return
     now = Span(rows[-max(sum(it > since for it in history.whole[manifest.unit]), STEPS) :])
     for prefix, whose in _teams(history):

@@ -3,16 +3,19 @@
 from dataclasses import replace
 from pathlib import Path
 
+from sapwood.contracts.errors import InputError
 from sapwood.diagnosis import classic, failures, held_out, learning, populations, rewards, waiting
 from sapwood.diagnosis.findings import Finding
 from sapwood.diagnosis.history import DOUBT, History
+from sapwood.manifest.backends import Trainer
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.loading import RUN_MANIFEST, load_classic, load_manifest
 from sapwood.manifest.schema import Manifest
-from sapwood.runs.results import Run
+from sapwood.runs.results import METRICS, Run
 
 _LANGUAGE = (
     failures.failing_episodes,
+    failures.failing_evaluation,
     failures.model_not_called,
     failures.cut_off,
     rewards.collapse_or_flat_groups,
@@ -33,8 +36,15 @@ def examine(run: Run, doubt: float = DOUBT) -> list[Finding]:
     for number, stage in enumerate(stages := run.stages):
         found += [replace(it, title=f"Stage {number}: {it.title}") for it in examine(stage, doubt)]
     if not stages and manifest.exists():
-        found = findings_in(load_classic(manifest) or load_manifest(manifest), run.path, doubt)
+        settings = load_classic(manifest) or load_manifest(manifest)
+        if isinstance(settings, Manifest) and isinstance(settings.backend, Trainer):
+            raise InputError(
+                f"{run.path} is trained by {settings.backend.name}, which keeps its own metrics."
+            )
+        found = findings_in(settings, run.path, doubt)
     result = run.result
+    if result.steps and (gone := [it for it in (manifest, run.path / METRICS) if not it.exists()]):
+        raise InputError(f"{gone[0]} is missing, so the run cannot be examined.")
     if result.status != "failed" or (stages and stages[-1].result.status == "failed"):
         return found
     stop = failures.stopped_by(result)

@@ -62,6 +62,19 @@ def failing_episodes(history: History[Manifest]) -> Iterator[Finding]:
             yield Finding(code, _WORDS[code][0], evidence, _WORDS[code][1])
 
 
+def failing_evaluation(history: History[Manifest]) -> Iterator[Finding]:
+    latest = Span(history.evaluations.rows[-1:])
+    share, count = latest.share("failed_episodes", "episodes"), sum(latest["episodes"])
+    if exceeds(share, count, 0.5, history.doubt) and not any(failing_episodes(history)):
+        yield Finding(
+            "failing_evaluation",
+            "Held-out episodes are failing",
+            f"{_counted(latest, 'failed_episodes', 'episodes')} failed in the evaluation of {latest}.",
+            "Its reward then says little. Check that tasks.eval has the fields that `agent` and `reward` "
+            "use. The errors are in the run's episodes.",
+        )
+
+
 def model_not_called(history: History[Manifest]) -> Iterator[Finding]:
     if _is_common(history, now := present(history), "silent_episodes", "episodes", 0.25):
         evidence = f"{_counted(now, 'silent_episodes', 'episodes')} in {now} ended without a call to it."

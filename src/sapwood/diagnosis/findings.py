@@ -13,4 +13,5 @@ class Finding:
     """What to change."""
 
     def __str__(self) -> str:
-        return f"{self.title} [{self.code}]\n  {self.evidence}\n  {self.fix}"
+        evidence = self.evidence.replace("\n", "\n    ")  # what it quotes must not pass for a finding
+        return f"{self.title} [{self.code}]\n  {evidence}\n  {self.fix}"

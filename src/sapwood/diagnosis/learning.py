@@ -1,7 +1,7 @@
 """Updates that are wrong, or too small to matter."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from statistics import median
 
 from sapwood.diagnosis.evidence import mostly
@@ -41,10 +41,12 @@ def logprob_gap(history: History[Manifest]) -> Iterator[Finding]:
 def weights_not_moving(history: History[Manifest]) -> Iterator[Finding]:
     """Adam moves a weight by about the learning rate at most, and by less where the gradient is below eps."""
     algorithm, rows = history.manifest.algorithm, history.whole.rows
-    now = Span([row for row in rows[-STEPS:] if row.get("skipped") in (None, *_SKIPS) and "lr" in row])
+    due = (row for row in rows if row.get("skipped") in (None, *_SKIPS) and "lr" in row)
+    now = Span([row for row in due if row.get("skipped") or not _is_flat(row)][-STEPS:])
     usual = 1e-4 if history.manifest.model.lora else 1e-5
     peak = max([algorithm.lr or 0.0, *history.whole["lr"]])  # a schedule's ends are low on purpose
-    norms = [min(row.get("grad_norm") or 0.0, algorithm.max_grad_norm or float("inf")) for row in now.rows]
+    most = algorithm.max_grad_norm or float("inf")
+    norms = [min(sum(Span([row])["grad_norm"]), most) for row in now.rows]
     if not mostly([peak * min(it / algorithm.eps, 1) < usual / 100 for it in norms], history.doubt):
         return
     [(skipped, _)] = Counter(row.get("skipped") for row in now.rows).most_common(1)
@@ -64,3 +66,7 @@ def weights_not_moving(history: History[Manifest]) -> Iterator[Finding]:
             "Check that algorithm.loss depends on `logprobs`, and that algorithm.mask_outside leaves tokens."
         )
     yield Finding("weights_not_moving", "The weights are not moving", evidence, fix)
+
+
+def _is_flat(row: Mapping[str, object]) -> bool:
+    return "groups" in row and row.get("flat_groups") == row["groups"]

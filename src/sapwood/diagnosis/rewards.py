@@ -23,6 +23,11 @@ _TOO_HARD = (
     "Check that `reward` pays for a right answer. Then give partial credit, add easier tasks.train or an sft "
     "stage before this one, or raise algorithm.group_size.",
 )
+_STALLED = (
+    "the reward has stalled below a pass",
+    "If this is the most that `reward` pays, set eval.pass_reward to it, and use harder tasks.train. "
+    "Otherwise give partial credit for the next step, or add easier tasks.train or an sft stage.",
+)
 _CONSTANT = (
     "the reward is constant",
     "Make `reward` depend on the result, and check that `agent` returns the model's reply.",
@@ -48,17 +53,20 @@ def collapse_or_flat_groups(history: History[Manifest]) -> Iterator[Finding]:
     if isinstance(history.manifest.algorithm, Ppo):  # it compares no groups
         flat = float(lowest == highest)
     is_flat, reward = exceeds(flat, groups, 0.9, history.doubt), fmean(now["reward"])
-    margin = _EDGE * (highest - lowest)
+    floor = sorted(whole["lowest_reward"])[len(whole["lowest_reward"]) // 10]  # not that of a rare failure
+    margin, passing = _EDGE * (highest - floor), history.manifest.eval.pass_reward
     if reward < highest - margin and (collapse := _collapse(history, is_flat, margin)):
         yield collapse
     elif is_flat:
+        if floor == highest:
+            why, fix = _TOO_EASY if highest >= passing else _TOO_HARD if highest == 0 else _CONSTANT
+        elif reward >= highest - margin:
+            why, fix = _TOO_EASY if highest >= passing else _STALLED
+        else:
+            why, fix = _TOO_HARD if reward <= floor + margin else _BY_TASK
         if lowest == highest:
-            is_pass = highest >= history.manifest.eval.pass_reward
-            why, fix = _TOO_EASY if is_pass else _TOO_HARD if highest == 0 else _CONSTANT
             seen = f"Every episode of the run got exactly {highest:.4g}."
         else:
-            is_low = reward <= lowest + margin
-            why, fix = _TOO_EASY if reward >= highest - margin else _TOO_HARD if is_low else _BY_TASK
             seen = f"Their mean reward is {reward:.4g}, where the run has seen {lowest:.4g} to {highest:.4g}."
         evidence = (
             f"{flat:.0%} of the {groups:,} groups in {now} had equal rewards, and so no gradient. {seen}"

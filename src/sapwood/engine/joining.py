@@ -89,7 +89,7 @@ async def _placed(count: int, placement: Placement, stack: AsyncExitStack) -> Ab
             return await site.run(command, {}, quiet=False)
 
     others = [asyncio.create_task(run(rank)) for rank in range(1, count)]
-    stack.push_async_callback(asyncio.gather, *others, return_exceptions=True)
+    stack.push_async_callback(lambda: asyncio.gather(*others, return_exceptions=True))
     for other in others:
         stack.callback(other.cancel)
     while not store.check([f"started/{rank}" for rank in range(1, count)]):

@@ -6,8 +6,8 @@ import re
 import secrets
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from sapwood.contracts.episodes import Call, Trace
@@ -103,7 +103,7 @@ class SampledChat:
         stop = requests[0].stop_strings
         choices = [Transcriber(self._template, it, tools, stop) for it in prompts for _ in range(ask.n)]
         yield Started(sum(len(prompt.ids) for prompt in prompts))
-        async with aclosing(_merged([*map(self._sampled, requests)])) as tokens:
+        async with self._waiting_since(began), aclosing(_merged([*map(self._sampled, requests)])) as tokens:
             async for index, token in tokens:
                 words = choices[index].add(token)
                 logprobs = (
@@ -114,12 +114,18 @@ class SampledChat:
                 if words.reasoning or words.content or logprobs:
                     yield Delta(index, words.reasoning, words.content, logprobs)
         calls = tuple(self._keep(ask.role, choice, grammar) for choice in choices)
-        if not self.settings.serving:
-            self.waits.append((began, time.perf_counter()))
         if self._witness:
             for call, request, choice in zip(calls, requests, choices, strict=True):
                 self._witness(Turn(call, request, choice.tokens))
         yield Finished(calls, tuple(choice.stop_string for choice in choices))
+
+    @asynccontextmanager
+    async def _waiting_since(self, began: float) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:  # a call that a deadline cuts short was a wait for the model too
+            if not self.settings.serving:
+                self.waits.append((began, time.perf_counter()))
 
     async def _sampled(self, request: SampleRequest) -> AsyncGenerator[Token, None]:
         try:

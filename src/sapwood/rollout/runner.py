@@ -73,12 +73,14 @@ class Runner:
     async def play(self, assignment: Assignment) -> Rollout:
         retried: list[Failure] = []
         async with self._places.taken(assignment.step):
-            started = time.perf_counter()
+            started, waits = time.perf_counter(), list[tuple[float, float]]()
             while True:
                 rollout = await self._attempt(assignment, len(retried))
                 failure = rollout.failure
+                waits += rollout.waits
                 if not failure or failure.fault != "plumbing" or len(retried) == self._settings.retries:
-                    return replace(rollout, retried=tuple(retried), seconds=time.perf_counter() - started)
+                    seconds = time.perf_counter() - started
+                    return replace(rollout, retried=tuple(retried), seconds=seconds, waits=tuple(waits))
                 await asyncio.sleep(min(_FIRST_BACKOFF * 2 ** len(retried), _LONGEST_BACKOFF))
                 retried.append(failure)
 

@@ -56,10 +56,14 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     rows = []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         try:
-            rows += [json.loads(line)] if line.strip() else []
-        except ValueError:
-            raise InputError(f"{path} line {number} is damaged. Remove that line to go on.") from None
+            rows += [{**json.loads(line)}] if line.strip() else []
+        except (ValueError, TypeError):
+            raise damaged_line(path, number) from None
     return rows
+
+
+def damaged_line(path: Path, number: int) -> InputError:
+    return InputError(f"{path} line {number} is damaged. Remove that line to go on.")
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:

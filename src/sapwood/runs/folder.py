@@ -80,6 +80,8 @@ class RunFolder:
         self._reserve()
 
     def update(self, **changes: Any) -> None:
+        if error := changes.get("error"):  # it may quote half a surrogate pair
+            changes["error"] = error.encode(errors="backslashreplace").decode()
         self.result = self.result.model_copy(update=changes)
         write_atomically(self.path / RESULT, self.result.model_dump_json(indent=2) + "\n")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from sapwood.contracts.errors import InputError
+from sapwood.runs.files import damaged_line
 from sapwood.runs.results import EVALS, METRICS
 
 Row = dict[str, Any]
@@ -61,4 +61,4 @@ class _Tail:
                 return row
         except (ValueError, TypeError, KeyError):
             pass
-        raise InputError(f"{self.path} line {number} is damaged. Remove that line to go on.")
+        raise damaged_line(self.path, number)

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from sapwood.contracts.errors import InputError
 from sapwood.runs.results import RESULT, Evaluation, Run, is_run
 from sapwood.runs.settings import Settings, read_settings
@@ -87,8 +85,6 @@ def _summary(name: str, run: Run, changed: float) -> Summary:
         result, settings = run.result, read_settings(run.path)
     except InputError as error:
         return Summary(name, "damaged", updated, error=str(error))
-    except ValidationError:
-        return Summary(name, "damaged", updated, error=f"{run.path / RESULT} is not a run's result.")
     baseline, final = result.baseline or Evaluation(), result.final or Evaluation()
     measure = "loss" if (result.final or baseline).rows is not None else "reward"
     scores = getattr(baseline, measure), getattr(final, measure)

@@ -20,6 +20,8 @@ Runs = Mapping[str, Sequence[Metrics]]
 
 
 def save_plot(runs: Runs, keys: Sequence[str], file: Path) -> None:
+    if file.is_dir():
+        raise InputError(f"{file} is a folder. Give --png the name of a file.")
     if not find_spec("matplotlib"):
         raise InputError("--png needs matplotlib. Install Sapwood's `plots` extra.")
     from matplotlib import rc_context

@@ -16,7 +16,7 @@ from rich.text import Text
 from sapwood.runs.results import Metrics
 
 # A traceback can quote what a model wrote, which must not be able to drive the terminal.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:

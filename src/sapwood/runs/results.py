@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from sapwood.contracts.errors import InputError
 from sapwood.runs.checkpoints import Checkpoints, Merit
@@ -108,7 +108,10 @@ class Run:
 
     @property
     def result(self) -> Result:
-        return Result.model_validate(read_record(self.path / RESULT))
+        try:
+            return Result.model_validate(read_record(self.path / RESULT))
+        except ValidationError:
+            raise InputError(f"{self.path / RESULT} is not a run's result.") from None
 
     @property
     def metrics(self) -> list[Metrics]:

@@ -30,9 +30,9 @@ def evaluation_rows(evaluations: Iterable[Row]) -> list[Metrics]:
     for it in evaluations:
         figures = {key: it.get(key) for key in _OF_AN_EVALUATION}
         figures |= dict(zip(("reward_low", "reward_high"), it.get("interval") or (), strict=False))
-        figures |= {f"reward/{name}": value for name, value in it.get("parts", {}).items()}
-        figures |= {f"roles/{role}/reward": value for role, value in it.get("roles", {}).items()}
-        figures |= {f"pass@{k}": value for k, value in it.get("pass_at", {}).items()}
+        figures |= {f"reward/{name}": value for name, value in (it.get("parts") or {}).items()}
+        figures |= {f"roles/{role}/reward": value for role, value in (it.get("roles") or {}).items()}
+        figures |= {f"pass@{k}": value for k, value in (it.get("pass_at") or {}).items()}
         figures |= {key: it.get(key) for key in ("episodes", "failed_episodes") if it.get("episodes")}
         named = {f"eval/{key}": value for key, value in figures.items() if value is not None}
         rows[it["step"]] = {"step": it["step"], **named, **rows.get(it["step"], {})}

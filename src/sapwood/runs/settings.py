@@ -14,7 +14,7 @@ Settings = Mapping[str, Any]
 WITHHELD = "<withheld>"
 _FREE_FORM = {"options", "command", "args", "opening", "shape", "processor", "chat_template_kwargs"}
 _SECRET_NAME = re.compile(r"key|pass|secret|token(?!s)|pin\b", re.IGNORECASE)
-_URL = re.compile(r"(://)(?:\S*@)?([^\s/?#]*)\S*")
+_URL = re.compile(r"://(?:[^\s/?#]*@)?([^\s/?#]*)(\S*)")
 
 
 def read_settings(run: Path) -> Settings:
@@ -37,8 +37,8 @@ def without_secrets(settings: Settings) -> Settings:
 
 
 def with_hosts_only(text: str) -> str:
-    """Any other part of a URL may be a secret."""
-    return _URL.sub(r"\1\2", text)
+    """Any other part of a URL may be a secret. So may what looks like the host, if an @ comes later."""
+    return _URL.sub(lambda found: f"://{WITHHELD if '@' in found[2] else found[1]}", text)
 
 
 def _without_paths_of_urls(value: Any) -> Any:

@@ -45,5 +45,4 @@ def _inert(value: object) -> object:
 
 
 def _one_line(text: str) -> str:
-    line = printable(text).replace("\n", "\\n").replace("\t", "\\t")
-    return line.encode(errors="backslashreplace").decode()
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
