@@ -29,6 +29,8 @@ from sapwood.runs.files import read_rows
 TASKS, TASKS_PER_STEP, GROUP, EVAL_EVERY, CHECKPOINT_EVERY = 5000, 2, 4, 20, 5
 MARK = "SOAK_FOLDER"
 MOST_GROWTH, MOST_MORE_FILES, PATIENCE = 1.03, 8, 300
+LEAST_FOR_MEMORY = 200
+"""Steps. A shorter run is still warming up when it ends."""
 
 
 @dataclass(frozen=True)
@@ -179,8 +181,10 @@ def soak(folder: Path, steps: int, kills: int, seed: int) -> dict[str, bool]:
     print(f"{'|---' * 6}|")
     for it in (early, late):
         print("|", " | ".join(f"{value:.0f}" for value in vars(it).values()), "|")
-    return check_folder(run, steps, seed) | {
-        "Memory is flat": late.megabytes <= MOST_GROWTH * early.megabytes,
+    checks = check_folder(run, steps, seed)
+    if steps >= LEAST_FOR_MEMORY:
+        checks["Memory is flat"] = late.megabytes <= MOST_GROWTH * early.megabytes
+    return checks | {
         "Open files do not pile up": late.files <= early.files + MOST_MORE_FILES,
         "No process outlives a kill or the end": not stray,
     }
