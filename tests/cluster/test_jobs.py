@@ -50,7 +50,7 @@ def cluster(tmp_path_factory):
 
 def run(*words, code=0, **options):
     ran = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False, **options)
-    assert ran.exit_code == code, ran.stderr
+    assert ran.exit_code == code, ran.stdout + ran.stderr
     return json.loads(ran.stdout)
 
 
@@ -84,7 +84,8 @@ def test_a_job_is_submitted_followed_stopped_resumed_deployed_and_talked_to(
         == run("datasets", "add", "sums.jsonl")
         == run("datasets", "list")[0]
     )
-    words = ["tasks.train=datasets/sums/sums.jsonl", "rollout.mode=inline", "train.checkpoint_every=1000"]
+    words = ["tasks.train=datasets/sums/sums.jsonl", "train.checkpoint_every=1000", "rollout.workers=1"]
+    words += ["cluster.worker.resources={far: 1}"]  # which has none of the files
     job = run("jobs", "submit", folder, *words, "train.steps=999")
     assert (job["id"], job["project"]) == ("my-digits-1", "my-digits")
     id, client, shown = job["id"], Client(), ""

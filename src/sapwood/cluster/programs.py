@@ -16,6 +16,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from sapwood.cluster.placement import Reservation
+from sapwood.cluster.spreading import bring_job
 from sapwood.cluster.workers import Crew, Foreman
 from sapwood.contracts.errors import Lost
 from sapwood.rollout.links import Functions, Link
@@ -33,6 +34,7 @@ class Surroundings:
     imports: Sequence[str]
 
     def adopt(self) -> None:
+        bring_job()
         os.environ.update(self.variables)
         sys.path += [it for it in self.imports if it not in sys.path]
         with suppress(OSError):

@@ -19,8 +19,9 @@ Piece = list[tuple[str, int, int, int]]
 
 
 def bring_job() -> None:
-    """Ray calls this as it starts each of a job's processes."""
-    bring(Path(os.environ[FILES]), os.environ[UPLOAD])
+    """If this is a job's process. Ray's own hook for a new process comes too early to call an actor."""
+    if FILES in os.environ:
+        bring(Path(os.environ[FILES]), os.environ[UPLOAD])
 
 
 def bring(folder: Path, stamp: str) -> None:

@@ -72,7 +72,6 @@ class Submissions:
         variables = {ORDER: json.dumps(order), FILES: ticket.files, UPLOAD: ticket.upload}
         environment = {
             "env_vars": attempt.variables | variables | {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)},
-            "worker_process_setup_hook": "sapwood.cluster.spreading.bring_job",
             **({"pip": [*ticket.pip]} if ticket.pip else {}),
         }
         labels = {"sapwood_job": ticket.id, "project": ticket.project}
