@@ -23,7 +23,7 @@ FLOPS, BANDWIDTH, MEMORY = 989e12 * 0.35, 3.35e12 * 0.7, 80e9 * 0.9
 WEIGHTS, ADAPTER_WEIGHTS, CACHE_BYTES = 8.2e9, 87e6, 36 * 8 * 128 * 2 * 2
 """Qwen3-8B, with LoRA of rank 32; a token's keys and values in 36 layers of 8 heads."""
 GROUP, EPISODES_A_GPU, MOST_IN_FLIGHT = 8, 64, 10_000
-SECONDS_AN_EPISODE, SECONDS_A_TOKEN, BYTES_A_SECOND = 1 / 50, 35e-6, 1e9
+SECONDS_AN_EPISODE, SECONDS_A_TOKEN, BYTES_A_SECOND = 1 / 100, 25e-6, 1e9
 """The driver's fixed work for two turns, its work for a sampled token, and how fast it sends weights."""
 
 
