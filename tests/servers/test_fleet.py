@@ -133,7 +133,7 @@ async def test_on_a_shared_device_the_two_never_work_at_once(model, monkeypatch)
         ("vllm", {"context": 32}, {}, {"context": 64}, "only 32 tokens.* --max-model-len"),
         ("vllm", {"key": "secret"}, {}, {}, r"sampler\.api_key_env"),
         ("vllm", {}, {"name": "sglang"}, {}, "Is it an SGLang server"),
-        ("vllm", {}, {"api_key_env": "NOT_SET"}, {}, r"\$NOT_SET must hold"),
+        ("vllm", {}, {"api_key_env": "NOT_SET"}, {}, r"\$NOT_SET is not set"),
         ("sglang", {"lora": False}, {}, {}, "--enable-lora"),
         ("sglang", {"rank": 2}, {}, {}, "--max-lora-rank 4"),
         (

@@ -16,6 +16,7 @@ from typing import Any
 import tinker
 
 from sapwood.contracts.errors import InputError, RunError, suggest
+from sapwood.contracts.keys import NO_KEY, read_key
 from sapwood.manifest.backends import TINKER_POINTER, Tinker
 from sapwood.runs.files import read_record
 
@@ -45,8 +46,8 @@ async def call(method: Callable[..., Any], *arguments: Any, **options: Any) -> A
 @asynccontextmanager
 async def connected(backend: Tinker) -> AsyncIterator[Server]:
     url = backend.base_url or os.environ.get("TINKER_BASE_URL") or None
-    key = os.environ.get(backend.api_key_env, "").strip() or (_NO_KEY if url else "")
-    if not (key.startswith("tml-") and key.isascii() and key.isprintable()):
+    key = read_key(backend.api_key_env, "backend.api_key_env", _NO_KEY if url else NO_KEY)
+    if not key.startswith("tml-"):
         raise InputError(
             f"${backend.api_key_env} must hold a key that begins with tml-.", "backend.api_key_env"
         )

@@ -4,11 +4,20 @@ import os
 
 from sapwood.contracts.errors import InputError
 
+NO_KEY = "no-key-given"
+"""For a server that may want none, whose client insists on one."""
+
+
+def read_key(variable: str, path: str, default: str = "") -> str:
+    """`path` is the setting that names the variable. Without a default, it must be set."""
+    key = os.environ.get(variable, "").strip() or default
+    if not key:
+        raise InputError(f"${variable} is not set.", path)
+    # An HTTP library would refuse it too, but in words that quote it.
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"${variable} has characters that no key has. Set it to the key alone.", path)
+    return key
+
 
 def key_headers(variable: str | None, path: str) -> dict[str, str]:
-    if variable is None:
-        return {}
-    key = os.environ.get(variable, "").strip()
-    if not (key and key.isascii() and key.isprintable()):
-        raise InputError(f"${variable} is not set, or has characters that no key has.", path)
-    return {"Authorization": f"Bearer {key}"}
+    return {} if variable is None else {"Authorization": f"Bearer {read_key(variable, path)}"}

@@ -1,7 +1,6 @@
 """`world`: tools that change a state under a written policy, graded by the state that they leave."""
 
 import inspect
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -13,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from sapwood.contracts.episodes import Step, Task
 from sapwood.contracts.errors import NotAReward
+from sapwood.contracts.keys import NO_KEY, read_key
 from sapwood.contracts.messages import Message, text_of
 from sapwood.data.shapes import ShapeError, prompt_of
 from sapwood.envs.protocol import WrongShape, seed_of
@@ -163,7 +163,8 @@ class Visit:
 def _client(base_url: str, variable: str) -> Any:
     from openai import OpenAI
 
-    return OpenAI(base_url=base_url, api_key=os.environ.get(variable) or "none", max_retries=5)
+    key = read_key(variable, "env.user.api_key_env", NO_KEY)
+    return OpenAI(base_url=base_url, api_key=key, max_retries=5)
 
 
 def _ordered(value: Any) -> Any:

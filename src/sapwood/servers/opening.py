@@ -16,6 +16,7 @@ import torch
 from sapwood.backends.whole_replies import WholeReplySampler
 from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.errors import InputError, RunError
+from sapwood.contracts.keys import read_key
 from sapwood.contracts.sampling import Sampler
 from sapwood.engine.assembly import Engine
 from sapwood.engine.loading import ModelFiles
@@ -105,9 +106,7 @@ def _wants(manifest: Manifest, settings: Servers, files: ModelFiles) -> Wants:
 def _starts(manifest: Manifest, settings: Servers, wants: Wants, placement: Placement) -> dict[str, Start]:
     api = APIS[settings.name]
     if settings.urls:
-        key = os.environ.get(settings.api_key_env or "", "").strip()
-        if settings.api_key_env and not (key and key.isascii() and key.isprintable()):
-            raise InputError(f"${settings.api_key_env} must hold the key alone.", "sampler.api_key_env")
+        key = read_key(settings.api_key_env, "sampler.api_key_env") if settings.api_key_env else ""
         return {f"{api.title} at {url}": partial(_attached, url, key) for url in settings.urls}
     if placement.is_local and not (settings.command or find_spec(settings.name)):
         fix = f"Install it, or name its Python in sampler.command: [/path/to/python, -m, {api.module}]."

@@ -3,7 +3,6 @@
 import asyncio
 import importlib
 import math
-import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 from sapwood.backends.whole_replies import NO_IMAGES
 from sapwood.contracts.episodes import DEFAULT_ROLE
-from sapwood.contracts.errors import InputError
+from sapwood.contracts.keys import NO_KEY, read_key
 from sapwood.contracts.learning import Team
 from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.server import Gateway
@@ -32,9 +31,6 @@ if TYPE_CHECKING:
     from sapwood.backends.tinker_team import TinkerTeam
     from sapwood.engine.assembly import Engine
     from sapwood.engine.loading import ModelFiles
-
-# The client insists on a key, and a local server mostly takes any.
-_NO_KEY = "no-key-given"
 
 
 @asynccontextmanager
@@ -153,11 +149,7 @@ async def on_endpoint(inputs: Inputs, display: Display) -> AsyncIterator[Games]:
     from sapwood.gateway.remote import RemoteChat
 
     manifest, model = inputs.manifest, inputs.manifest.model
-    key = os.environ.get(model.api_key_env, "").strip() or _NO_KEY
-    # An HTTP library would refuse it too, but in words that quote it.
-    if not (key.isascii() and key.isprintable()):
-        problem = f"${model.api_key_env} has characters that no key has. Set it to the key alone."
-        raise InputError(problem, "model.api_key_env")
+    key = read_key(model.api_key_env, "model.api_key_env", NO_KEY)
     roles = dict.fromkeys([*manifest.roles, DEFAULT_ROLE]) if manifest.roles else None
     gateway = Gateway(model.name)
     async with open_pool(manifest) as pool:

@@ -1,12 +1,12 @@
 """The reward that another model gives by a rubric."""
 
 import json
-import os
 import re
 from functools import cached_property
 from typing import Any
 
 from sapwood.contracts.episodes import Episode, Task
+from sapwood.contracts.keys import NO_KEY, read_key
 from sapwood.manifest.rewards import Judge
 from sapwood.verifiers.verifier import Verifier
 
@@ -34,7 +34,7 @@ class JudgeVerifier(Verifier[Judge]):
     def _client(self) -> Any:
         import openai
 
-        key = os.environ.get(self.settings.api_key_env) or "none"
+        key = read_key(self.settings.api_key_env, "reward.api_key_env", NO_KEY)
         return openai.AsyncOpenAI(base_url=self.settings.base_url, api_key=key, max_retries=_RETRIES)
 
     def expected(self, task: Task) -> Task:
