@@ -3,11 +3,14 @@
 import asyncio
 import os
 from contextlib import AsyncExitStack, asynccontextmanager
+from tempfile import TemporaryDirectory
 
 import pytest
+import torch
 from serving_engines import PROMPT, attached, gap, learn, opened
 from stand_ins import StandIn
 from tiny import SMOL, sample
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.sampling import SampleRequest
@@ -16,17 +19,27 @@ REAL = pytest.param("real vllm", marks=[pytest.mark.vllm, pytest.mark.timeout(15
 KINDS = pytest.mark.parametrize("kind", ["builtin", "vllm", "sglang", REAL])
 
 
+def untied(folder):
+    """A CPU build of vLLM packs a copy of a tied output head, which it does not reload."""
+    model = AutoModelForCausalLM.from_pretrained(SMOL)
+    model.config.tie_word_embeddings = False
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder
+
+
 @asynccontextmanager
 async def sampler_of(kind, model, colocate=False, **settings):
     async with AsyncExitStack() as stack:
         sampler = kind
         if kind == "real vllm":
             python, flags = os.environ["VLLM_PYTHON"], ["--enforce-eager", "--no-enable-chunked-prefill"]
+            flags += ["--no-enable-sleep-mode"]  # which a CPU build refuses, though it has the routes
             command = [python, "-m", "vllm.entrypoints.openai.api_server"]
-            model, sampler = (
-                SMOL,
-                {"name": "vllm", "command": command, "args": flags, "gpus": 0, "colocate": colocate},
-            )
+            sampler = {"name": "vllm", "command": command, "args": flags, "gpus": 0, "colocate": colocate}
+            is_whole = settings.get("lora", True) is None
+            model = untied(stack.enter_context(TemporaryDirectory())) if is_whole else SMOL
         elif kind != "builtin":
             sampler = attached(
                 await stack.enter_async_context(StandIn(kind, model).serving()), colocate=colocate

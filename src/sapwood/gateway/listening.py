@@ -4,6 +4,7 @@ import asyncio
 import gc
 import resource
 import socket
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any
@@ -12,6 +13,9 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from sapwood.contracts.errors import InputError
+
+SWEEP_SECONDS, _SWEEP_SHARE = 30.0, 0.01
+"""The least time between two collections of all garbage, and the most of the time that they may take."""
 
 
 class _Server(uvicorn.Server):
@@ -61,12 +65,23 @@ async def listening(app: ASGIApp, host: str, port: int, **options: Any) -> Async
 @contextmanager
 def _collecting_seldom() -> Iterator[None]:
     """By default, the messages of waiting requests look long-lived, and set off scans of every episode."""
-    before = gc.get_threshold()
+    before, sweeping = gc.get_threshold(), asyncio.create_task(_sweep())
     gc.set_threshold(before[0] and max(before[0], 200_000), *before[1:])
     try:
         yield
     finally:
         gc.set_threshold(*before)
+        sweeping.cancel()
+
+
+async def _sweep() -> None:
+    """Under that threshold, dead cycles and the buffers that they hold could stay for hundreds of steps."""
+    seconds = 0.0
+    while gc.isenabled():
+        await asyncio.sleep(max(SWEEP_SECONDS, seconds / _SWEEP_SHARE))
+        started = time.thread_time()
+        gc.collect()
+        seconds = time.thread_time() - started
 
 
 def _allow_many_connections() -> None:
