@@ -144,7 +144,7 @@ class Spread:
         length, count = self._manifest.length, self._squad.members
         left = length - self._done
         train, population = self._manifest.train, self._manifest.population
-        generation = population and population.generations and length / population.generations
+        generation = length / population.generations if population and population.generations else None
         periods = (train.log_every, train.checkpoint_every, self._manifest.eval.every, generation)
         stride = min(length / _MEETINGS, _LONGEST_STRIDE, left, *filter(None, periods))
 

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,7 +56,7 @@ def reserved(
 
     The first learner is to see the file `sign`: on this node, or while that is full, on another that does.
     """
-    bundles, here = [*map(dict, bundles_of(demands).values())], ray.get_runtime_context().get_node_id()
+    bundles, here = [*bundles_of(demands).values()], ray.get_runtime_context().get_node_id()
     near = sign and room_for(bundles[0], [(it["Resources"], 1) for it in ray.nodes() if it["NodeID"] == here])
     group, began = _group(bundles, [here] if near else []), time.monotonic()
     wanted, is_mentioned = listed(sum(map(Counter, bundles), Counter())), False
@@ -77,9 +77,10 @@ def reserved(
         remove_placement_group(group)
 
 
-def _group(bundles: list[dict[str, float]], first_on: Sequence[str]) -> PlacementGroup:
+def _group(bundles: Sequence[Mapping[str, float]], first_on: Sequence[str]) -> PlacementGroup:
     labels = [{_NODE_ID: f"in({','.join(first_on)})"}, *({} for _ in bundles[1:])] if first_on else None
-    return placement_group(bundles, bundle_label_selector=labels)
+    group: PlacementGroup = placement_group([*map(dict, bundles)], bundle_label_selector=labels)
+    return group
 
 
 def _nodes_that_see(sign: Path) -> list[str]:
