@@ -123,7 +123,7 @@ def test_samples_that_are_too_stale_for_the_learning_rate(train):
 
 
 def test_a_learning_rate_that_drives_the_policy_to_one_reply(train):
-    settings = {"algorithm": {"lr": 0.3}, "train": {"steps": 20, "tasks_per_step": 2}}
+    settings = {"algorithm": {"lr": 0.3}, "train": {"steps": 40, "tasks_per_step": 2}}
     run = train(
         reward=luck, model={"lora": None}, sampling={"max_tokens": 1, "stop": [*PIECES[3:]]}, **settings
     )

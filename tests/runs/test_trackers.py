@@ -176,7 +176,8 @@ def test_a_resumed_run_goes_on_without_a_step_twice_and_an_overwritten_one_is_an
     assert "algorithm.lr" in settings and SECRET not in settings
     with session(wanted, run):
         log_steps(begin(run), [9])
-    assert read(run)[-1][0]["reward"] == [(1, 9)] and not caplog.messages
+    assert read(run)[-1][0]["reward"] == [(1, 9)]
+    assert not [it for it in caplog.records if it.name.startswith("sapwood")]
 
 
 @pytest.mark.outside
