@@ -103,6 +103,7 @@ async def test_scores_losses_and_steps_are_the_built_in_learners(loss, passes, s
     torch.testing.assert_close(*scores, atol=1e-3, rtol=0)
 
 
+@pytest.mark.outside
 def test_a_run_learns_resumes_and_is_exported(project, server):
     keys = {**server.keys, "algorithm": {"lr": 5e-3, "group_size": 8}, "out": "run"}
     train = {"keep_checkpoints": 2, "tasks_per_step": 4}

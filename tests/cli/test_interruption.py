@@ -104,6 +104,7 @@ def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(unbroken
     assert_finishes_like(unbroken, project)
 
 
+@pytest.mark.outside
 def test_ctrl_c_and_sigterm_save_the_last_step_and_exit(unbroken, project):
     assert stop_in_step(2, signal.SIGTERM, project) == 143
     assert sapwood.Run("run").checkpoint.name == "step-000001"

@@ -86,6 +86,7 @@ def test_a_wrong_key_and_an_unknown_role_are_refused(llm):
         llm.role("nobody").openai().chat.completions.create(model=llm.model, messages=HELLO)
 
 
+@pytest.mark.outside
 def test_an_export_is_served_without_a_key_or_a_cap_on_tokens(run, tmp_path):
     assert CliRunner().invoke(app, ["export", str(run.path), str(tmp_path / "out")]).exit_code == 0
     with served(tmp_path / "out", "model.context=300", stop=signal.SIGINT) as server:

@@ -98,6 +98,32 @@ def test_a_run_that_was_stopped_before_its_first_step(changes, code, train, tmp_
     assert (finding.code, finding.evidence) == (code, str(error.value))
 
 
+def test_a_tool_that_is_often_down(train):
+    async def unlucky(task, llm):
+        if task["prompt"][-1] in "01234":
+            raise sapwood.Retry("the tool is down")
+        return await ask(task, llm)
+
+    run = train(agent=unlucky, rollout={"retries": 0})
+    assert "the tool is down" in the_finding(run, "failing_plumbing")
+
+
+def test_held_out_tasks_that_mostly_lack_a_field(train):
+    def reward(task, result):
+        return task["weight"] * opening(task, result)
+
+    weighted = [{**it, "weight": 1} for it in TASKS + HELD_OUT[:3]]
+    tasks = {"train": weighted[:-3], "eval": weighted[-3:] + HELD_OUT[3:]}
+    the_finding(train(tasks=tasks, reward=reward, train={"steps": 2}), "failing_evaluation")
+
+
+def test_a_run_that_ended_with_another_error(train, tmp_path):
+    with pytest.raises(sapwood.RunError, match="not finite") as error:
+        train(algorithm={"loss": lambda batch: batch.logprobs * float("nan")})
+    [finding] = examine(sapwood.Run(tmp_path / "run"))
+    assert (finding.code, finding.evidence) == ("run_failed", str(error.value))
+
+
 def test_an_agent_that_mostly_answers_from_a_cache(train):
     async def cached(task, llm):
         return await ask(task, llm) if task["prompt"][-1] in "012" else "cached"

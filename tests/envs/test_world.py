@@ -24,6 +24,7 @@ def calls_of(task):
 @pytest.mark.parametrize(
     ("example", "env"), [("service", SHOP), pytest.param("office", OFFICE, marks=pytest.mark.outside)]
 )
+@pytest.mark.outside
 async def test_every_reference_solution_scores_1_and_doing_nothing_0(example, env):
     tasks = tasks_of(example)
     solutions = iter([it for task in tasks for it in (calls_of(task), "Done.")])

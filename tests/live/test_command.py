@@ -27,6 +27,7 @@ def process(*words):
             server.kill()
 
 
+@pytest.mark.outside
 async def test_a_killed_server_loses_no_acknowledged_reward_and_trains_none_twice(model, tmp_path):
     async def play():
         with suppress(openai.APIConnectionError):

@@ -124,6 +124,7 @@ def test_weights_are_evaluated_once_where_stages_meet(unbroken):
     ]
 
 
+@pytest.mark.outside
 def test_a_run_that_is_stopped_in_a_stage_and_between_two_ends_the_same(staged, unbroken, monkeypatch):
     stops = [
         ("0", "log_step", 3),
