@@ -35,6 +35,8 @@ class SampleRequest:
     """Asks a mixture of experts for each token's `routing`."""
     episode: int = 0
     """Requests with the same number go to the same replica, which has their earlier turns in its cache."""
+    is_trained: bool = False
+    """A learner is about to see these tokens, so the sampler may keep for it what it computes."""
 
     def finish(self, tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> Finish | None:
         """Why the last of these tokens, which begin with the prompt, ends the continuation."""

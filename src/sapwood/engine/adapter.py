@@ -34,6 +34,12 @@ class Adapter:
             for letter, tensor in zip("AB", pair, strict=True)
         }
 
+    def equals(self, other: "Adapter") -> bool:
+        if (self.alpha, self.layers.keys()) != (other.alpha, other.layers.keys()):
+            return False
+        pairs = (zip(pair, other.layers[name], strict=True) for name, pair in self.layers.items())
+        return all(torch.equal(*both) for it in pairs for both in it)
+
     def snapshot(self, dtype: torch.dtype) -> "Adapter":
         """The head computes in float32, whatever the rest does."""
         layers = {}

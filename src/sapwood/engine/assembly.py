@@ -19,6 +19,7 @@ from sapwood.engine.room import return_free_pages
 from sapwood.engine.sampler import BuiltinSampler
 from sapwood.engine.teacher import load_teacher, open_teacher
 from sapwood.manifest.algorithms import Ilql, Ppo
+from sapwood.manifest.samplers import SamplerSettings
 from sapwood.manifest.schema import Lora, Manifest, Role
 
 _Kind = Callable[..., BuiltinLearner]
@@ -167,6 +168,8 @@ async def start_engine(
     if elder:
         aliases: dict[str | None, str] = {name: prefix + name for name in learners}
         return replace(elder, learners=learners, companions=companions, aliases=aliases)
+    if training and reuses(manifest):
+        backbone.keep_for_learner(manifest.builtin_sampler.keep_gb)
     distilled = None
     if teacher:
         await compute(ranks.adopt, lambda: teacher, partial(open_teacher, teacher.settings, files))
@@ -176,6 +179,14 @@ async def start_engine(
         adapters if manifest.roles else None,
     )
     return Engine(sampler, learners, frozen, roles, references, companions, distilled, backbone, manifest, {})
+
+
+def reuses(manifest: Manifest) -> bool:
+    """Whether each step's whole gradient is taken under the weights that sampled it."""
+    if not (manifest.plays("train") and isinstance(manifest.sampler, SamplerSettings)):
+        return False
+    is_one_update = manifest.rl.epochs == manifest.rl.minibatches == 1 and not isinstance(manifest.rl, Ppo)
+    return is_one_update and not (manifest.train.max_staleness or manifest.population)
 
 
 def weights_of(manifest: Manifest, checkpoint: Path | None, role: str) -> Path | None:

@@ -23,10 +23,11 @@ from sapwood.engine.loading import ModelFiles
 from sapwood.engine.lora import AdaptedLayers
 from sapwood.engine.passes import Pass
 from sapwood.engine.ranks import ALONE, Ranks
-from sapwood.engine.room import free_memory, return_free_pages
+from sapwood.engine.reuse import Kept
+from sapwood.engine.room import free_memory, hold_free_pages, return_free_pages
 from sapwood.engine.routers import Routers
 from sapwood.engine.slots import SlotStore
-from sapwood.engine.stack import save_memory
+from sapwood.engine.stack import layers_of, save_memory
 from sapwood.engine.tree_fit import Misfit, check_head, switch_to_tree
 from sapwood.engine.value_heads import Guide
 from sapwood.engine.vision import open_vision
@@ -74,7 +75,7 @@ Stretch = tuple[Sequence[int], int]
 
 class Backbone:
     def __init__(self, files: ModelFiles, ranks: Ranks = ALONE, is_sharded: bool = False) -> None:
-        self.ranks, self.is_tree = ranks, False
+        self.ranks, self.is_tree, self._is_dense = ranks, False, False
         self.outlet: Outlet | None = None
         self.files, self.device, settings = files, files.device, files.settings
         self.dtype = precision(settings, self.device)
@@ -114,9 +115,27 @@ class Backbone:
         self.head = Head(self.model, pack)
         self.cache_bytes_per_token = 0
         path = self._choose_path()
+        self.kept: Kept | None = None
+        if self.layers and self.is_tree and not routers.are_there:
+            self.layers.drop_unpacked(self._gives_numbers)
+            self._is_dense = True
         return_free_pages()
+        if pack and self.device.type == "cpu":
+            hold_free_pages()
         dtype = str(self.dtype).removeprefix("torch.")
         log.info("Loaded %s on %s in %s. It takes %s.", settings.name, self.device, dtype, path)
+
+    def keep_for_learner(self, gigabytes: float | None) -> None:
+        """Where layers are packed. With None, it may take an eighth of the free memory."""
+        if (
+            self.layers
+            and self._is_dense
+            and self.ranks.count == 1
+            and (numbers := self.layers.packed_outputs)
+        ):
+            room = free_memory(self.device) / 8 if gigabytes is None else gigabytes * 2**30
+            each = 4 * (numbers + len(layers_of(self.decoder)) * self.head.weight.shape[1])
+            self.kept = Kept(self.decoder, int(room / each)) if room else None
 
     def together(self, for_sampling: bool = False) -> AbstractContextManager[Any]:
         """For the passes of a job that every rank runs."""
@@ -185,6 +204,10 @@ class Backbone:
             torch.autocast(self.device.type, self.dtype) if self._is_mixed else nullcontext(),
         ):
             return self.decoder(**options)
+
+    @torch.no_grad()
+    def _gives_numbers(self) -> bool:
+        return bool(self.hidden([0, 1], [Chain(np.arange(2), 2)], Pass()).isfinite().all())
 
     def _choose_path(self) -> str:
         expected, asked = check_head(self.model, self.decoder, self.head), self.files.settings.attention

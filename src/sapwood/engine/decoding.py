@@ -75,13 +75,13 @@ class TreeDecoder:
         self._backbone = backbone
         self._batch_tokens = batch_tokens
         self._cache = PrefixCache(self.store)
-        self._roots: dict[Published, Node] = {}
+        self._roots: dict[tuple[Published, bool], Node] = {}
         self._cursors: dict[Generation, _Cursor] = {}
 
     def advance(self, running: Sequence[Generation]) -> tuple[list[Caught], Tensor]:
         for ended in self._cursors.keys() - set(running):
             self._release(ended)
-        for replaced in self._roots.keys() - set(self._backbone.published.values()):
+        for replaced in [it for it in self._roots if it[0] not in self._backbone.published.values()]:
             self._cache.retire(self._roots.pop(replaced))
         budget = self._batch_tokens
         grown: list[tuple[Generation, int]] = []
@@ -113,12 +113,25 @@ class TreeDecoder:
     def _weights(self, generation: Generation) -> Published:
         return self._backbone.published[generation.request.adapter]
 
+    def _root(self, generation: Generation) -> Node:
+        """Tokens that are kept for the learner have a tree of their own, so that a path is kept whole."""
+        weights, kept = self._weights(generation), self._backbone.kept
+        key = weights, bool(kept and generation.request.is_trained)
+        if key not in self._roots:
+            self._roots[key] = Node()
+            if kept and key[1] and weights.adapter:
+                kept.begin(
+                    weights.adapter,
+                    self._roots[key],
+                    [it.adapter for it in self._backbone.published.values()],
+                )
+        return self._roots[key]
+
     def _follow(self, generation: Generation) -> _Cursor:
         """Moves along whatever is cached, or is about to be computed for another request."""
         tokens, request = generation.tokens, generation.request
         if generation not in self._cursors:
-            root = self._roots.setdefault(self._weights(generation), Node())
-            self._cache.pin(root)
+            self._cache.pin(root := self._root(generation))
             slots = np.empty(len(request.prompt) + request.max_tokens, dtype=np.int64)
             self._cursors[generation] = _Cursor(root, slots)
         cursor = self._cursors[generation]
@@ -161,7 +174,11 @@ class TreeDecoder:
             routes = whole(routes[0][1])
         layout = Layout(chains, self._backbone.device)
         images = dict.fromkeys(image for it, _ in grown for image in it.request.images)
-        work = Pass(routes, [*images], Routing() if self._backbone.routers else None)
+        kept = self._backbone.kept
+        memo = kept and kept.recording(
+            [node for it, new in grown for node in self._cursors[it].node.last(new)]
+        )
+        work = Pass(routes, [*images], Routing() if self._backbone.routers else None, memo=memo)
         paths = ((it.tokens[: self._cursors[it].depth], new) for it, new in grown)
         hidden = self._backbone.tree_hidden(tokens, layout, paths, work, self.store)
         if work.routing:

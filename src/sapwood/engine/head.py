@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 
 from sapwood.engine.adapter import Adapter
 from sapwood.engine.masks import FREE, Masks
-from sapwood.engine.matmul import FrozenLinear
+from sapwood.engine.matmul import Packed, can_pack
 from sapwood.engine.room import keep_tight
 
-CHUNK_CELLS = 1 << 23
+CHUNK_CELLS = 6 << 20  # glibc maps a block of 32 MB or more afresh each time, a page fault at a time
 
 
 def chunk_cells(is_gpu: bool) -> int:
@@ -29,7 +29,9 @@ class Head:
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
         self.weight: Tensor = layer.weight.float()
         self._bias: Tensor | None = None if getattr(layer, "bias", None) is None else layer.bias.float()
-        self._frozen = None if self.weight.requires_grad else FrozenLinear(self.weight, self._bias, pack)
+        self._is_frozen = not self.weight.requires_grad
+        packs = pack and self._is_frozen and can_pack(self.weight)
+        self._packed = Packed(self.weight, self._bias) if packs else None
         self._cap: float | None = getattr(config, "final_logit_softcapping", None)
         multiplier = getattr(config, "logit_scale", None) or getattr(
             model.base_model, "lm_head_multiplier", 1.0
@@ -51,7 +53,7 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         """[R, H] to [R, V]. The caller keeps R small."""
         hidden = hidden.float()
-        logits = self._frozen(hidden) if self._frozen else linear(hidden, self.weight, self._bias)
+        logits = self._packed(hidden) if self._packed else linear(hidden, self.weight, self._bias)
         if self._update:
             a, b = self._update
             logits = logits.addmm_(hidden @ a.T, b.T)
@@ -59,8 +61,8 @@ class Head:
 
     def products(self, vectors: Tensor) -> Tensor:
         """[R, H] to [R, V]: each vector times each token's embedding, which learns nothing from it."""
-        if self._frozen and self._bias is None:
-            return self._frozen(vectors)
+        if self._packed and self._bias is None:
+            return self._packed(vectors)
         return linear(vectors, self.weight.detach())
 
     def log_total(self, vectors: Tensor) -> Tensor:
@@ -140,7 +142,7 @@ class Head:
         """function(hidden), without keeping its logits for the backward pass."""
         if not ((hidden.requires_grad or self._update) and torch.is_grad_enabled()):
             return function(hidden)
-        if self._frozen and not self._update:
+        if self._is_frozen and not self._update:
             return _SlopeKept.apply(hidden, function)  # type: ignore[no-any-return]
         return checkpoint(function, hidden, use_reentrant=False)  # type: ignore[no-any-return]
 

@@ -166,10 +166,12 @@ class BuiltinLearner:
     ) -> list[tuple[Sequence[Branch], T]]:
         """A round at a time, so that sampling can go on between them."""
         top = max((len(it) for example in examples for it in example.trace.tops), default=0)
-        order = Order(self._budget, temperature, is_policy=self._name in self.backbone.published)
+        sampled = await compute(kept.root_of, self.adapter) if (kept := self.backbone.kept) else None
+        is_policy = self._name in self.backbone.published
+        order = Order(self._budget, temperature, is_policy=is_policy, sampled=sampled)
         order = order if job is MicroBatch.score else replace(order, top=top, entropy=entropy)
         done: list[tuple[Sequence[Branch], T]] = []
-        for batches in await compute(self._rounds, [it.trace for it in examples]):
+        for batches in await compute(self._rounds, [it.trace for it in examples], order.reach):
             jobs = [
                 partial(self._run, job, batch, {it.trace: examples[it.trace] for it in batch}, order)
                 for batch in batches
@@ -178,13 +180,13 @@ class BuiltinLearner:
             done += [(batch, it) for batch, it in zip(batches, found, strict=True) if it is not None]
         return done
 
-    def _rounds(self, traces: Sequence[Trace]) -> list[list[list[Branch]]]:
+    def _rounds(self, traces: Sequence[Trace], reach: int) -> list[list[list[Branch]]]:
         """In an order that does not depend on when the episodes finished."""
         vocabulary = self.backbone.vocabulary
         if not all(are_known(it.tokens, vocabulary, it.images) for it in traces):
             raise ValueError(f"A trace has a token outside the model's vocabulary of {vocabulary}.")
         episodes = [branches_of(trace, number) for number, trace in enumerate(traces)]
-        return deal(episodes, self._budget if self.backbone.is_tree else 0, self._ranks.count)
+        return deal(episodes, reach if self.backbone.is_tree else 0, self._ranks.count)
 
     def _run(
         self, job: Callable[..., T], batch: Sequence[Branch], examples: Mapping[int, Example], order: Order

@@ -14,8 +14,9 @@ from sapwood.contracts.errors import InputError, suggest
 from sapwood.contracts.seeds import derive_seed
 from sapwood.engine import experts
 from sapwood.engine.adapter import ALL_ROWS, Adapter
-from sapwood.engine.matmul import FrozenLinear, Widened, can_pack, is_slow
+from sapwood.engine.matmul import Packed, Widened, can_pack, is_slow
 from sapwood.engine.passes import current
+from sapwood.engine.shelf import hollow
 from sapwood.manifest.schema import Lora
 
 
@@ -30,6 +31,7 @@ class AdaptedLayers:
         """Those that get LoRA only by name."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Of the layers that can be adapted: [out, in], after the number of any experts."""
+        self._packed: dict[Any, Packed] = {}
         for name, module in model.named_modules():
             if "Mamba" in type(module).__name__:  # its fused kernel reads this weight, so PEFT refuses it
                 self.unasked.add(f"{name}.out_proj")
@@ -76,7 +78,29 @@ class AdaptedLayers:
         self.shapes[name] = weight.shape
         if is_slow(weight) and not is_transposed:
             return lambda rows: Widened.apply(rows, module.weight, module.bias)
-        return FrozenLinear(weight, module.bias, pack) if pack and can_pack(weight) else own
+        if not (pack and can_pack(weight)):
+            return own  # type: ignore[no-any-return]
+        packed = self._packed[module] = Packed(weight, module.bias)
+        return lambda rows: (
+            packed(rows, partial(memo.through, name)) if (memo := current().memo) else packed(rows)
+        )
+
+    @property
+    def packed_outputs(self) -> int:
+        """How many numbers the packed layers give for a token."""
+        return sum(it.nf if isinstance(it, Conv1D) else it.out_features for it in self._packed)
+
+    def drop_unpacked(self, works: Callable[[], bool]) -> None:
+        """Frees the weights that have a packed copy, unless the model turns out to read one by itself."""
+        before = {it: it.weight for it in self._packed}
+        for module, weight in before.items():
+            module.weight = nn.Parameter(hollow(weight, weight.device), requires_grad=False)
+        if before and works():
+            for packed in self._packed.values():
+                packed.weight = None
+            return
+        for module, weight in before.items():
+            module.weight = weight
 
 
 def is_linear(module: nn.Module) -> bool:

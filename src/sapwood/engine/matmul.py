@@ -1,13 +1,21 @@
 """Multiplying by a weight that never changes."""
 
+import os
 import platform
+from collections.abc import Callable
+from operator import call
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+Through = Callable[[Callable[[], Tensor]], Tensor]
 _TYPICAL_ROWS, _FEW_ROWS = 32, 4
+
+# oneDNN and torch each keep a kernel of up to 7 MB for each size of batch and layer: by default, 1,024.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 def can_pack(weight: Tensor) -> bool:
@@ -15,34 +23,39 @@ def can_pack(weight: Tensor) -> bool:
     return is_x86 and weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
-class FrozenLinear:
-    """With `pack`, keeps a second copy in oneDNN's layout, which is much faster for small batches."""
+class Packed:
+    """A frozen linear layer in oneDNN's layout, which is up to twice as fast for small batches."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, pack: bool) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         """weight [out, in], bias [out]."""
-        self.weight, self.bias = weight, bias
-        self._packed = None
-        if pack and can_pack(weight):
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+        self._bias = bias
+        self.weight: Tensor | None = weight
+        """Without it, each backward pass unpacks its own."""
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        """[T, in] to [T, out]."""
-        if self._packed is None:
-            return linear(rows, self.weight, self.bias)
+    def __call__(self, rows: Tensor, through: Through = call) -> Tensor:
+        """[T, in] to [T, out]. `through` may know the product, and not compute it."""
         if rows.requires_grad and torch.is_grad_enabled():
-            return _PackedForward.apply(rows, self)  # type: ignore[no-any-return]
-        return torch.ops.mkldnn._linear_pointwise(rows, self._packed, self.bias, "none", [], "")  # type: ignore[no-any-return]
+            return _Differentiated.apply(rows, self, through)  # type: ignore[no-any-return]
+        return through(lambda: _product(rows, self._packed, self._bias))
+
+    def unpacked(self) -> Tensor:
+        return self._packed.to_dense() if self.weight is None else self.weight
 
 
-class _PackedForward(torch.autograd.Function):
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+class _Differentiated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, layer: FrozenLinear) -> Tensor:
-        ctx.weight = layer.weight
-        return layer(rows)
+    def forward(ctx: Any, rows: Tensor, layer: Packed, through: Through) -> Tensor:
+        ctx.layer = layer
+        return layer(rows, through)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ ctx.weight, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _product(gradient, ctx.layer.unpacked().T, None), None, None
 
 
 def is_slow(weight: Tensor) -> bool:

@@ -15,6 +15,7 @@ from sapwood.engine.backbone import Backbone
 from sapwood.engine.masks import replay
 from sapwood.engine.packing import Branch, Pack, cut, pack
 from sapwood.engine.passes import Pass
+from sapwood.engine.prefix_cache import Node
 from sapwood.engine.readings import Reading
 from sapwood.engine.stack import kept_share, recomputes_all
 
@@ -33,6 +34,13 @@ class Order:
     entropy: bool = False
     is_policy: bool = False
     """Only these weights sampled, so only they follow the sampler's routing, and are balanced."""
+    sampled: Node | None = None
+    """The root of what the sampler kept, if that was under these weights."""
+
+    @property
+    def reach(self) -> int:
+        """The most tokens in a pass. What is kept needs one layer's activations at a time, so more fit."""
+        return self.budget * (4 if self.sampled else 1)
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,7 @@ class MicroBatch:
     def run(self, job: Callable[["MicroBatch", Sequence[Pack], Reading], T]) -> T | None:
         """A rank that has no branches still lends its shards."""
         backbone, order, alone = self.backbone, self.order, [[it] for it in self.branches]
-        parts = [pack(it) for it in (cut(alone, order.budget) if backbone.is_tree else alone)]
+        parts = [pack(it) for it in (cut(alone, order.reach) if backbone.is_tree else alone)]
         traces = {number: it.trace for number, it in self.examples.items()}
         masks = replay(backbone.files.template, traces, backbone.head.size)
         reading = Reading(traces, masks, order.temperature, order.top, order.entropy)
@@ -104,7 +112,9 @@ class MicroBatch:
             balances = bool(backbone.files.settings.experts.balance) and torch.is_grad_enabled()
             routing = backbone.routers.routing(part, reading.traces, balances, backbone.device)
         images = dict.fromkeys(it for branch in part.branches for it in reading.traces[branch.trace].images)
-        work = Pass(whole(self.adapter), [*images], routing, kept_share(len(part.tokens), self.order.budget))
+        memo = backbone.kept and self.order.sampled and backbone.kept.recall(self.order.sampled, part)
+        share = 1.0 if memo else kept_share(len(part.tokens), self.order.budget)
+        work = Pass(whole(self.adapter), [*images], routing, share, memo)
         found = self.read(backbone.hidden(part.tokens, part.chains, work), part, reading)
         by_layer = [*routing.imbalance.values()] if routing else []
         return found, torch.stack(by_layer).mean(0) if by_layer else None

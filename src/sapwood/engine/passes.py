@@ -1,9 +1,10 @@
 """What the model's layers know of the forward pass that they are in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from torch import Tensor
 
@@ -26,6 +27,11 @@ class Routing:
     """[S]."""
 
 
+class Memo(Protocol):
+    def through(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """A layer's output [T, width], which it may note down, or know without computing it."""
+
+
 @dataclass(frozen=True)
 class Pass:
     routes: Sequence[Route] = ()
@@ -33,6 +39,7 @@ class Pass:
     routing: Routing | None = None
     kept: float = 1.0
     """The share of the layers whose activations there is room for."""
+    memo: Memo | None = None
     shelf: Shelf = field(default_factory=Shelf)
 
     @contextmanager

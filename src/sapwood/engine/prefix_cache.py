@@ -10,7 +10,7 @@ from sapwood.engine.slots import SlotStore
 class Node:
     """A cached token, or with no parent, the root of one version of the weights."""
 
-    __slots__ = ("children", "parent", "pins", "retired", "root", "slot", "token", "version")
+    __slots__ = ("children", "parent", "pins", "retired", "root", "row", "slot", "token", "version")
 
     def __init__(self, parent: Node | None = None, token: int = -1, slot: int = -1, version: int = 0) -> None:
         self.parent, self.token, self.slot, self.version = parent, token, slot, version
@@ -18,6 +18,15 @@ class Node:
         self.children: dict[int, Node] = {}
         self.pins = 0
         self.retired = False
+        self.row = -1
+        """Where what was computed for it is kept for the learner."""
+
+    def last(self, count: int) -> list[Node]:
+        """Of its path, ending with itself."""
+        nodes = [self]
+        while len(nodes) < count and nodes[-1].parent:
+            nodes.append(nodes[-1].parent)
+        return nodes[::-1]
 
 
 class PrefixCache:

@@ -1,12 +1,15 @@
 """How much memory is free, and giving back what the allocator holds on to."""
 
 import ctypes
+import platform
 from pathlib import Path
 
 import psutil
 import torch
 
 _MOST_GROWTH = 128 << 20
+# mallopt's M_TRIM_THRESHOLD, M_TOP_PAD (a thread's whole heap) and M_MMAP_THRESHOLD (the most it allows).
+_HOLDING = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
 _level = 0
 
 
@@ -25,6 +28,13 @@ def return_free_pages() -> None:
     """glibc keeps the pages between blocks that live on, and so a process's size only ever ratchets up."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def hold_free_pages() -> None:
+    """Has glibc reuse large blocks. By default it unmaps them, and a pass pays for every page anew."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _HOLDING.items():
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def keep_tight() -> None:

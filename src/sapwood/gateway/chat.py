@@ -50,6 +50,8 @@ class ChatSettings:
     """How many of the likeliest tokens a trace keeps beside each sampled one."""
     routing: bool = False
     """A trace keeps the experts that each token was sent to."""
+    is_trained: bool = False
+    """Its episodes are for a training step."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,7 @@ class SampledChat:
             top_logprobs=max(ask.logprobs or 0, settings.top_logprobs),
             images=prompt.images,
             routing=settings.routing,
+            is_trained=settings.is_trained,
             episode=settings.seed,
         )
         if settings.serving:

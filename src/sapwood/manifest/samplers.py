@@ -21,6 +21,8 @@ class SamplerSettings(SamplerChoice):
     """The bound on the KV cache; null is a quarter of the device's free memory."""
     batch_tokens: int = Field(default=1024, ge=1)
     """The most new tokens in one forward pass."""
+    keep_gb: float | None = Field(default=None, ge=0)
+    """On a CPU, room for what the learner reuses of sampling; null is an eighth of free memory."""
 
 
 class Servers(SamplerChoice):

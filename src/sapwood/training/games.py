@@ -82,7 +82,13 @@ class Games:
         algorithm, temperature = member.manifest.rl, member.manifest.sampling.temperature
         top = algorithm.top_logprobs if algorithm.score_centering else 0
         routing = member.manifest.model.experts.replay
-        chat = replace(self._chat(member.team), temperature=temperature, top_logprobs=top, routing=routing)
+        chat = replace(
+            self._chat(member.team),
+            temperature=temperature,
+            top_logprobs=top,
+            routing=routing,
+            is_trained=True,
+        )
         return await self._play("train", step, drawn, algorithm.group_size, chat, step, played)
 
     def _chat(self, team: Team | None) -> ChatSettings:
