@@ -18,9 +18,10 @@ from measuring import machine
 from transformers import AutoTokenizer
 
 from sapwood.contracts.sampling import SampleRequest, Token
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.openai_chat import parse_request
 from sapwood.gateway.server import Gateway
+from sapwood.gateway.settings import ChatSettings
 from sapwood.trace.template import ChatTemplate
 
 EPISODES, TURNS, TIMED = 500, 50, 5

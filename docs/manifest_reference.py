@@ -7,10 +7,11 @@ from typing import get_origin
 
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.environments import Environment, OutsideEnv, ToolAgent
-from sapwood.manifest.loading import subsection, variants
 from sapwood.manifest.rewards import Term
-from sapwood.manifest.schema import Command, Manifest
+from sapwood.manifest.rollout import Command
+from sapwood.manifest.schema import Manifest
 from sapwood.manifest.section import Section
+from sapwood.manifest.structure import subsection, variants
 
 PAGES = {
     Path(__file__).with_name("manifest.md"): Manifest,

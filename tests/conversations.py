@@ -14,7 +14,8 @@ from scripted import Script, byte_tokenizer
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.messages import Tool, ToolCall, assistant_message
 from sapwood.gateway.calls import Ask, complete
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
 from sapwood.trace.grammar import Demand, write_grammar
 from sapwood.trace.replies import ReplyReader, first_stage
 from sapwood.trace.template import ChatTemplate, Setting, tool_schema

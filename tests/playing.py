@@ -11,7 +11,8 @@ from functools import partial
 
 from scripted import FULL, Script, serving
 
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
 from sapwood.manifest.loading import load_manifest
 from sapwood.rollout.pool import open_pool
 from sapwood.rollout.runner import Assignment, Runner

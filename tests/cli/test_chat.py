@@ -11,7 +11,8 @@ import sapwood
 from sapwood.api.weights import Weights
 from sapwood.cli.app import app
 from sapwood.cli.chat import chat
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
 
 
 def piped(text, *words):

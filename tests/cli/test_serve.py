@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import sapwood
 from sapwood.cli.app import app
-from sapwood.manifest.schema import Command
+from sapwood.manifest.rollout import Command
 from sapwood.rollout.command_agent import run_command
 
 HELLO = [{"role": "user", "content": "hi"}]

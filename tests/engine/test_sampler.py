@@ -13,7 +13,7 @@ from sapwood.contracts.sampling import SampleRequest
 from sapwood.engine.backbone import compute
 from sapwood.engine.choosing import Draw, choose_tokens
 from sapwood.engine.learner import BuiltinLearner
-from sapwood.manifest.schema import Lora
+from sapwood.manifest.model import Lora
 from sapwood.objectives.surrogates import grpo_loss
 
 BYTES_PER_TOKEN = 4 * (2 * 2 * 2 * 8 + 32)  # two layers' keys and values, and the hidden state

@@ -6,7 +6,8 @@ import pytest_asyncio
 from gateway.apis import Played, Spy
 from scripted import FULL, Script, serving
 
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

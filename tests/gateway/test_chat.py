@@ -10,7 +10,8 @@ from scripted import FULL, Script, until
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.messages import Tool, assistant_message
 from sapwood.gateway.calls import Ask, Delta, complete
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
 
 HELLO = [{"role": "user", "content": "hello"}]
 

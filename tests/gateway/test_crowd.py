@@ -8,7 +8,8 @@ from conversations import path
 from scripted import FULL, Script, serving
 
 from sapwood import LLM
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
 
 EPISODES, TURNS = 500, 2
 

@@ -4,11 +4,12 @@ import json
 from gateway.apis import HI
 from scripted import FULL, Script
 
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.delivery import Delivery
 from sapwood.gateway.exchange import Incoming
 from sapwood.gateway.openai_chat_reply import ChatExchange
 from sapwood.gateway.response_store import ResponseStore
+from sapwood.gateway.settings import ChatSettings
 
 
 async def test_a_slow_reader_is_never_waited_for_once_the_reply_is_recorded():

@@ -14,8 +14,9 @@ from sapwood import RunError
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.messages import Tool
 from sapwood.gateway.calls import Ask, complete
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.remote import RemoteChat
+from sapwood.gateway.settings import ChatSettings
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), LEGACY_ROUTE]
 

@@ -11,8 +11,9 @@ from gateway.apis import BODIES, HI, ChatTalk, MessagesTalk, Paced
 from scripted import FULL, Script, serving, until
 
 from sapwood.contracts.errors import InputError
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.server import Gateway
+from sapwood.gateway.settings import ChatSettings
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

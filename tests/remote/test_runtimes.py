@@ -19,7 +19,8 @@ from scripted import TEMPLATE, Echo, serving, until
 from tiny import episodes
 
 import sapwood
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
 from sapwood.manifest.loading import load_manifest
 from sapwood.remote import ledger
 from sapwood.rollout.pool import open_pool

@@ -15,7 +15,7 @@ from tiny import episodes
 
 import sapwood
 from sapwood.manifest.loading import load_manifest
-from sapwood.manifest.schema import Command
+from sapwood.manifest.rollout import Command
 from sapwood.rollout.command_agent import ProgramFailed, check_command, run_command
 
 LLM = sapwood.LLM("http://127.0.0.1:1/v1", "ours", "tiny")  # for programs that make no call

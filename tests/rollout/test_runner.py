@@ -10,7 +10,8 @@ import psutil
 import pytest
 from scripted import TEMPLATE, Echo, serving, until
 
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
 from sapwood.manifest.loading import load_manifest
 from sapwood.rollout.pool import open_pool
 from sapwood.rollout.runner import Assignment, Runner

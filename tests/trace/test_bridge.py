@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from sapwood.contracts.messages import ToolCall, assistant_message
 from sapwood.gateway.calls import Ask, complete
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
 from sapwood.trace.template import ChatTemplate
 
 H, I_, HI = (PIECES.index(piece) for piece in ("h", "i", "hi"))

@@ -6,7 +6,8 @@ from tiny import CHATML
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.messages import ToolCall, assistant_message
 from sapwood.gateway.calls import Ask, complete
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
 from sapwood.trace.demonstrating import Demonstrator
 from sapwood.trace.template import ChatTemplate
 

@@ -12,7 +12,8 @@ from sapwood.contracts.sampling import Token
 from sapwood.engine.assembly import start_engine
 from sapwood.engine.loading import open_model
 from sapwood.engine.teacher import open_teacher
-from sapwood.manifest.schema import Manifest, Model
+from sapwood.manifest.model import Model
+from sapwood.manifest.schema import Manifest
 from sapwood.rollout.outcomes import NotAReward, scored
 from sapwood.trace.tree import ROOT, TokenTree
 from sapwood.training.batches import ALL_CUT_OFF, make_batch

@@ -16,9 +16,10 @@ from sapwood.backends.whole_replies import WholeReplySampler
 from sapwood.contracts.images import FIRST_IMAGE_ID
 from sapwood.contracts.messages import image_part
 from sapwood.engine.loading import open_model
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.remote import RemoteChat
-from sapwood.manifest.schema import Model
+from sapwood.gateway.settings import ChatSettings
+from sapwood.manifest.model import Model
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 SEEN = "<|vision_start|>******<|vision_end|>"

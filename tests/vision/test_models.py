@@ -20,8 +20,9 @@ from sapwood.data.image_files import opened
 from sapwood.data.image_urls import decoded
 from sapwood.engine.loading import open_model
 from sapwood.gateway.calls import Ask, complete
-from sapwood.gateway.chat import ChatSettings, SampledChat
-from sapwood.manifest.schema import Model
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
+from sapwood.manifest.model import Model
 from sapwood.trace.bridge import Bridge
 from sapwood.trace.template import Setting
 

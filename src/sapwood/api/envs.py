@@ -26,7 +26,8 @@ from sapwood.gateway.listening import listening
 from sapwood.manifest.environments import OutsideEnv, is_for_text
 from sapwood.manifest.functions import find_function
 from sapwood.manifest.loading import load_classic, load_manifest
-from sapwood.manifest.schema import GENERATED, Manifest
+from sapwood.manifest.schema import Manifest
+from sapwood.manifest.tasks import GENERATED
 from sapwood.terminals.checking import Tried, try_tasks
 from sapwood.terminals.terminal import Terminals, check_terminal_tasks
 from sapwood.training.interrupts import run_to_end

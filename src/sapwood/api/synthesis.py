@@ -19,7 +19,8 @@ from sapwood.manifest.environments import WorldEnv
 from sapwood.manifest.functions import find_function
 from sapwood.manifest.loading import load_manifest
 from sapwood.manifest.model_name import check_model
-from sapwood.manifest.schema import Manifest, Tasks
+from sapwood.manifest.schema import Manifest
+from sapwood.manifest.tasks import Tasks
 from sapwood.runs.files import json_lines, write_atomically
 from sapwood.runs.origins import with_origin
 from sapwood.runs.progress import Display, open_display

@@ -7,7 +7,8 @@ from typing import Any
 
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST, Source, load_manifest, manifest_file
-from sapwood.manifest.schema import Manifest, Model
+from sapwood.manifest.model import Model
+from sapwood.manifest.schema import Manifest
 from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.folder import TRAINER
 from sapwood.runs.origins import with_origin

@@ -12,7 +12,8 @@ from safetensors import safe_open
 
 from sapwood.api.trained import Overrides, open_run, run_of
 from sapwood.contracts.errors import InputError, Problem
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
+from sapwood.gateway.settings import ChatSettings
 from sapwood.manifest.algorithms import Ilql
 from sapwood.manifest.loading import PROJECT_MANIFEST, RUN_MANIFEST, load_manifest
 from sapwood.manifest.model_name import check_local, check_model

@@ -17,9 +17,10 @@ from sapwood.contracts.episodes import Rollout
 from sapwood.contracts.sampling import SampleRequest, Token
 from sapwood.engine.loading import ModelFiles, open_model
 from sapwood.engine.packing import branches_of
-from sapwood.gateway.chat import ChatSettings, SampledChat
+from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.exchange import Rejected
 from sapwood.gateway.server import Gateway
+from sapwood.gateway.settings import ChatSettings
 from sapwood.manifest.loading import load_manifest
 from sapwood.rollout.health import Health
 from sapwood.rollout.pool import open_pool

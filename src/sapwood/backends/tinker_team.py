@@ -18,7 +18,9 @@ from sapwood.contracts.seeds import derive_seed
 from sapwood.engine.assembly import weights_of
 from sapwood.engine.loading import ModelFiles
 from sapwood.manifest.backends import TINKER_POINTER, Tinker
-from sapwood.manifest.schema import Manifest, Model, Role
+from sapwood.manifest.model import Model
+from sapwood.manifest.rollout import Role
+from sapwood.manifest.schema import Manifest
 from sapwood.runs.files import read_record
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import Any
 
 from sapwood.contracts.episodes import Task
 from sapwood.contracts.errors import InputError
-from sapwood.manifest.schema import Dataset
+from sapwood.manifest.tasks import Dataset
 
 _BATCH = 256
 _SAVED = ("state.json", "dataset_dict.json")

@@ -12,7 +12,7 @@ from sapwood.data.json_rows import JsonRows
 from sapwood.data.spool import Spool
 from sapwood.data.table_rows import TableRows
 from sapwood.data.text_rows import TextRows
-from sapwood.manifest.schema import Dataset, is_given_in_python
+from sapwood.manifest.tasks import Dataset, is_given_in_python
 
 MAX_GENERATED = 10_000_000
 _PACKED = {

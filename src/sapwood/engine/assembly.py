@@ -19,8 +19,10 @@ from sapwood.engine.room import return_free_pages
 from sapwood.engine.sampler import BuiltinSampler
 from sapwood.engine.teacher import load_teacher, open_teacher
 from sapwood.manifest.algorithms import Ilql, Ppo
+from sapwood.manifest.model import Lora
+from sapwood.manifest.rollout import Role
 from sapwood.manifest.samplers import SamplerSettings
-from sapwood.manifest.schema import Lora, Manifest, Role
+from sapwood.manifest.schema import Manifest
 
 _Kind = Callable[..., BuiltinLearner]
 

@@ -32,7 +32,7 @@ from sapwood.engine.tree_fit import Misfit, check_head, switch_to_tree
 from sapwood.engine.value_heads import Guide
 from sapwood.engine.vision import open_vision
 from sapwood.engine.weights import decoder_of, load_weights, precision
-from sapwood.manifest.schema import Model
+from sapwood.manifest.model import Model
 
 if TYPE_CHECKING:
     from sapwood.engine.learner import BuiltinLearner

@@ -16,7 +16,7 @@ from sapwood.engine.guided import warn_if_unguided
 from sapwood.engine.loading import open_model
 from sapwood.engine.lora import AdaptedLayers
 from sapwood.engine.weights import decoder_of, load_weights
-from sapwood.manifest.schema import Model
+from sapwood.manifest.model import Model
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json")
 

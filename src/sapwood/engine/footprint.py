@@ -18,7 +18,8 @@ from sapwood.engine.loading import cannot_load, has_vision
 from sapwood.engine.lora import AdaptedLayers, is_linear
 from sapwood.engine.stack import kept_share, layers_of, recomputes_all
 from sapwood.engine.weights import decoder_of
-from sapwood.manifest.schema import Manifest, Model
+from sapwood.manifest.model import Model
+from sapwood.manifest.schema import Manifest
 
 # Python with torch and transformers; on a GPU, its context and the libraries' workspaces.
 _RUNTIME = {False: 0.5e9, True: 1e9}

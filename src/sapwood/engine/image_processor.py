@@ -16,7 +16,7 @@ from transformers.utils.hub import cached_file
 
 from sapwood.contracts.errors import InputError, suggest
 from sapwood.data.image_files import bad_image
-from sapwood.manifest.schema import Model
+from sapwood.manifest.model import Model
 from sapwood.trace.sight import ImageReader, Sight
 
 PROBE_SIZE = (224, 56)

@@ -27,7 +27,7 @@ from sapwood.contracts.errors import InputError, Lost, RunError
 from sapwood.engine.backbone import compute
 from sapwood.engine.ranks import ALONE, Ranks
 from sapwood.manifest.launch import launched_ranks
-from sapwood.manifest.schema import Parallel
+from sapwood.manifest.training import Parallel
 from sapwood.rollout.placing import HERE, PYTHON, Placement
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from transformers import (
 from sapwood.contracts.errors import InputError, Refused
 from sapwood.contracts.text_files import read_text
 from sapwood.engine.image_processor import ImageProcessor
-from sapwood.manifest.schema import Model
+from sapwood.manifest.model import Model
 from sapwood.trace.template import ChatTemplate
 
 _UNLIMITED_CONTEXT = 1 << 20

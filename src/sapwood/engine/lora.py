@@ -17,7 +17,7 @@ from sapwood.engine.adapter import ALL_ROWS, Adapter
 from sapwood.engine.matmul import Packed, Widened, can_pack, is_slow
 from sapwood.engine.passes import current
 from sapwood.engine.shelf import hollow
-from sapwood.manifest.schema import Lora
+from sapwood.manifest.model import Lora
 
 
 class AdaptedLayers:

@@ -15,7 +15,7 @@ from sapwood.contracts.errors import InputError
 from sapwood.engine.passes import current
 from sapwood.engine.room import keep_tight
 from sapwood.engine.shelf import Shelf, Shelved, hollow
-from sapwood.manifest.schema import Model
+from sapwood.manifest.model import Model
 
 
 def layers_of(decoder: nn.Module) -> list[nn.Module]:

@@ -9,7 +9,7 @@ from sapwood.engine.guided import warn_if_unguided
 from sapwood.engine.learner import BuiltinLearner
 from sapwood.engine.loading import ModelFiles, open_model
 from sapwood.engine.ranks import Ranks
-from sapwood.manifest.schema import Model
+from sapwood.manifest.model import Model
 
 _KEY = "algorithm.teacher"
 

@@ -13,7 +13,7 @@ from sapwood.contracts.errors import InputError
 from sapwood.engine import four_bits
 from sapwood.engine.loading import ModelFiles, cannot_load, has_vision
 from sapwood.engine.pieces import is_sharded, local, own_rows
-from sapwood.manifest.schema import Model
+from sapwood.manifest.model import Model
 
 # Their kernels have no backward pass.
 _UNPACKED = ("mxfp4", "fp8")

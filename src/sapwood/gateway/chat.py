@@ -2,56 +2,31 @@
 
 import asyncio
 import copy
-import re
 import secrets
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from sapwood.contracts.episodes import Call, Trace
-from sapwood.contracts.errors import Busy, Refused, suggest
+from sapwood.contracts.errors import Busy, Refused
 from sapwood.contracts.messages import Message, Tool, image_urls
 from sapwood.contracts.sampling import DEFAULT_ADAPTER, Sampler, SampleRequest, Token
 from sapwood.contracts.seeds import derive_seed
 from sapwood.data.image_urls import UNREACHABLE, is_remote
 from sapwood.gateway.calls import Ask, Delta, Event, Finished, Logprob, Started
 from sapwood.gateway.exchange import Rejected
-from sapwood.trace.bridge import Bridge, History, Prompt, overflow
+from sapwood.gateway.settings import ChatSettings
+from sapwood.gateway.tool_choice import callable_tools, grammar_for
+from sapwood.trace.bridge import Bridge, Prompt, overflow
 from sapwood.trace.capture import Capture
-from sapwood.trace.dialects import TOOL_NAME
-from sapwood.trace.grammar import Demand, write_grammar
 from sapwood.trace.sight import off_the_loop
 from sapwood.trace.template import ChatTemplate, Setting
 from sapwood.trace.transcribing import Transcriber
 
 MAX_TOOLS = 1024
 SERVER_MEMORY_TOKENS = 4_000_000
-
-
-@dataclass(frozen=True)
-class ChatSettings:
-    """What the run decides for an episode's calls."""
-
-    seed: int
-    max_tokens: int
-    temperature: float = 1.0
-    stop: tuple[str, ...] = ()
-    max_turns: int | None = None
-    adapters: Mapping[str, str | None] | None = None
-    """The roles that there are, and the name of each one's weights. None puts any role on the default."""
-    aliases: Mapping[str | None, str] = field(default_factory=dict)
-    """Other weights to answer with in place of those, as a population's members have."""
-    history: History = "template"
-    serving: bool = False
-    """These settings are then only defaults, and nothing is kept for training."""
-    top_logprobs: int = 0
-    """How many of the likeliest tokens a trace keeps beside each sampled one."""
-    routing: bool = False
-    """A trace keeps the experts that each token was sent to."""
-    is_trained: bool = False
-    """Its episodes are for a training step."""
 
 
 @dataclass(frozen=True)
@@ -92,15 +67,15 @@ class SampledChat:
         return sum(len(prompt.ids) for prompt in await self._prompts(ask))
 
     def overruled(self, ask: Ask) -> Iterator[str]:
-        return iter(()) if self.settings.serving else overruled(ask, self.settings)
+        return iter(()) if self.settings.serving else self.settings.overruled(ask)
 
     async def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
         began = time.perf_counter()
-        check_role(ask.role, self.settings)
-        tools, prompts = _callable_tools(ask), await self._prompts(ask)
+        self.settings.check_role(ask.role)
+        tools, prompts = callable_tools(ask), await self._prompts(ask)
         for prompt in prompts:
             _check_length(prompt, self._sampler.context)
-        grammar = self._grammar(ask, prompts[0], tools)
+        grammar = grammar_for(self._template, ask, prompts[0], tools)
         requests = [request for prompt in prompts for request in self._requests(ask, prompt, grammar)]
         stop = requests[0].stop_strings
         choices = [Transcriber(self._template, it, tools, stop) for it in prompts for _ in range(ask.n)]
@@ -151,17 +126,6 @@ class SampledChat:
             raise
         return [self._bridge.chat(messages, setting, ask.prefill)]
 
-    def _grammar(self, ask: Ask, prompt: Prompt, tools: Sequence[Tool]) -> str | None:
-        limits_calls = ask.tool_choice != "auto" or not ask.parallel_tool_calls or len(tools) < len(ask.tools)
-        if ask.schema is None and not (ask.tools and (limits_calls or any(tool.strict for tool in tools))):
-            return None
-        demand = Demand(tools, ask.tool_choice == "required", ask.parallel_tool_calls, ask.schema)
-        if prompt.prefill and (demand.must_call or demand.schema is not None):
-            raise Refused(
-                "A prefilled reply cannot also be held to a schema or made to call a tool.", param="messages"
-            )
-        return write_grammar(self._template, prompt.stage, demand)
-
     def _requests(self, ask: Ask, prompt: Prompt, grammar: str | None) -> list[SampleRequest]:
         settings, room = self.settings, self._sampler.context - len(prompt.ids)
         adapter = DEFAULT_ADAPTER if settings.adapters is None else settings.adapters[ask.role]
@@ -189,7 +153,7 @@ class SampledChat:
                 top_k=ask.top_k if ask.top_k and ask.top_k > 0 else None,
             )
         else:
-            check_turns(self._asked.total(), settings)
+            settings.check_turns(self._asked.total())
             # A call is known by its prompt and how often that was asked, not by when it arrived, so that
             # parallel calls get the same seeds in every run.
             call = derive_seed(ask.role, prompt.fingerprint)
@@ -223,26 +187,6 @@ class SampledChat:
         return Logprob(spelling(token.id), token.logprob, top)
 
 
-def overruled(ask: Ask, settings: ChatSettings) -> Iterator[str]:
-    if ask.temperature not in (None, settings.temperature):
-        yield f"The agent's temperature is overridden by the run's, {settings.temperature:g}."
-    if ask.top_p not in (None, 1) or ask.top_k not in (None, 0, -1):
-        yield "The agent's top_p and top_k are turned off: the policy samples from the whole vocabulary."
-    if ask.seed is not None:
-        yield "The agent's seed is overridden by the run's, so that a group's episodes differ."
-
-
-def check_role(role: str, settings: ChatSettings) -> None:
-    if settings.adapters is not None and role not in settings.adapters:
-        raise Refused(f'There is no role "{role}". {suggest(role, settings.adapters)}', "unknown_role")
-
-
-def check_turns(used: int, settings: ChatSettings) -> None:
-    if settings.max_turns and used >= settings.max_turns:
-        message = f"This episode has used its {settings.max_turns} calls (rollout.max_turns)."
-        raise Refused(message, "max_turns_exceeded")
-
-
 def check_fits(
     template: ChatTemplate, messages: Sequence[Message], context: int, tools: tuple[Tool, ...] = ()
 ) -> None:
@@ -258,23 +202,6 @@ def _check_length(prompt: Prompt, context: int) -> None:
         raise Refused("The prompt is empty.", param="prompt")
     if len(prompt.ids) >= context:
         raise overflow(f"{len(prompt.ids)} tokens", context)
-
-
-def _callable_tools(ask: Ask) -> list[Tool]:
-    names = [tool.name for tool in ask.tools]
-    for name, count in Counter(names).items():
-        if count > 1 or not re.fullmatch(TOOL_NAME, name):
-            problem = f"The tool name {name!r:.80} is repeated, or is not 1 to 128 letters, digits and _.:/-."
-            raise Refused(problem, param="tools")
-    for name in set(ask.tool_names or ()) - set(names):
-        raise Refused(
-            f'tool_choice names "{name:.80}", which is not a tool. {suggest(name, names)}',
-            param="tool_choice",
-        )
-    tools = [tool for tool in ask.tools if ask.tool_names is None or tool.name in ask.tool_names]
-    if ask.tool_choice == "required" and not tools:
-        raise Refused("tool_choice requires a call, but there is no tool to call.", param="tool_choice")
-    return [] if ask.tool_choice == "none" else tools
 
 
 async def _merged(streams: Sequence[AsyncGenerator[Token, None]]) -> AsyncGenerator[tuple[int, Token], None]:

@@ -15,11 +15,11 @@ from sapwood.contracts.errors import Refused, RunError
 from sapwood.contracts.messages import with_urls_changed
 from sapwood.data.image_urls import UNREACHABLE
 from sapwood.gateway.calls import Ask, Delta, Event, Finished, Started
-from sapwood.gateway.chat import ChatSettings, check_role, check_turns, overruled
 from sapwood.gateway.exchange import Rejected, to_json
 from sapwood.gateway.parameters import Json
 from sapwood.gateway.remote_format import Completion, Usage, request_body
-from sapwood.manifest.schema import Images
+from sapwood.gateway.settings import ChatSettings
+from sapwood.manifest.model import Images
 from sapwood.trace.sight import ImageReader, off_the_loop
 
 ROLE = "{role}"
@@ -64,16 +64,16 @@ class RemoteChat:
         return len(to_json(request_body(ask))) // _CHARACTERS_A_TOKEN
 
     def overruled(self, ask: Ask) -> Iterator[str]:
-        return overruled(ask, self.settings)
+        return self.settings.overruled(ask)
 
     async def answer(self, ask: Ask) -> AsyncGenerator[Event, None]:
-        check_role(ask.role, self.settings)
+        self.settings.check_role(ask.role)
         try:
             ask = replace(ask, messages=await off_the_loop(self._reader.messages, ask.messages))
         except Refused as refusal:
             self.lost = str(refusal) if refusal.code == UNREACHABLE else self.lost
             raise
-        check_turns(self._turns, self.settings)
+        self.settings.check_turns(self._turns)
         self._turns += 1
         started = time.monotonic()
         try:

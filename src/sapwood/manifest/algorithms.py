@@ -1,4 +1,4 @@
-"""The settings of each algorithm. To add one, add its class to `_KINDS`."""
+"""The settings of each algorithm. To add one, add its class to `LANGUAGE`."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -219,7 +219,5 @@ class Ilql(Supervised):
     """The peak learning rate of the value heads."""
 
 
-_KINDS: list[type[Algorithm]] = [Grpo, Cispo, Gspo, Rloo, Gigpo, Reinforce, Ppo, Distill, Sft, Dpo, Ilql]
-LANGUAGE = Family(_KINDS)
-ALGORITHMS = LANGUAGE.kinds
+LANGUAGE = Family([Grpo, Cispo, Gspo, Rloo, Gigpo, Reinforce, Ppo, Distill, Sft, Dpo, Ilql])
 AnyAlgorithm = Annotated[SerializeAsAny[Algorithm], LANGUAGE.validator()]

@@ -57,5 +57,5 @@ class Slime(Trainer):
     """The checkout that has its `train.py`. The default is that of its Docker image."""
 
 
-BACKENDS = Family([Builtin, Tinker, Verl, Slime], "backend")
+BACKENDS = Family([Builtin, Tinker, Verl, Slime], "backend", alike=False)
 AnyBackend = Annotated[SerializeAsAny[Backend], BACKENDS.validator()]

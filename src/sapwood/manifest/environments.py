@@ -116,19 +116,15 @@ class OutsideEnv(Environment):
 
 
 ENVIRONMENTS = OpenFamily("environment", [MathEnv, CodeEnv, SqlEnv, SearchEnv, WorldEnv], OutsideEnv)
+
+
+def _read_environment(value: Any) -> Any:
+    return None if value is None else ENVIRONMENTS.read(value)
+
+
+_IN_A_FILE = MathEnv | CodeEnv | SqlEnv | SearchEnv | WorldEnv | OutsideEnv | Function | None
 AnyEnvironment = Annotated[
-    Environment | None,
-    PlainValidator(
-        lambda value: None if value is None else ENVIRONMENTS.read(value),
-        json_schema_input_type=MathEnv
-        | CodeEnv
-        | SqlEnv
-        | SearchEnv
-        | WorldEnv
-        | OutsideEnv
-        | Function
-        | None,
-    ),
+    Environment | None, PlainValidator(_read_environment, json_schema_input_type=_IN_A_FILE)
 ]
 
 

@@ -10,9 +10,11 @@ from sapwood.manifest.section import Section, spelt_out
 
 
 class Family:
-    def __init__(self, kinds: Iterable[type[Section]], noun: str = "algorithm") -> None:
-        """The first is the default."""
-        self.noun = noun
+    def __init__(
+        self, kinds: Iterable[type[Section]], noun: str = "algorithm", *, alike: bool = True
+    ) -> None:
+        """The first is the default. Unless they are `alike`, an override to another keeps no setting."""
+        self.noun, self.alike = noun, alike
         self.kinds: Mapping[str, type[Section]] = {it.model_fields["name"].default: it for it in kinds}
         self.default = next(iter(self.kinds))
 
@@ -47,7 +49,7 @@ class OpenFamily(Family):
     """One that has no default, and in which any name but a plain word is that of the user's own code."""
 
     def __init__(self, noun: str, kinds: Iterable[type[Section]], own: type[Section]) -> None:
-        super().__init__(kinds, noun)
+        super().__init__(kinds, noun, alike=False)
         self.own = own
 
     def kind_of(self, settings: Any) -> type[Section] | None:

@@ -2,27 +2,18 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from difflib import get_close_matches
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
-from sapwood.contracts.errors import InputError, Problem, suggest
+from sapwood.contracts.errors import InputError
 from sapwood.contracts.text_files import read_text
-from sapwood.manifest.algorithms import LANGUAGE, Algorithm
-from sapwood.manifest.backends import BACKENDS, Backend
 from sapwood.manifest.classic import ClassicManifest, is_classic
-from sapwood.manifest.classic_algorithms import CLASSIC, ClassicAlgorithm
-from sapwood.manifest.environments import ENVIRONMENTS, Environment, OutsideEnv, ToolAgent, is_tool_agent
-from sapwood.manifest.families import Family, OpenFamily
 from sapwood.manifest.paths import anchor, place_command
-from sapwood.manifest.rewards import REWARDS, Term
-from sapwood.manifest.runtimes import RUNTIMES, Runtime
-from sapwood.manifest.samplers import SAMPLERS, SamplerChoice
-from sapwood.manifest.schema import Command, Manifest, Train
+from sapwood.manifest.problems import explain
+from sapwood.manifest.schema import Manifest
 from sapwood.manifest.section import Section, spelt_out
 from sapwood.manifest.stages import (
     Plan,
@@ -33,21 +24,14 @@ from sapwood.manifest.stages import (
     stage_number,
 )
 from sapwood.manifest.strict_yaml import parse_yaml
+from sapwood.manifest.structure import FAMILIES, subsection
+from sapwood.manifest.training import Train
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 Layers = list[Mapping[str, Any]]
 """A manifest, and what is laid over it in turn."""
 PROJECT_MANIFEST = "sapwood.yaml"
 RUN_MANIFEST = "manifest.yaml"
-_FAMILIES: Mapping[type[Section] | None, Family] = {
-    Algorithm: LANGUAGE,
-    ClassicAlgorithm: CLASSIC,
-    Backend: BACKENDS,
-    Runtime: RUNTIMES,
-    SamplerChoice: SAMPLERS,
-    Term: REWARDS,
-    Environment: ENVIRONMENTS,
-}
 S = TypeVar("S", bound=Section)
 
 
@@ -123,7 +107,7 @@ def _validated(root: type[S], layers: Layers) -> S:
     try:
         return root.model_validate(place_command(settings, Path.cwd()))
     except ValidationError as error:
-        raise InputError.of(_explain(it, settings, root) for it in error.errors()) from None
+        raise InputError.of(explain(it, settings, root) for it in error.errors()) from None
 
 
 def overridden(
@@ -135,7 +119,7 @@ def overridden(
         return reduce(lambda merged, override: _merge(merged, override, root), overrides, dict(base))
 
     if "algorithm" in settings:
-        family = _FAMILIES[subsection(root, "algorithm")]
+        family = FAMILIES[subsection(root, "algorithm")]
         kind = family.kind_of(over(settings)["algorithm"])
         settings = {**settings, "algorithm": family.carried_over(settings["algorithm"], kind)}
     return over(settings)
@@ -155,76 +139,14 @@ def parse_overrides(assignments: Sequence[str]) -> list[dict[str, Any]]:
     return overrides
 
 
-def subsection(section: type[Section] | None, key: object, *, named: bool = False) -> type[Section] | None:
-    """The schema of a section's key, if that is a section too, or with `named`, holds sections by name."""
-    field = section.model_fields.get(str(key)) if section else None
-    if not field or named != (get_origin(field.annotation) is dict):
-        return None
-    kinds = (field.annotation, *get_args(field.annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
-
-
-def variants(section: type[Section]) -> list[type[Section]]:
-    """The classes that a section may be."""
-    if not (family := _FAMILIES.get(section)):
-        return [Command, ToolAgent] if section is Command else [section]
-    return [*family.kinds.values(), *([family.own] if family is ENVIRONMENTS else [])]
-
-
 def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
     if section and "name" in section.model_fields:
         base, over = spelt_out(base), spelt_out(over)
     if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
         return over
     is_renamed = over.get("name", base.get("name")) != base.get("name")
-    is_open = isinstance(_FAMILIES.get(section), OpenFamily)
-    if is_renamed and (is_open or section in (Backend, Runtime, SamplerChoice)):
+    if is_renamed and section in FAMILIES and not FAMILIES[section].alike:
         return over
     if section is Train and (over.get("epochs") or "steps" in over):  # each takes the other's place
         base = {key: value for key, value in base.items() if key not in ("steps", "epochs")}
     return {**base, **{key: _merge(base.get(key), over[key], subsection(section, key)) for key in over}}
-
-
-def _explain(error: ErrorDetails, settings: Any, root: type[Section]) -> Problem:
-    *parents, last = error["loc"] or ("",)
-    section: type[Section] | None = root
-    each = family = None
-    for key in parents:
-        if isinstance(key, int):  # a place in a list of sections
-            settings = settings[key] if isinstance(settings, list | tuple) else None
-            section = Term if family is REWARDS else section
-        else:
-            section, each = each or subsection(section, key), subsection(section, key, named=True)
-            settings = settings.get(key) if isinstance(settings, Mapping) else None
-        if family := _FAMILIES.get(section):
-            section = family.kind_of(settings)
-        elif section is Command and is_tool_agent(settings):
-            section = ToolAgent
-    path, inner = ".".join(map(str, error["loc"])), each or subsection(section, last)
-    if error["type"] == "extra_forbidden" and section:
-        homes = [home for home in _homes(root, str(last)) if home != path]
-        if section is OutsideEnv:
-            close = get_close_matches(str(last), section.model_fields, n=1, cutoff=0.8)
-            return Problem(path, f"unknown key. Did you mean env.{close[0] if close else f'options.{last}'}?")
-        if family and (owners := [name for name, it in family.kinds.items() if last in it.model_fields]):
-            name = section.model_fields["name"].default or "a function"
-            hint = f" Did you mean train.{last}?" if f"train.{last}" in homes else ""
-            return Problem(path, f"{name} has no such setting. It belongs to {', '.join(owners)}.{hint}")
-        hint = f"Did you mean {' or '.join(homes)}?" if homes else suggest(str(last), section.model_fields)
-        return Problem(path, f"unknown key. {hint}")
-    if error["type"] == "missing" and section:
-        return Problem(path, f"required. {section.meaning(str(last))}")
-    if error["type"] == "model_type" and inner:
-        return Problem(path, f"expected a section with keys such as {', '.join([*inner.model_fields][:3])}.")
-    if error["type"] == "value_error":
-        return Problem(path, str(error["ctx"]["error"]))
-    return Problem(path, f"{error['msg'].replace('Input should', 'should')}, not {error['input']!r:.80}.")
-
-
-def _homes(section: type[Section], wanted: str) -> list[str]:
-    """Everywhere that a key of this name belongs."""
-    homes = [wanted] if any(wanted in kind.model_fields for kind in variants(section)) else []
-    for key in section.model_fields:
-        if inner := subsection(section, key):
-            homes += [f"{key}.{home}" for home in _homes(inner, wanted)]
-    return homes

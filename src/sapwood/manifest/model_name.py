@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.backends import TINKER_POINTER
-from sapwood.manifest.schema import Model
+from sapwood.manifest.model import Model
 
 
 def check_model(model: Model, has_checkpoint: bool, on_tinker: bool = False) -> None:

@@ -114,5 +114,5 @@ class AgentCore(Remote):
     """Its endpoint."""
 
 
-RUNTIMES = Family([Local, Http, Container, AgentCore], "runtime")
+RUNTIMES = Family([Local, Http, Container, AgentCore], "runtime", alike=False)
 AnyRuntime = Annotated[SerializeAsAny[Runtime], RUNTIMES.validator()]

@@ -70,5 +70,5 @@ class Sglang(Servers):
     name: Literal["sglang"] = "sglang"
 
 
-SAMPLERS = Family([SamplerSettings, Vllm, Sglang], "sampler")
+SAMPLERS = Family([SamplerSettings, Vllm, Sglang], "sampler", alike=False)
 AnySampler = Annotated[SerializeAsAny[SamplerChoice], SAMPLERS.validator()]

@@ -1,237 +1,26 @@
-"""Every setting of a run, with its default and its meaning."""
+"""A language model's manifest: its sections, and the checks and defaults that span several of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from sapwood.contracts.episodes import ROLE_NAME, Split, Task
+from sapwood.contracts.episodes import ROLE_NAME, Split
 from sapwood.manifest.algorithms import AnyAlgorithm, Dpo, Grpo, Ilql, Reinforcement, Rewarded, Supervised
 from sapwood.manifest.backends import AnyBackend, Builtin
 from sapwood.manifest.cluster import Cluster
 from sapwood.manifest.environments import USER_ROLE, AnyEnvironment, ToolAgent, WorldEnv, is_tool_agent
+from sapwood.manifest.model import Model
 from sapwood.manifest.population import Population, Range, changed
 from sapwood.manifest.rewards import AnyReward
-from sapwood.manifest.runtimes import AnyRuntime, GatewaySettings, Local, Remote
+from sapwood.manifest.rollout import Command, Role, RolloutSettings, Sampling
+from sapwood.manifest.runtimes import Local, Remote
 from sapwood.manifest.samplers import AnySampler, SamplerSettings, Servers
 from sapwood.manifest.sandbox import TerminalSettings
-from sapwood.manifest.section import NAME_IN_A_FILE, Function, Section, words
+from sapwood.manifest.section import Function, Section
+from sapwood.manifest.tasks import GENERATED, Tasks
 from sapwood.manifest.trackers import Trackers
-
-TaskSource = Annotated[str | Iterable[Task], NAME_IN_A_FILE]
-GENERATED: Mapping[Split, int] = {"train": 2000, "eval": 100}
-MOST_GENERATED = 1_000_000
-
-
-class Lora(Section):
-    rank: int = Field(default=16, ge=1, le=4096)
-    """The rank of each layer's update."""
-    alpha: float = Field(default=32, gt=0)
-    """Updates are scaled by alpha over rank."""
-    targets: list[str] | None = Field(default=None, min_length=1)
-    """Linear layers and experts' tensors, by the end of their names; null takes all but the output head."""
-
-
-class Images(Section):
-    urls: bool = False
-    """Fetch images that messages give by an http or https URL."""
-    max_pixels: int = Field(default=1_000_000, ge=1024)
-    """Larger images are scaled down to this before the model's own processing."""
-    processor: dict[str, Any] = {}
-    """Settings of the model's image processor, such as `do_image_splitting: false`."""
-
-
-class Experts(Section):
-    replay: bool = True
-    """Train each token through the experts that the sampler sent it to."""
-    balance: float = Field(default=0, ge=0)
-    """The weight of the load-balancing loss."""
-
-
-class Model(Section):
-    name: str = Field(min_length=1)
-    """A Hugging Face model name, or the folder of a model, an earlier run or a PEFT adapter."""
-    lora: Lora | None = Lora()
-    """The adapter to train; null trains every weight."""
-    adapter: str | None = None
-    """A folder with a PEFT LoRA adapter to start from. It must have the rank and alpha of `lora`."""
-    device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")
-    """auto, cpu, mps, cuda or cuda:N."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The precision of computing, and of frozen weights; auto is bfloat16 on CUDA, and float32 elsewhere."""
-    quantize: Literal["nf4"] | None = None
-    """Hold the frozen linear layers in 4 bits, as QLoRA does."""
-    checkpointing: Literal["auto"] | bool = "auto"
-    """Compute layers again in the backward pass; auto takes as many as `train.micro_batch_tokens` needs."""
-    offload: list[Literal["activations", "optimizer", "parameters"]] = []
-    """What waits off the device until it is needed: in the host's memory, or from a CPU, on disk."""
-    context: int | None = Field(default=None, ge=2)
-    """The most tokens in a prompt and its reply; null is the model's own limit."""
-    chat_template: str | None = None
-    """A Jinja file to use in place of the model's chat template."""
-    chat_template_kwargs: dict[str, bool | int | float | str] = {}
-    """Variables for the chat template, such as `enable_thinking`."""
-    base_url: str | None = Field(default=None, pattern=r"^https?://")
-    """For evaluation only: an OpenAI-compatible endpoint that serves `name`, in place of local weights."""
-    api_key_env: str = "OPENAI_API_KEY"
-    """The environment variable that holds the endpoint's key."""
-    attention: Literal["auto", "flex", "tree", "plain"] = "auto"
-    """tree computes shared tokens once, as does flex, with FlexAttention; plain takes a sequence at once."""
-    experts: Experts = Experts()
-    """How a mixture of experts is routed."""
-    images: Images = Images()
-    """How a vision-language model takes images."""
-
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        if self.lora is None and (self.quantize or "parameters" in self.offload):
-            raise ValueError("only frozen weights can be quantized or offloaded. Set model.lora.")
-        if self.quantize and "parameters" in self.offload:
-            raise ValueError("quantized weights cannot be offloaded. Keep one of the two.")
-        if self.checkpointing is False and {"activations", "parameters"} & {*self.offload}:
-            raise ValueError("offloading activations or parameters needs checkpointing, which is false.")
-        if self.lora is None and self.adapter:
-            raise ValueError("an adapter to start from needs model.lora, which is null.")
-        return self
-
-
-class Dataset(Section):
-    dataset: str = Field(min_length=1)
-    """In place of a file: a Hugging Face data set's name, or its folder."""
-    config: str | None = None
-    """Its configuration, if it has several."""
-    split: str | None = None
-    """Its split; null is `train` for training, and must be set for evaluation."""
-    revision: str | None = None
-    """A branch, tag or commit on the hub."""
-
-
-def is_given_in_python(tasks: object) -> bool:
-    return not isinstance(tasks, str | int | Dataset | None)
-
-
-class Tasks(Section):
-    train: Dataset | int | TaskSource | None = None
-    """A JSONL, JSON, CSV, TSV or Parquet file, a Hugging Face data set, or how many `env` is to generate."""
-    eval: Dataset | int | TaskSource | None = None
-    """Held-out tasks, played before and after training."""
-    fields: dict[str, str | None] = {}
-    """The rows' own names for fields, as in `{prompt: question}`; null hides a field."""
-
-    @field_validator("train", "eval", mode="before")
-    @classmethod
-    def _check_source(cls, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            if any(hasattr(it, "features") for it in value.values()):
-                raise ValueError(f"this data set has the splits {', '.join(map(str, value))}. Pass one.")
-            return Dataset.model_validate(value)
-        if type(value) is int:
-            if not 0 < value <= MOST_GENERATED:
-                raise ValueError(f"an environment generates from 1 to {MOST_GENERATED:,} tasks, not {value}.")
-        elif isinstance(value, bytes) or not isinstance(value, Iterable | None):
-            raise ValueError(f"expected a file name or a list of tasks, got {type(value).__name__}")
-        return value
-
-
-class Command(Section):
-    command: list[str] = Field(min_length=1)
-    """A program and its arguments. It gets the task as JSON on stdin, and prints the result."""
-    folder: str | None = None
-    """Where it runs; null is the manifest's folder."""
-
-    _check_words = field_validator("command", mode="before")(words)
-
-
-class Role(Section):
-    adapter: Literal["shared", "own"] = "shared"
-    """Train the run's one adapter together with other roles, or one of this role's own."""
-    frozen: bool = False
-    """Answer with the weights that the run began with, and never train."""
-
-
-class Sampling(Section):
-    max_tokens: int = Field(default=256, ge=1)
-    """The most tokens in one reply. An agent may ask for fewer."""
-    temperature: float = Field(default=1.0, ge=0, le=100)
-    """Overrides the agent's. 0 is greedy, and only for evaluation."""
-    stop: list[Annotated[str, Field(min_length=1)]] = []
-    """Strings that end every reply, besides the agent's own."""
-
-
-class Parallel(Section):
-    name: Literal["data", "fsdp"] = "data"
-    """data gives each rank the whole model; fsdp shards its layers, with their gradients and moments."""
-    ranks: int | None = Field(default=None, ge=1, le=4096)
-    """Processes to start here or on the cluster; null is those of torchrun, or one for each GPU here."""
-
-
-class RolloutSettings(Section):
-    runtime: AnyRuntime = Local()
-    """Where the agent runs."""
-    gateway: GatewaySettings = GatewaySettings()
-    """Where agents reach the model."""
-    mode: Literal["process", "inline"] = "process"
-    """Run the agent and reward in worker processes, or inline, where a debugger can reach them."""
-    workers: int | None = Field(default=None, ge=1, le=256)
-    """Worker processes; null is one for every four cores, from 2 to 8, or 2 on a cluster."""
-    concurrency: int = Field(default=64, ge=1, le=10_000)
-    """The most episodes running at once, over all the steps that `train.max_staleness` lets run."""
-    timeout: float | None = Field(default=300, gt=0)
-    """Seconds that the agent has for one episode, and the reward after it; null is no limit."""
-    reward_timeout: float | None = Field(default=None, gt=0)
-    """Seconds that the reward has, if not `timeout`."""
-    max_turns: int = Field(default=100, ge=1)
-    """The most model calls in one episode."""
-    history: Literal["template", "linear"] = "template"
-    """Where the chat template rewrites earlier turns, follow it and branch, or keep them as sampled."""
-    retries: int = Field(default=2, ge=0, le=100)
-    """Fresh attempts at an episode whose plumbing failed."""
-    patience: float = Field(default=600, ge=0)
-    """Seconds to wait for a server that is full or down while no episode gets through."""
-    failure_reward: float | None = None
-    """The reward when the agent fails; null is the group's lowest in training, and 0 in reports."""
-    max_failure_rate: float = Field(default=0.95, ge=0, le=1)
-    """Stop when more than this share of the last 100 episodes failed; 1 never stops."""
-
-
-class Train(Section):
-    steps: int = Field(default=100, ge=1)
-    """Steps, each of which learns from one batch."""
-    epochs: float | None = Field(default=None, gt=0, le=1e6)
-    """Passes over `tasks.train`, in place of `steps`. They are rounded up to whole steps."""
-    tasks_per_step: int = Field(default=8, ge=1, le=100_000)
-    """Tasks, and so groups, in one step. For `sft`, `dpo` and `ilql`, rows."""
-    max_staleness: int = Field(default=0, ge=0, le=64)
-    """How many steps ahead of the learner rollouts may run; 0 is synchronous."""
-    micro_batch_tokens: int = Field(default=1024, ge=1)
-    """The most distinct tokens in one backward pass. It changes memory and speed, not the gradient."""
-    checkpoint_every: int = Field(default=10, ge=1)
-    """Steps between checkpoints. One is also saved at the end and when interrupted."""
-    keep_checkpoints: int | None = Field(default=3, ge=1)
-    """How many of the latest checkpoints to keep; null keeps all."""
-    keep_best: int = Field(default=1, ge=0)
-    """How many more to keep for having the best held-out results."""
-    keep_episodes: int | None = Field(default=None, ge=0)
-    """How many of the latest steps' episodes to keep; null keeps all."""
-
-    @model_validator(mode="after")
-    def _check_length(self) -> Self:
-        if self.epochs and "steps" in self.model_fields_set:
-            raise ValueError("steps and epochs both give the length. Keep one.")
-        return self
-
-
-class Eval(Section):
-    measure: Literal["auto", "reward", "loss"] = "auto"
-    """Play `tasks.eval` for its reward, or take the loss of its rows; auto plays if there is a reward."""
-    every: int | None = Field(default=None, ge=1)
-    """Also evaluate every this many steps."""
-    samples: int = Field(default=1, ge=1, le=4096)
-    """Episodes for each held-out task."""
-    temperature: float | None = Field(default=None, ge=0, le=100)
-    """The temperature in evaluation; null is `sampling.temperature`."""
-    pass_reward: float = 1.0
-    """The least reward that counts as a pass in pass@k."""
+from sapwood.manifest.training import Eval, Parallel, Train
 
 
 def _required_unless_staged(schema: dict[str, Any]) -> None:
@@ -418,8 +207,8 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     @model_validator(mode="after")
     def _fill_learning_rate(self) -> Self:
         if self.algorithm.lr is None:
-            lr = 1e-4 if self.model.lora else 1e-5
-            object.__setattr__(self, "algorithm", self.algorithm.model_copy(update={"lr": lr}))
+            filled = self.algorithm.model_copy(update={"lr": self.model.usual_lr})
+            object.__setattr__(self, "algorithm", filled)
         return self
 
     @model_validator(mode="after")
@@ -434,11 +223,8 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
             usual["beta"] = (0.03, 0.5)
         if isinstance(it, Reinforcement) and it.kl:
             usual["kl"] = (it.kl / 10, it.kl * 10)
-        if (
-            isinstance(it, Reinforcement)
-            and it.epochs * it.minibatches > 1
-            and (clip := getattr(it, "clip_high", 0))
-        ):
+        has_later_updates = isinstance(it, Reinforcement) and it.epochs * it.minibatches > 1
+        if has_later_updates and (clip := getattr(it, "clip_high", 0)):
             usual["clip_high"] = (clip / 2, clip * 2)
         shared = ("polyak", "beta") if isinstance(it, Ilql) else ()
         filled = self.population.filled(usual, self.tunable, shared)

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 from sapwood.contracts.errors import InputError, Retry
 from sapwood.contracts.keys import key_headers
+from sapwood.manifest.rollout import Command
 from sapwood.manifest.runtimes import AgentCore, Container, GatewaySettings, Http, Remote, is_loopback
-from sapwood.manifest.schema import Command
 from sapwood.remote import aws, containers
 from sapwood.remote.containers import ContainerSession
 from sapwood.remote.invocations import Json

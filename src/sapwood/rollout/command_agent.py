@@ -14,7 +14,7 @@ from typing import IO
 
 from sapwood.contracts.episodes import Task
 from sapwood.contracts.errors import InputError, Retry
-from sapwood.manifest.schema import Command
+from sapwood.manifest.rollout import Command
 from sapwood.rollout.environment import for_program
 from sapwood.rollout.llm import LLM
 

@@ -13,9 +13,9 @@ from sapwood.contracts.episodes import Episode, Failure, Reward, Rollout, Split,
 from sapwood.contracts.errors import Busy, NotAReward, Retry, suggest
 from sapwood.contracts.seeds import derive_seed
 from sapwood.gateway.calls import Chat
-from sapwood.gateway.chat import ChatSettings
 from sapwood.gateway.server import Gateway
-from sapwood.manifest.schema import RolloutSettings
+from sapwood.gateway.settings import ChatSettings
+from sapwood.manifest.rollout import RolloutSettings
 from sapwood.remote.pacing import Pace
 from sapwood.rollout.llm import LLM
 from sapwood.rollout.orders import Done, Play, Score

@@ -10,8 +10,8 @@ from sapwood.contracts.errors import InputError
 from sapwood.manifest.environments import Environment, Playing, ToolAgent
 from sapwood.manifest.functions import Function, find_function
 from sapwood.manifest.rewards import Own, Term, terms_of
+from sapwood.manifest.rollout import Command
 from sapwood.manifest.runtimes import Remote
-from sapwood.manifest.schema import Command
 from sapwood.rollout.command_agent import check_command, run_command
 from sapwood.rollout.prompt_agent import send_prompt
 from sapwood.verifiers.catalog import verifier_of

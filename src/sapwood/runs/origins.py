@@ -10,8 +10,10 @@ from safetensors import SafetensorError, safe_open
 from sapwood.contracts.errors import InputError
 from sapwood.contracts.text_files import read_text
 from sapwood.manifest.loading import RUN_MANIFEST, load_manifest
+from sapwood.manifest.model import Lora, Model
 from sapwood.manifest.paths import anchor
-from sapwood.manifest.schema import Lora, Manifest, Model, Role
+from sapwood.manifest.rollout import Role
+from sapwood.manifest.schema import Manifest
 from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.results import Run, is_run
 

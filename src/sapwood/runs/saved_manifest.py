@@ -11,9 +11,10 @@ from typing import Any
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.loading import RUN_MANIFEST, load_classic, load_plan
-from sapwood.manifest.schema import Manifest, is_given_in_python
+from sapwood.manifest.schema import Manifest
 from sapwood.manifest.section import Section
 from sapwood.manifest.strict_yaml import dump_yaml
+from sapwood.manifest.tasks import is_given_in_python
 from sapwood.runs.files import json_lines, write_atomically
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from sapwood.engine.backbone import Backbone, compute
 from sapwood.engine.learner import BuiltinLearner
 from sapwood.gateway.parameters import Json
 from sapwood.manifest.backends import TINKER_ALPHA
-from sapwood.manifest.schema import Lora
+from sapwood.manifest.model import Lora
 from sapwood.tinker_api.store import Saved, Store, TrainingRun
 
 MOST_RANK = 1024

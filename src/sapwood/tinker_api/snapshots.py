@@ -11,7 +11,7 @@ from pathlib import Path
 from sapwood.contracts.errors import Refused
 from sapwood.engine.adapter_files import load_adapter
 from sapwood.engine.backbone import Backbone, Published, compute
-from sapwood.manifest.schema import Lora
+from sapwood.manifest.model import Lora
 
 IDLE_IN_MEMORY, MOST_IN_A_SESSION = 4, 64
 

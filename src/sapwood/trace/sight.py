@@ -12,7 +12,7 @@ from sapwood.contracts.images import Image, data_url, first_id
 from sapwood.contracts.messages import Message, image_urls, with_urls_changed
 from sapwood.data.image_files import bad_image, normalised
 from sapwood.data.image_urls import decoded, fetched, is_data
-from sapwood.manifest.schema import Images
+from sapwood.manifest.model import Images
 from sapwood.trace.vocabulary import patches
 
 MAX_IMAGES = 128

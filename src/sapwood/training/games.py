@@ -11,7 +11,7 @@ from sapwood.contracts.episodes import Rollout, Split
 from sapwood.contracts.learning import Team
 from sapwood.contracts.seeds import derive_seed
 from sapwood.evolution.selection import Scores
-from sapwood.gateway.chat import ChatSettings
+from sapwood.gateway.settings import ChatSettings
 from sapwood.rollout.health import Health
 from sapwood.rollout.runner import Assignment, Runner
 from sapwood.runs.progress import Display

@@ -17,9 +17,11 @@ from sapwood.gateway.openai_chat import parse_request
 from sapwood.manifest.algorithms import Distill, Ppo
 from sapwood.manifest.backends import Tinker
 from sapwood.manifest.environments import ToolAgent
+from sapwood.manifest.model import Model
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.rewards import terms_of
-from sapwood.manifest.schema import Manifest, Model, Train
+from sapwood.manifest.schema import Manifest
+from sapwood.manifest.training import Train
 from sapwood.rollout.apps import check_runtime
 from sapwood.rollout.placing import HERE, Placement
 from sapwood.runs.saved_manifest import FROM_PYTHON, check_nothing_from_python

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from sapwood.contracts.episodes import DEFAULT_ROLE, Rollout, Split
 from sapwood.contracts.errors import Problem
-from sapwood.manifest.schema import Manifest, Role
+from sapwood.manifest.rollout import Role
+from sapwood.manifest.schema import Manifest
 
 
 def roles_in(groups: Sequence[Sequence[Rollout]]) -> list[str]:

@@ -17,7 +17,7 @@ from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.server import Gateway
 from sapwood.manifest.backends import Tinker, Trainer
 from sapwood.manifest.launch import launched_ranks
-from sapwood.manifest.schema import Parallel
+from sapwood.manifest.training import Parallel
 from sapwood.rollout.pool import open_pool
 from sapwood.rollout.runner import Runner
 from sapwood.runs.progress import Display

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST, load_manifest
+from sapwood.manifest.model import Lora, Model
 from sapwood.manifest.model_name import check_model
-from sapwood.manifest.schema import Lora, Model
 from sapwood.runs.results import Run, is_run
 
 # The engine freezes and packs a model's weights only under an adapter. An untrained one changes nothing.

@@ -1,0 +1,62 @@
+"""How episodes are played: an agent that is a program, its roles, its sampling and its limits."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from sapwood.manifest.runtimes import AnyRuntime, GatewaySettings, Local
+from sapwood.manifest.section import Section, words
+
+
+class Command(Section):
+    command: list[str] = Field(min_length=1)
+    """A program and its arguments. It gets the task as JSON on stdin, and prints the result."""
+    folder: str | None = None
+    """Where it runs; null is the manifest's folder."""
+
+    _check_words = field_validator("command", mode="before")(words)
+
+
+class Role(Section):
+    adapter: Literal["shared", "own"] = "shared"
+    """Train the run's one adapter together with other roles, or one of this role's own."""
+    frozen: bool = False
+    """Answer with the weights that the run began with, and never train."""
+
+
+class Sampling(Section):
+    max_tokens: int = Field(default=256, ge=1)
+    """The most tokens in one reply. An agent may ask for fewer."""
+    temperature: float = Field(default=1.0, ge=0, le=100)
+    """Overrides the agent's. 0 is greedy, and only for evaluation."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """Strings that end every reply, besides the agent's own."""
+
+
+class RolloutSettings(Section):
+    runtime: AnyRuntime = Local()
+    """Where the agent runs."""
+    gateway: GatewaySettings = GatewaySettings()
+    """Where agents reach the model."""
+    mode: Literal["process", "inline"] = "process"
+    """Run the agent and reward in worker processes, or inline, where a debugger can reach them."""
+    workers: int | None = Field(default=None, ge=1, le=256)
+    """Worker processes; null is one for every four cores, from 2 to 8, or 2 on a cluster."""
+    concurrency: int = Field(default=64, ge=1, le=10_000)
+    """The most episodes running at once, over all the steps that `train.max_staleness` lets run."""
+    timeout: float | None = Field(default=300, gt=0)
+    """Seconds that the agent has for one episode, and the reward after it; null is no limit."""
+    reward_timeout: float | None = Field(default=None, gt=0)
+    """Seconds that the reward has, if not `timeout`."""
+    max_turns: int = Field(default=100, ge=1)
+    """The most model calls in one episode."""
+    history: Literal["template", "linear"] = "template"
+    """Where the chat template rewrites earlier turns, follow it and branch, or keep them as sampled."""
+    retries: int = Field(default=2, ge=0, le=100)
+    """Fresh attempts at an episode whose plumbing failed."""
+    patience: float = Field(default=600, ge=0)
+    """Seconds to wait for a server that is full or down while no episode gets through."""
+    failure_reward: float | None = None
+    """The reward when the agent fails; null is the group's lowest in training, and 0 in reports."""
+    max_failure_rate: float = Field(default=0.95, ge=0, le=1)
+    """Stop when more than this share of the last 100 episodes failed; 1 never stops."""

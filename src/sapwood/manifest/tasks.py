@@ -1,0 +1,51 @@
+"""Where a run's tasks come from."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from sapwood.contracts.episodes import Split, Task
+from sapwood.manifest.section import NAME_IN_A_FILE, Section
+
+TaskSource = Annotated[str | Iterable[Task], NAME_IN_A_FILE]
+GENERATED: Mapping[Split, int] = {"train": 2000, "eval": 100}
+MOST_GENERATED = 1_000_000
+
+
+class Dataset(Section):
+    dataset: str = Field(min_length=1)
+    """In place of a file: a Hugging Face data set's name, or its folder."""
+    config: str | None = None
+    """Its configuration, if it has several."""
+    split: str | None = None
+    """Its split; null is `train` for training, and must be set for evaluation."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+
+
+def is_given_in_python(tasks: object) -> bool:
+    return not isinstance(tasks, str | int | Dataset | None)
+
+
+class Tasks(Section):
+    train: Dataset | int | TaskSource | None = None
+    """A JSONL, JSON, CSV, TSV or Parquet file, a Hugging Face data set, or how many `env` is to generate."""
+    eval: Dataset | int | TaskSource | None = None
+    """Held-out tasks, played before and after training."""
+    fields: dict[str, str | None] = {}
+    """The rows' own names for fields, as in `{prompt: question}`; null hides a field."""
+
+    @field_validator("train", "eval", mode="before")
+    @classmethod
+    def _check_source(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            if any(hasattr(it, "features") for it in value.values()):
+                raise ValueError(f"this data set has the splits {', '.join(map(str, value))}. Pass one.")
+            return Dataset.model_validate(value)
+        if type(value) is int:
+            if not 0 < value <= MOST_GENERATED:
+                raise ValueError(f"an environment generates from 1 to {MOST_GENERATED:,} tasks, not {value}.")
+        elif isinstance(value, bytes) or not isinstance(value, Iterable | None):
+            raise ValueError(f"expected a file name or a list of tasks, got {type(value).__name__}")
+        return value
