@@ -174,10 +174,8 @@ class TreeDecoder:
             routes = whole(routes[0][1])
         layout = Layout(chains, self._backbone.device)
         images = dict.fromkeys(image for it, _ in grown for image in it.request.images)
-        kept = self._backbone.kept
-        memo = kept and kept.recording(
-            [node for it, new in grown for node in self._cursors[it].node.last(new)]
-        )
+        nodes = (node for it, new in grown for node in self._cursors[it].node.last(new))
+        memo = kept.recording([*nodes]) if (kept := self._backbone.kept) else None
         work = Pass(routes, [*images], Routing() if self._backbone.routers else None, memo=memo)
         paths = ((it.tokens[: self._cursors[it].depth], new) for it, new in grown)
         hidden = self._backbone.tree_hidden(tokens, layout, paths, work, self.store)

@@ -112,7 +112,8 @@ class MicroBatch:
             balances = bool(backbone.files.settings.experts.balance) and torch.is_grad_enabled()
             routing = backbone.routers.routing(part, reading.traces, balances, backbone.device)
         images = dict.fromkeys(it for branch in part.branches for it in reading.traces[branch.trace].images)
-        memo = backbone.kept and self.order.sampled and backbone.kept.recall(self.order.sampled, part)
+        kept, root = backbone.kept, self.order.sampled
+        memo = kept.recall(root, part) if kept and root else None
         share = 1.0 if memo else kept_share(len(part.tokens), self.order.budget)
         work = Pass(whole(self.adapter), [*images], routing, share, memo)
         found = self.read(backbone.hidden(part.tokens, part.chains, work), part, reading)
