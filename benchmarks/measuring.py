@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,16 +41,23 @@ def measure(*arguments: object) -> Measured:
 
 
 def matmul_rate() -> float:
-    """GFLOP/s in float32, now. On a shared machine it can halve from one minute to the next."""
+    """GFLOP/s in float32 of the quicker of torch's two libraries. On a shared machine it varies by the minute."""
     import torch
 
-    left, right = torch.randn(512, 576), torch.randn(576, 1536)
-    for seconds in (1, 2):  # the first round wakes the cores
+    from sapwood.engine.matmul import Packed, can_pack
+
+    rows, weight = torch.randn(512, 576), torch.randn(1536, 576)
+
+    def rate(multiply: Callable[[Any], Any]) -> float:
         started, count = time.perf_counter(), 0
-        while (passed := time.perf_counter() - started) < seconds:
-            torch.mm(left, right)
+        while (passed := time.perf_counter() - started) < 1:
+            multiply(rows)
             count += 1
-    return count * 2 * left.numel() * right.shape[1] / passed / 1e9
+        return count * 2 * len(rows) * weight.numel() / passed / 1e9
+
+    ways = [lambda it: it @ weight.T, *([Packed(weight, None)] if can_pack(weight) else [])]
+    rate(ways[0])  # wakes the cores
+    return max(map(rate, ways))
 
 
 def machine() -> str:

@@ -3,45 +3,92 @@
 import argparse
 import json
 import tempfile
+import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from workloads import LEARNING_RATE, MODEL, WORKLOADS, calculator
+from workloads import ALL, LEARNING_RATE, MODEL, TEXTS_A_STEP, UNSHARED, WORKLOADS, Task, calculator
 
 import sapwood
 
 
+async def six_turns(task: Task, llm: sapwood.LLM) -> str:
+    client, messages, workload = llm.async_openai(), [*task["prompt"]], WORKLOADS["long"]
+    for _ in range(workload.turns):
+        response = await client.chat.completions.create(model=llm.model, messages=messages)
+        reply = response.choices[0].message.content
+        messages += [
+            {"role": "assistant", "content": reply},
+            {"role": "user", "content": workload.tool(reply)},
+        ]
+    return reply
+
+
 def manifest(name: str, adapter: Path | None = None) -> dict[str, Any]:
-    workload = WORKLOADS[name]
+    model = {"name": MODEL, "lora": {"rank": 16, "alpha": 32}, "adapter": adapter, "device": "cpu"}
+    if (workload := WORKLOADS.get(name)) is None:
+        algorithm, train = {"name": "sft", "lr": LEARNING_RATE}, {"tasks_per_step": TEXTS_A_STEP}
+        return {"model": model, "algorithm": algorithm, "tasks": {"train": UNSHARED}, "train": train}
     return {
-        "model": {"name": MODEL, "lora": {"rank": 16, "alpha": 32}, "adapter": adapter, "device": "cpu"},
+        "model": model,
         "algorithm": {"name": "grpo", "lr": LEARNING_RATE, "group_size": workload.group_size},
         "tasks": {"train": workload.tasks},
-        "agent": calculator.solve if name == "agent" else None,
+        "agent": {"agent": calculator.solve, "long": six_turns}.get(name),
         "reward": workload.reward,
         "sampling": {"max_tokens": workload.max_tokens},
         "train": {"tasks_per_step": workload.tasks_per_step},
     }
 
 
+def count_work() -> list[Counter[str]]:
+    """For each step, the tokens, passes and large products of its sampling and of its learning."""
+    import torch
+
+    from sapwood.engine import matmul
+    from sapwood.engine.backbone import Backbone
+    from sapwood.engine.optimizer import Optimizer
+
+    steps: list[Counter[str]] = [Counter()]
+    product, hidden, step = matmul._product, Backbone.tree_hidden, Optimizer.step
+
+    def add(**amounts: float) -> None:
+        phase = "sampling" if torch.is_inference_mode_enabled() else "learning"
+        steps[-1].update({f"{phase}_{key}": it for key, it in amounts.items()})
+
+    def timed_product(rows: Any, weight: Any, bias: Any) -> Any:
+        started, found = time.perf_counter(), product(rows, weight, bias)
+        add(flop=2 * len(rows) * weight.numel(), in_products=time.perf_counter() - started)
+        return found
+
+    def counted_pass(backbone: Backbone, tokens: Any, *rest: Any) -> Any:
+        add(tokens=len(tokens), passes=1)
+        return hidden(backbone, tokens, *rest)
+
+    def last_of_step(*arguments: Any) -> float:
+        steps.append(Counter())
+        return step(*arguments)
+
+    matmul._product, Backbone.tree_hidden, Optimizer.step = timed_product, counted_pass, last_of_step
+    return steps
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=ALL)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--adapter", type=Path)
-    parser.add_argument("--keep-flat-groups", action="store_true")
+    parser.add_argument(
+        "--set", type=json.loads, default={}, help="sections to lay over the manifest, as JSON"
+    )
     arguments = parser.parse_args()
+    work, settings = count_work(), manifest(arguments.workload, arguments.adapter)
+    settings["train"]["steps"] = arguments.steps
     with tempfile.TemporaryDirectory() as out:
-        rows = sapwood.train(
-            manifest(arguments.workload, arguments.adapter),
-            out=out,
-            algorithm={"skip_flat_groups": not arguments.keep_flat_groups},
-            train={"steps": arguments.steps},
-        ).metrics
-    if any("skipped" in row for row in rows[1:]):
-        raise SystemExit("A timed step had only flat groups, so its time proves nothing.")
-    columns = {"seconds": "seconds", "rewards": "reward", "completion_tokens": "tokens_sampled"}
-    print(json.dumps({name: [row[key] for row in rows] for name, key in columns.items()}))
+        rows = sapwood.train(settings, out=out, **arguments.set).metrics
+    if any("skipped" in row for row in rows):
+        raise SystemExit("A step had only flat groups, so its time proves nothing.")
+    print(json.dumps([row | own for row, own in zip(rows, work, strict=False)]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times GRPO steps of TRL on a benchmark workload, on CPU, and prints the figures as one line of JSON."""
+"""Times steps of TRL on a benchmark workload, on CPU, and prints the figures as one line of JSON."""
 
 import os
 
@@ -14,6 +14,8 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -25,10 +27,8 @@ import trl.trainer.utils
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
-from workloads import LEARNING_RATE, MODEL, WORKLOADS, Task, Workload
-
-from sapwood.examples.calculator import agent as calculator
+from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from workloads import ALL, LEARNING_RATE, MODEL, TEXTS_A_STEP, UNSHARED, WORKLOADS, Task, Workload
 
 Messages = list[dict[str, str]]
 
@@ -40,7 +40,7 @@ MICRO_BATCH = 2
 class Recorder(TrainerCallback):
     """Scores replies for the trainer, and notes each step's time, mean reward and sampled tokens."""
 
-    workload: Workload
+    workload: Workload | None = None
     seconds: list[float] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     completion_tokens: list[int] = field(default_factory=list)
@@ -92,28 +92,23 @@ def tool_turn(tokenizer: PreTrainedTokenizerBase, reply: list[int], result: str)
     return ids[1:] if reply[-1] == tokenizer.eos_token_id else ids
 
 
-def calculator_rollout(prompts: list[Messages], trainer: GRPOTrainer) -> dict[str, Any]:
-    """Plays the calculator agent, a batch a turn. TRL has already repeated each prompt for its group."""
+def rollout(workload: Workload, prompts: list[Messages], trainer: GRPOTrainer) -> dict[str, Any]:
+    """Plays an agent, a batch a turn. TRL has already repeated each prompt for its group."""
     tokenizer = trainer.processing_class
     prompt_ids = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, return_dict=False)
-    completions = sample_turn(trainer, prompt_ids)
-    masks = [[1] * len(ids) for ids in completions]
-    replies = tokenizer.batch_decode(completions, skip_special_tokens=True)
-
-    callers = []
-    for row, reply in enumerate(replies):
-        if result := calculator.calculate(reply):
-            ids = tool_turn(tokenizer, completions[row], result)
-            completions[row] += ids
-            masks[row] += [0] * len(ids)
-            callers.append(row)
-
-    answers = sample_turn(trainer, [prompt_ids[row] + completions[row] for row in callers])
-    for row, ids in zip(callers, answers, strict=True):
-        completions[row] += ids
-        masks[row] += [1] * len(ids)
-        replies[row] = tokenizer.decode(ids, skip_special_tokens=True)
-
+    completions: list[list[int]] = [[] for _ in prompts]
+    masks: list[list[int]] = [[] for _ in prompts]
+    replies, playing = [""] * len(prompts), list(range(len(prompts)))
+    for turn in range(1, workload.turns + 1):
+        sampled = sample_turn(trainer, [prompt_ids[row] + completions[row] for row in playing])
+        asked, playing = playing, []
+        for row, ids in zip(asked, sampled, strict=True):
+            replies[row] = tokenizer.decode(ids, skip_special_tokens=True)
+            result = workload.tool(replies[row]) if turn < workload.turns else None
+            told = tool_turn(tokenizer, ids, result) if result else []
+            completions[row] += ids + told
+            masks[row] += [1] * len(ids) + [0] * len(told)
+            playing += [row] * bool(result)
     return {
         "prompt_ids": prompt_ids,
         "completion_ids": completions,
@@ -144,13 +139,32 @@ def load_policy(adapter: Path | None) -> PeftModel:
     return get_peft_model(model, lora)
 
 
-def configure(workload: Workload, steps: int, micro_batch: int, output_dir: str) -> GRPOConfig:
-    rows = workload.tasks_per_step * workload.group_size
-    return GRPOConfig(
-        output_dir=output_dir,
-        max_steps=steps,
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
+def shared_settings(steps: int, rows: int, micro_batch: int, output_dir: str) -> dict[str, Any]:
+    return {
+        "output_dir": output_dir,
+        "max_steps": steps,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": rows // micro_batch,
+        "use_cpu": True,
+        "bf16": False,
+        "activation_checkpointing": False,
+        "shuffle_dataset": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "logging_steps": 1,
+        "disable_tqdm": True,
+    }
+
+
+def rows_of(name: str) -> int:
+    return it.tasks_per_step * it.group_size if (it := WORKLOADS.get(name)) else TEXTS_A_STEP
+
+
+def grpo(workload: Workload, settings: dict[str, Any], recorder: Recorder) -> Any:
+    config = GRPOConfig(
+        **settings,
         num_generations=workload.group_size,
         max_completion_length=workload.max_tokens,
         temperature=1.0,
@@ -159,50 +173,40 @@ def configure(workload: Workload, steps: int, micro_batch: int, output_dir: str)
         # With no KL term there is no reference pass, even when starting from an adapter.
         beta=0.0,
         # Accumulating over exactly one generation batch spares TRL a pass for the old log-probabilities.
-        generation_batch_size=rows,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=rows // micro_batch,
+        generation_batch_size=workload.tasks_per_step * workload.group_size,
         # The trainer otherwise turns the model's KV cache off. Its training pass never builds one.
         use_cache=True,
         # The default cache copies itself for every new token. Continuous batching is slower than both.
         cache_implementation="static",
-        use_cpu=True,
-        bf16=False,
-        activation_checkpointing=False,
         disable_dropout=True,
-        shuffle_dataset=False,
-        save_strategy="no",
-        report_to="none",
-        logging_steps=1,
-        disable_tqdm=True,
+    )
+    tasks = Dataset.from_dict({"prompt": [it["prompt"] for it in workload.tasks], "task": workload.tasks})
+    play = partial(rollout, workload) if workload.turns > 1 else None
+    return partial(
+        GRPOTrainer, args=config, train_dataset=tasks, reward_funcs=recorder.reward, rollout_func=play
     )
 
 
 def run(name: str, steps: int, micro_batch: int, adapter: Path | None) -> Recorder:
-    workload, is_agent = WORKLOADS[name], name == "agent"
-    prompts = [
-        [*calculator.OPENING, {"role": "user", "content": task["question"]}] if is_agent else task["prompt"]
-        for task in workload.tasks
-    ]
-    recorder = Recorder(workload)
+    recorder = Recorder(workload := WORKLOADS.get(name))
     transformers.set_seed(0)
     with tempfile.TemporaryDirectory() as output_dir:
-        GRPOTrainer(
-            model=load_policy(adapter),
-            processing_class=AutoTokenizer.from_pretrained(MODEL, padding_side="left"),
-            args=configure(workload, steps, micro_batch, output_dir),
-            train_dataset=Dataset.from_dict({"prompt": prompts, "task": workload.tasks}),
-            reward_funcs=recorder.reward,
-            rollout_func=calculator_rollout if is_agent else None,
-            callbacks=[recorder],
-        ).train()
+        settings = shared_settings(steps, rows_of(name), micro_batch, output_dir)
+        if workload:
+            trainer = grpo(workload, settings, recorder)
+        else:
+            trainer = partial(
+                SFTTrainer, args=SFTConfig(**settings), train_dataset=Dataset.from_list(UNSHARED)
+            )
+        tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left" if workload else "right")
+        trainer(model=load_policy(adapter), processing_class=tokenizer, callbacks=[recorder]).train()
     return recorder
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--steps", type=int, required=True, help="GRPO steps to run")
+    parser.add_argument("workload", choices=ALL)
+    parser.add_argument("--steps", type=int, required=True, help="steps to run")
     parser.add_argument("--adapter", type=Path, help="folder of a PEFT adapter to start from")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="torch threads")
     parser.add_argument("--micro-batch", type=int, default=MICRO_BATCH, help="rows in a backward pass")
@@ -211,9 +215,7 @@ def parse_arguments() -> argparse.Namespace:
 
     if min(arguments.steps, arguments.threads, arguments.micro_batch) < 1:
         parser.error("--steps, --threads and --micro-batch must be at least 1")
-    workload = WORKLOADS[arguments.workload]
-    rows = workload.tasks_per_step * workload.group_size
-    if rows % arguments.micro_batch:
+    if (rows := rows_of(arguments.workload)) % arguments.micro_batch:
         parser.error(f"--micro-batch {arguments.micro_batch} must divide the {rows} rows of a step")
     if arguments.adapter and not (arguments.adapter / "adapter_config.json").is_file():
         parser.error(f"--adapter {arguments.adapter} has no adapter_config.json. Give a PEFT adapter folder.")
@@ -228,13 +230,8 @@ def main() -> None:
     # The trainer prints its logs, and stdout is for the result alone.
     with contextlib.redirect_stdout(sys.stderr):
         recorder = run(arguments.workload, arguments.steps, arguments.micro_batch, arguments.adapter)
-    result = {
-        "seconds": recorder.seconds,
-        "rewards": recorder.rewards,
-        "completion_tokens": recorder.completion_tokens,
-        "versions": {module.__name__: module.__version__ for module in (trl, torch, transformers)},
-    }
-    print(json.dumps(result))
+    steps = zip_longest(recorder.seconds, recorder.rewards, recorder.completion_tokens, fillvalue=0)
+    print(json.dumps([dict(zip(("seconds", "reward", "tokens_sampled"), it, strict=True)) for it in steps]))
 
 
 if __name__ == "__main__":

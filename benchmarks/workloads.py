@@ -26,6 +26,9 @@ class Workload:
     group_size: int
     max_tokens: int
     reward: Callable[[Task, str], float]
+    turns: int = 1
+    tool: Callable[[str], str | None] = lambda reply: None
+    """What a reply is answered with. None ends the episode."""
 
 
 TUTOR = (
@@ -35,6 +38,9 @@ TUTOR = (
 )
 NAMES = ["Anna", "Ben", "Maria", "Omar", "Lucy", "Sam"]
 GOODS = ["apples", "books", "coins", "stamps", "pencils", "cards"]
+WORDS = (
+    ["the", "a", "of", "to", "in", "house", "river", "green", "old", "small", "walks", "under", "with", "and", "morning", "stone", "light", "near", "city"]
+)
 
 
 def reasoning_tasks(count: int) -> list[Task]:
@@ -60,16 +66,51 @@ def reasoning_reward(task: Task, reply: str) -> float:
 
 def calculator_tasks() -> list[Task]:
     lines = Path(calculator.__file__).with_name("train.jsonl").read_text().splitlines()
-    return [json.loads(line) for line in lines]
+    tasks = map(json.loads, lines)
+    return [
+        it | {"prompt": [*calculator.OPENING, {"role": "user", "content": it["question"]}]} for it in tasks
+    ]
 
 
 def exact_reward(task: Task, reply: str) -> float:
     return float(reply.strip() == task["answer"])
 
 
+def words(seed: object, count: int) -> str:
+    """Each of them is one token."""
+    return " ".join(random.Random(str(seed)).choices(WORDS, k=count))
+
+
+def long_tasks(count: int) -> list[Task]:
+    system = {"role": "system", "content": f"{TUTOR} These are your notes: {words('notes', 535)}"}
+    return [it | {"prompt": [system, it["prompt"][1]]} for it in reasoning_tasks(count)]
+
+
+def look_up(reply: str) -> str:
+    """With the chat template's own, this makes 40 tokens."""
+    return f"Found: {words(reply, 21)}. Explain each of them."
+
+
+def letters_reward(task: Task, reply: str) -> float:
+    """It differs between almost any two replies, so no group is flat."""
+    return sum(map(str.isalpha, reply)) / max(len(reply), 1)
+
+
+def unrelated_texts(count: int) -> list[Task]:
+    """Conversations of 300 tokens that differ from their first word on."""
+    return [
+        {
+            "prompt": [{"role": role, "content": words((role, it), 2)} for role in ("system", "user")],
+            "completion": [{"role": "assistant", "content": words(it, 280)}],
+        }
+        for it in range(count)
+    ]
+
+
 WORKLOADS = {
-    "single": Workload(
-        reasoning_tasks(64), tasks_per_step=4, group_size=8, max_tokens=48, reward=reasoning_reward
-    ),
-    "agent": Workload(calculator_tasks(), tasks_per_step=6, group_size=8, max_tokens=12, reward=exact_reward),
+    "single": Workload(reasoning_tasks(64), 4, 8, 48, reasoning_reward),
+    "agent": Workload(calculator_tasks(), 6, 8, 12, exact_reward, turns=2, tool=calculator.calculate),
+    "long": Workload(long_tasks(64), 2, 4, 16, letters_reward, turns=6, tool=look_up),
 }
+UNSHARED, TEXTS_A_STEP = unrelated_texts(256), 8
+ALL = [*WORKLOADS, "unshared"]
