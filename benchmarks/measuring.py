@@ -24,11 +24,11 @@ class Measured:
     """The highest sum of resident memory over the command and its children, sampled four times a second."""
 
 
-def measure(*arguments: object) -> Measured:
-    """Runs Python with these arguments."""
+def measure(*arguments: object, python: Path | None = None) -> Measured:
+    """Runs this Python, or another, with these arguments."""
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile() as output:
-        process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=output)
+        process = psutil.Popen([python or sys.executable, *map(str, arguments)], stdout=output)
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 family = [process, *process.children(recursive=True)]
@@ -41,7 +41,7 @@ def measure(*arguments: object) -> Measured:
 
 
 def matmul_rate() -> float:
-    """GFLOP/s in float32 of the quicker of torch's two libraries. On a shared machine it varies by the minute."""
+    """GFLOP/s in float32 of the quicker of torch's two libraries. It varies on a shared machine."""
     import torch
 
     from sapwood.engine.matmul import Packed, can_pack

@@ -1,21 +1,50 @@
-"""Runs Sapwood and TRL one after the other on the same workloads, and prints a table of their step times."""
+"""Runs Sapwood, TRL and vLLM one after the other on the same workloads, and prints tables of their steps."""
 
 import argparse
+import json
 import tempfile
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 
-from measuring import machine, matmul_rate, measure
-from workloads import WORKLOADS
+from measuring import Measured, machine, matmul_rate, measure
+from workloads import ALL, MODEL, WORKLOADS
 
 HERE = Path(__file__).parent
-CONTENDERS = {
-    "TRL": ["trl_steps.py"],
-    "Sapwood": ["sapwood_steps.py"],
-    "Sapwood, flat groups kept": ["sapwood_steps.py", "--keep-flat-groups"],
-}
-PATCHED = {"TRL, head patched": ["trl_steps.py", "--patch-head"]}
+FORWARD_GFLOP = 0.27
+"""Of one token. Training an adapter on it takes twice that."""
+FLAT_KEPT = {"algorithm": {"skip_flat_groups": False}}
+LEAN = {"sampler": {"keep_gb": 0}, "train": {"micro_batch_tokens": 256}}
+
+
+@dataclass(frozen=True)
+class Timed:
+    workload: str
+    trainer: str
+    done: Measured
+    rate: float
+    """The machine's GFLOP/s: the mean of before and after."""
+
+    def mean(self, key: str) -> float:
+        """Over all steps but the first."""
+        return fmean(row.get(key, 0) for row in self.done.result[1:])
+
+
+def timed(workload: str, trainer: str, *arguments: object, python: Path | None = None) -> Timed:
+    before, done = matmul_rate(), measure(*arguments, python=python)
+    return Timed(workload, trainer, done, fmean([before, matmul_rate()]))
+
+
+def contenders(workload: str, is_patched: bool) -> dict[str, list[str]]:
+    found = {"TRL": ["trl_steps.py"], "Sapwood": ["sapwood_steps.py"]}
+    if workload == "agent":  # no other has flat groups
+        found["Sapwood, flat groups kept"] = ["sapwood_steps.py", "--set", json.dumps(FLAT_KEPT)]
+    if workload == "single":
+        found["Sapwood, lean"] = ["sapwood_steps.py", "--set", json.dumps(LEAN)]
+    if is_patched and workload in WORKLOADS:
+        found["TRL, head patched"] = ["trl_steps.py", "--patch-head"]
+    return found
 
 
 def half_trained_adapter(folder: Path) -> Path:
@@ -31,37 +60,69 @@ def half_trained_adapter(folder: Path) -> Path:
     raise SystemExit("No step left the agent between 30 and 70%. Give one with --adapter.")
 
 
+def sampled_by_vllm(python: Path, steps: int, job: Path) -> Timed:
+    single = WORKLOADS["single"]
+    prompts, size = [it["prompt"] for it in single.tasks], single.tasks_per_step
+    batches = [prompts[step * size : (step + 1) * size] for step in range(steps)]
+    shape = {"group_size": single.group_size, "max_tokens": single.max_tokens}
+    job.write_text(json.dumps({"model": MODEL, "steps": batches, **shape}))
+    return timed("sampling", "vLLM", HERE / "vllm_steps.py", job, python=python)
+
+
+def line(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def heading(*columns: str) -> None:
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+
+def show_step(run: Timed, baseline: Timed, key: str = "seconds") -> None:
+    each = ", ".join(f"{row[key]:.1f}" for row in run.done.result[1:])
+    speed, memory = f"{baseline.mean('seconds') / run.mean(key):.1f}x", f"{run.done.gigabytes:.1f} GB"
+    figures = f"{run.mean('reward'):.2f}", f"{run.mean('tokens_sampled'):.0f}", f"{run.rate:.0f}"
+    line(f"`{baseline.workload}`", run.trainer, each, speed, memory, *figures)
+
+
+def show_phases(run: Timed) -> None:
+    cells = []
+    for phase, key in (("sampling", "rollout_seconds"), ("learning", "learn_seconds")):
+        tokens, seconds = run.mean(f"{phase}_tokens"), run.mean(key)
+        share = run.mean(f"{phase}_flop") / 1e9 / run.rate / seconds if tokens else 0
+        inside = run.mean(f"{phase}_in_products") / seconds if tokens else 0
+        cells += [f"{tokens:.0f}", f"{seconds:.1f}", f"{share:.0%}", f"{inside:.0%}"] if tokens else [""] * 4
+    floor = FORWARD_GFLOP * (run.mean("sampling_tokens") + 2 * run.mean("learning_tokens")) / run.rate
+    line(f"`{run.workload}`", run.trainer, *cells, f"{floor:.1f}", f"{run.mean('seconds') / floor:.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", choices=WORKLOADS, action="append")
+    parser.add_argument("--workload", choices=ALL, action="append")
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that is left out")
     parser.add_argument("--adapter", type=Path, help="where `agent` starts; trained on the spot if not given")
     parser.add_argument("--patched", action="store_true", help="also time TRL with its output head patched")
+    parser.add_argument("--vllm", type=Path, help="the Python of an environment that has vLLM")
     arguments = parser.parse_args()
-    contenders = CONTENDERS | (PATCHED if arguments.patched else {})
+    steps, ours = arguments.steps + 1, []
     versions = ", ".join(f"{name} {version(name)}" for name in ("sapwood", "trl", "torch", "transformers"))
-    print(f"{machine()}; {versions}\n")
-    columns = ["Workload", "Trainer", "Seconds a step", "Speed over TRL", "Peak memory", "Reward"]
-    columns += ["Tokens sampled", "GFLOP/s before and after"]
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    print(f"{machine()}; {versions}")
+    heading("Workload", "Trainer", "Seconds a step", "Speed", "Peak memory", "Reward", "Sampled", "GFLOP/s")
     with tempfile.TemporaryDirectory() as scratch:
-        for name in arguments.workload or WORKLOADS:
-            options = [name, "--steps", arguments.steps + 1]
+        for name in arguments.workload or ALL:
+            options, runs = [name, "--steps", steps], {}
             if name == "agent":
                 options += ["--adapter", arguments.adapter or half_trained_adapter(Path(scratch))]
-            means, rates = {}, [matmul_rate()]
-            for trainer, (script, *flags) in contenders.items():
-                done = measure(HERE / script, *options, *flags)
-                seconds, rewards, tokens = (
-                    done.result[key][1:] for key in ("seconds", "rewards", "completion_tokens")
-                )
-                means[trainer] = fmean(seconds)
-                each = ", ".join(f"{value:.1f}" for value in seconds)
-                cells = [f"`{name}`", trainer, each, f"{means['TRL'] / means[trainer]:.1f}x"]
-                cells += [f"{done.gigabytes:.1f} GB", f"{fmean(rewards):.2f}", f"{fmean(tokens):.0f}"]
-                rates.append(matmul_rate())
-                cells += [f"{rates[-2]:.0f}, {rates[-1]:.0f}"]
-                print(f"| {' | '.join(cells)} |", flush=True)
+            for trainer, (script, *flags) in contenders(name, arguments.patched).items():
+                runs[trainer] = timed(name, trainer, HERE / script, *options, *flags)
+                show_step(runs[trainer], runs["TRL"])
+                if (name, trainer) == ("single", "Sapwood") and arguments.vllm:
+                    show_step(vllm := sampled_by_vllm(arguments.vllm, steps, Path(scratch, "job")), vllm)
+                    show_step(runs[trainer], vllm, "rollout_seconds")
+            ours += [it for it in runs.values() if it.trainer.startswith("Sapwood")]
+    phase = "Seconds", "Of the rate", "In products"
+    heading("Workload", "Trainer", "Sampler's tokens", *phase, "Learner's tokens", *phase, "Floor", "Over it")
+    for run in ours:
+        show_phases(run)
 
 
 if __name__ == "__main__":

@@ -38,9 +38,27 @@ TUTOR = (
 )
 NAMES = ["Anna", "Ben", "Maria", "Omar", "Lucy", "Sam"]
 GOODS = ["apples", "books", "coins", "stamps", "pencils", "cards"]
-WORDS = (
-    ["the", "a", "of", "to", "in", "house", "river", "green", "old", "small", "walks", "under", "with", "and", "morning", "stone", "light", "near", "city"]
-)
+WORDS = [
+    "the",
+    "a",
+    "of",
+    "to",
+    "in",
+    "house",
+    "river",
+    "green",
+    "old",
+    "small",
+    "walks",
+    "under",
+    "with",
+    "and",
+    "morning",
+    "stone",
+    "light",
+    "near",
+    "city",
+]
 
 
 def reasoning_tasks(count: int) -> list[Task]:
