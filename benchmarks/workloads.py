@@ -38,27 +38,7 @@ TUTOR = (
 )
 NAMES = ["Anna", "Ben", "Maria", "Omar", "Lucy", "Sam"]
 GOODS = ["apples", "books", "coins", "stamps", "pencils", "cards"]
-WORDS = [
-    "the",
-    "a",
-    "of",
-    "to",
-    "in",
-    "house",
-    "river",
-    "green",
-    "old",
-    "small",
-    "walks",
-    "under",
-    "with",
-    "and",
-    "morning",
-    "stone",
-    "light",
-    "near",
-    "city",
-]
+WORDS = "the a of to in house river green old small walks under with and morning stone light near city"
 
 
 def reasoning_tasks(count: int) -> list[Task]:
@@ -96,7 +76,7 @@ def exact_reward(task: Task, reply: str) -> float:
 
 def words(seed: object, count: int) -> str:
     """Each of them is one token."""
-    return " ".join(random.Random(str(seed)).choices(WORDS, k=count))
+    return " ".join(random.Random(str(seed)).choices(WORDS.split(), k=count))
 
 
 def long_tasks(count: int) -> list[Task]:
