@@ -77,7 +77,7 @@ async def drive(kind: str, folder: Path) -> dict[str, float]:
     from sapwood.runs.progress import Display
     from sapwood.trace.template import ChatTemplate
     from sapwood.training.batches import make_batch
-    from sapwood.training.games import Games
+    from sapwood.training.collector import Collector
     from sapwood.training.inputs import read_inputs
     from sapwood.training.journal import Journal
     from sapwood.training.members import Member
@@ -98,9 +98,9 @@ async def drive(kind: str, folder: Path) -> dict[str, float]:
     async with open_pool(manifest) as pool, gateway.serving():
         await pool.ready()
         runner = Runner(pool, gateway, partial(SampledChat, Scripted(template), template), manifest.rollout)
-        games, started = Games(inputs, runner, None, Display(quiet=True)), time.perf_counter()
+        collector, started = Collector(inputs, runner, None, Display(quiet=True)), time.perf_counter()
         for step in range(1, STEPS + 1):
-            groups = await games.for_training(step, member)
+            groups = await collector.for_training(step, member)
             assert all(len(it.calls) == 2 and not (it.failure or it.retried) for own in groups for it in own)
             journal.log_batch(step, make_batch(groups, manifest, lambda role: "policy", None))
         return {"rate": STEPS * IN_FLIGHT / (time.perf_counter() - started)}

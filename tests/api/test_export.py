@@ -70,6 +70,17 @@ def test_a_merged_model_and_an_adapter_are_the_trained_policy(name, models, tmp_
     assert len({file.stat().st_mode for file in tmp_path.glob("[ma]*/*")}) == 1
 
 
+def test_merging_an_adapter_of_a_tied_head_leaves_the_embeddings_as_they_were(models, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(models("gpt2"))
+    assert base.get_output_embeddings().weight is base.get_input_embeddings().weight
+    run = train({"name": models("gpt2"), "lora": {"targets": ["lm_head"]}}, tmp_path / "run")
+    assert export(run.path, tmp_path / "merged", "--merge").exit_code == 0
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert torch.equal(merged.get_input_embeddings().weight, base.get_input_embeddings().weight)
+    exported, untrained = gaps(run, merged, base)
+    assert exported < 5e-4 and untrained > 0.01
+
+
 @pytest.mark.parametrize(("lora", "flags"), [({}, []), ({}, ["--merge"]), (None, [])])
 def test_an_export_answers_like_its_run_once_that_is_gone(lora, flags, model, tmp_path):
     (tmp_path / "own.jinja").write_text(template := f"ok{CHATML}")

@@ -14,11 +14,11 @@ from typer.testing import CliRunner
 import sapwood
 from sapwood.cli.app import app
 from sapwood.contracts.errors import InputError, RunError
+from sapwood.contracts.interrupts import signals_deferred
 from sapwood.runs import bucket, lease, storage
 from sapwood.runs.folder import RunFolder, claim
 from sapwood.runs.results import Run
 from sapwood.runs.storage import fetched, kept_at
-from sapwood.training.interrupts import signals_deferred
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from sapwood.contracts.errors import InputError
 from sapwood.contracts.sampling import SampleRequest
 from sapwood.gateway.listening import listening
-from sapwood.servers.api import Declined, Edition, Serving, Wants, open_line
+from sapwood.servers.api import Declined, Edition, Serving, Wants, open_connection
 from sapwood.servers.vllm import Vllm
 
 WANTS = Wants("any", "float32", 512, 16, 1, 0, 1, False)
@@ -31,7 +31,7 @@ async def replaying(name):
         kind = JSONResponse if record["content_type"] else Response
         await kind(record["response"], record["status"])(scope, receive, send)
 
-    async with listening(answer, "127.0.0.1", 0) as url, open_line(url, None) as line:
+    async with listening(answer, "127.0.0.1", 0) as url, open_connection(url, None) as line:
         yield line, record
 
 

@@ -20,9 +20,9 @@ from sapwood.engine.micro_batches import MicroBatch
 from sapwood.engine.value_heads import FILE
 from sapwood.manifest.loading import load_manifest
 from sapwood.training.inputs import read_inputs
-from sapwood.training.lessons import Lessons
+from sapwood.training.rows import RowEncoder
 from sapwood.training.startup import open_files
-from sapwood.training.supervised import Course
+from sapwood.training.supervised_data import SupervisedData
 
 TOKENIZER = make_tokenizer()
 LORA = {"rank": 4, "alpha": 8}
@@ -44,7 +44,7 @@ ROWS = [
 
 
 def start(model, algorithm, rows=ROWS, micro_batch_tokens=1024, **settings):
-    """An engine whose adapter, heads and targets all differ from their first weights, and its course."""
+    """An engine whose adapter, heads and targets all differ from their first weights, and its data."""
     manifest = {
         "model": {"name": model, "lora": LORA, **settings},
         "algorithm": algorithm,
@@ -60,12 +60,12 @@ def start(model, algorithm, rows=ROWS, micro_batch_tokens=1024, **settings):
     for name, tensor in engine.learner.heads.tensors.items():
         if not name.startswith("embeddings"):
             tensor.data += 0.05 * torch.randn(tensor.shape, generator=generator)
-    return engine, Course(inputs, Lessons(inputs.manifest, files.template, files.context), engine)
+    return engine, SupervisedData(inputs, RowEncoder(inputs.manifest, files.template, files.context), engine)
 
 
-def accumulate(engine, course):
-    examples = asyncio.run(course.examples("train", range(len(course.tasks["train"]))))
-    return asyncio.run(engine.learner.accumulate(examples, course.loss("train")))
+def accumulate(engine, data):
+    examples = asyncio.run(data.examples("train", range(len(data.tasks["train"]))))
+    return asyncio.run(engine.learner.accumulate(examples, data.loss("train")))
 
 
 def naive_outputs(network, heads, ids):
@@ -118,14 +118,14 @@ def test_loss_and_gradient_are_the_naive_formulas(
     td_lambda, micro_batch_tokens, settings, model, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(head, "CHUNK_CELLS", 3 * VOCABULARY)
-    engine, course = start(model, {**SETTINGS, "td_lambda": td_lambda}, ROWS, micro_batch_tokens, **settings)
-    done, learner = accumulate(engine, course), engine.learner
+    engine, data = start(model, {**SETTINGS, "td_lambda": td_lambda}, ROWS, micro_batch_tokens, **settings)
+    done, learner = accumulate(engine, data), engine.learner
     network = reference_of(engine, model, tmp_path)
     heads = {key: it.detach().requires_grad_(it.requires_grad) for key, it in learner.heads.tensors.items()}
     loss = naive_loss(network, heads, td_lambda)
     loss.backward()
     assert done.loss == pytest.approx(loss.item(), rel=1e-4)
-    assert asyncio.run(course.measure()).loss == pytest.approx(loss.item(), rel=1e-4)
+    assert asyncio.run(data.measure()).loss == pytest.approx(loss.item(), rel=1e-4)
     policy = [(key, it) for key, it in learner.parameters.items() if key not in heads]
     for ours, theirs in (
         (policy, network.named_parameters()),
@@ -141,9 +141,9 @@ def test_a_conversation_that_branches_has_one_gradient_at_any_micro_batch_size(m
     (tmp_path / "template.jinja").write_text(rewriting)
     found = []
     for size in (1024, 1):
-        engine, course = start(model, SETTINGS, ROWS, size, chat_template=tmp_path / "template.jinja")
-        found.append((accumulate(engine, course), take_gradient(engine.learner.parameters.items())))
-    assert asyncio.run(course.examples("train", [1]))[0].trace.branches == 3
+        engine, data = start(model, SETTINGS, ROWS, size, chat_template=tmp_path / "template.jinja")
+        found.append((accumulate(engine, data), take_gradient(engine.learner.parameters.items())))
+    assert asyncio.run(data.examples("train", [1]))[0].trace.branches == 3
     (whole, expected), (cut, gradient) = found
     assert cut.tokens_computed > whole.tokens_computed
     assert (cut.loss, cut.metrics) == (pytest.approx(whole.loss), pytest.approx(whole.metrics, rel=1e-4))
@@ -153,7 +153,7 @@ def test_a_conversation_that_branches_has_one_gradient_at_any_micro_batch_size(m
 @pytest.mark.parametrize("lora", [LORA, None])
 def test_only_a_few_rows_of_qs_exist_at_a_time(lora, model, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_CELLS", 4 * VOCABULARY)
-    engine, course = start(model, SETTINGS, [conversation("one", "abc" * 30, reward=1)], lora=lora)
+    engine, data = start(model, SETTINGS, [conversation("one", "abc" * 30, reward=1)], lora=lora)
     made = []
 
     def rows_of(tensor):
@@ -171,13 +171,13 @@ def test_only_a_few_rows_of_qs_exist_at_a_time(lora, model, monkeypatch):
 
     original = MicroBatch.differentiate
     monkeypatch.setattr(MicroBatch, "differentiate", watched)
-    assert accumulate(engine, course).tokens_computed > 90
+    assert accumulate(engine, data).tokens_computed > 90
     assert set(made) - {32} == {0, 3, 4}  # 32 is the transposed embedding, and 91 rows leave 3
 
 
 def test_heads_have_their_own_rate_and_targets_follow_them(model):
-    engine, course = start(model, {**SETTINGS, "polyak": 0.25})
-    accumulate(engine, course)
+    engine, data = start(model, {**SETTINGS, "polyak": 0.25})
+    accumulate(engine, data)
     now = {**engine.learner.parameters, **engine.learner.heads.tensors}
     before = {key: it.detach().clone() for key, it in now.items()}
     asyncio.run(engine.learner.step(AdamStep(0.0, head_lr=0.01)))
@@ -345,8 +345,8 @@ def test_a_table_gives_rewards_as_text_and_a_label_can_be_one(model, tmp_path):
     (tmp_path / "rows.csv").write_text("prompt,completion,label\na,b,FALSE\na,c,true\na,d,-0.5\n")
     tasks = {"train": str(tmp_path / "rows.csv"), "fields": {"reward": "label"}}
     inputs = read_inputs(load_manifest({"model": model, "algorithm": "ilql", "tasks": tasks}), "train")
-    lessons = Lessons(inputs.manifest, open_files(inputs, check=True).template, 1024)
-    assert [it.reward for it in lessons.encode(inputs.tasks["train"], range(3))] == [0, 1, -0.5]
+    encoder = RowEncoder(inputs.manifest, open_files(inputs, check=True).template, 1024)
+    assert [it.reward for it in encoder.encode(inputs.tasks["train"], range(3))] == [0, 1, -0.5]
 
 
 @pytest.mark.parametrize(("rewards", "warning"), [((1, 1), "every reward is 1"), ((0, 100), "rescale")])

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sapwood.contracts.episodes import Call, Rollout
+from sapwood.contracts.episodes import Call, Rollout, Trace
 from sapwood.data.tasks import read_tasks
 from sapwood.manifest.loading import load_manifest
 from sapwood.training.batches import make_batch
@@ -23,6 +23,11 @@ def test_length_is_compared_within_groups_that_are_not_flat():
     longer, mixed = group((1, 10), (2, 20), (3, 30)), group((0, 1), (0, 2), (1, 3))
     assert described(longer, mixed, group((9, 1), (9, 5)))["length_bias"] == pytest.approx((1 + 2 / 3) / 2)
     assert described(group((1, 9), (2, 1)), group((8, 99), (9, 91)))["length_bias"] == -1
+
+
+def test_a_policy_that_is_sure_has_an_entropy_of_plain_zero():
+    sure = Rollout(0, 0, {"agent": Trace((1, 2), (-1, 0), (1,), (0.0,))}, reward=1)
+    assert str(described([sure])["sampled_entropy"]) == "0.0"
 
 
 def test_calls_that_overlap_count_once():

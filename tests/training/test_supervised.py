@@ -13,9 +13,9 @@ from sapwood.engine import assembly
 from sapwood.manifest.loading import load_manifest
 from sapwood.rollout.pool import Pool
 from sapwood.training.inputs import read_inputs
-from sapwood.training.lessons import Lessons
+from sapwood.training.rows import RowEncoder
 from sapwood.training.startup import open_files
-from sapwood.training.supervised import Course
+from sapwood.training.supervised_data import SupervisedData
 
 TOKENIZER = make_tokenizer()
 DEMONSTRATIONS = [
@@ -52,9 +52,9 @@ def learnt(model, algorithm, rows, folder, micro_batch_tokens=1024):
     async def step():
         engine = await assembly.start_engine(inputs.manifest, files)
         shake(engine.learner.adapter, 0)
-        course = Course(inputs, Lessons(inputs.manifest, files.template, files.context), engine)
-        examples = await course.examples("train", range(len(rows)))
-        return engine, await engine.learner.accumulate(examples, course.loss("train")), await course.measure()
+        data = SupervisedData(inputs, RowEncoder(inputs.manifest, files.template, files.context), engine)
+        examples = await data.examples("train", range(len(rows)))
+        return engine, await engine.learner.accumulate(examples, data.loss("train")), await data.measure()
 
     engine, done, measured = asyncio.run(step())
     return (
@@ -211,9 +211,9 @@ def test_long_rows_are_left_out_and_counted_on_request(model, tmp_path):
 
 
 def test_only_the_rows_that_are_drawn_are_encoded(model, tmp_path, monkeypatch):
-    encoded, original = [], Lessons._lesson
+    encoded, original = [], RowEncoder._encoded
     monkeypatch.setattr(
-        Lessons, "_lesson", lambda self, row: encoded.append(row["prompt"]) or original(self, row)
+        RowEncoder, "_encoded", lambda self, row: encoded.append(row["prompt"]) or original(self, row)
     )
     rows = [{"prompt": str(n), "completion": "a"} for n in range(500)]
     train(model, tmp_path, "sft", rows, train={"steps": 2, "tasks_per_step": 3})

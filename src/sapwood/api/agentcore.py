@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.contracts.errors import InputError, Retry, RunError
+from sapwood.contracts.interrupts import run_to_end
 from sapwood.manifest.functions import REQUIREMENTS
 from sapwood.remote import aws
 from sapwood.remote.containers import find_engine
 from sapwood.remote.pacing import patiently
-from sapwood.training.interrupts import run_to_end
 
 _DOCKERFILE = """FROM public.ecr.aws/docker/library/python:3.12-slim
 WORKDIR /app
@@ -44,7 +44,7 @@ _LOOK_EVERY, _LONGEST_WAIT = 2.0, 900.0
 
 
 @dataclass(frozen=True)
-class Place:
+class Runtime:
     name: str
     role: str
     region: str | None
@@ -69,37 +69,37 @@ def write_files(app: Path) -> list[str]:
     return new
 
 
-def register(folder: Path, place: Place, engine: str) -> str:
+def register(folder: Path, wanted: Runtime, engine: str) -> str:
     """Makes the runtime, or gives the one of that name a new version. Returns its ARN."""
-    if not re.fullmatch(r"[a-zA-Z][a-zA-Z0-9_]{0,47}", place.name):
+    if not re.fullmatch(r"[a-zA-Z][a-zA-Z0-9_]{0,47}", wanted.name):
         raise InputError("--name is a letter, and then up to 47 letters, digits and underscores.")
-    if not re.fullmatch(r"arn:aws[^:]*:iam::[0-9]*:role/.+", place.role):
+    if not re.fullmatch(r"arn:aws[^:]*:iam::[0-9]*:role/.+", wanted.role):
         raise InputError("--role is an IAM role's ARN, as in arn:aws:iam::123456789012:role/agent.")
-    if bool(place.subnets) != bool(place.security_groups):
+    if bool(wanted.subnets) != bool(wanted.security_groups):
         raise InputError("A VPC needs both --subnet and --security-group.")
-    engine, control = find_engine(engine, "--engine"), aws.client("bedrock-agentcore-control", place.region)
+    engine, control = find_engine(engine, "--engine"), aws.client("bedrock-agentcore-control", wanted.region)
     pages = _ask(lambda: [*control.get_paginator("list_agent_runtimes").paginate()])
-    found = [it for page in pages for it in page["agentRuntimes"] if it["agentRuntimeName"] == place.name]
-    network: dict[str, Any] = {"networkMode": "VPC" if place.subnets else "PUBLIC"}
-    if place.subnets:
+    found = [it for page in pages for it in page["agentRuntimes"] if it["agentRuntimeName"] == wanted.name]
+    network: dict[str, Any] = {"networkMode": "VPC" if wanted.subnets else "PUBLIC"}
+    if wanted.subnets:
         network["networkModeConfig"] = {
-            "subnets": [*place.subnets],
-            "securityGroups": [*place.security_groups],
+            "subnets": [*wanted.subnets],
+            "securityGroups": [*wanted.security_groups],
         }
     old = _ask(control.get_agent_runtime, agentRuntimeId=found[0]["agentRuntimeId"]) if found else {}
     if found and old.get("environmentVariables", {}).get("SAPWOOD_TRAINING") != "1":
-        raise InputError(f"{place.name} is a runtime that was not made for training. Choose another --name.")
+        raise InputError(f"{wanted.name} is a runtime that was not made for training. Choose another --name.")
     settings = {
-        "agentRuntimeArtifact": {"containerConfiguration": {"containerUri": _push(folder, place, engine)}},
-        "roleArn": place.role,
-        "networkConfiguration": old["networkConfiguration"] if found and not place.subnets else network,
+        "agentRuntimeArtifact": {"containerConfiguration": {"containerUri": _push(folder, wanted, engine)}},
+        "roleArn": wanted.role,
+        "networkConfiguration": old["networkConfiguration"] if found and not wanted.subnets else network,
         "environmentVariables": old.get("environmentVariables") or {"SAPWOOD_TRAINING": "1"},
         "clientToken": str(uuid.uuid4()),
     }
     if found:
         runtime = _ask(control.update_agent_runtime, agentRuntimeId=old["agentRuntimeId"], **settings)
     else:
-        runtime = _ask(control.create_agent_runtime, agentRuntimeName=place.name, **settings)
+        runtime = _ask(control.create_agent_runtime, agentRuntimeName=wanted.name, **settings)
     deadline = time.monotonic() + _LONGEST_WAIT
     while runtime["status"] in ("CREATING", "UPDATING") and time.monotonic() < deadline:
         time.sleep(_LOOK_EVERY)
@@ -111,11 +111,9 @@ def register(folder: Path, place: Place, engine: str) -> str:
     return str(runtime["agentRuntimeArn"])
 
 
-def _push(folder: Path, place: Place, engine: str) -> str:
-    ecr, name = (
-        aws.client("ecr", place.region),
-        "-".join(["sapwood", *filter(None, place.name.lower().split("_"))]),
-    )
+def _push(folder: Path, wanted: Runtime, engine: str) -> str:
+    ecr = aws.client("ecr", wanted.region)
+    name = "-".join(["sapwood", *filter(None, wanted.name.lower().split("_"))])
     try:
         [repository] = _ask(ecr.describe_repositories, repositoryNames=[name])["repositories"]
     except aws.Missing:

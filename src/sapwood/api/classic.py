@@ -9,6 +9,7 @@ from sapwood.api.trained import Overrides
 from sapwood.classic.trained import open_trained
 from sapwood.contracts.errors import InputError
 from sapwood.contracts.holding import Holders
+from sapwood.contracts.interrupts import signals_deferred
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.loading import Source, load_classic
 from sapwood.runs.checkpoints import MARKER
@@ -16,7 +17,6 @@ from sapwood.runs.folder import claim
 from sapwood.runs.progress import Display, open_display
 from sapwood.runs.results import Evaluation, Run
 from sapwood.runs.saved_manifest import check_nothing_from_python
-from sapwood.training.interrupts import signals_deferred
 
 if TYPE_CHECKING:
     from sapwood.classic.actor import Actor

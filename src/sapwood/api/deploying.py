@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError
 from ray import serve
 from ray.serve.context import _get_global_client
 
+from sapwood.api.addresses import check_address
 from sapwood.api.replicas import Replica
-from sapwood.api.serving import check_address, check_port
+from sapwood.api.serving import check_port
 from sapwood.api.trained import Overrides
 from sapwood.api.weights import check_keys, find_weights
 from sapwood.classic.trained import open_trained
@@ -20,16 +20,16 @@ from sapwood.cluster.attaching import attached
 from sapwood.cluster.demands import Demand, check_possible
 from sapwood.cluster.home import Home, keep, link_tree
 from sapwood.cluster.parcels import unpack
-from sapwood.cluster.placement import possible_nodes
-from sapwood.cluster.places import file_of, rewrite
-from sapwood.cluster.records import DEPLOYMENTS, RECORD, STAMP, Deployment, Record
+from sapwood.cluster.paths import file_of, rewrite
+from sapwood.cluster.records import DEPLOYMENTS, RECORD, STAMP, Deployment, Order
+from sapwood.cluster.reservations import possible_nodes
 from sapwood.cluster.servable import find_servable
 from sapwood.contracts.errors import InputError, RunError
+from sapwood.contracts.interrupts import run_to_end
 from sapwood.manifest.loading import RUN_MANIFEST, parse_overrides
 from sapwood.manifest.paths import anchor
 from sapwood.runs.saved_manifest import check_nothing_from_python
 from sapwood.runs.storage import fetched
-from sapwood.training.interrupts import run_to_end
 
 ROOM_SECONDS, START_SECONDS = 600, 3600
 _USUAL_HOST, _USUAL_PORT = "127.0.0.1", 8000
@@ -37,28 +37,8 @@ _AT_ONCE = 1024
 """Requests to one replica, whose sampler batches them. Serve's default is 5."""
 
 
-class Order(Record):
-    name: str
-    shown: str
-    job: str | None = None
-    url: str | None = None
-    uploaded: str | None = None
-    overrides: list[str]
-    folder: str
-    latest: bool
-    replicas: int = Field(ge=1, le=4096)
-    cpus: float = Field(ge=0, le=4096)
-    gpus: float | None = Field(ge=0, le=1)
-    host: str | None
-    port: int | None = Field(ge=1, le=65_535)
-    key: str | None = Field(repr=False)
-
-
 def deploy(home: Home, pieces: Sequence[str], order: Any) -> None:
-    try:
-        asked = Order.model_validate(order)
-    except ValidationError as error:
-        raise InputError(f"{error.errors()[0]['msg']}.", str(error.errors()[0]["loc"][0])) from None
+    asked = Order.model_validate(order)
     place = home.path / DEPLOYMENTS / asked.name
     files, before = place / secrets.token_hex(4), [*place.glob("*/")]
     try:

@@ -8,6 +8,7 @@ from pathlib import Path
 from sapwood.api import classic
 from sapwood.api.trained import Overrides
 from sapwood.contracts.errors import InputError
+from sapwood.contracts.interrupts import run_to_end, signals_deferred
 from sapwood.diagnosis.examining import examine
 from sapwood.diagnosis.findings import Finding
 from sapwood.diagnosis.forecast import Forecast, of_classic, of_language_model
@@ -24,7 +25,6 @@ from sapwood.runs.results import Run, is_run
 from sapwood.runs.storage import fetched
 from sapwood.training import jobs
 from sapwood.training.inputs import read_inputs
-from sapwood.training.interrupts import run_to_end, signals_deferred
 from sapwood.training.overlap import shared_tasks
 
 # So few steps prove little, and a false alarm costs nothing before a run has begun.

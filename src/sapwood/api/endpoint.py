@@ -42,10 +42,8 @@ class Endpoint:
                 asked: dict[str, Any] = {"model": self._model, "messages": messages, **self._options}
                 async with await client.chat.completions.create(**asked, stream=True) as chunks:
                     async for choice in (it.choices[0] async for it in chunks if it.choices):
-                        ending, thought = (
-                            choice.finish_reason,
-                            getattr(choice.delta, "reasoning_content", None),
-                        )
+                        ending = choice.finish_reason
+                        thought = getattr(choice.delta, "reasoning_content", None)
                         yield thought or "", choice.delta.content or "", ending
         if ending is None:
             raise RunError(f"{self._url} broke off its reply.")

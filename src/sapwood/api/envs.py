@@ -14,6 +14,7 @@ from sapwood.classic.envs.checking import inspect_classic
 from sapwood.contracts.episodes import Split
 from sapwood.contracts.errors import InputError, suggest
 from sapwood.contracts.inspection import Inspection
+from sapwood.contracts.interrupts import run_to_end
 from sapwood.data.tasks import TaskSet
 from sapwood.envs import randomness
 from sapwood.envs.adapters.openenv_client import MAX_FRAME
@@ -30,7 +31,6 @@ from sapwood.manifest.schema import Manifest
 from sapwood.manifest.tasks import GENERATED
 from sapwood.terminals.checking import Tried, try_tasks
 from sapwood.terminals.terminal import Terminals, check_terminal_tasks
-from sapwood.training.interrupts import run_to_end
 
 log = logging.getLogger(__name__)
 _MOST_TEXT_STEPS, _MOST_CLASSIC_STEPS = 20, 1000

@@ -1,4 +1,7 @@
-"""`sapwood.train` and `sapwood.evaluate`, and the same for the command line."""
+"""`sapwood.train` and `sapwood.evaluate`, and the same for the command line.
+
+This chooses between `classic` and `language_model`, and imports the second only for a run that needs it.
+"""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -8,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sapwood.api import classic
-from sapwood.api.trained import Overrides, open_run, run_of
+from sapwood.api.trained import Overrides, run_of
 from sapwood.cluster.attaching import attached
-from sapwood.contracts.errors import InputError, Problem
+from sapwood.contracts.errors import InputError
 from sapwood.data.sources import keep
 from sapwood.manifest.backends import Trainer
 from sapwood.manifest.classic import ClassicManifest
@@ -20,27 +23,19 @@ from sapwood.manifest.loading import (
     RUN_MANIFEST,
     Source,
     load_classic,
-    load_manifest,
     load_plan,
     manifest_file,
 )
 from sapwood.manifest.schema import Manifest
 from sapwood.manifest.stages import Plan, check_succession
-from sapwood.rollout.placing import HERE, Placement
-from sapwood.runs.folder import claim, numbered_folder
+from sapwood.runs.folder import numbered_folder
 from sapwood.runs.origins import with_origin
-from sapwood.runs.progress import open_display
-from sapwood.runs.results import Evaluation, Run, is_run
+from sapwood.runs.results import Evaluation, Run
 from sapwood.runs.storage import fetched, is_url, kept_at, url_of
 from sapwood.runs.trackers import tracking
-from sapwood.training import jobs
-from sapwood.training.handing_over import hand_over
-from sapwood.training.inputs import read_inputs
-from sapwood.training.interrupts import run_to_end
-from sapwood.training.stages import train_stages
 
 if TYPE_CHECKING:
-    from sapwood.cluster.programs import OnRay
+    from sapwood.cluster.placement import OnRay
 
 
 def train(
@@ -120,38 +115,14 @@ def _train_here(
     overwrite: bool,
     quiet: bool,
 ) -> Run:
-    how, trackers = (
-        {"resume": resume, "overwrite": overwrite, "quiet": quiet},
-        _manifests(settings)[0].trackers,
-    )
+    how = {"resume": resume, "overwrite": overwrite, "quiet": quiet}
+    trackers = _manifests(settings)[0].trackers
     with kept_at(out, resume=resume, overwrite=overwrite) as path, tracking(trackers, path):
         if isinstance(settings, Plan):
-            return _train(settings, path, placement or HERE, **how)
+            from sapwood.api import language_model
+
+            return language_model.train(settings, path, placement, **how)
         return classic.train(settings, path, placement.holder if placement else None, **how)
-
-
-def _train(
-    plan: Plan, path: Path, placement: Placement, *, resume: bool, overwrite: bool, quiet: bool
-) -> Run:
-    has_checkpoint = resume and is_run(path) and bool(Run(path).checkpoint)
-    stages = plan.each(
-        lambda manifest: replace(read_inputs(manifest, "train", has_checkpoint), placement=placement)
-    )
-
-    async def job() -> None:
-        # Held by the job itself, which may still be saving after a second Ctrl-C has ended the wait for it.
-        with claim(path, resume=resume, overwrite=overwrite) as folder:
-            if plan.has_stages:
-                await train_stages(stages, folder, resume, display)
-            elif isinstance(stages[0].manifest.backend, Trainer):
-                display.bars.stop()  # the trainer writes to the terminal too
-                await hand_over(stages[0], folder, resume)
-            else:
-                await jobs.train(stages[0], folder, resume, display)
-
-    with open_display(quiet) as display:
-        run_to_end(job())
-    return Run(path.absolute())
 
 
 def evaluate_with(
@@ -167,13 +138,9 @@ def evaluate_with(
         return classic.evaluate(*found, quiet=quiet, video=video, record=record)
     if video or record:
         raise InputError("--video and --record are for classic runs, and this is a language model's.")
-    if run := run_of(source):
-        manifest, checkpoint = open_run(run, overrides)
-    else:
-        manifest, checkpoint = with_origin(load_manifest(source, *overrides)), None
-    inputs = read_inputs(manifest, "eval", has_checkpoint=bool(checkpoint))
-    with open_display(quiet) as display:
-        return run_to_end(jobs.evaluate(inputs, checkpoint, display))
+    from sapwood.api import language_model
+
+    return language_model.evaluate(source, overrides, quiet=quiet)
 
 
 def validate_with(source: Source, overrides: Overrides) -> None:
@@ -181,7 +148,9 @@ def validate_with(source: Source, overrides: Overrides) -> None:
     if manifest := load_classic(source, *overrides):
         classic.validate(manifest)
     else:
-        _plan(source, overrides).each(_validate)
+        from sapwood.api import language_model
+
+        _plan(source, overrides).each(language_model.validate)
 
 
 def _join_launched() -> None:
@@ -190,22 +159,6 @@ def _join_launched() -> None:
         from sapwood.engine.joining import launched
 
         launched()
-
-
-def _validate(manifest: Manifest) -> None:
-    cannot_train = manifest.tasks.train is None or manifest.model.base_url is not None
-    only_evaluates = cannot_train and manifest.tasks.eval is not None
-    problems: list[Problem] = []
-    for check in (
-        lambda: read_inputs(manifest, "eval" if only_evaluates else "train"),
-        lambda: run_to_end(jobs.check_user_code(manifest)),
-    ):
-        try:
-            check()
-        except InputError as error:
-            problems += error.problems
-    if problems:
-        raise InputError.of(problems)
 
 
 def _plan(source: Source, overrides: Overrides) -> Plan:

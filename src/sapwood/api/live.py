@@ -23,11 +23,13 @@ from sapwood.runs.progress import Display
 from sapwood.runs.results import Run, is_run
 from sapwood.runs.saved_manifest import check_resumable, save_manifest
 from sapwood.runs.trackers import tracking
+from sapwood.training.conflicts import role_problems
 from sapwood.training.plugins import load_plugins
-from sapwood.training.roles import role_problems
 
 # In place of the fingerprint of a run's tasks.
 _LIVE = "live traffic"
+# In place of a reward's name, which the algorithm requires. Clients post the rewards.
+_POSTED = ""
 _TRAIN = ("tasks_per_step", "micro_batch_tokens", "checkpoint_every", "keep_checkpoints", "keep_episodes")
 _SETTINGS = (*SETTINGS, "seed.", "algorithm.", "trackers.", *(f"train.{key}." for key in _TRAIN))
 _DEFAULTS = {
@@ -117,7 +119,7 @@ def _settings(source: str) -> dict[str, Any]:
         settings["model"] |= weights_after(model, weights.checkpoint)
     if not settings["model"]["adapter"]:
         del settings["model"]["lora"]
-    return {**settings, **_DEFAULTS, "reward": settings["reward"] or ""}
+    return {**settings, **_DEFAULTS, "reward": settings["reward"] or _POSTED}
 
 
 def _problems(manifest: Manifest) -> Iterator[Problem]:

@@ -11,6 +11,7 @@ from sapwood.api import classic
 from sapwood.api.weights import find_weights
 from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError, Refused
+from sapwood.contracts.interrupts import run_to_end
 from sapwood.contracts.messages import Message
 from sapwood.data.image_values import with_urls
 from sapwood.gateway.calls import Ask, Chat, complete
@@ -18,7 +19,6 @@ from sapwood.gateway.openai_chat import checked_messages
 from sapwood.rollout.prompt_agent import prompt_messages
 from sapwood.runs.results import Run
 from sapwood.runs.storage import fetched
-from sapwood.training.interrupts import run_to_end
 
 if TYPE_CHECKING:
     from sapwood.classic.actor import Actor

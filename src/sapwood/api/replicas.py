@@ -11,7 +11,7 @@ from sapwood.api import classic
 from sapwood.api.acting import Acting
 from sapwood.api.trained import Overrides
 from sapwood.api.weights import find_weights
-from sapwood.cluster.spreading import bring
+from sapwood.cluster.file_sync import bring
 from sapwood.gateway.server import Gateway
 
 

@@ -9,11 +9,11 @@ from sapwood.api.jobs import train_with
 from sapwood.cluster.home import Home, fetch_run
 from sapwood.cluster.records import ORDER, Ticket
 from sapwood.contracts.errors import InputError, Problem, RunError
+from sapwood.contracts.interrupts import Interrupted
 from sapwood.manifest.loading import parse_overrides
 from sapwood.runs.mirror import BULK
 from sapwood.runs.progress import printable
 from sapwood.runs.storage import INTERVAL, every
-from sapwood.training.interrupts import Interrupted
 
 
 def main() -> int:

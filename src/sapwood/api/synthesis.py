@@ -1,7 +1,6 @@
 """`sapwood synthesize`: growing a file of tasks, and keeping those that the policy sometimes solves."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,32 +9,29 @@ from typing import Any
 
 import openai
 
-from sapwood.api.trained import Overrides, open_run, run_of
+from sapwood.api.trained import Overrides, open_source
 from sapwood.contracts.episodes import Task
 from sapwood.contracts.errors import InputError, RunError
+from sapwood.contracts.interrupts import run_to_end
+from sapwood.contracts.keys import NO_KEY, read_key
 from sapwood.data.tasks import read_tasks
 from sapwood.envs.world import demonstration
 from sapwood.manifest.environments import WorldEnv
 from sapwood.manifest.functions import find_function
-from sapwood.manifest.loading import load_manifest
 from sapwood.manifest.model_name import check_model
 from sapwood.manifest.schema import Manifest
 from sapwood.manifest.tasks import Tasks
 from sapwood.runs.files import json_lines, write_atomically
-from sapwood.runs.origins import with_origin
 from sapwood.runs.progress import Display, open_display
 from sapwood.synthesis.growing import Grower
 from sapwood.training import jobs
 from sapwood.training.inputs import read_inputs
-from sapwood.training.interrupts import run_to_end
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Wish:
-    """The command's options."""
-
+class Options:
     out: Path
     count: int
     writer: str
@@ -52,75 +48,74 @@ class Wish:
         return self.out.with_suffix(".rejected.jsonl")
 
 
-def synthesize(source: str, overrides: Overrides, wish: Wish, quiet: bool) -> dict[str, Any]:
-    run = run_of(source)
-    manifest, checkpoint = (
-        open_run(run, overrides) if run else (with_origin(load_manifest(source, *overrides)), None)
-    )
-    grower = _grower(manifest, wish)
-    if wish.samples and not manifest.model.base_url:
+def synthesize(source: str, overrides: Overrides, options: Options, quiet: bool) -> dict[str, Any]:
+    manifest, checkpoint = open_source(source, overrides)
+    grower = _grower(manifest, options)
+    if options.samples and not manifest.model.base_url:
         check_model(manifest.model, bool(checkpoint), manifest.backend.name == "tinker")
     with open_display(quiet) as display:
-        tasks = run_to_end(_grow(grower, wish, manifest.seed, display))
-        if wish.samples:
-            rates = run_to_end(_pass_rates(manifest, checkpoint, tasks, wish.samples, display))
+        tasks = run_to_end(_grow(grower, options, manifest.seed, display))
+        if options.samples:
+            rates = run_to_end(_pass_rates(manifest, checkpoint, tasks, options.samples, display))
             kept, rejected = list[Task](), list[Task]()
             for task, rate in zip(tasks, rates, strict=True):
-                fits = rate is not None and wish.pass_rate[0] <= rate <= wish.pass_rate[1]
+                fits = rate is not None and options.pass_rate[0] <= rate <= options.pass_rate[1]
                 (kept if fits else rejected).append({**task, "pass_rate": rate})
-            write_atomically(wish.rejected, json_lines(rejected))
-            write_atomically(wish.out, json_lines(tasks := kept))
+            write_atomically(options.rejected, json_lines(rejected))
+            write_atomically(options.out, json_lines(tasks := kept))
             grower.dropped["pass rate"] = len(rejected)
             if not kept:
                 fix = "Warm the policy up on --demonstrations first, or set --samples 0."
-                raise RunError(f"No task's pass rate is in the range. All are in {wish.rejected}. {fix}")
-    return {"path": str(wish.out), "tasks": len(tasks), "dropped": dict(+grower.dropped)}
+                raise RunError(f"No task's pass rate is in the range. All are in {options.rejected}. {fix}")
+    return {"path": str(options.out), "tasks": len(tasks), "dropped": dict(+grower.dropped)}
 
 
-def _grower(manifest: Manifest, wish: Wish) -> Grower:
+def _grower(manifest: Manifest, options: Options) -> Grower:
     if not isinstance(manifest.env, WorldEnv):
         raise InputError("tasks are grown from a world: {name: world, source: file.py:name}.", "env")
-    if not 0 <= wish.pass_rate[0] <= wish.pass_rate[1] <= 1:
+    if not 0 <= options.pass_rate[0] <= options.pass_rate[1] <= 1:
         raise InputError("--pass-rate takes the least and the most, from 0 to 1.")
-    for path in filter(None, (wish.out, wish.demonstrations, wish.rejected if wish.samples else None)):
+    for path in filter(
+        None, (options.out, options.demonstrations, options.rejected if options.samples else None)
+    ):
         if path.exists() or not path.absolute().parent.is_dir():
             raise InputError(f"{path} exists, or its folder does not. Choose another name.")
-    if wish.demonstrations and wish.demonstrations.resolve() == wish.out.resolve():
+    if options.demonstrations and options.demonstrations.resolve() == options.out.resolve():
         raise InputError("--out and --demonstrations need a file each.")
     kind = find_function(manifest.env.source, "env.source")
-    key = os.environ.get(wish.writer_key_env, "").strip() or "none"
+    key = read_key(options.writer_key_env, "--writer-key-env", NO_KEY)
     grower = Grower(
         kind,
-        openai.AsyncOpenAI(base_url=wish.writer_url, api_key=key, max_retries=5),
-        wish.writer,
-        wish.calls,
+        openai.AsyncOpenAI(base_url=options.writer_url, api_key=key, max_retries=5),
+        options.writer,
+        options.calls,
     )
-    for path in wish.exclude:
+    for path in options.exclude:
         grower.exclude(read_tasks(str(path), "--exclude"))
     return grower
 
 
-async def _grow(grower: Grower, wish: Wish, seed: int, display: Display) -> list[Task]:
+async def _grow(grower: Grower, options: Options, seed: int, display: Display) -> list[Task]:
     """Each is written as it comes, since the writer's work may have been paid for."""
     tasks: list[Task] = []
-    display.activity("writing", wish.count)
+    display.activity("writing", options.count)
     try:
         async with grower.client:
-            async for task in grower.grow(wish.count, seed):
+            async for task in grower.grow(options.count, seed):
                 tasks.append(task)
-                _append(wish.out, task)
-                if wish.demonstrations:
-                    _append(wish.demonstrations, demonstration(grower.kind, task))
+                _append(options.out, task)
+                if options.demonstrations:
+                    _append(options.demonstrations, demonstration(grower.kind, task))
                 display.episode_finished()
     except openai.APIError as error:
         problem = f"The writer at {grower.client.base_url} failed: {error}"
         raise (
-            RunError(f"{problem} {wish.out} has {len(tasks)} tasks.") if tasks else InputError(problem)
+            RunError(f"{problem} {options.out} has {len(tasks)} tasks.") if tasks else InputError(problem)
         ) from None
     reasons = ", ".join(f"{count} for {why}" for why, count in (+grower.dropped).items())
     if not tasks:
         raise RunError(f"No task was found. Dropped: {reasons}.")
-    if len(tasks) < wish.count:
+    if len(tasks) < options.count:
         log.warning("Only %d tasks were found. Dropped: %s.", len(tasks), reasons)
     return tasks
 

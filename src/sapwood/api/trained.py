@@ -26,6 +26,13 @@ def run_of(source: Source) -> Run | None:
     return Run(file.parent) if file.name == RUN_MANIFEST and is_run(file.parent) else None
 
 
+def open_source(source: Source, overrides: Overrides) -> tuple[Manifest, Path | None]:
+    """A run's settings and checkpoint, or a manifest's settings and None."""
+    if run := run_of(source):
+        return open_run(run, overrides)
+    return with_origin(load_manifest(source, *overrides)), None
+
+
 def open_run(run: Run, overrides: Overrides) -> tuple[Manifest, Path | None]:
     """The settings and the checkpoint that a run stands for. With stages, they are those of the latest."""
     run = run.latest

@@ -109,7 +109,8 @@ def locate_weights(source: str | os.PathLike[str], overrides: Overrides = ()) ->
         manifest, checkpoint = open_run(Run(home), [{"model": {key: path}}, *overrides])
     else:
         roles = {role.name: {"adapter": "own"} for role in path.glob("roles/*/")}
-        bare = {"tasks": {}, "reward": "", "roles": roles, "sampling": {"max_tokens": _NO_CAP}}
+        # Nothing is trained, and of the algorithms sft is one that asks for no reward.
+        bare = {"algorithm": "sft", "roles": roles, "sampling": {"max_tokens": _NO_CAP}}
         manifest = with_origin(load_manifest({**bare, "model": _model(source, path)}, *overrides))
     return Weights(manifest, checkpoint)
 

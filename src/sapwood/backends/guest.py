@@ -28,7 +28,7 @@ from sapwood.rollout.runner import Assignment, Runner
 
 
 @dataclass(frozen=True)
-class Thread:
+class FlatBranch:
     """One branch of an episode, as these trainers take it."""
 
     prompt: list[int]
@@ -88,11 +88,8 @@ class Guest:
             manifest.rollout.max_turns,
             history=manifest.rollout.history,
         )
-        task, index, open_chat = (
-            json.loads(row["task"]),
-            int(row["index"]),
-            partial(_Chat, complete, self.files),
-        )
+        task, index = json.loads(row["task"]), int(row["index"])
+        open_chat = partial(_Chat, complete, self.files)
         rollout = await self._runner.play(Assignment(task, index, 0, split, step, settings, open_chat))
         self._health.observe([rollout], f"{split} task {index}")
         self._health.check()
@@ -107,10 +104,10 @@ class Guest:
         return self
 
 
-def threads_of(rollout: Rollout) -> Iterator[Thread]:
+def flat_branches(rollout: Rollout) -> Iterator[FlatBranch]:
     for trace in rollout.traces.values():
         for branch in branches_of(trace, 0):
             tokens, start = [*branch.inputs.tolist(), int(branch.targets[-1])], int(branch.places[0]) + 1
             mask, logprobs = np.zeros(len(tokens), int), np.zeros(len(tokens))
             mask[branch.places + 1], logprobs[branch.places + 1] = 1, np.array(trace.logprobs)[branch.terms]
-            yield Thread(tokens[:start], tokens[start:], mask[start:].tolist(), logprobs[start:].tolist())
+            yield FlatBranch(tokens[:start], tokens[start:], mask[start:].tolist(), logprobs[start:].tolist())

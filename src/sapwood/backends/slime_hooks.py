@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sapwood.backends.guest import Guest, Thread, threads_of
+from sapwood.backends.guest import FlatBranch, Guest, flat_branches
 from sapwood.contracts.sampling import SampleRequest, Token
 from sapwood.objectives.advantages import group_advantages
 
@@ -35,16 +35,16 @@ async def generate(args: Any, sample: Any, sampling_params: dict[str, Any]) -> l
 
     rollout = await guest.play(sample.metadata, sampling_params["temperature"], 0, complete)
     given = guest.manifest.rollout.failure_reward
-    reward, threads = rollout.reward_or(given or 0.0), [*threads_of(rollout)]
-    is_learned_from = reward is not None and bool(threads)
+    reward, branches = rollout.reward_or(given or 0.0), [*flat_branches(rollout)]
+    is_learned_from = reward is not None and bool(branches)
     filler = min(guest.files.template.stop_ids)
     samples = []
     # slime wants as many episodes back as it asked for.
-    for thread in threads if is_learned_from else [Thread([filler], [filler], [0], [0.0])]:
+    for branch in branches if is_learned_from else [FlatBranch([filler], [filler], [0], [0.0])]:
         samples.append(it := copy.deepcopy(sample))
-        it.tokens, it.response_length = thread.prompt + thread.response, len(thread.response)
-        it.response = guest.files.template.decode(thread.response)
-        it.loss_mask, it.rollout_log_probs = thread.mask, thread.logprobs
+        it.tokens, it.response_length = branch.prompt + branch.response, len(branch.response)
+        it.response = guest.files.template.decode(branch.response)
+        it.loss_mask, it.rollout_log_probs = branch.mask, branch.logprobs
         it.rollout_id, it.reward, it.remove_sample = sample.index, reward or 0.0, not is_learned_from
         is_cut = any(call.finish_reason == "length" for call in rollout.calls)
         it.status = type(sample).Status.TRUNCATED if is_cut else type(sample).Status.COMPLETED

@@ -22,7 +22,8 @@ from sapwood.runs.files import read_record
 
 log = logging.getLogger(__name__)
 WATCH_EVERY = 15.0
-_NO_KEY = "tml-no-key-given"
+_NO_KEY = f"tml-{NO_KEY}"
+"""A server of one's own may want no key. The hosted one does, and the SDK sends none without that prefix."""
 _CLOSING_SECONDS, _LINK_SECONDS = 10, 3600
 
 
@@ -46,7 +47,7 @@ async def call(method: Callable[..., Any], *arguments: Any, **options: Any) -> A
 @asynccontextmanager
 async def connected(backend: Tinker) -> AsyncIterator[Server]:
     url = backend.base_url or os.environ.get("TINKER_BASE_URL") or None
-    key = read_key(backend.api_key_env, "backend.api_key_env", _NO_KEY if url else NO_KEY)
+    key = read_key(backend.api_key_env, "backend.api_key_env", _NO_KEY if url else "")
     if not key.startswith("tml-"):
         raise InputError(
             f"${backend.api_key_env} must hold a key that begins with tml-.", "backend.api_key_env"

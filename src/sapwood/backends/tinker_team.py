@@ -110,10 +110,7 @@ class TinkerTeam:
         # If the run's folder has moved, then all seem gone and none is.
         for file in [it for it in self._saved if not it.exists() and any(map(Path.exists, self._saved))]:
             try:
-                await call(
-                    self._server.rest.delete_checkpoint_from_tinker_path,
-                    self._saved.pop(file),
-                )
+                await call(self._server.rest.delete_checkpoint_from_tinker_path, self._saved.pop(file))
             except RunError as error:
                 log.warning("An old checkpoint stays on the server. %s", error)
 
@@ -121,10 +118,8 @@ class TinkerTeam:
         service = self._server.service
         if weights is None:
             assert self._manifest.model.lora
-            rank, seed = (
-                self._manifest.model.lora.rank,
-                derive_seed(self._manifest.seed, "adapter", role) % 2**31,
-            )
+            rank = self._manifest.model.lora.rank
+            seed = derive_seed(self._manifest.seed, "adapter", role) % 2**31
             client = await call(
                 service.create_lora_training_client, model.name, rank, seed, train_unembed=False
             )

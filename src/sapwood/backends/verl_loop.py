@@ -5,7 +5,7 @@ from typing import Any
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput
 
-from sapwood.backends.guest import Guest, threads_of
+from sapwood.backends.guest import Guest, flat_branches
 from sapwood.contracts.sampling import SampleRequest, Token
 
 
@@ -50,5 +50,5 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
                 metrics=AgentLoopMetrics(generate_sequences=rollout.seconds),
                 extra_fields={**extra},
             )
-            for it in threads_of(rollout)
+            for it in flat_branches(rollout)
         ]

@@ -22,12 +22,12 @@ def agentcore(
     as_json: AsJson = False,
 ) -> None:
     """Write an app's container files, and register it with AWS Bedrock AgentCore Runtime."""
-    from sapwood.api.agentcore import Place, register, write_files
+    from sapwood.api.agentcore import Runtime, register, write_files
 
     with handling_errors(as_json):
         files = write_files(app)
         arn = role and register(
-            app.parent, Place(name, role, region, subnet or (), security_group or ()), engine
+            app.parent, Runtime(name, role, region, subnet or (), security_group or ()), engine
         )
     lines = [f"Wrote {', '.join(files)}." if files else "The container files are there already."]
     if arn:

@@ -1,6 +1,7 @@
 """The `sapwood` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
-from importlib.metadata import version
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -50,6 +51,8 @@ app.add_typer(deployments.app, name="deployments")
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(version("sapwood"))
         raise typer.Exit
 
@@ -64,4 +67,5 @@ def _options(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or leaving would scan all that was imported, for a second with torch
     app(prog_name="sapwood")

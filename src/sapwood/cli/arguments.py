@@ -53,7 +53,7 @@ def source_and_words(manifest: str, assignments: list[str] | None) -> list[str]:
 def on_cluster(address: str | None, as_json: bool) -> Iterator["Client"]:
     """A client, whose errors end the command. Ctrl-C leaves whatever runs on the cluster running."""
     from sapwood.cluster.client import Client
-    from sapwood.training.interrupts import Interrupted
+    from sapwood.contracts.interrupts import Interrupted
 
     with handling_errors(as_json):
         try:

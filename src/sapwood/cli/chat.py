@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from sapwood.cli.arguments import Address, AsJson, Assignments, Quiet
-from sapwood.cli.reporting import handling_errors, report
+from sapwood.cli.reporting import handling_errors, printable, report
 from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError, Refused, suggest
 from sapwood.contracts.messages import Message, Part, content_of, image_part
@@ -40,8 +40,7 @@ def chat(
     as_json: AsJson = False,
 ) -> None:
     """Talk to a model, a run's latest checkpoint or a deployment. Each line of input is a turn."""
-    from sapwood.runs.progress import printable
-    from sapwood.training.interrupts import Interrupted, run_to_end
+    from sapwood.contracts.interrupts import Interrupted, run_to_end
 
     screen, interactive = sys.stderr if as_json else sys.stdout, sys.stdin.isatty()
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
@@ -82,7 +81,7 @@ def chat(
 
 def _url_of(source: str, address: str | None) -> str | None:
     """A bare name is a deployment's if a cluster was named, and it is no folder here."""
-    from sapwood.cluster.rest import configured_address
+    from sapwood.cluster.dashboard import configured_address
 
     if source.startswith(("http://", "https://")):
         return source
@@ -95,9 +94,9 @@ def _url_of(source: str, address: str | None) -> str | None:
 
 def _loaded(source: str, assignments: list[str], role: str, temperature: float | None, quiet: bool) -> Answer:
     from sapwood.api.weights import find_weights
+    from sapwood.contracts.interrupts import run_to_end
     from sapwood.manifest.loading import parse_overrides
     from sapwood.runs.progress import open_display
-    from sapwood.training.interrupts import run_to_end
 
     heat = [] if temperature is None else [{"sampling": {"temperature": temperature}}]
     weights = find_weights(source, [*parse_overrides(assignments), *heat])
@@ -158,7 +157,5 @@ async def _relayed(endpoint: "Endpoint", messages: list[Message], screen: TextIO
 
 
 def _show(reasoning: str, content: str, screen: TextIO) -> None:
-    from sapwood.runs.progress import printable
-
     print(printable(reasoning), end="", file=sys.stderr, flush=True)
     print(printable(content), end="", file=screen, flush=True)

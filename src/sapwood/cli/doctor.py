@@ -26,7 +26,6 @@ def doctor(
 ) -> None:
     """Say why a run is not learning, or try a manifest and estimate its signal and its time."""
     from sapwood.api.doctor import diagnose
-    from sapwood.runs.progress import printable
 
     with handling_errors(as_json):
         it = diagnose(*source_and_overrides(source, assignments), groups, quiet)
@@ -34,7 +33,7 @@ def doctor(
     nothing = f"Nothing is found wrong in {it.steps:,} step{'s' * (it.steps != 1)}.{few}"
     blocks = [_described(it.forecast)] if it.forecast else []
     blocks += [*map(str, it.findings)] or [nothing]
-    report(as_json, asdict(it), printable("\n\n".join(blocks)))
+    report(as_json, asdict(it), "\n\n".join(blocks))
 
 
 def _described(it: "Forecast") -> str:

@@ -1,15 +1,14 @@
 """`sapwood env`."""
 
 import signal
-import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sapwood.cli.arguments import ApiKey, AsJson, Assignments, Host, Port, source_and_overrides
-from sapwood.cli.reporting import WRONG_INPUT, handling_errors, report
+from sapwood.cli.reporting import WRONG_INPUT, announcer, handling_errors, report
 
 if TYPE_CHECKING:
     from sapwood.terminals.checking import Tried
@@ -51,7 +50,6 @@ def check(
 ) -> None:
     """Play an environment without a model, and report its mistakes and speed; or try a terminal's tasks."""
     from sapwood.api import envs
-    from sapwood.runs.progress import printable
 
     with handling_errors(as_json):
         found = envs.check(*source_and_overrides(source, assignments), episodes, steps, action or ())
@@ -69,15 +67,13 @@ def check(
         "problems": found.problems,
         "warnings": found.warnings,
     }
-    report(as_json, data | figures, printable("\n".join(lines)))
+    report(as_json, data | figures, "\n".join(lines))
     if found.problems:
         raise typer.Exit(WRONG_INPUT)
     return None
 
 
 def _report_tasks(tried: "list[Tried]", as_json: bool) -> None:
-    from sapwood.runs.progress import printable
-
     is_sound = all(it.is_sound for it in tried)
     found = [it.error or f"idle {it.idle}, solution {it.solved}" for it in tried]
     lines = (
@@ -85,7 +81,7 @@ def _report_tasks(tried: "list[Tried]", as_json: bool) -> None:
         for it, own in zip(tried, found, strict=True)
     )
     data = {"ok": is_sound, "kind": "terminal", "tasks": [*map(asdict, tried)]}
-    report(as_json, data, printable("\n".join(lines)))
+    report(as_json, data, "\n".join(lines))
     if not is_sound:
         raise typer.Exit(WRONG_INPUT)
 
@@ -101,16 +97,15 @@ def serve(
 ) -> None:
     """Serve a text environment to OpenEnv's clients."""
     from sapwood.api import envs
-    from sapwood.api.serving import check_address
+    from sapwood.api.addresses import check_address
 
-    stdout = sys.stdout
+    announce = announcer(as_json)
 
-    def announce(url: str) -> None:
-        with redirect_stdout(stdout):
-            report(as_json, {"base_url": url}, f"Serving {source} at {url}", indent=None)
+    def on_ready(url: str) -> None:
+        announce({"base_url": url}, f"Serving {source} at {url}")
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job begins deaf to it
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with handling_errors(as_json), suppress(KeyboardInterrupt):
         check_address(host, api_key)
-        envs.serve(*source_and_overrides(source, assignments), host, port, api_key, announce)
+        envs.serve(*source_and_overrides(source, assignments), host, port, api_key, on_ready)

@@ -19,9 +19,9 @@ def export(
 ) -> None:
     """Write a run's latest weights as a PEFT adapter or a transformers model, with the tokenizer."""
     from sapwood.api.export import export
+    from sapwood.contracts.interrupts import run_to_end
     from sapwood.manifest.loading import parse_overrides
     from sapwood.runs.storage import fetched
-    from sapwood.training.interrupts import run_to_end
 
     with handling_errors(as_json):
         overrides = parse_overrides(assignments or ())

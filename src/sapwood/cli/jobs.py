@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from sapwood.cli.arguments import Address, AsJson, Assignments, Manifest, on_cluster, source_and_words
-from sapwood.cli.metrics import Keys
-from sapwood.cli.reporting import RUN_FAILED, report
+from sapwood.cli.metrics import Keys, Last
+from sapwood.cli.reporting import RUN_FAILED, printable, report
 
 if TYPE_CHECKING:
     from sapwood.cluster.client import Client, Job
@@ -43,8 +43,6 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Upload a manifest with its code and data, and train it on the cluster."""
-    from sapwood.runs.progress import printable
-
     words = source_and_words(manifest, assignments)
     with on_cluster(address, as_json) as client:
         if dry_run:
@@ -61,7 +59,7 @@ def submit(
             )
             job = _followed(client, job.id, sys.stderr) if follow else job
     if dry_run:
-        return report(as_json, {"files": files}, printable("\n".join(files)))
+        return report(as_json, {"files": files}, "\n".join(files))
     return _show(job, as_json, follow)
 
 
@@ -76,16 +74,7 @@ def list_jobs(
 
     with on_cluster(address, as_json) as client:
         jobs = sorted(client.jobs(project), key=lambda it: it.project)
-    rows = [
-        {"project": it.project, "job": it.id, "status": it.status}
-        | {"steps": it.result and it.result.steps}
-        | {
-            key: it.result and (own := getattr(it.result, key)) and own.reward
-            for key in ("baseline", "final")
-        }
-        | {"submitted": f"{it.submitted.astimezone():%F %R}"}
-        for it in jobs
-    ]
+    rows = [*map(_row, jobs)]
     text = as_table(rows, [*rows[0]]) if rows else "There are no jobs. `sapwood jobs submit` makes one."
     report(as_json, [it.model_dump(mode="json") for it in jobs], text)
 
@@ -106,14 +95,12 @@ def status(
 @app.command()
 def logs(job: Id, follow: Follow = False, address: Address = None, as_json: AsJson = False) -> None:
     """Show the output of a job's latest attempt."""
-    from sapwood.runs.progress import printable
-
     screen = sys.stderr if as_json else sys.stdout
     with on_cluster(address, as_json) as client:
         found = _followed(client, job, screen) if follow else client.status(job)
         text = client.logs(job) if as_json or not follow else ""
     if as_json or text:
-        report(as_json, {**found.model_dump(mode="json"), "logs": text}, printable(text.removesuffix("\n")))
+        report(as_json, {**found.model_dump(mode="json"), "logs": text}, text.removesuffix("\n"))
     raise typer.Exit(_exit_code(found) if follow else 0)
 
 
@@ -149,7 +136,7 @@ def resume(
 def metrics(
     job: Id,
     patterns: Keys = None,
-    last: Annotated[int | None, typer.Option(min=1, help="Only so many steps from the end.")] = None,
+    last: Last = None,
     address: Address = None,
     as_json: AsJson = False,
 ) -> None:
@@ -178,9 +165,20 @@ def download(
     report(as_json, {"path": str(run.path), **run.result.model_dump()}, f"Wrote {run.path}")
 
 
-def _followed(client: "Client", job: str, screen: TextIO) -> "Job":
-    from sapwood.runs.progress import printable
+def _row(job: "Job") -> dict[str, object]:
+    result = job.result
+    return {
+        "project": job.project,
+        "job": job.id,
+        "status": job.status,
+        "steps": result and result.steps,
+        "baseline": result and result.baseline and result.baseline.reward,
+        "final": result and result.final and result.final.reward,
+        "submitted": f"{job.submitted.astimezone():%F %R}",
+    }
 
+
+def _followed(client: "Client", job: str, screen: TextIO) -> "Job":
     pieces = client.follow(job)
     print(f"Following {job}. Ctrl-C leaves it running.", file=sys.stderr)
     for text in pieces:
@@ -189,15 +187,13 @@ def _followed(client: "Client", job: str, screen: TextIO) -> "Job":
 
 
 def _show(job: "Job", as_json: bool, exits: bool = False) -> None:
-    from sapwood.runs.progress import printable
-
     result = job.result
     lines = [f"{job.id} is {job.status}." if job.status != "failed" else f"{job.id} has failed."]
     lines += [f"Steps:  {result.steps}"] if result else []
     lines += [f"Before: {result.baseline.summary()}"] if result and result.baseline else []
     lines += [f"After:  {result.final.summary()}"] if result and result.final else []
     lines += [f"Run:    {job.run}", *(f"Error:  {it}" for it in job.errors)]
-    report(as_json, job.model_dump(mode="json"), printable("\n".join(lines)))
+    report(as_json, job.model_dump(mode="json"), "\n".join(lines))
     raise typer.Exit(_exit_code(job) if exits else 0)
 
 

@@ -12,12 +12,13 @@ Keys = Annotated[
     list[str] | None,
     typer.Option("--key", "-k", help="A metric, or a pattern such as 'eval/*'. Repeat it for more."),
 ]
+Last = Annotated[int | None, typer.Option(min=1, help="Only so many steps from the end.")]
 
 
 def metrics(
     places: Annotated[list[str], typer.Argument(metavar="RUN...", help="A run's folder, or several.")],
     patterns: Keys = None,
-    last: Annotated[int | None, typer.Option(min=1, help="Only so many steps from the end.")] = None,
+    last: Last = None,
     png: Annotated[Path | None, typer.Option(help="Draw them into this file.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Report as CSV on stdout.")] = False,
     as_json: AsJson = False,

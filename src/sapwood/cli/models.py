@@ -15,7 +15,6 @@ def models(
 ) -> None:
     """List the architectures that are tested, or say from a model's config whether it can be trained."""
     from sapwood.api.architectures import FAMILIES, judge
-    from sapwood.runs.progress import printable
     from sapwood.runs.tables import as_table
 
     if name is None:
@@ -35,4 +34,4 @@ def models(
             f"the plain path: {it.reason}" if it.reason else "the tree path, if a comparison at load agrees"
         )
         text = f"{it.model} ({it.model_type}, {it.parameters:,} weights) {standing}.\nIt takes {path}."
-    return report(as_json, asdict(it), printable(text))
+    return report(as_json, asdict(it), text)

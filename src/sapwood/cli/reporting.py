@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Any, NoReturn
@@ -16,13 +16,40 @@ RUN_FAILED, WRONG_INPUT = 1, 2
 
 
 def report(as_json: bool, data: Any, text: str, indent: int | None = 2) -> None:
-    print(json.dumps(data, indent=indent) if as_json else text, flush=True)
+    print(json.dumps(data, indent=indent) if as_json else printable(text), flush=True)
+
+
+def printable(text: str) -> str:
+    from sapwood.runs import progress  # which --help does without
+
+    return progress.printable(text)
+
+
+def announcer(as_json: bool) -> Callable[[Any, str], None]:
+    """How a server reports, in one line, from inside `handling_errors`. Make it before that takes stdout."""
+    stdout = sys.stdout
+
+    def announce(data: Any, text: str) -> None:
+        with redirect_stdout(stdout):
+            report(as_json, data, text, indent=None)
+
+    return announce
+
+
+def serve_until_stopped(server: Coroutine[Any, Any, None]) -> None:
+    from sapwood.contracts.interrupts import Interrupted, run_to_end
+
+    try:
+        run_to_end(server)
+    except Interrupted as interruption:
+        if interruption.forced:  # otherwise this is how a server ends
+            raise
 
 
 @contextmanager
 def handling_errors(as_json: bool) -> Iterator[None]:
     """Turns expected errors into messages, and keeps what inline user code prints off stdout."""
-    from sapwood.training.interrupts import Interrupted
+    from sapwood.contracts.interrupts import Interrupted
 
     try:
         with redirect_stdout(sys.stderr):
@@ -38,8 +65,6 @@ def handling_errors(as_json: bool) -> Iterator[None]:
 
 
 def _fail(as_json: bool, problems: Sequence[Problem], code: int) -> NoReturn:
-    from sapwood.runs.progress import printable
-
     for problem in problems:
         print(printable(f"error: {problem}"), file=sys.stderr)
     if as_json:

@@ -1,14 +1,13 @@
 """`sapwood serve`."""
 
-import sys
-from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sapwood.cli.arguments import ApiKey, AsJson, Assignments, Host, ModelOrRun, Port, Quiet
-from sapwood.cli.reporting import handling_errors, report
+from sapwood.cli.reporting import announcer, handling_errors, serve_until_stopped
 
 if TYPE_CHECKING:
     from sapwood.gateway.server import Gateway
@@ -37,23 +36,22 @@ def serve(
 ) -> None:
     """Serve a model, or a run's latest checkpoint, over the OpenAI, Anthropic and Tinker APIs."""
     from sapwood.api import live, serving
+    from sapwood.api.addresses import check_address
     from sapwood.api.weights import find_weights
     from sapwood.contracts.errors import InputError
     from sapwood.manifest.loading import parse_overrides
     from sapwood.runs.progress import open_display
     from sapwood.runs.storage import is_url
-    from sapwood.training.interrupts import Interrupted, run_to_end
 
-    stdout = sys.stdout
+    announce = announcer(as_json)
 
-    def announce(gateway: "Gateway") -> None:
+    def on_ready(served: Path, more: dict[str, str], gateway: "Gateway") -> None:
         display.bars.stop()
-        text = f"Serving {served} at {gateway.base_url}"
-        with redirect_stdout(stdout):
-            report(as_json, {"base_url": gateway.base_url, "model": gateway.model, **more}, text, indent=None)
+        data = {"base_url": gateway.base_url, "model": gateway.model, **more}
+        announce(data, f"Serving {served} at {gateway.base_url}")
 
     with handling_errors(as_json), open_display(quiet) as display:
-        serving.check_address(host, api_key)
+        check_address(host, api_key)
         overrides = parse_overrides(assignments or ())
         if learn and state:
             raise InputError("--state is for the Tinker API, which a server that learns does not have.")
@@ -61,17 +59,13 @@ def serve(
             if is_url(source) or (out and out.parts[:1] == ("s3:",)):
                 raise InputError("a server that learns keeps its run in a local folder, not on S3.")
             run = live.plan_run(source, overrides, out, resume)
-            served, more = run.path, {"path": str(run.path.absolute())}
-            server = live.serve(run, host, port, api_key, display, announce)
+            ready = partial(on_ready, run.path, {"path": str(run.path.absolute())})
+            server = live.serve(run, host, port, api_key, display, ready)
         elif out or resume:
             raise InputError("--out and --resume are for a server that learns. Add --learn.")
         else:
             weights = find_weights(source, overrides)
-            served, more = weights.checkpoint or Path(source), {}
-            server = serving.serve(weights, host, port, api_key, state or Path(_STATE), announce)
+            ready = partial(on_ready, weights.checkpoint or Path(source), {})
+            server = serving.serve(weights, host, port, api_key, state or Path(_STATE), ready)
         display.activity("loading the model")
-        try:
-            run_to_end(server)
-        except Interrupted as interruption:
-            if interruption.forced:  # otherwise this is how a server ends
-                raise
+        serve_until_stopped(server)

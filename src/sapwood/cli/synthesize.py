@@ -31,8 +31,10 @@ def synthesize(
     from sapwood.api import synthesis
 
     writing = (writer, writer_url, writer_key_env)
-    wish = synthesis.Wish(out, count, *writing, calls, samples, pass_rate, exclude or (), demonstrations)
+    options = synthesis.Options(
+        out, count, *writing, calls, samples, pass_rate, exclude or (), demonstrations
+    )
     with handling_errors(as_json):
-        done = synthesis.synthesize(*source_and_overrides(manifest, assignments), wish, quiet)
+        done = synthesis.synthesize(*source_and_overrides(manifest, assignments), options, quiet)
     lines = [f"Dropped {number}: {why}." for why, number in done["dropped"].items()]
     report(as_json, done, "\n".join([f"Wrote {done['tasks']} tasks to {out}.", *lines]))

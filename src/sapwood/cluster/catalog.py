@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from sapwood.cluster.dashboard import Dashboard
 from sapwood.cluster.errands import run_errand
 from sapwood.cluster.records import HOME_LINK, JOBS, RECORD, Record
-from sapwood.cluster.rest import Dashboard
 from sapwood.contracts.errors import InputError, suggest
 from sapwood.runs.mirror import checkpoint_of, of_whole_checkpoints
 
@@ -30,7 +30,7 @@ class Catalog:
         return [it.partition("/")[0] for it in self._matching(kind, f"*/{RECORD}")]
 
     def records(self, kind: str, model: type[R]) -> list[R]:
-        found = together(lambda name: self.read(f"{kind}/{name}/{RECORD}"), self.names(kind))
+        found = in_threads(lambda name: self.read(f"{kind}/{name}/{RECORD}"), self.names(kind))
         return [model.model_validate_json(it) for it in found if it]
 
     def record(self, kind: str, model: type[R], name: str) -> R:
@@ -61,13 +61,13 @@ class Catalog:
             names = [it for it in found if all(part[:1] not in ("", ".") for part in it.split("/"))]
             names = of_whole_checkpoints({it for it in names if it in only or not only})
             weights = [it for it in names if checkpoint_of(it)]
-            came = together(fetch, weights)
+            came = in_threads(fetch, weights)
             for gone in {
                 checkpoint_of(it) for it, is_there in zip(weights, came, strict=True) if not is_there
             }:
                 log.warning("The run removed %s meanwhile, so that is left out.", gone)
                 shutil.rmtree(new / gone)
-            together(fetch, {*names} - {*weights})
+            in_threads(fetch, {*names} - {*weights})
             new.mkdir(exist_ok=True)
             new.rename(target)
 
@@ -83,6 +83,6 @@ class Catalog:
         self._is_open = True
 
 
-def together(job: Callable[[S], T], items: Iterable[S]) -> list[T]:
+def in_threads(job: Callable[[S], T], items: Iterable[S]) -> list[T]:
     with ThreadPoolExecutor(8) as pool:
         return [*pool.map(job, items)]

@@ -3,15 +3,15 @@
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from sapwood.cluster.catalog import Catalog, together
-from sapwood.cluster.choosing import files_in, with_neighbours
+from sapwood.cluster.catalog import Catalog, in_threads
+from sapwood.cluster.dashboard import Dashboard
+from sapwood.cluster.datasets import add_dataset, check_copies
+from sapwood.cluster.deployments import checked_order, send_order, with_status
 from sapwood.cluster.errands import run_errand
-from sapwood.cluster.parcels import Parcel, digest_of, parcel_of
-from sapwood.cluster.places import absolute, places_in, rewrite
+from sapwood.cluster.paths import absolute, rewrite
 from sapwood.cluster.projects import Project, find_project
 from sapwood.cluster.records import (
     DATASETS,
@@ -24,8 +24,6 @@ from sapwood.cluster.records import (
     checked_name,
     name_from,
 )
-from sapwood.cluster.rest import Dashboard
-from sapwood.cluster.servable import find_servable
 from sapwood.cluster.submissions import Attempt, Submissions
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST, manifest_file, parse_overrides
@@ -36,7 +34,7 @@ from sapwood.runs.storage import is_url
 
 __all__ = ["Client", "Dataset", "Deployment", "Job"]
 Place = str | os.PathLike[str]
-_HOME, _SERVE = "sapwood.cluster.home", "sapwood.api.deploying"
+_HOME = "sapwood.cluster.home"
 
 
 class Client:
@@ -77,7 +75,7 @@ class Client:
     def jobs(self, project: str | None = None) -> list[Job]:
         """The latest first."""
         ids = [it for it in self._catalog.names(JOBS) if project in (None, it.rpartition("-")[0])]
-        return sorted(together(self.status, ids), key=lambda job: job.submitted, reverse=True)
+        return sorted(in_threads(self.status, ids), key=lambda job: job.submitted, reverse=True)
 
     def status(self, job: Job | str) -> Job:
         return self._submissions.describe(self._latest(job))
@@ -126,7 +124,7 @@ class Client:
         """A row for each step so far, with the evaluation after it under `eval/`."""
         attempt = self._latest(job)
         if is_url(attempt.ticket.run) and not (attempt.is_live or self._submissions.describe(attempt).result):
-            self._errand(f"{_HOME}:fetch_run", attempt, id=attempt.ticket.id)
+            self._fetch_run(attempt, whole=False)
         with tempfile.TemporaryDirectory() as scratch:
             self._catalog.download(
                 f"{JOBS}/{attempt.ticket.id}/run", Path(scratch, "run"), (RESULT, METRICS, EVALS)
@@ -140,7 +138,7 @@ class Client:
         if target == Path.cwd() or (target.exists() and (not target.is_dir() or any(target.iterdir()))):
             raise InputError(f"{target} is already in use, and nothing is overwritten. Name a new folder.")
         if is_url(ticket.run):
-            self._errand(f"{_HOME}:fetch_run", attempt, id=ticket.id, whole=True)
+            self._fetch_run(attempt, whole=True)
         if not self._submissions.describe(attempt).result:
             raise InputError(f"{ticket.id} has not begun a run. See `sapwood jobs logs {ticket.id}`.")
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -151,22 +149,7 @@ class Client:
 
     def add_dataset(self, path: Place, name: str | None = None, *, replace: bool = False) -> Dataset:
         """A folder or a file. One that is there already is not sent again."""
-        if not (path := absolute(path)).exists():
-            raise InputError(f"{path} does not exist.")
-        name = checked_name(name or name_from(path.name if path.is_dir() else path.stem), "data set")
-        if not (parcel := _dataset_files(path)):
-            raise InputError(f"{path} has no files, other than hidden ones.")
-        digest, known = digest_of(parcel), {it.name: it for it in self.datasets()}
-        if name in known and known[name].digest == digest:
-            return known[name]
-        if name in known and not replace:
-            raise InputError(f'the cluster has other data as "{name}". Give --replace, or another --name.')
-        sizes: dict[str, Any] = {
-            "files": len(parcel),
-            "bytes": sum(it.stat().st_size for it in parcel.values()),
-        }
-        added = run_errand(self._dashboard, f"{_HOME}:add_dataset", parcel, name=name, digest=digest, **sizes)
-        return Dataset.model_validate(added)
+        return add_dataset(self._dashboard, absolute(path), name, self.datasets(), replace)
 
     def datasets(self) -> list[Dataset]:
         return self._catalog.records(DATASETS, Dataset)
@@ -197,55 +180,22 @@ class Client:
         )
         if not replace and name in {it.name for it in self.deployments() if it.status != "lost"}:
             raise InputError(f'there is a deployment "{name}" already. Give --replace, or another --name.')
-        paths, _ = places_in([(it, [Path.cwd()]) for it in parse_overrides(overrides)])
-        source, attempt = {"url": shown}, None
-        if not isinstance(run, Job) and not is_url(shown) and ("/" in shown or absolute(shown).exists()):
-            found = find_servable(Path(shown), shown, latest=latest)
-            needs = [str(it) for it in found.needs if it.exists()]
-            lacking = run_errand(self._dashboard, f"{_HOME}:lacking", paths=needs) if needs else []
-            source, paths = {"uploaded": str(found.checkpoint)}, [*paths, *found.own, *map(Path, lacking)]
-        elif not is_url(shown):
-            source, attempt = {"job": shown}, self._latest(shown)
-        parcel = parcel_of(chain(*(with_neighbours(it, Path("/nowhere")) for it in paths)))
-        order = {
-            "name": name,
-            "shown": shown,
-            "overrides": overrides,
-            "folder": str(Path.cwd()),
-            "latest": latest,
-        }
-        order |= {
-            "replicas": replicas,
-            "cpus": cpus,
-            "gpus": gpus,
-            "host": host,
-            "port": port,
-            "key": api_key,
-        }
-        self._errand(f"{_SERVE}:deploy", attempt, parcel, order=order | source)
+        is_job = isinstance(run, Job) or not (is_url(shown) or "/" in shown or absolute(shown).exists())
+        sizes = {"replicas": replicas, "cpus": cpus, "gpus": gpus}
+        address = {"host": host, "port": port, "key": api_key}
+        order = checked_order(name=name, shown=shown, overrides=overrides, latest=latest, **sizes, **address)
+        send_order(self._dashboard, order, self._latest(shown) if is_job else None)
         return self.deployment(name)
 
     def deployments(self) -> list[Deployment]:
-        return self._as_they_are(self._catalog.records(DEPLOYMENTS, Deployment))
+        return with_status(self._dashboard, self._catalog.records(DEPLOYMENTS, Deployment))
 
     def deployment(self, name: str) -> Deployment:
-        return self._as_they_are([self._catalog.record(DEPLOYMENTS, Deployment, name)])[0]
+        return with_status(self._dashboard, [self._catalog.record(DEPLOYMENTS, Deployment, name)])[0]
 
     def remove_deployment(self, name: str) -> None:
         self._catalog.record(DEPLOYMENTS, Deployment, name)
-        run_errand(self._dashboard, f"{_SERVE}:remove", name=name)
-
-    def _as_they_are(self, records: Sequence[Deployment]) -> list[Deployment]:
-        apps = self._dashboard.ask("GET", "/api/serve/applications/")["applications"] if records else {}
-        host = f"[{self._dashboard.host}]" if ":" in self._dashboard.host else self._dashboard.host
-        changes = [
-            {
-                "status": apps.get(it.name, {"status": "lost"})["status"].lower(),
-                "base_url": it.base_url.replace("//0.0.0.0:", f"//{host}:").replace("//[::]:", f"//{host}:"),
-            }
-            for it in records
-        ]
-        return [it.model_copy(update=own) for it, own in zip(records, changes, strict=True)]
+        run_errand(self._dashboard, "sapwood.api.deploying:remove", name=name)
 
     def _latest(self, job: Job | str) -> Attempt:
         return self._submissions.latest(job.id if isinstance(job, Job) else job)
@@ -253,31 +203,22 @@ class Client:
     def _project(
         self, manifest: Place, words: Sequence[str], include: Iterable[Place], check: bool
     ) -> Project:
-        known = {it.name: it for it in self.datasets()}
-        project = find_project(manifest, words, _listed(include), known)
-        for place in filter(Path.exists, map(project.launch.place_of, project.launch.datasets)):
-            if digest_of(_dataset_files(place)) != known[place.name].digest:
-                fix = "Send it with `sapwood datasets add --replace`, or rename it."
-                raise InputError(f"{place} differs from the cluster's data set of that name. {fix}")
+        known = self.datasets()
+        project = find_project(manifest, words, _listed(include), [it.name for it in known])
+        check_copies(project.launch, known)
         if check:
             project.validate()
         return project
 
     def _upload(self, project: Project, /, **settings: Any) -> Ticket:
         settings |= {"launch": project.launch, "theirs": project.theirs}
-        return Ticket.model_validate(self._errand(f"{_HOME}:receive_job", None, project.parcel, **settings))
+        ticket = run_errand(self._dashboard, f"{_HOME}:receive_job", project.parcel, **settings)
+        return Ticket.model_validate(ticket)
 
-    def _errand(
-        self, function: str, of: Attempt | None, parcel: Parcel | None = None, **arguments: Any
-    ) -> Any:
-        """With a job's variables, which may be its keys to S3."""
-        return run_errand(self._dashboard, function, parcel, of.variables if of else {}, **arguments)
-
-
-def _dataset_files(path: Path) -> Parcel:
-    return (
-        parcel_of(files_in(path, ignoring=False), path) if path.is_dir() else parcel_of([path], path.parent)
-    )
+    def _fetch_run(self, attempt: Attempt, whole: bool) -> None:
+        """From S3 to the head, with the job's variables, which may be its keys."""
+        id = attempt.ticket.id
+        run_errand(self._dashboard, f"{_HOME}:fetch_run", None, attempt.variables, id=id, whole=whole)
 
 
 def _listed(values: Iterable[Place]) -> list[str]:

@@ -12,10 +12,10 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from sapwood.cluster.dashboard import ENDED, Dashboard
 from sapwood.cluster.home import Home
 from sapwood.cluster.parcels import Parcel, send
 from sapwood.cluster.records import HEAD
-from sapwood.cluster.rest import ENDED, Dashboard
 from sapwood.contracts.errors import InputError, Problem, RunError
 
 _ORDER, _ANSWER = "SAPWOOD_ERRAND", "sapwood answers: "

@@ -16,7 +16,7 @@ import psutil
 from filelock import FileLock
 
 from sapwood.cluster.parcels import unpack
-from sapwood.cluster.places import absolute
+from sapwood.cluster.paths import absolute
 from sapwood.cluster.records import DATASETS, HOME_LINK, JOBS, RECORD, STAMP, Dataset, Launch, Record, Ticket
 from sapwood.contracts.errors import InputError
 from sapwood.runs.files import write_atomically

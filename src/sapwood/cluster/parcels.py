@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from sapwood.cluster.rest import Dashboard
+from sapwood.cluster.dashboard import Dashboard
 from sapwood.contracts.errors import InputError
 
 MOST_BYTES, MOST_FILES = 4 * 10**9, 200_000

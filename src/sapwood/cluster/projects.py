@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from sapwood.cluster.choosing import files_in, with_neighbours
+from sapwood.cluster.file_selection import files_in, with_neighbours
 from sapwood.cluster.parcels import Parcel, parcel_of
-from sapwood.cluster.places import absolute, places_in
+from sapwood.cluster.paths import absolute, paths_in
 from sapwood.cluster.records import DATASETS, Launch
 from sapwood.contracts.errors import InputError, Problem, RunError
 from sapwood.contracts.text_files import read_text
@@ -69,7 +69,7 @@ def find_project(
     file, overrides = absolute(manifest_file(manifest)), parse_overrides(assignments)
     settings = load_classic(file, *overrides) or load_manifest(file, *overrides)
     written, included = parse_yaml(read_text(file, max_megabytes=1), str(file)), [*map(absolute, include)]
-    mine, theirs = places_in(
+    mine, theirs = paths_in(
         [(written, [file.parent]), *((it, [Path.cwd(), file.parent]) for it in overrides)]
     )
     mentioned = re.findall(rf"\b{DATASETS}/([\w.-]+)", str([written, assignments, included]))

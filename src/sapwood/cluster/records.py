@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.runs.files import FORMAT
@@ -60,6 +60,25 @@ class Deployment(Record):
     checkpoint: str
     replicas: int
     has_key: bool
+
+
+class Order(Record):
+    """What the head is asked to deploy: a `job`, the run at a `url`, or an `uploaded` checkpoint."""
+
+    name: str
+    shown: str
+    job: str | None = None
+    url: str | None = None
+    uploaded: str | None = None
+    overrides: list[str]
+    folder: str
+    latest: bool
+    replicas: int = Field(ge=1, le=4096)
+    cpus: float = Field(ge=0, le=4096)
+    gpus: float | None = Field(ge=0, le=1)
+    host: str | None
+    port: int | None = Field(ge=1, le=65_535)
+    key: str | None = Field(repr=False)
 
 
 class Launch(Record):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from sapwood.cluster.places import absolute, file_of
+from sapwood.cluster.paths import absolute, file_of
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST, load_classic, load_manifest
 from sapwood.runs.checkpoints import MARKER, Checkpoint

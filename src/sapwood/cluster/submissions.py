@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sapwood.cluster.catalog import Catalog
+from sapwood.cluster.dashboard import ENDED, Dashboard, Declined, Unreachable
 from sapwood.cluster.records import FILES, JOBS, ORDER, UPLOAD, Job, JobStatus, Ticket
-from sapwood.cluster.rest import ENDED, Dashboard, Declined, Unreachable
 from sapwood.contracts.errors import Problem
 from sapwood.runs.folder import LOG
 from sapwood.runs.results import RESULT, Result

@@ -20,27 +20,27 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sapwood.cluster.demands import check_possible, demands_of
-from sapwood.cluster.placement import Reservation, possible_nodes, reserved
-from sapwood.cluster.programs import OnRay, Surroundings
+from sapwood.cluster.placement import OnRay, Surroundings
+from sapwood.cluster.reservations import Reservation, possible_nodes, reserved
 from sapwood.contracts.errors import InputError, Lost, RunError
+from sapwood.contracts.interrupts import Interrupted, signals_deferred
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.cluster import ClusterOfAnyRun
 from sapwood.manifest.schema import Manifest
 from sapwood.runs.mirror import BULK
 from sapwood.runs.results import RESULT, Run
 from sapwood.runs.storage import fetched, is_url
-from sapwood.training.interrupts import Interrupted, signals_deferred
 
 log = logging.getLogger(__name__)
 _LAST_LINES_SECONDS = 0.5
 
 
-class Job(Protocol):
+class Training(Protocol):
     def __call__(self, placement: OnRay, *, resume: bool, overwrite: bool) -> object: ...
 
 
 def supervise(
-    manifests: Sequence[Manifest | ClassicManifest], job: Job, out: str, *, resume: bool, overwrite: bool
+    manifests: Sequence[Manifest | ClassicManifest], job: Training, out: str, *, resume: bool, overwrite: bool
 ) -> None:
     """Ray is connected. `out` is a URL or an absolute path."""
     settings = manifests[0].cluster
@@ -49,12 +49,12 @@ def supervise(
     check_possible(demands, nodes)
     surroundings, packed, first = _surroundings(settings), _packed(job), _state_of(out)
     furthest, losses = -1, 0
-    with signals_deferred() as stopping, _sign_beside(out) as sign:
+    with signals_deferred() as stopping, _marker_beside(out) as marker:
         while True:
-            with reserved(demands, sign, settings.patience, stopping) as reservation:
+            with reserved(demands, marker, settings.patience, stopping) as reservation:
                 if not reservation:
                     return
-                arguments = (packed, surroundings, settings.patience, sign, resume, overwrite)
+                arguments = (packed, surroundings, settings.patience, marker, resume, overwrite)
                 if not (lost := _attempt(reservation, arguments, stopping)) or stopping():
                     return
             if (state := _state_of(out)) != first and state:  # it has begun, in place of any run before
@@ -70,13 +70,13 @@ def supervise(
 def _attempt(reservation: Reservation, arguments: Sequence[Any], stopping: Callable[[], bool]) -> str | None:
     """Says how the learner was lost, if it was."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    bell: Any = ray.remote(_Bell).options(num_cpus=0, scheduling_strategy=here).remote()
+    stop: Any = ray.remote(_StopSignal).options(num_cpus=0, scheduling_strategy=here).remote()
     learn = ray.remote(max_calls=1, max_retries=0)(_learn).options(**reservation.options("learner", 0))
-    outcome, has_rung = learn.remote(reservation, bell, *arguments), False
+    outcome, is_sent = learn.remote(reservation, stop, *arguments), False
     try:
         while not ray.wait([outcome], timeout=0.2)[0]:
-            if stopping() and not has_rung:
-                has_rung = bool(bell.ring.remote())
+            if stopping() and not is_sent:
+                is_sent = bool(stop.send.remote())
         time.sleep(_LAST_LINES_SECONDS)  # Ray brings what it printed by another way
         error = ray.get(outcome)
     except RayTaskError as failure:
@@ -84,43 +84,43 @@ def _attempt(reservation: Reservation, arguments: Sequence[Any], stopping: Calla
     except RayError as loss:
         return f"The learner was lost ({type(loss).__name__})."
     finally:
-        ray.kill(bell)
+        ray.kill(stop)
     if error and not isinstance(error, Lost):
         raise error
     return f"{str(error).partition('.')[0]}." if error else None
 
 
-class _Bell:
+class _StopSignal:
     def __init__(self) -> None:
-        self._rung = asyncio.Event()
+        self._sent = asyncio.Event()
 
-    async def ring(self) -> None:
-        self._rung.set()
+    async def send(self) -> None:
+        self._sent.set()
 
     async def wait(self) -> None:
-        await self._rung.wait()
+        await self._sent.wait()
 
 
 def _learn(
     reservation: Reservation,
-    bell: Any,
+    stop: Any,
     job: bytes,
     surroundings: Surroundings,
     patience: float,
-    sign: Path | None,
+    marker: Path | None,
     resume: bool,
     overwrite: bool,
 ) -> Exception | None:
     def stop_when_told() -> None:
         with suppress(RayError):  # with nobody left to watch it, it stops too
-            ray.get(bell.wait.remote())
+            ray.get(stop.wait.remote())
         _thread.interrupt_main(signal.SIGINT)
 
     surroundings.adopt()
     placement = OnRay(reservation, surroundings, patience)
-    if sign and not sign.exists():
+    if marker and not marker.exists():
         fix = "Give --out a folder that the nodes share, or an s3:// URL."
-        return InputError(f"the learner is on {placement.host}, which cannot see {sign.parent}. {fix}")
+        return InputError(f"the learner is on {placement.host}, which cannot see {marker.parent}. {fix}")
     try:
         threading.Thread(target=stop_when_told, daemon=True).start()
         cloudpickle.loads(job)(placement, resume=resume, overwrite=overwrite)
@@ -131,7 +131,7 @@ def _learn(
     return None
 
 
-def _packed(job: Job) -> bytes:
+def _packed(job: Training) -> bytes:
     try:
         return bytes(cloudpickle.dumps(job))
     except Exception as error:
@@ -156,14 +156,14 @@ def _state_of(out: str) -> tuple[int, int] | None:
 
 
 @contextmanager
-def _sign_beside(out: str) -> Iterator[Path | None]:
+def _marker_beside(out: str) -> Iterator[Path | None]:
     """A file by which the learner can tell that it sees the same disk."""
     with ExitStack() as stack:
-        sign = None
+        marker = None
         with suppress(OSError):  # the learner says why it cannot write there
             if not is_url(out):
                 folder = next(filter(Path.is_dir, [Path(out), *Path(out).parents]))
-                sign = Path(
+                marker = Path(
                     stack.enter_context(tempfile.NamedTemporaryFile(prefix=".sapwood-", dir=folder)).name
                 )
-        yield sign
+        yield marker

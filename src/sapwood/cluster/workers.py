@@ -17,7 +17,7 @@ from sapwood.rollout.orders import Order, Ready, Report
 _ASK_SECONDS = 1.0
 
 
-class Foreman:
+class WorkerHost:
     def __init__(self) -> None:
         self._links: dict[int, tuple[ProcessLink, asyncio.Task[str], asyncio.Queue[Report | str]]] = {}
 
@@ -45,11 +45,11 @@ class Foreman:
             await asyncio.wait([found[1]])
 
 
-class Crew:
-    """Ray restarts a lost foreman wherever it finds room. Meanwhile, the others take its workers."""
+class WorkerHosts:
+    """Ray restarts a lost host wherever it finds room. Meanwhile, the others take its workers."""
 
-    def __init__(self, foremen: Sequence[Any], patience: float) -> None:
-        self.foremen, self.ids = foremen, itertools.count()
+    def __init__(self, actors: Sequence[Any], patience: float) -> None:
+        self.actors, self.ids = actors, itertools.count()
         self.loads: Counter[int] = Counter()
         self._patience, self._has_lost = patience, False
 
@@ -64,7 +64,7 @@ class Crew:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._patience):
                 while True:
-                    for number in sorted(range(len(self.foremen)), key=self.loads.__getitem__):
+                    for number in sorted(range(len(self.actors)), key=self.loads.__getitem__):
                         self.loads[number] += 1
                         if not self._has_lost or await self._answers(number):
                             return number
@@ -75,7 +75,7 @@ class Crew:
 
     async def _answers(self, number: int) -> bool:
         try:
-            await asyncio.wait_for(self.foremen[number].is_there.remote(), _ASK_SECONDS)
+            await asyncio.wait_for(self.actors[number].is_there.remote(), _ASK_SECONDS)
         except (RayError, TimeoutError):
             await asyncio.sleep(_ASK_SECONDS / 10)
             return False
@@ -83,8 +83,8 @@ class Crew:
 
 
 class RayLink:
-    def __init__(self, crew: Crew, functions: bytes) -> None:
-        self._crew, self._functions, self._is_ready = crew, functions, False
+    def __init__(self, hosts: WorkerHosts, functions: bytes) -> None:
+        self._hosts, self._functions, self._is_ready = hosts, functions, False
         self._orders: asyncio.Queue[bytes] = asyncio.Queue()
 
     def send(self, order: Order) -> None:
@@ -92,36 +92,36 @@ class RayLink:
 
     async def run(self, hear: Callable[[Report], None]) -> str:
         while True:  # one that is lost as it starts has nothing to answer for
-            number, id = await self._crew.choose(), next(self._crew.ids)
-            foreman = self._crew.foremen[number]
-            sending = asyncio.create_task(self._keep_sending(foreman, id))
+            number, id = await self._hosts.choose(), next(self._hosts.ids)
+            host = self._hosts.actors[number]
+            sending = asyncio.create_task(self._keep_sending(host, id))
             try:
-                return await self._converse(foreman, id, hear)
+                return await self._converse(host, id, hear)
             except RayError:
-                self._crew.note_loss()
+                self._hosts.note_loss()
                 if self._is_ready:
                     return "was lost with its node"
             finally:
                 sending.cancel()
-                self._crew.loads[number] -= 1
-                ending = foreman.end.remote(id)
+                self._hosts.loads[number] -= 1
+                ending = host.end.remote(id)
                 if asyncio.current_task().cancelling():  # type: ignore[union-attr]
                     with suppress(RayError, TimeoutError):
                         await asyncio.wait_for(ending, 5)
 
-    async def _converse(self, foreman: Any, id: int, hear: Callable[[Report], None]) -> str:
-        await foreman.start.remote(id, self._functions)
+    async def _converse(self, host: Any, id: int, hear: Callable[[Report], None]) -> str:
+        await host.start.remote(id, self._functions)
         while True:
-            for report in pickle.loads(await foreman.hear.remote(id)):
+            for report in pickle.loads(await host.hear.remote(id)):
                 if isinstance(report, str):
                     return report
                 self._is_ready |= isinstance(report, Ready)
                 hear(report)
 
-    async def _keep_sending(self, foreman: Any, id: int) -> None:
+    async def _keep_sending(self, host: Any, id: int) -> None:
         """One batch at a time, since Ray may reorder an actor's calls."""
         with suppress(RayError):
             while True:
                 first = await self._orders.get()
                 orders = [first, *(self._orders.get_nowait() for _ in range(self._orders.qsize()))]
-                await foreman.send.remote(id, orders)
+                await host.send.remote(id, orders)

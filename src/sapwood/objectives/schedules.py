@@ -11,6 +11,5 @@ def rate_share(
     if step <= warmup:
         return step / warmup
     progress = (step - warmup - 1) / max(steps - warmup, 1)
-    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
-        schedule
-    ]
+    shares = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return shares[schedule]

@@ -1,4 +1,4 @@
-"""What a run asks of an inference server, whichever it is, and the line that it asks on."""
+"""What a run asks of an inference server, whichever it is, and the connection that it asks on."""
 
 import json
 from collections.abc import AsyncIterator, Mapping
@@ -62,7 +62,7 @@ class Declined(Exception):
         self.status, self.text = status, text
 
 
-class Line:
+class Connection:
     def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
         self.url, self._session = url, session
 
@@ -99,12 +99,12 @@ class Line:
 
 
 @asynccontextmanager
-async def open_line(url: str, key: str | None) -> AsyncIterator[Line]:
+async def open_connection(url: str, key: str | None) -> AsyncIterator[Connection]:
     """Leaving ends the requests that are still on it."""
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS)
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
-        yield Line(url.rstrip("/").removesuffix("/v1"), session)
+        yield Connection(url.rstrip("/").removesuffix("/v1"), session)
 
 
 def readable(path: str) -> str:
@@ -125,16 +125,16 @@ class Api(Protocol):
     def launch(self, wants: Wants, host: str, port: int) -> tuple[list[str], Mapping[str, str]]:
         """Its flags and environment variables."""
 
-    async def examine(self, line: Line, wants: Wants) -> Serving: ...
+    async def examine(self, connection: Connection, wants: Wants) -> Serving: ...
 
     async def complete(
-        self, line: Line, serving: Serving, request: SampleRequest, on: Edition
+        self, connection: Connection, serving: Serving, request: SampleRequest, on: Edition
     ) -> list[Token]:
         """Raises Declined as it comes."""
 
-    async def load(self, line: Line, wants: Wants, edition: Edition, path: str) -> None:
+    async def load(self, connection: Connection, wants: Wants, edition: Edition, path: str) -> None:
         """Requests that are running go on, after whole weights under the new ones."""
 
-    async def unload(self, line: Line, edition: Edition) -> None: ...
+    async def unload(self, connection: Connection, edition: Edition) -> None: ...
 
-    async def set_awake(self, line: Line, is_awake: bool) -> None: ...
+    async def set_awake(self, connection: Connection, is_awake: bool) -> None: ...

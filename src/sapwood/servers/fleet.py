@@ -15,7 +15,7 @@ from sapwood.contracts.sampling import SampleRequest, Token
 from sapwood.engine.backbone import Backbone, compute
 from sapwood.engine.learner import BuiltinLearner
 from sapwood.servers.api import Declined, Down, Edition, Wants
-from sapwood.servers.probe import Probe, complaint
+from sapwood.servers.probe import Probe, find_mismatch
 from sapwood.servers.replica import Goal, Replica
 
 _MOST_TRIES = 4
@@ -87,7 +87,7 @@ class Fleet:
         """Under the weights that were delivered, which stay as they are until the learner next works."""
         unchecked, self._unchecked = self._unchecked, []
         for learner, probes in unchecked:
-            if problem := await complaint(probes, learner, self._wants, self._tolerance):
+            if problem := await find_mismatch(probes, learner, self._wants, self._tolerance):
                 is_first = not any(it.version for it in self._current.values())
                 raise InputError(problem, "sampler") if is_first else RunError(problem)
 

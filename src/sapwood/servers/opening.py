@@ -48,7 +48,7 @@ async def open_servers(manifest: Manifest, files: ModelFiles, placement: Placeme
     replicas = [Replica(name, api, wants, goal, it, settings.start_timeout) for name, it in starts.items()]
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(_folder(settings))
-        stack.push_async_callback(_end, replicas, [asyncio.create_task(it.live()) for it in replicas])
+        stack.push_async_callback(_end, replicas, [asyncio.create_task(it.keep_up()) for it in replicas])
         if settings.urls:
             stack.push_async_callback(lambda: uninterrupted(_restore(replicas, goal)))
         if settings.urls or settings.colocate:  # a mistake shows at once, and they have left the device
@@ -179,10 +179,10 @@ async def _restore(replicas: Sequence[Replica], goal: Goal) -> None:
             await asyncio.gather(*(it.catch_up() for it in replicas))
 
 
-async def _end(replicas: Sequence[Replica], lives: Sequence[asyncio.Task[None]]) -> None:
-    for life in lives:
-        life.cancel()
-    await uninterrupted(asyncio.wait(lives))
+async def _end(replicas: Sequence[Replica], tasks: Sequence[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await uninterrupted(asyncio.wait(tasks))
     for replica in replicas:
         if replica.first.done() and not replica.first.cancelled():
             replica.first.exception()  # the first has been raised, and the others are alike

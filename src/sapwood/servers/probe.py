@@ -36,7 +36,9 @@ class Probe:
         return fmean(abs(it.logprob - score) for it, score in zip(self.tokens, scores, strict=True))
 
 
-async def complaint(probes: Sequence[Probe], learner: Learner, wants: Wants, tolerance: float) -> str | None:
+async def find_mismatch(
+    probes: Sequence[Probe], learner: Learner, wants: Wants, tolerance: float
+) -> str | None:
     scores = await learner.score([it.trace for it in probes], _TEMPERATURE)
     for probe, own in zip(probes, scores, strict=True):
         if not (gap := probe.gap(own)) <= tolerance:

@@ -10,7 +10,7 @@ from pathlib import Path
 from sapwood.contracts.errors import InputError, Lost, RunError
 from sapwood.contracts.sampling import SampleRequest, Token
 from sapwood.rollout.placing import Site
-from sapwood.servers.api import Api, Declined, Down, Edition, Line, Serving, Wants, open_line
+from sapwood.servers.api import Api, Connection, Declined, Down, Edition, Serving, Wants, open_connection
 
 log = logging.getLogger(__name__)
 WATCH_EVERY = 2.0
@@ -35,8 +35,10 @@ class Goal:
 
 
 @dataclass
-class _Life:
-    line: Line
+class _Instance:
+    """A server from when it is up until it is lost."""
+
+    connection: Connection
     server: Server
     serving: Serving
     lost: asyncio.Future[str]
@@ -56,26 +58,28 @@ class Replica:
         self.broken: Exception | None = None
         """Why it will not come back."""
         self._wants, self._goal, self._start, self._patience = wants, goal, start, patience
-        self._life: _Life | None = None
+        self._instance: _Instance | None = None
         self._launching = asyncio.Lock()
 
     @property
     def is_up(self) -> bool:
-        return self._life is not None and not self._life.lost.done()
+        return self._instance is not None and not self._instance.lost.done()
 
-    async def live(self) -> None:
+    async def keep_up(self) -> None:
         """Until it is cancelled, or cannot be brought back."""
         failed = 0
         while not self.broken:
             try:
-                async with self._started() as life:
+                async with self._started() as instance:
                     if self.first.done():
                         log.info("%s is back.", self.name)
                     else:
-                        self.first.set_result(life.serving)
-                    self._life = life
-                    log.warning("%s is lost, and its work is redone: %s", self.name, why := await life.lost)
-                if life.server.program and not life.has_sampled:
+                        self.first.set_result(instance.serving)
+                    self._instance = instance
+                    log.warning(
+                        "%s is lost, and its work is redone: %s", self.name, why := await instance.lost
+                    )
+                if instance.server.program and not instance.has_sampled:
                     raise Down(why)
                 failed = 0
             except (Down, InputError, RunError) as error:
@@ -83,17 +87,17 @@ class Replica:
             except Exception as error:
                 self._note_failure(error, _FAILED_STARTS)
             finally:
-                self._life = None
+                self._instance = None
             while not (self.broken or self._goal.is_awake):  # the learner has the device
                 await asyncio.sleep(WATCH_EVERY)
 
     async def complete(self, request: SampleRequest, on: Edition) -> list[Token]:
         """Raises Down if another replica should try."""
-        if not (life := self._life) or (on.is_adapter and on not in life.editions):
+        if not (instance := self._instance) or (on.is_adapter and on not in instance.editions):
             raise Down("it is starting")
         try:
-            if tokens := await self.api.complete(life.line, life.serving, request, on):
-                life.has_sampled = True
+            if tokens := await self.api.complete(instance.connection, instance.serving, request, on):
+                instance.has_sampled = True
                 return tokens
             raise Declined(500, "it sampled no token")
         except Declined as refusal:
@@ -101,14 +105,14 @@ class Replica:
             if on.name not in refusal.text:
                 if refusal.status < 500:
                     raise
-                if not await _illness(life.line):
+                if not await _health_problem(instance.connection):
                     raise Down(str(refusal)) from None
             why = str(refusal)
         except Down as error:
             why = str(error)
-        if (program := life.server.program) and (await asyncio.wait([program], timeout=WATCH_EVERY))[0]:
+        if (program := instance.server.program) and (await asyncio.wait([program], timeout=WATCH_EVERY))[0]:
             why = why if program.cancelled() else f"it {program.result()}"
-        _lose(life, why)
+        _lose(instance, why)
         raise Down(why)
 
     async def catch_up(self) -> None:
@@ -116,24 +120,24 @@ class Replica:
         if self._wants.sleeps:
             async with self._launching:
                 pass
-        if life := self._life:
+        if instance := self._instance:
             try:
-                await self._catch_up(life)
+                await self._catch_up(instance)
             except (Down, Lost) as error:
-                _lose(life, str(error))
+                _lose(instance, str(error))
 
-    async def _catch_up(self, life: _Life) -> None:
+    async def _catch_up(self, instance: _Instance) -> None:
         api, goal = self.api, self._goal
-        async with life.changing, self.in_time("take weights, sleep or wake"):
+        async with instance.changing, self.in_time("take weights, sleep or wake"):
             while True:  # the goal may move meanwhile
-                missing = [it for it in goal.editions if it not in life.editions]
-                if life.is_awake != goal.is_awake:
-                    await api.set_awake(life.line, is_awake := goal.is_awake)
-                    life.is_awake = is_awake
-                elif life.is_awake and (spare := life.editions - {*goal.editions}):
-                    await self._unload(life, spare.pop())
-                elif life.is_awake and missing and (folder := missing[0].folder):
-                    await self._load(life, missing[0], folder)
+                missing = [it for it in goal.editions if it not in instance.editions]
+                if instance.is_awake != goal.is_awake:
+                    await api.set_awake(instance.connection, is_awake := goal.is_awake)
+                    instance.is_awake = is_awake
+                elif instance.is_awake and (spare := instance.editions - {*goal.editions}):
+                    await self._unload(instance, spare.pop())
+                elif instance.is_awake and missing and (folder := missing[0].folder):
+                    await self._load(instance, missing[0], folder)
                 else:
                     return
 
@@ -146,43 +150,45 @@ class Replica:
         except TimeoutError:
             raise Down(f"it did not {doing} within {self._patience:g} s (sampler.start_timeout)") from None
 
-    async def _load(self, life: _Life, edition: Edition, folder: Path) -> None:
+    async def _load(self, instance: _Instance, edition: Edition, folder: Path) -> None:
         try:
-            await self.api.load(life.line, self._wants, edition, await life.server.site.bring(folder))
+            await self.api.load(
+                instance.connection, self._wants, edition, await instance.server.site.bring(folder)
+            )
         except (InputError, FileNotFoundError):
             if edition in self._goal.editions:  # otherwise its files were removed under it
                 raise
-        life.editions.add(edition)
+        instance.editions.add(edition)
 
-    async def _unload(self, life: _Life, edition: Edition) -> None:
-        life.editions.remove(edition)
+    async def _unload(self, instance: _Instance, edition: Edition) -> None:
+        instance.editions.remove(edition)
         if edition.is_adapter:
             with suppress(Declined):
-                await self.api.unload(life.line, edition)
+                await self.api.unload(instance.connection, edition)
         if edition.folder:
-            await life.server.site.discard(edition.folder)
+            await instance.server.site.discard(edition.folder)
 
     @asynccontextmanager
-    async def _started(self) -> AsyncIterator[_Life]:
+    async def _started(self) -> AsyncIterator[_Instance]:
         async with AsyncExitStack() as stack:
             server = await stack.enter_async_context(self._start())
-            line = await stack.enter_async_context(open_line(server.url, server.key))
+            connection = await stack.enter_async_context(open_connection(server.url, server.key))
             async with self._launching if server.program else nullcontext():
-                await self._wait_until_healthy(server, line)
-                serving = await self.api.examine(line, self._wants)
-                life = _Life(line, server, serving, asyncio.get_running_loop().create_future())
-                stack.callback(asyncio.create_task(_watch(life)).cancel)
-                await self._catch_up(life)
-            yield life
+                await self._wait_until_healthy(server, connection)
+                serving = await self.api.examine(connection, self._wants)
+                instance = _Instance(connection, server, serving, asyncio.get_running_loop().create_future())
+                stack.callback(asyncio.create_task(_watch(instance)).cancel)
+                await self._catch_up(instance)
+            yield instance
 
-    async def _wait_until_healthy(self, server: Server, line: Line) -> None:
+    async def _wait_until_healthy(self, server: Server, connection: Connection) -> None:
         """An attached one must be there at first, and is waited for without end later."""
         async with self.in_time("come up") if server.program else nullcontext():
-            while why := await _illness(line):
+            while why := await _health_problem(connection):
                 if server.program and server.program.done():
                     raise Down(f"it {server.program.result()}")
                 if not (server.program or self.first.done()):
-                    raise InputError(f"no server is ready at {line.url}: {why}.", "sampler.urls")
+                    raise InputError(f"no server is ready at {connection.url}: {why}.", "sampler.urls")
                 await asyncio.sleep(WATCH_EVERY / 8)
 
     def _note_failure(self, error: Exception, count: int) -> None:
@@ -195,24 +201,24 @@ class Replica:
             log.warning("%s", self.broken)
 
 
-def _lose(life: _Life, why: str) -> None:
-    if not life.lost.done():
-        life.lost.set_result(why)
+def _lose(instance: _Instance, why: str) -> None:
+    if not instance.lost.done():
+        instance.lost.set_result(why)
 
 
-async def _watch(life: _Life) -> None:
+async def _watch(instance: _Instance) -> None:
     """A machine that has gone closes no connection, so its requests would wait for ever."""
-    ended, misses = life.server.program or life.lost, 0
+    ended, misses = instance.server.program or instance.lost, 0
     while not (await asyncio.wait([ended], timeout=WATCH_EVERY))[0]:
-        why = await _illness(life.line)
+        why = await _health_problem(instance.connection)
         if (misses := misses + 1 if why else 0) == _MISSES:
-            return _lose(life, why)
-    return _lose(life, f"it {ended.result()}")
+            return _lose(instance, why)
+    return _lose(instance, f"it {ended.result()}")
 
 
-async def _illness(line: Line) -> str:
+async def _health_problem(connection: Connection) -> str:
     try:
-        await line.ask("/health", seconds=_HEALTH_SECONDS)
+        await connection.ask("/health", seconds=_HEALTH_SECONDS)
     except (Down, Declined) as error:
         return str(error)
     return ""

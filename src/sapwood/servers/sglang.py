@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from sapwood.contracts.errors import InputError
 from sapwood.contracts.sampling import SampleRequest, Token
-from sapwood.servers.api import Declined, Edition, Line, Serving, Wants, readable
+from sapwood.servers.api import Connection, Declined, Edition, Serving, Wants, readable
 
 _SLEEP_FLAGS = ("--enable-memory-saver", "--enable-weights-cpu-backup")
 
@@ -27,9 +27,9 @@ class Sglang:
         # Otherwise a look at its health samples a token, even while it sleeps.
         return [*map(str, flags)], {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
 
-    async def examine(self, line: Line, wants: Wants) -> Serving:
-        async with line.needing("describe itself", "Is it an SGLang server, and not its router?"):
-            info = await line.ask("/server_info")
+    async def examine(self, connection: Connection, wants: Wants) -> Serving:
+        async with connection.needing("describe itself", "Is it an SGLang server, and not its router?"):
+            info = await connection.ask("/server_info")
             serving = Serving(info["model_path"], info["model_path"], info["max_req_input_len"])
         lacking = [it for it in _SLEEP_FLAGS * wants.sleeps if not info.get(it[2:].replace("-", "_"))]
         if wants.lora_rank and not info.get("enable_lora"):
@@ -37,11 +37,11 @@ class Sglang:
         if (wants.lora_rank or 0) > (info.get("max_lora_rank") or 0):
             lacking += [f"--max-lora-rank {wants.lora_rank}"]
         if lacking:
-            raise InputError(f"{line.url} must be started with {' '.join(lacking)}.", "sampler")
+            raise InputError(f"{connection.url} must be started with {' '.join(lacking)}.", "sampler")
         return serving
 
     async def complete(
-        self, line: Line, serving: Serving, request: SampleRequest, on: Edition
+        self, connection: Connection, serving: Serving, request: SampleRequest, on: Edition
     ) -> list[Token]:
         settings = {
             "max_new_tokens": request.max_tokens,
@@ -58,7 +58,7 @@ class Sglang:
         }
         body = {"input_ids": request.prompt, "sampling_params": settings, "return_logprob": True}
         body |= {"top_logprobs_num": request.top_logprobs, "lora_path": on.name if on.is_adapter else None}
-        meta = (await line.ask("/generate", body))["meta_info"]
+        meta = (await connection.ask("/generate", body))["meta_info"]
         if meta["finish_reason"]["type"] not in ("stop", "length"):
             raise Declined(500, f"it ended a reply with {meta['finish_reason']!r:.200}")
         sampled = meta["output_token_logprobs"]
@@ -68,25 +68,25 @@ class Sglang:
             for (logprob, id, *_), top in zip(sampled, tops, strict=True)
         ]
 
-    async def load(self, line: Line, wants: Wants, edition: Edition, path: str) -> None:
+    async def load(self, connection: Connection, wants: Wants, edition: Edition, path: str) -> None:
         if edition.is_adapter:
             targets = "Start it with --lora-target-modules all."
-            async with line.needing("load an adapter", readable(path), incompatible=targets):
-                await line.ask("/load_lora_adapter", {"lora_name": edition.name, "lora_path": path})
+            async with connection.needing("load an adapter", readable(path), incompatible=targets):
+                await connection.ask("/load_lora_adapter", {"lora_name": edition.name, "lora_path": path})
             return
-        async with line.needing("pause", "Upgrade it."):
+        async with connection.needing("pause", "Upgrade it."):
             # Retracted requests hold no cache, which the update can then flush.
-            await line.ask("/pause_generation", {"mode": "retract"})
+            await connection.ask("/pause_generation", {"mode": "retract"})
         try:
-            async with line.needing("load weights", readable(path)):
-                await line.ask("/update_weights_from_disk", {"model_path": path})
+            async with connection.needing("load weights", readable(path)):
+                await connection.ask("/update_weights_from_disk", {"model_path": path})
         finally:
             with suppress(Declined):
-                await line.ask("/continue_generation", {})
+                await connection.ask("/continue_generation", {})
 
-    async def unload(self, line: Line, edition: Edition) -> None:
-        await line.ask("/unload_lora_adapter", {"lora_name": edition.name})
+    async def unload(self, connection: Connection, edition: Edition) -> None:
+        await connection.ask("/unload_lora_adapter", {"lora_name": edition.name})
 
-    async def set_awake(self, line: Line, is_awake: bool) -> None:
-        async with line.needing("sleep and wake", f"Start it with {' '.join(_SLEEP_FLAGS)}."):
-            await line.ask(f"/{'resume' if is_awake else 'release'}_memory_occupation", {})
+    async def set_awake(self, connection: Connection, is_awake: bool) -> None:
+        async with connection.needing("sleep and wake", f"Start it with {' '.join(_SLEEP_FLAGS)}."):
+            await connection.ask(f"/{'resume' if is_awake else 'release'}_memory_occupation", {})

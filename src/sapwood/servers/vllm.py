@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from sapwood.contracts.sampling import SampleRequest, Token
-from sapwood.servers.api import Declined, Edition, Line, Serving, Wants, readable
+from sapwood.servers.api import Connection, Declined, Edition, Serving, Wants, readable
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
@@ -33,13 +33,13 @@ class Vllm:
         variables |= {"VLLM_SERVER_DEV_MODE": "1"} if wants.sleeps or not wants.lora_rank else {}
         return [*map(str, flags)], variables
 
-    async def examine(self, line: Line, wants: Wants) -> Serving:
-        async with line.needing("list its models", "Is it a vLLM server?"):
-            base = next(it for it in (await line.ask("/v1/models"))["data"] if not it["parent"])
+    async def examine(self, connection: Connection, wants: Wants) -> Serving:
+        async with connection.needing("list its models", "Is it a vLLM server?"):
+            base = next(it for it in (await connection.ask("/v1/models"))["data"] if not it["parent"])
             return Serving(base["id"], base["root"], base["max_model_len"])
 
     async def complete(
-        self, line: Line, serving: Serving, request: SampleRequest, on: Edition
+        self, connection: Connection, serving: Serving, request: SampleRequest, on: Edition
     ) -> list[Token]:
         body: dict[str, Any] = {
             "model": on.name if on.is_adapter else serving.model,
@@ -60,16 +60,16 @@ class Vllm:
             "repetition_penalty": 1.0,
         }
         body |= {"structured_outputs": {"grammar": request.grammar}} if request.grammar else {}
-        choice = (await line.ask("/v1/completions", body))["choices"][0]
+        choice = (await connection.ask("/v1/completions", body))["choices"][0]
         if choice["finish_reason"] not in ("stop", "length"):
             raise Declined(500, f"it ended a reply with {choice['finish_reason']!r:.40}")
         logprobs = choice["logprobs"]
         found = zip(choice["token_ids"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
         return [Token(id, it, on.version, top=_top(top, request.top_logprobs)) for id, it, top in found]
 
-    async def load(self, line: Line, wants: Wants, edition: Edition, path: str) -> None:
+    async def load(self, connection: Connection, wants: Wants, edition: Edition, path: str) -> None:
         if wants.lora_rank:
-            async with line.needing(
+            async with connection.needing(
                 "load an adapter",
                 "Start it with --enable-lora.",
                 no_adapter_found=readable(path),
@@ -77,25 +77,25 @@ class Vllm:
                 not_found=f"Start it with --enable-lora and {_UPDATING}=1.",
             ):
                 body = {"lora_name": edition.name, "lora_path": path, "load_inplace": True}
-                await line.ask("/v1/load_lora_adapter", body)
+                await connection.ask("/v1/load_lora_adapter", body)
             return
-        async with line.needing("pause", f"{_DEV_MODE}."):
-            await line.ask("/pause?mode=keep", {})
+        async with connection.needing("pause", f"{_DEV_MODE}."):
+            await connection.ask("/pause?mode=keep", {})
         try:
-            async with line.needing("load weights", readable(path)):
-                await line.ask(
+            async with connection.needing("load weights", readable(path)):
+                await connection.ask(
                     "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}
                 )
         finally:
             with suppress(Declined):
-                await line.ask("/resume", {})
+                await connection.ask("/resume", {})
 
-    async def unload(self, line: Line, edition: Edition) -> None:
-        await line.ask("/v1/unload_lora_adapter", {"lora_name": edition.name})
+    async def unload(self, connection: Connection, edition: Edition) -> None:
+        await connection.ask("/v1/unload_lora_adapter", {"lora_name": edition.name})
 
-    async def set_awake(self, line: Line, is_awake: bool) -> None:
-        async with line.needing("sleep and wake", f"{_DEV_MODE} and --enable-sleep-mode."):
-            await line.ask("/wake_up" if is_awake else "/sleep?level=1", {})
+    async def set_awake(self, connection: Connection, is_awake: bool) -> None:
+        async with connection.needing("sleep and wake", f"{_DEV_MODE} and --enable-sleep-mode."):
+            await connection.ask("/wake_up" if is_awake else "/sleep?level=1", {})
 
 
 def _room_for(rank: int) -> int:

@@ -11,7 +11,7 @@ from tinker.proto import tinker_public_pb2 as proto
 from sapwood.contracts.episodes import Trace
 from sapwood.contracts.errors import Refused, suggest
 from sapwood.contracts.learning import Example, Learner, LossInput, LossOutput
-from sapwood.tinker_api.losses import LOSSES, RECORDED_TOPS, Kind, Positions
+from sapwood.tinker_api.losses import LOSSES, RECORDED_TOPS, BuiltinLoss, Positions
 from sapwood.tinker_api.tensors import Array, check_ids, check_size, from_proto, unpacked
 
 Recorded = Callable[[str], tuple[Array, Array]]
@@ -78,7 +78,7 @@ async def run_datums(learner: Learner, datums: Sequence[Datum], loss_name: str, 
     return bytes(output.SerializeToString())
 
 
-def _settings(request: proto.ForwardBackwardRequest, kind: Kind) -> dict[str, float]:
+def _settings(request: proto.ForwardBackwardRequest, kind: BuiltinLoss) -> dict[str, float]:
     newer = request.loss_fn_config_v2.items()
     asked = {
         **request.loss_fn_config,

@@ -91,7 +91,7 @@ def _stable_reinforce(it: Positions) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Kind:
+class BuiltinLoss:
     losses: Callable[[Positions], Tensor]
     """They are then multiplied by `weights`, and summed."""
     settings: Mapping[str, float] = field(default_factory=dict)
@@ -105,11 +105,11 @@ def _bounds(low: float, high: float) -> dict[str, float]:
 
 
 LOSSES = {
-    "cross_entropy": Kind(_cross_entropy, needs=("weights",), takes=()),
-    "importance_sampling": Kind(_importance_sampling),
-    "ppo": Kind(_ppo, _bounds(0.8, 1.2)),
-    "cispo": Kind(_cispo, _bounds(0.0, 4.0)),
-    "gspo": Kind(_gspo, _bounds(0.8, 1.2), takes=("weights", "sequence_ratio_mask")),
-    "dro": Kind(_dro, {"beta": 0.05}),
-    "stable_reinforce": Kind(_stable_reinforce, {"kl_coeff": 0.0}),
+    "cross_entropy": BuiltinLoss(_cross_entropy, needs=("weights",), takes=()),
+    "importance_sampling": BuiltinLoss(_importance_sampling),
+    "ppo": BuiltinLoss(_ppo, _bounds(0.8, 1.2)),
+    "cispo": BuiltinLoss(_cispo, _bounds(0.0, 4.0)),
+    "gspo": BuiltinLoss(_gspo, _bounds(0.8, 1.2), takes=("weights", "sequence_ratio_mask")),
+    "dro": BuiltinLoss(_dro, {"beta": 0.05}),
+    "stable_reinforce": BuiltinLoss(_stable_reinforce, {"kl_coeff": 0.0}),
 }

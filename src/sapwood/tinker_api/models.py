@@ -20,6 +20,8 @@ from sapwood.manifest.model import Lora
 from sapwood.tinker_api.store import Saved, Store, TrainingRun
 
 MOST_RANK = 1024
+_LEAST_EPS = 1e-37
+"""Less is 0 in float32."""
 _IN_MLP = re.compile(r"mlp|feed_forward|ffn|moe|expert|\.fc\d|\.(up|down|gate)_proj")
 
 
@@ -40,18 +42,12 @@ def lora_of(run: TrainingRun, backbone: Backbone) -> Lora:
     return Lora(rank=run.rank, alpha=TINKER_ALPHA, targets=targets)
 
 
-_LEAST_EPS = 1e-37
-"""Less is 0 in float32."""
-
-
 class Model:
     def __init__(self, run: TrainingRun, seed: int, backbone: Backbone, micro_batch_tokens: int) -> None:
         assert backbone.layers
         self.run, self.lora, self.has_unsaved_steps = run, lora_of(run, backbone), False
-        self._adapter, self._transposed = (
-            backbone.layers.new_adapter(self.lora, seed),
-            backbone.layers.transposed,
-        )
+        self._adapter = backbone.layers.new_adapter(self.lora, seed)
+        self._transposed = backbone.layers.transposed
         self.learner = BuiltinLearner(backbone, self._adapter, micro_batch_tokens, run.id)
 
     async def step(self, it: object) -> Json:

@@ -106,19 +106,15 @@ async def about_prompt(
     targets = torch.from_numpy(np.column_stack([np.array(request.prompt)[1:], others.clip(0)]))
     unscored = length - (last or length - 1)
     logprobs = np.full(length, np.nan, np.float32)
-    top_ids, top_logprobs = (
-        np.zeros((length, top), np.int32),
-        np.full((length, top), MASK_LOGPROB, np.float32),
-    )
+    top_ids = np.zeros((length, top), np.int32)
+    top_logprobs = np.full((length, top), MASK_LOGPROB, np.float32)
     if length > 1:
         wanted = targets if given or draws else targets[unscored - 1 :]
         read = await share().learn(read_prompt, backbone, request, wanted, top, draws)
         scored, found = slice(unscored - length, None), read.top_ids.shape[1]
         logprobs[scored] = read.logprobs[scored, 0].numpy()
-        top_ids[scored, :found], top_logprobs[scored, :found] = (
-            read.top_ids[scored],
-            read.top_logprobs[scored],
-        )
+        top_ids[scored, :found] = read.top_ids[scored]
+        top_logprobs[scored, :found] = read.top_logprobs[scored]
         if given:
             response.target_prompt_logprobs.CopyFrom(
                 _like(given, read.logprobs[:, 1:].numpy() * (others >= 0))

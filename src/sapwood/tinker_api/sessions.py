@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from sapwood.engine.backbone import Backbone, compute
 from sapwood.engine.sampler import BuiltinSampler
 from sapwood.gateway.exchange import Rejected
 from sapwood.gateway.parameters import Json
+from sapwood.runs.mirror import link_or_copy
 from sapwood.tinker_api import samples
 from sapwood.tinker_api.datums import Limits, read_datums, run_datums
 from sapwood.tinker_api.futures import Futures
@@ -127,11 +127,8 @@ class Session:
         return {"sampling_session_id": id}
 
     async def create_sampling_session(self, asked: types.CreateSamplingSessionRequest) -> Json:
-        id, name, snapshots = (
-            f"{self.id}:sample:{asked.sampling_session_seq_id}",
-            None,
-            self._shared.snapshots,
-        )
+        id, name = f"{self.id}:sample:{asked.sampling_session_seq_id}", None
+        snapshots = self._shared.snapshots
         self._shared.check_base(asked.base_model)
         if id not in self.samplers and asked.model_path is not None:
             saved, run = self._checkpoint(asked.model_path, None)
@@ -200,8 +197,5 @@ def _to_save(asked: Any, kind: Kind, metadata: dict[str, str] | None) -> Saved:
 def _linked(source: Path, folder: Path) -> Path:
     """So that a sampler stays as it is when its checkpoint is replaced or deleted."""
     for name in (CONFIG, WEIGHTS):
-        try:
-            os.link(source / name, folder / name)
-        except OSError:
-            shutil.copyfile(source / name, folder / name)
+        link_or_copy(source / name, folder / name)
     return folder

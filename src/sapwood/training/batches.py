@@ -11,8 +11,7 @@ from sapwood.manifest.schema import Manifest
 from sapwood.objectives.advantages import Estimator, estimate
 from sapwood.runs.results import ALL_CUT_OFF, ONLY_FROZEN
 from sapwood.training.credit import token_advantages, token_rewards, trajectories
-from sapwood.training.games import Group
-from sapwood.training.roles import by_role
+from sapwood.training.groups import Group, by_role
 
 Advantages = Mapping[int, float | list[float]]
 """One role's in one group, by the episode's place: a number, or one for each turn if they differ."""

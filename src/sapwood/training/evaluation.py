@@ -8,8 +8,7 @@ from statistics import fmean
 from sapwood.contracts.episodes import Rollout
 from sapwood.runs.intervals import student, wilson
 from sapwood.runs.results import Evaluation
-from sapwood.training.games import Group
-from sapwood.training.roles import roles_in
+from sapwood.training.groups import Group, roles_in
 
 
 def summarise(groups: Sequence[Group], failure_reward: float | None, pass_reward: float = 1.0) -> Evaluation:

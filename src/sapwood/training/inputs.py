@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from sapwood.backends.limits import backend_problems
 from sapwood.contracts.episodes import Split
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.data.shapes import prompt_of
@@ -14,12 +14,11 @@ from sapwood.envs.catalog import check_env_tasks, check_server, tasks_of
 from sapwood.gateway.calls import Ask
 from sapwood.gateway.chat import check_fits
 from sapwood.gateway.openai_chat import parse_request
-from sapwood.manifest.algorithms import Distill, Ppo
+from sapwood.manifest.algorithms import Distill
 from sapwood.manifest.backends import Tinker
 from sapwood.manifest.environments import ToolAgent
 from sapwood.manifest.model import Model
 from sapwood.manifest.model_name import check_model
-from sapwood.manifest.rewards import terms_of
 from sapwood.manifest.schema import Manifest
 from sapwood.manifest.training import Train
 from sapwood.rollout.apps import check_runtime
@@ -27,9 +26,9 @@ from sapwood.rollout.placing import HERE, Placement
 from sapwood.runs.saved_manifest import FROM_PYTHON, check_nothing_from_python
 from sapwood.terminals.terminal import check_terminal_tasks
 from sapwood.trace.template import ChatTemplate
-from sapwood.training.lessons import check_shapes, lesson_problems
+from sapwood.training.conflicts import conflicts
 from sapwood.training.plugins import Plugins, load_plugins
-from sapwood.training.roles import role_problems
+from sapwood.training.rows import check_shapes
 from sapwood.training.teacher import find_teacher
 from sapwood.verifiers.catalog import check_tasks
 
@@ -58,19 +57,13 @@ class Inputs:
 
 def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False) -> Inputs:
     """Reports every problem at once."""
+    problems, on_tinker = [*conflicts(manifest, purpose)], isinstance(manifest.backend, Tinker)
     sources = {"train": manifest.tasks.train, "eval": manifest.tasks.eval}
-    problems = [
-        *_setting_problems(manifest, purpose),
-        *role_problems(manifest, purpose),
-        *lesson_problems(manifest),
-        *backend_problems(manifest, purpose),
-    ]
     tasks: dict[Split, TaskSet] = {}
-    on_tinker = isinstance(manifest.backend, Tinker)
     splits: list[Split] = ["train", "eval"] if purpose == "train" else ["eval"]
     for split in splits:
-        source = sources[split]
-        try:
+        with collected_in(problems):
+            source = sources[split]
             if source is None and split == purpose:
                 raise InputError(f"required. Name a file of tasks to {split} on.", f"tasks.{split}")
             if isinstance(source, str) and source.endswith(FROM_PYTHON):
@@ -78,36 +71,21 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
             if source is not None:
                 sources[split] = keep(source, f"tasks.{split}")  # the run folder gets a copy later
                 tasks[split] = tasks_of(manifest.env, split, sources[split], manifest.tasks.fields)
-                if not manifest.plays(split):
-                    check_shapes(tasks[split], manifest)
-                    continue
-                if manifest.player is None or isinstance(manifest.agent, ToolAgent):
-                    _check_prompts(tasks[split])
-                check_tasks(manifest.reward, tasks[split])
-                check_env_tasks(manifest.env, tasks[split])
-                check_terminal_tasks(manifest.terminal, tasks[split])
-        except InputError as error:
-            problems += error.problems
-    try:
+                _check_tasks(manifest, split, tasks[split])
+    with collected_in(problems):
         check_nothing_from_python(manifest, ("env.", "agent.tools"))
         check_server(manifest.env)
         if manifest.remote:
             check_runtime(manifest.remote, manifest.rollout.gateway)
-    except InputError as error:
-        problems += error.problems
-    try:
+    with collected_in(problems):
         if not manifest.model.base_url:
             check_model(manifest.model, has_checkpoint, on_tinker)
-    except InputError as error:
-        problems += error.problems
     plugins, teacher = Plugins(), None
-    try:
+    with collected_in(problems):
         if purpose == "train":
             plugins = load_plugins(manifest.algorithm)
             if isinstance(manifest.algorithm, Distill):
                 teacher = find_teacher(manifest.algorithm.teacher, manifest.model, on_tinker)
-    except InputError as error:
-        problems += error.problems
     if problems:
         raise InputError.of(problems)
     train = _in_steps(manifest.train, len(tasks["train"])) if "train" in tasks else manifest.train
@@ -117,39 +95,31 @@ def read_inputs(manifest: Manifest, purpose: Split, has_checkpoint: bool = False
     return Inputs(manifest, tasks, plugins, teacher)
 
 
+@contextmanager
+def collected_in(problems: list[Problem]) -> Iterator[None]:
+    """An InputError ends the block, and its problems are kept in place of being raised."""
+    try:
+        yield
+    except InputError as error:
+        problems += error.problems
+
+
+def _check_tasks(manifest: Manifest, split: Split, tasks: TaskSet) -> None:
+    if not manifest.plays(split):
+        check_shapes(tasks, manifest)
+        return
+    if manifest.player is None or isinstance(manifest.agent, ToolAgent):
+        _check_prompts(tasks)
+    check_tasks(manifest.reward, tasks)
+    check_env_tasks(manifest.env, tasks)
+    check_terminal_tasks(manifest.terminal, tasks)
+
+
 def _in_steps(train: Train, tasks: int) -> Train:
     if not train.epochs:
         return train
     steps = math.ceil(round(train.epochs * tasks / train.tasks_per_step, 9))
     return train.model_copy(update={"steps": max(steps, 1), "epochs": None})
-
-
-def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
-    if purpose == "train" and manifest.plays("train") and manifest.sampling.temperature == 0:
-        fix = "For greedy evaluation, set eval.temperature."
-        yield Problem(
-            "sampling.temperature", f"at 0 a group's episodes are all alike, and teach nothing. {fix}"
-        )
-    if purpose == "train" and manifest.model.base_url:
-        fix = "Remove it to train local weights, or run `sapwood eval`."
-        yield Problem("model.base_url", f"an endpoint can be evaluated, but not trained. {fix}")
-    if purpose == "train" and isinstance(manifest.algorithm, Ppo) and not manifest.model.lora:
-        yield Problem("model.lora", "llm_ppo's critic is an adapter on the frozen model. Set model.lora.")
-    if not manifest.is_rewarded and manifest.tasks.eval is not None and manifest.plays("eval"):
-        yield Problem("reward", "tasks.eval is played for its reward. Name one, or remove tasks.eval.")
-    is_compared = purpose == "train" and manifest.population and not manifest.population.replay
-    if is_compared and not manifest.plays("train") and manifest.tasks.eval is None:
-        yield Problem(
-            "tasks.eval", "required. A population that learns from rows is compared on held-out ones."
-        )
-    if is_compared and manifest.plays("train") and not manifest.is_rewarded:
-        yield Problem("reward", "required. A population that plays is compared by its reward.")
-    for key, names in (
-        ("agent", [manifest.agent]),
-        ("reward", [it.name for it in terms_of(manifest.reward)]),
-    ):
-        if FROM_PYTHON in names:
-            yield Problem(key, f"this run's {key} was given in Python. Give it again, as {key}=file.py:name.")
 
 
 def _check_prompts(tasks: TaskSet, check: Callable[[Ask], None] | None = None) -> None:

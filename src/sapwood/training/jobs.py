@@ -16,13 +16,13 @@ from sapwood.runs.progress import Display
 from sapwood.runs.results import METRICS, STAGES, Evaluation, Run
 from sapwood.runs.saved_manifest import check_resumable, save_manifest
 from sapwood.training.evaluation import summarise
-from sapwood.training.games import Group
+from sapwood.training.groups import Group
 from sapwood.training.inputs import Inputs
 from sapwood.training.journal import Journal
 from sapwood.training.loop import Loop
-from sapwood.training.members import gather
+from sapwood.training.members import make_members
 from sapwood.training.overlap import shared_tasks
-from sapwood.training.startup import on_course, on_endpoint, on_engine
+from sapwood.training.startup import open_endpoint, open_engine, open_supervised
 from sapwood.training.supervised import SupervisedLoop
 
 log = logging.getLogger(__name__)
@@ -46,16 +46,16 @@ async def train(
         shared = await asyncio.to_thread(shared_tasks, inputs.tasks["train"], inputs.tasks["eval"])
     async with AsyncExitStack() as stack:
         if manifest.plays("train"):
-            games, team = await stack.enter_async_context(on_engine(inputs, display, weights, resume))
-            troupe = await gather(manifest, team, weights, folder.path)
-            journal = Journal(manifest, folder, troupe, step)
-            run = Loop(manifest, games, troupe, journal, display, inputs.plugins).run
+            collector, team = await stack.enter_async_context(open_engine(inputs, display, weights, resume))
+            members = await make_members(manifest, team, weights, folder.path)
+            journal = Journal(manifest, folder, members, step)
+            run = Loop(manifest, collector, members, journal, display, inputs.plugins).run
         else:
-            started = on_course(inputs, display, weights, resume, is_checked)
-            course, held_out, team = await stack.enter_async_context(started)
-            troupe = await gather(manifest, team, weights, folder.path)
-            journal = Journal(manifest, folder, troupe, step)
-            run = SupervisedLoop(inputs, course, held_out, troupe, journal, display).run
+            started = open_supervised(inputs, display, weights, resume, is_checked)
+            data, held_out, team = await stack.enter_async_context(started)
+            members = await make_members(manifest, team, weights, folder.path)
+            journal = Journal(manifest, folder, members, step)
+            run = SupervisedLoop(manifest, data, held_out, members, journal, display).run
         # The folder is touched only now that nothing in the input can still turn out to be wrong.
         if resume:
             folder.rewind(step)
@@ -68,7 +68,7 @@ async def train(
         save_manifest(manifest, folder.path, folder.root)
         if shared:
             folder.update(shared_tasks=shared)
-        troupe.show_lineage()
+        members.show_lineage()
         display.copy_to(folder.root / LOG)
         try:
             await run()
@@ -89,20 +89,20 @@ async def train(
 async def evaluate(inputs: Inputs, checkpoint: Path | None, display: Display) -> Evaluation:
     manifest = inputs.manifest
     if not manifest.plays("eval"):
-        async with on_course(inputs, display, checkpoint) as (course, _, _):
-            return await course.measure()
+        async with open_supervised(inputs, display, checkpoint) as (data, _, _):
+            return await data.measure()
     groups = await play_held_out(inputs, checkpoint, display)
     return summarise(groups, manifest.rollout.failure_reward, manifest.eval.pass_reward)
 
 
 async def play_held_out(inputs: Inputs, checkpoint: Path | None, display: Display) -> list[Group]:
     if inputs.manifest.model.base_url:
-        async with on_endpoint(inputs, display) as games:
-            groups = await games.for_evaluation(0)
+        async with open_endpoint(inputs, display) as collector:
+            groups = await collector.for_evaluation(0)
     else:
-        async with on_engine(inputs, display, checkpoint) as (games, _):
-            groups = await games.for_evaluation(0)
-    games.health.check(at_end=True)
+        async with open_engine(inputs, display, checkpoint) as (collector, _):
+            groups = await collector.for_evaluation(0)
+    collector.health.check(at_end=True)
     return groups
 
 

@@ -14,22 +14,22 @@ from sapwood.runs.results import Evaluation, Metrics
 from sapwood.runs.transcripts import transcript
 from sapwood.training.batches import Batch
 from sapwood.training.evaluation import summarise
-from sapwood.training.games import Group
-from sapwood.training.members import Troupe
+from sapwood.training.groups import Group
+from sapwood.training.members import Members
 from sapwood.training.metrics import Update, describe
 
 log = logging.getLogger(__name__)
 
 
 class Journal:
-    def __init__(self, manifest: Manifest, folder: RunFolder, team: Team | Troupe, step: int) -> None:
+    def __init__(self, manifest: Manifest, folder: RunFolder, weights: Team | Members, step: int) -> None:
         self.step = self._saved_step = step
         """The last step in the log."""
         self.weights_are_ahead = False
         """Weights have taken a step that is not in the log yet, and so are no step's checkpoint."""
         self._manifest = manifest
         self._folder = folder
-        self._team = team
+        self._weights = weights
         self._watch = Watch(manifest, folder)
 
     def log_batch(self, step: int, *batches: Batch) -> None:
@@ -75,10 +75,10 @@ class Journal:
         if self.step > self._saved_step and not (self.weights_are_ahead or self._folder.is_trial):
             self._saved_step, train = self.step, self._manifest.train
             checkpoint = self._folder.checkpoints.begin(self.step)
-            await self._team.save(checkpoint.path)
+            await self._weights.save(checkpoint.path)
             self._folder.checkpoints.commit(checkpoint, train.keep_checkpoints, train.keep_best)
 
-    async def take_stock(self) -> None:
+    async def review(self) -> None:
         """After a step and its evaluation: saves weights that are among the best, and tells findings."""
         checkpoints, train = self._folder.checkpoints, self._manifest.train
         if self._folder.evaluation_at(self.step):

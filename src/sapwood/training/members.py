@@ -1,7 +1,7 @@
 """Who trains in a run: one team, or a population's, which take each step together and are then compared."""
 
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,20 +30,23 @@ Compare = Callable[[Sequence[Member], int, int, int], Awaitable[Sequence[Scores]
 """From the members, the step, a seed and a number of tasks to each member's scores on those."""
 
 
-class Troupe:
+class Members:
     """A checkpoint is the leader's, like that of any run, with the others inside it."""
 
     def __init__(self, manifest: Manifest, teams: Sequence[Team], search: Search | None, run: Path) -> None:
         self._manifest, self._teams, self._search, self._run = manifest, teams, search, run
 
-    @property
-    def members(self) -> list[Member]:
+    def __iter__(self) -> Iterator[Member]:
         settings = self._search.settings if self._search else [{}]
         manifests = (self._manifest.with_settings(it) if it else self._manifest for it in settings)
-        return [*map(Member, manifests, self._teams)]
+        return map(Member, manifests, self._teams)
 
     @property
-    def leader(self) -> int:
+    def leader(self) -> Member:
+        return list(self)[self._leading]
+
+    @property
+    def _leading(self) -> int:
         return self._search.leader if self._search else 0
 
     @property
@@ -58,7 +61,7 @@ class Troupe:
         each = {
             f"{_FOLDER}/{n}/{key}": it[key] for n, it in enumerate(metrics) for key in _OF_EACH if key in it
         }
-        return {**metrics[self.leader], "leader": self.leader, **each}
+        return {**metrics[self._leading], "leader": self._leading, **each}
 
     def show_lineage(self) -> None:
         if self._search:
@@ -68,30 +71,29 @@ class Troupe:
         if not (search := self._search) or step < self.horizon:
             return
         tasks = search.episodes(step)
-        for birth in search.advance(
-            step, await compare(self.members, step, search.seed, tasks) if tasks else []
-        ):
+        scores = await compare([*self], step, search.seed, tasks) if tasks else []
+        for birth in search.advance(step, scores):
             if birth.parent != birth.member:
                 # By way of files, which is all that a learner has to offer, wherever it runs.
                 with tempfile.TemporaryDirectory() as folder:
                     await self._teams[birth.parent].save(Path(folder))
                     await self._teams[birth.member].load(Path(folder))
-                await self.members[birth.member].publish(step)
+                await list(self)[birth.member].publish(step)
         self.show_lineage()
 
     async def save(self, folder: Path) -> None:
         for number, team in enumerate(self._teams):
-            await team.save(folder if number == self.leader else folder / _FOLDER / str(number))
+            await team.save(folder if number == self._leading else folder / _FOLDER / str(number))
         if self._search:
             self._search.save(folder)
 
 
-async def gather(manifest: Manifest, team: Team, checkpoint: Path | None, run: Path) -> Troupe:
+async def make_members(manifest: Manifest, team: Team, checkpoint: Path | None, run: Path) -> Members:
     """`team` has the checkpoint's own weights."""
     if not manifest.population:
-        return Troupe(manifest, [team], None, run)
+        return Members(manifest, [team], None, run)
     search, teams = Search(manifest, manifest.train.steps, checkpoint), []
     for number in range(manifest.population.members):
         saved = checkpoint / _FOLDER / str(number) if checkpoint else None
         teams.append(team if number == search.leader else await team.sibling(number, saved))
-    return Troupe(manifest, teams, search, run)
+    return Members(manifest, teams, search, run)

@@ -13,10 +13,13 @@ from sapwood.contracts.learning import Accumulated
 from sapwood.runs.results import Metrics
 from sapwood.training.batches import Batch
 from sapwood.training.evaluation import summarise
+from sapwood.training.groups import Group
 
 
 @dataclass(frozen=True)
 class Update:
+    """What a step did to a member's weights, and how long it took."""
+
     gradients: Mapping[str, Accumulated]
     norms: Mapping[str, float]
     """Both are for each learner that took a step."""
@@ -57,7 +60,7 @@ def describe(step: int, batch: Batch, update: Update, failure_reward: float | No
         "staleness": max((step - 1 - min(trace.versions) for trace in trained if trace.versions), default=0),
         "tokens": sum(len(trace.tokens) for trace in traces),
         "tokens_sampled": sum(len(trace.sampled) for trace in traces),
-        "sampled_entropy": -fmean(logprobs) if logprobs else None,
+        "sampled_entropy": 0.0 - fmean(logprobs) if logprobs else None,  # a bare minus gives -0.0
         **_learning(list(update.gradients), batch, update),
         "lr": update.lr,
         "rollout_seconds": update.rollout_seconds,
@@ -95,7 +98,7 @@ def _covered(spans: Iterable[tuple[float, float]], since: float = -math.inf) -> 
     return total
 
 
-def _length_bias(groups: Sequence[Sequence[Rollout]]) -> float | None:
+def _length_bias(groups: Sequence[Group]) -> float | None:
     """Kendall's tau of reward and length, within groups whose rewards differ. A tie counts as 0."""
     taus = []
     for group in groups:

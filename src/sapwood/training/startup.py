@@ -1,6 +1,7 @@
 """Starting what episodes are played on: workers, a gateway, and the built-in engine or another endpoint."""
 
 import asyncio
+import gc
 import importlib
 import math
 from collections.abc import AsyncIterator
@@ -22,10 +23,10 @@ from sapwood.rollout.pool import open_pool
 from sapwood.rollout.runner import Runner
 from sapwood.runs.progress import Display
 from sapwood.trace.sight import ImageReader
-from sapwood.training.games import Games
+from sapwood.training.collector import Collector
 from sapwood.training.inputs import Inputs
-from sapwood.training.lessons import Lessons
-from sapwood.training.supervised import Course
+from sapwood.training.rows import RowEncoder
+from sapwood.training.supervised_data import SupervisedData
 
 if TYPE_CHECKING:
     from sapwood.backends.tinker_team import TinkerTeam
@@ -34,20 +35,20 @@ if TYPE_CHECKING:
 
 
 @asynccontextmanager
-async def on_engine(
+async def open_engine(
     inputs: Inputs,
     display: Display,
     checkpoint: Path | None,
     resume: bool = False,
     files: "ModelFiles | None" = None,
-) -> AsyncIterator[tuple[Games, Team]]:
+) -> AsyncIterator[tuple[Collector, Team]]:
     """Starts the workers, the model and the gateway, so that the quickest to find a mistake goes first."""
     manifest = inputs.manifest
     display.activity("loading the model")
     async with open_pool(manifest, inputs.placement) as pool, AsyncExitStack() as stack:
         if manifest.rollout.mode == "inline":
             await pool.ready()  # two threads that import transformers at once see it half made
-        importing = asyncio.create_task(asyncio.to_thread(importlib.import_module, "sapwood.engine.assembly"))
+        importing = asyncio.create_task(asyncio.to_thread(_import_engine))
         await pool.ready()
         await importing
         files = files or await asyncio.to_thread(_open_model, inputs)
@@ -59,7 +60,7 @@ async def on_engine(
             placed = manifest.model_copy(update={"parallel": _parallel(inputs)})
             connect = await stack.enter_async_context(open_servers(placed, files, inputs.placement))
         sight = files.template.sight  # the weights may show that images cannot be taken after all
-        engine = await stack.enter_async_context(_started(inputs, files, checkpoint, resume))
+        engine = await stack.enter_async_context(_open_team(inputs, files, checkpoint, resume))
         sampler = (
             await stack.enter_async_context(connect(cast("Engine", engine))) if connect else engine.sampler
         )
@@ -69,28 +70,28 @@ async def on_engine(
         async with gateway.serving_episodes(manifest.rollout.gateway, inputs.placement.host):
             open_chat = partial(SampledChat, sampler, files.template)
             runner = Runner(pool, gateway, open_chat, manifest.rollout)
-            yield Games(inputs, runner, engine.adapters, display), engine
+            yield Collector(inputs, runner, engine.adapters, display), engine
 
 
 @asynccontextmanager
-async def on_course(
+async def open_supervised(
     inputs: Inputs, display: Display, checkpoint: Path | None, resume: bool = False, is_checked: bool = False
-) -> AsyncIterator[tuple[Course, Games | None, Team]]:
+) -> AsyncIterator[tuple[SupervisedData, Collector | None, Team]]:
     """For `sft`, `dpo` and `ilql`. Workers and a gateway start only if held-out tasks are played."""
     display.activity("checking the rows")
     files = await asyncio.to_thread(open_files, inputs, check=not is_checked)
-    lessons = Lessons(inputs.manifest, files.template, files.context)
+    encoder = RowEncoder(inputs.manifest, files.template, files.context)
     if inputs.plays:
-        async with on_engine(inputs, display, checkpoint, resume, files) as (games, team):
-            yield Course(inputs, lessons, team), games, team
+        async with open_engine(inputs, display, checkpoint, resume, files) as (collector, team):
+            yield SupervisedData(inputs, encoder, team), collector, team
     else:
         display.activity("loading the model")
-        async with _started(inputs, files, checkpoint, resume) as engine:
-            yield Course(inputs, lessons, engine), None, engine
+        async with _open_team(inputs, files, checkpoint, resume) as engine:
+            yield SupervisedData(inputs, encoder, engine), None, engine
 
 
 @asynccontextmanager
-async def _started(
+async def _open_team(
     inputs: Inputs, files: "ModelFiles", checkpoint: Path | None, resume: bool
 ) -> AsyncIterator["Engine | TinkerTeam"]:
     from sapwood.engine.assembly import start_engine
@@ -116,6 +117,17 @@ def _parallel(inputs: Inputs) -> Parallel | None:
     return inputs.manifest.parallel if "train" in inputs.tasks or launched_ranks() else None
 
 
+def _import_engine() -> None:
+    """All that torch and transformers make here stays, so looking for garbage meanwhile only takes time."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        importlib.import_module("sapwood.engine.assembly")
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 def _open_model(inputs: Inputs) -> "ModelFiles":
     from sapwood.engine.loading import open_model
 
@@ -128,6 +140,7 @@ def _open_model(inputs: Inputs) -> "ModelFiles":
 
 def open_files(inputs: Inputs, check: bool) -> "ModelFiles":
     """The model without its weights, which is all that it takes to check every prompt and row."""
+    _import_engine()
     from sapwood.engine.teacher import open_teacher
 
     files = _open_model(inputs)
@@ -137,12 +150,12 @@ def open_files(inputs: Inputs, check: bool) -> "ModelFiles":
         inputs.check_prompt_lengths(files.template, files.context)
         for split, tasks in inputs.tasks.items():
             if not inputs.manifest.plays(split):
-                Lessons(inputs.manifest, files.template, files.context).check(split, tasks)
+                RowEncoder(inputs.manifest, files.template, files.context).check(split, tasks)
     return files
 
 
 @asynccontextmanager
-async def on_endpoint(inputs: Inputs, display: Display) -> AsyncIterator[Games]:
+async def open_endpoint(inputs: Inputs, display: Display) -> AsyncIterator[Collector]:
     """The agent still calls the gateway, so that it may use any API and its calls are kept."""
     from openai import AsyncOpenAI
 
@@ -163,4 +176,4 @@ async def on_endpoint(inputs: Inputs, display: Display) -> AsyncIterator[Games]:
                 RemoteChat, client, model.name, patience=patience, reader=ImageReader(model.images)
             )
             runner = Runner(pool, gateway, open_chat, manifest.rollout)
-            yield Games(inputs, runner, roles, display)
+            yield Collector(inputs, runner, roles, display)

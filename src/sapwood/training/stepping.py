@@ -2,13 +2,38 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from sapwood.contracts.errors import LOWER_LR, RunError
-from sapwood.contracts.learning import Accumulated, AdamStep, Learner
+from sapwood.contracts.learning import Accumulated, AdamStep, Learner, Loss
 from sapwood.manifest.schema import Manifest
 from sapwood.objectives.schedules import rate_share
+from sapwood.training.batches import Batch
 from sapwood.training.journal import Journal
-from sapwood.training.updates import Planned, Taken
+from sapwood.training.members import Member
+from sapwood.training.updates import Planned, Taken, plan
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A member's step, done as far as it can be without moving a weight."""
+
+    member: Member
+    batch: Batch
+    rounds: Sequence[Sequence[Planned]]
+    first: Sequence[Accumulated]
+    """The gradients of the first round."""
+
+    async def take(self, step: int, journal: Journal) -> list[Taken]:
+        """Moves the weights, and gives them to the sampler."""
+        taken = await take_rounds(self.rounds, self.first, self.member.manifest, step, journal)
+        await self.member.publish(step)
+        return taken
+
+
+async def prepare(member: Member, batch: Batch, own_loss: Loss | None) -> Prepared:
+    rounds = await plan(batch, member.team, member.manifest, own_loss)
+    return Prepared(member, batch, rounds, [await it.accumulate() for own in rounds[:1] for it in own])
 
 
 def adam_at(manifest: Manifest, step: int, peak: float | None = None) -> AdamStep:

@@ -46,7 +46,7 @@ async def plan(batch: Batch, team: Team, manifest: Manifest, own_loss: Loss | No
     loss = partial(
         reinforcement_loss, algorithm=algorithm, is_stale=manifest.train.max_staleness > 0, own=own_loss
     )
-    courses = []
+    sequences: list[list[Planned]] = []  # of each learner, and of each critic
     for name, parts in batch.minibatches.items():
         learner = team.learners[name]
         if isinstance(algorithm, Ppo):
@@ -56,7 +56,7 @@ async def plan(batch: Batch, team: Team, manifest: Manifest, own_loss: Loss | No
             parts = [[next(judged) for _ in part] for part in parts]
             rate = lr if algorithm.critic_lr is None else algorithm.critic_lr
             its_loss = partial(value_loss, clip=algorithm.value_clip)
-            courses.append([Planned(name, critic, part, its_loss, rate, is_critic=True) for part in parts])
+            sequences.append([Planned(name, critic, part, its_loss, rate, is_critic=True) for part in parts])
         scorers = {"reference_logprobs": team.reference(name)} if algorithm.needs_reference else {}
         if isinstance(algorithm, Distill):
             scorers["teacher_logprobs"] = team.teacher()
@@ -67,8 +67,8 @@ async def plan(batch: Batch, team: Team, manifest: Manifest, own_loss: Loss | No
             for column, scorer in (scorers | old).items():
                 part = await _with_scores(part, column, scorer, temperature)
             updates.append(Planned(name, learner, part, loss, lr, temperature, algorithm.entropy_bonus > 0))
-        courses.append(updates)
-    return [list(filter(None, updates)) for updates in zip_longest(*courses)] * algorithm.epochs
+        sequences.append(updates)
+    return [list(filter(None, updates)) for updates in zip_longest(*sequences)] * algorithm.epochs
 
 
 def summed_up(taken: Sequence[Taken]) -> tuple[dict[str, Accumulated], dict[str, float]]:
@@ -83,10 +83,8 @@ def summed_up(taken: Sequence[Taken]) -> tuple[dict[str, Accumulated], dict[str,
             count = sum(len(example.trace.sampled) for example in it.planned.examples)
             sums.update({key: value * count for key, value in it.gradient.metrics.items()})
             tokens.update(dict.fromkeys(it.gradient.metrics, count))
-        loss, computed = (
-            fmean(it.gradient.loss for it in policy),
-            sum(it.gradient.tokens_computed for it in own),
-        )
+        loss = fmean(it.gradient.loss for it in policy)
+        computed = sum(it.gradient.tokens_computed for it in own)
         gradients[name] = Accumulated(loss, {key: sums[key] / tokens[key] for key in sums}, computed)
         norms[name] = fmean(it.norm for it in policy)
     return gradients, norms

@@ -1,4 +1,4 @@
-"""Running the loop from ordinary code or a notebook, so that Ctrl-C and SIGTERM stop it in good order."""
+"""Running async work from ordinary code or a notebook, so that Ctrl-C and SIGTERM stop it in good order."""
 
 import asyncio
 import logging
@@ -23,14 +23,14 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
-def signals_deferred(stop: Callable[[], object] = lambda: None) -> Iterator[Callable[[], bool]]:
+def signals_deferred(stop: Callable[[int], object] = lambda _: None) -> Iterator[Callable[[], bool]]:
     """Yields whether a signal came. The first calls `stop` and is raised at the end; a second, at once."""
     signals: list[tuple[int, float]] = []
 
     def on_signal(number: int, _frame: object) -> None:
         signals.append((number, time.monotonic()))
         if len(signals) == 1:
-            stop()
+            stop(number)
         elif signals[-1][1] - signals[0][1] > _ECHO_SECONDS:
             raise Interrupted(number, forced=True)
 
@@ -64,13 +64,16 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    def stop() -> None:
-        log.warning("Stopping. Press Ctrl-C again to leave at once.")
+    def stop(number: int) -> None:
+        if number == signal.SIGINT:
+            log.warning("Stopping. Press Ctrl-C again to leave at once.")
+        else:
+            log.warning("Stopping on %s.", signal.Signals(number).name)
         task.cancel()
 
-    def on_signal() -> None:
+    def on_signal(number: int) -> None:
         with suppress(RuntimeError):  # it has just ended
-            loop.call_soon_threadsafe(stop)
+            loop.call_soon_threadsafe(stop, number)
 
     thread = threading.Thread(target=run, name="sapwood-loop", daemon=True)
     with signals_deferred(on_signal) as stopping:

@@ -15,7 +15,7 @@ _MARK = "<absolute>"
 _NOT_READ = (("sampler", "folder"), ("backend", "python"))
 
 
-def places_in(layers: Sequence[tuple[Mapping[str, Any], Sequence[Path]]]) -> tuple[list[Path], list[str]]:
+def paths_in(layers: Sequence[tuple[Mapping[str, Any], Sequence[Path]]]) -> tuple[list[Path], list[str]]:
     """Those that were written as relative, and as absolute. Each layer has the folders that it means."""
     found: dict[Key, str] = {}
     for settings, folders in layers:

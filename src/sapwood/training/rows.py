@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from sapwood.contracts.episodes import Split, Task, Trace
-from sapwood.contracts.errors import InputError, Problem, Refused
+from sapwood.contracts.errors import InputError, Refused
 from sapwood.contracts.learning import Example
 from sapwood.data.shapes import ShapeError, demonstration_of, preference_of, reward_of
 from sapwood.data.tasks import TaskSet
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Lesson:
+class EncodedRow:
     trace: Trace
     replies: Sequence[set[int]]
     """The nodes of the demonstration, or those of the chosen reply and those of the rejected one."""
@@ -31,17 +31,17 @@ class Lesson:
 
 
 @dataclass(frozen=True)
-class Lessons:
+class RowEncoder:
     manifest: Manifest
     template: ChatTemplate
     context: int
 
-    def encode(self, tasks: TaskSet, indices: Iterable[int]) -> Iterator[Lesson]:
+    def encode(self, tasks: TaskSet, indices: Iterable[int]) -> Iterator[EncodedRow]:
         """Raises InputError at a row that cannot be trained on."""
         for index in indices:
             with tasks.naming(index):
                 try:
-                    yield self._lesson(tasks[index])
+                    yield self._encoded(tasks[index])
                 except Refused as refusal:
                     if refusal.code != _TOO_LONG:
                         raise
@@ -58,29 +58,12 @@ class Lessons:
         if not sum(1 for _ in self.encode(tasks, indices)):
             raise InputError(f"every row is longer than the context of {self.context} tokens.", tasks.key)
 
-    def _lesson(self, row: Task) -> Lesson:
+    def _encoded(self, row: Task) -> EncodedRow:
         asks, start = _conversations(row, self.manifest)
         player = Demonstrator(self.template, self.context, self.manifest.rollout.history, asks[0].tools)
         replies = [player.play(ask.messages[:start], ask.messages[start:]) for ask in asks]
         reward = reward_of(row) if isinstance(self.manifest.algorithm, Ilql) else 0.0
-        return Lesson(player.trace(), replies, reward)
-
-
-def lesson_problems(manifest: Manifest) -> Iterator[Problem]:
-    name, measure = manifest.algorithm.name, manifest.eval.measure
-    if manifest.plays("train"):
-        if measure == "loss":
-            yield Problem(
-                "eval.measure",
-                f"only sft, dpo and ilql have a held-out loss. {name} is judged by its reward.",
-            )
-        return
-    if manifest.model.base_url and not manifest.plays("eval"):
-        yield Problem("model.base_url", "a loss takes local weights. An endpoint is judged by a reward.")
-    for role, settings in manifest.roles.items():
-        if settings.adapter == "own" and not settings.frozen:
-            problem = f"{name} trains only the shared adapter. Give the role its own in a later stage."
-            yield Problem(f"roles.{role}.adapter", problem)
+        return EncodedRow(player.trace(), replies, reward)
 
 
 def check_shapes(tasks: TaskSet, manifest: Manifest) -> None:
@@ -98,33 +81,33 @@ def check_shapes(tasks: TaskSet, manifest: Manifest) -> None:
         log.warning("%s: rewards run from %g to %g. %s", tasks.key, least, most, fix)
 
 
-def demonstrations(lessons: Sequence[Lesson]) -> list[Example]:
-    tokens = sum(len(lesson.trace.sampled) for lesson in lessons)
-    return [Example(lesson.trace, weight=1 / tokens) for lesson in lessons]
+def demonstrations(rows: Sequence[EncodedRow]) -> list[Example]:
+    tokens = sum(len(row.trace.sampled) for row in rows)
+    return [Example(row.trace, weight=1 / tokens) for row in rows]
 
 
-def rewarded(lessons: Sequence[Lesson]) -> list[Example]:
+def rewarded(rows: Sequence[EncodedRow]) -> list[Example]:
     """With the column of `ilql_loss`: a row's last token earns its reward."""
     return [
-        replace(example, columns={"rewards": [0.0] * (len(lesson.trace.sampled) - 1) + [lesson.reward]})
-        for example, lesson in zip(demonstrations(lessons), lessons, strict=True)
+        replace(example, columns={"rewards": [0.0] * (len(row.trace.sampled) - 1) + [row.reward]})
+        for example, row in zip(demonstrations(rows), rows, strict=True)
     ]
 
 
-def preferences(lessons: Sequence[Lesson], references: Sequence[Sequence[float]]) -> list[Example]:
+def preferences(rows: Sequence[EncodedRow], references: Sequence[Sequence[float]]) -> list[Example]:
     """With the columns of `dpo_loss`."""
-    tokens = sum(len(lesson.trace.sampled) for lesson in lessons)
-    by_chosen = tokens / sum(len(lesson.replies[0]) for lesson in lessons)
+    tokens = sum(len(row.trace.sampled) for row in rows)
+    by_chosen = tokens / sum(len(row.replies[0]) for row in rows)
     examples = []
-    for lesson, reference in zip(lessons, references, strict=True):
-        nodes, (chosen, rejected) = lesson.trace.sampled, lesson.replies
+    for row, reference in zip(rows, references, strict=True):
+        nodes, (chosen, rejected) = row.trace.sampled, row.replies
         columns = {
             "reference": reference,
             "side": [(node in chosen) - (node in rejected) for node in nodes],
-            "by_pair": [tokens / len(lessons) / len(nodes)] * len(nodes),
+            "by_pair": [tokens / len(rows) / len(nodes)] * len(nodes),
             "by_chosen": [by_chosen * (node in chosen) for node in nodes],
         }
-        examples.append(Example(lesson.trace, weight=1 / tokens, columns=columns))
+        examples.append(Example(row.trace, weight=1 / tokens, columns=columns))
     return examples
 
 

@@ -32,14 +32,14 @@ def bring(folder: Path, stamp: str) -> None:
         if _is_here(folder, stamp):
             return
         options = {"num_cpus": 0, "resources": HEAD, "scheduling_strategy": "DEFAULT"}
-        shelf: Any = ray.remote(_Shelf).options(**options).remote()
+        reader: Any = ray.remote(_FileReader).options(**options).remote()
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            new, (folders, pieces) = Path(scratch, "new"), ray.get(shelf.plan.remote(folder))
+            new, (folders, pieces) = Path(scratch, "new"), ray.get(reader.plan.remote(folder))
             for name in folders:
                 (new / name).mkdir(parents=True, exist_ok=True)
-            coming = deque(shelf.read.remote(folder, it) for it in pieces[:_AHEAD])
+            coming = deque(reader.read.remote(folder, it) for it in pieces[:_AHEAD])
             for number, piece in enumerate(pieces, _AHEAD):
-                coming += [shelf.read.remote(folder, it) for it in pieces[number : number + 1]]
+                coming += [reader.read.remote(folder, it) for it in pieces[number : number + 1]]
                 for (name, mode, _, _), content in zip(piece, ray.get(coming.popleft()), strict=True):
                     with (new / name).open("ab") as file:
                         file.write(content)
@@ -54,7 +54,7 @@ def _is_here(folder: Path, stamp: str) -> bool:
     return False
 
 
-class _Shelf:
+class _FileReader:
     def plan(self, folder: Path) -> tuple[list[Path], list[Piece]]:
         paths, pieces, room = [folder, *folder.rglob("*")], list[Piece](), 0
         for file in filter(Path.is_file, paths):

@@ -15,14 +15,14 @@ from sapwood.gateway.settings import ChatSettings
 from sapwood.rollout.health import Health
 from sapwood.rollout.runner import Assignment, Runner
 from sapwood.runs.progress import Display
+from sapwood.training.groups import Group
 from sapwood.training.inputs import Inputs
 from sapwood.training.members import Member
 
-Group = Sequence[Rollout]
 T = TypeVar("T")
 
 
-class Games:
+class Collector:
     def __init__(
         self, inputs: Inputs, runner: Runner, adapters: Mapping[str, str | None] | None, display: Display
     ) -> None:
@@ -94,12 +94,11 @@ class Games:
     def _chat(self, team: Team | None) -> ChatSettings:
         """As in evaluation."""
         manifest, sampling = self._manifest, self._manifest.sampling
+        temperature = manifest.eval.temperature
         return ChatSettings(
             seed=manifest.seed,
             max_tokens=sampling.max_tokens,
-            temperature=sampling.temperature
-            if manifest.eval.temperature is None
-            else manifest.eval.temperature,
+            temperature=sampling.temperature if temperature is None else temperature,
             stop=tuple(sampling.stop),
             max_turns=manifest.rollout.max_turns,
             adapters=self._adapters,
@@ -114,14 +113,15 @@ class Games:
         indices: Sequence[int],
         size: int,
         usual: ChatSettings,
-        luck: int,
+        salt: int,
         played: int = 0,
     ) -> list[Group]:
+        """A group of `size` for each task. `salt`, and the groups `played` before, go into the seeds."""
         tasks = self._tasks[split]
 
         async def play(place: int, member: int) -> Rollout:
             index = indices[place]
-            chat = replace(usual, seed=derive_seed(usual.seed, split, luck, played + place, index, member))
+            chat = replace(usual, seed=derive_seed(usual.seed, split, salt, played + place, index, member))
             rollout = await self._runner.play(Assignment(tasks[index], index, member, split, step, chat))
             if self._shown == (split, step):
                 self._display.episode_finished()

@@ -1,0 +1,24 @@
+"""Which addresses a server may listen on without a key."""
+
+import ipaddress
+import socket
+
+from sapwood.contracts.errors import InputError
+
+
+def check_address(host: str, key: str | None) -> None:
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise InputError("the API key must be printable ASCII, without spaces, and not empty.")
+    if key is None and not _is_loopback(host):
+        fix = "Give one with --api-key or SAPWOOD_API_KEY."
+        raise InputError(f'"{host}" is not a loopback address, so the server needs a key. {fix}')
+
+
+def _is_loopback(host: str) -> bool:
+    """No name but localhost counts: any other might come to mean another address before it is bound."""
+    if host == "localhost":
+        return all(_is_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

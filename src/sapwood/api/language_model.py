@@ -1,0 +1,65 @@
+"""Training, evaluating and validating a language model's run, for Python and the command line alike."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from sapwood.api.trained import Overrides, open_source
+from sapwood.contracts.errors import InputError, Problem
+from sapwood.contracts.interrupts import run_to_end
+from sapwood.manifest.backends import Trainer
+from sapwood.manifest.loading import (
+    Source,
+)
+from sapwood.manifest.schema import Manifest
+from sapwood.manifest.stages import Plan
+from sapwood.rollout.placing import HERE, Placement
+from sapwood.runs.folder import claim
+from sapwood.runs.progress import open_display
+from sapwood.runs.results import Evaluation, Run, is_run
+from sapwood.training import jobs
+from sapwood.training.handing_over import hand_over
+from sapwood.training.inputs import collected_in, read_inputs
+from sapwood.training.stages import train_stages
+
+
+def train(
+    plan: Plan, path: Path, placement: Placement | None, *, resume: bool, overwrite: bool, quiet: bool
+) -> Run:
+    has_checkpoint = resume and is_run(path) and bool(Run(path).checkpoint)
+    stages = plan.each(
+        lambda manifest: replace(read_inputs(manifest, "train", has_checkpoint), placement=placement or HERE)
+    )
+
+    async def job() -> None:
+        # Held by the job itself, which may still be saving after a second Ctrl-C has ended the wait for it.
+        with claim(path, resume=resume, overwrite=overwrite) as folder:
+            if plan.has_stages:
+                await train_stages(stages, folder, resume, display)
+            elif isinstance(stages[0].manifest.backend, Trainer):
+                display.bars.stop()  # the trainer writes to the terminal too
+                await hand_over(stages[0], folder, resume)
+            else:
+                await jobs.train(stages[0], folder, resume, display)
+
+    with open_display(quiet) as display:
+        run_to_end(job())
+    return Run(path.absolute())
+
+
+def evaluate(source: Source, overrides: Overrides, *, quiet: bool) -> Evaluation:
+    manifest, checkpoint = open_source(source, overrides)
+    inputs = read_inputs(manifest, "eval", has_checkpoint=bool(checkpoint))
+    with open_display(quiet) as display:
+        return run_to_end(jobs.evaluate(inputs, checkpoint, display))
+
+
+def validate(manifest: Manifest) -> None:
+    cannot_train = manifest.tasks.train is None or manifest.model.base_url is not None
+    only_evaluates = cannot_train and manifest.tasks.eval is not None
+    problems: list[Problem] = []
+    with collected_in(problems):
+        read_inputs(manifest, "eval" if only_evaluates else "train")
+    with collected_in(problems):
+        run_to_end(jobs.check_user_code(manifest))
+    if problems:
+        raise InputError.of(problems)

@@ -1,0 +1,84 @@
+"""Settings that are each valid, and cannot work together."""
+
+from collections.abc import Iterator
+
+from sapwood.backends.limits import backend_problems
+from sapwood.contracts.episodes import DEFAULT_ROLE, Split
+from sapwood.contracts.errors import Problem
+from sapwood.manifest.algorithms import Ppo
+from sapwood.manifest.rewards import terms_of
+from sapwood.manifest.rollout import Role
+from sapwood.manifest.schema import Manifest
+from sapwood.runs.saved_manifest import FROM_PYTHON
+
+
+def conflicts(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
+    yield from _setting_problems(manifest, purpose)
+    yield from role_problems(manifest, purpose)
+    yield from _supervised_problems(manifest)
+    yield from backend_problems(manifest, purpose)
+
+
+def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
+    if purpose == "train" and manifest.plays("train") and manifest.sampling.temperature == 0:
+        fix = "For greedy evaluation, set eval.temperature."
+        yield Problem(
+            "sampling.temperature", f"at 0 a group's episodes are all alike, and teach nothing. {fix}"
+        )
+    if purpose == "train" and manifest.model.base_url:
+        fix = "Remove it to train local weights, or run `sapwood eval`."
+        yield Problem("model.base_url", f"an endpoint can be evaluated, but not trained. {fix}")
+    if purpose == "train" and isinstance(manifest.algorithm, Ppo) and not manifest.model.lora:
+        yield Problem("model.lora", "llm_ppo's critic is an adapter on the frozen model. Set model.lora.")
+    if not manifest.is_rewarded and manifest.tasks.eval is not None and manifest.plays("eval"):
+        yield Problem("reward", "tasks.eval is played for its reward. Name one, or remove tasks.eval.")
+    is_compared = purpose == "train" and manifest.population and not manifest.population.replay
+    if is_compared and not manifest.plays("train") and manifest.tasks.eval is None:
+        yield Problem(
+            "tasks.eval", "required. A population that learns from rows is compared on held-out ones."
+        )
+    if is_compared and manifest.plays("train") and not manifest.is_rewarded:
+        yield Problem("reward", "required. A population that plays is compared by its reward.")
+    for key, names in (
+        ("agent", [manifest.agent]),
+        ("reward", [it.name for it in terms_of(manifest.reward)]),
+    ):
+        if FROM_PYTHON in names:
+            yield Problem(key, f"this run's {key} was given in Python. Give it again, as {key}=file.py:name.")
+
+
+def role_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
+    roles = manifest.roles
+    for name, role in roles.items():
+        if role != Role() and not (manifest.model.lora or manifest.model.base_url):
+            key = f"roles.{name}.{'frozen' if role.frozen else 'adapter'}"
+            yield Problem(
+                key, "full fine-tuning has one set of weights, which all roles share. Set model.lora."
+            )
+        if twins := [other for other in roles if other < name and other.lower() == name.lower()]:
+            problem = (
+                f'it differs from "{twins[0]}" only in case, which some file systems ignore. Rename one.'
+            )
+            yield Problem(f"roles.{name}", problem)
+    callable_roles = {DEFAULT_ROLE, *roles} if manifest.player else {DEFAULT_ROLE}
+    if purpose == "train" and all(roles.get(name, Role()).frozen for name in callable_roles):
+        yield Problem(
+            "roles", "every role that can be called is frozen, so nothing would be trained. Unfreeze one."
+        )
+
+
+def _supervised_problems(manifest: Manifest) -> Iterator[Problem]:
+    name, measure = manifest.algorithm.name, manifest.eval.measure
+    if manifest.plays("train"):
+        if measure == "loss":
+            yield Problem(
+                "eval.measure",
+                f"only sft, dpo and ilql have a held-out loss. {name} is judged by its reward.",
+            )
+        return
+    if manifest.model.base_url and not manifest.plays("eval"):
+        yield Problem("model.base_url", "a loss takes local weights. An endpoint is judged by a reward.")
+    for role, settings in manifest.roles.items():
+        if settings.adapter == "own" and not settings.frozen:
+            problem = f"{name} trains only the shared adapter. Give the role its own in a later stage."
+            yield Problem(f"roles.{role}.adapter", problem)

@@ -1,0 +1,66 @@
+"""A supervised run's rows as examples, and their loss in training and when held out."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from sapwood.contracts.episodes import Split
+from sapwood.contracts.learning import Example, Loss, Team
+from sapwood.contracts.sampling import DEFAULT_ADAPTER
+from sapwood.evolution.selection import Scores
+from sapwood.manifest.algorithms import Algorithm, Dpo, Ilql
+from sapwood.objectives.ilql import ilql_loss
+from sapwood.objectives.supervised import dpo_loss, sft_loss
+from sapwood.runs.results import Evaluation
+from sapwood.training.inputs import Inputs
+from sapwood.training.members import Member
+from sapwood.training.rows import RowEncoder, demonstrations, preferences, rewarded
+
+_ROWS_MEASURED_AT_ONCE = 64
+
+
+class SupervisedData:
+    def __init__(self, inputs: Inputs, encoder: RowEncoder, team: Team) -> None:
+        self.tasks = inputs.tasks
+        self._algorithm, self._encoder, self._team = inputs.manifest.algorithm, encoder, team
+
+    async def examples(self, split: Split, indices: Sequence[int]) -> list[Example]:
+        rows = await asyncio.to_thread(list, self._encoder.encode(self.tasks[split], indices))
+        if isinstance(self._algorithm, Ilql):
+            return rewarded(rows)
+        if not (rows and isinstance(self._algorithm, Dpo)):
+            return demonstrations(rows)
+        scores = await self._team.reference(DEFAULT_ADAPTER).score([row.trace for row in rows])
+        return preferences(rows, scores)
+
+    def loss(self, split: Split, algorithm: Algorithm | None = None) -> Loss:
+        """`algorithm` is a member's own."""
+        if isinstance(it := algorithm or self._algorithm, Dpo):
+            return partial(dpo_loss, beta=it.beta, nll=it.nll if split == "train" else 0.0)
+        return partial(ilql_loss, settings=it) if isinstance(it, Ilql) else sft_loss
+
+    async def compare(self, members: Sequence[Member], step: int, seed: int, count: int) -> list[Scores]:
+        """Minus the loss of each of some held-out rows. It is the run's own loss, whatever a member's is."""
+        scores: list[list[float]] = [[] for _ in members]
+        for index in self.tasks["eval"].draw(seed, 0, min(count, len(self.tasks["eval"]))):
+            if examples := await self.examples("eval", [index]):
+                for own, member in zip(scores, members, strict=True):
+                    learner = member.team.learners[DEFAULT_ADAPTER]
+                    own.append(-(await learner.measure(examples, self.loss("eval"))).loss)
+        return [*scores]
+
+    async def measure(self, team: Team | None = None) -> Evaluation:
+        """The held-out loss, as a mean over all tokens, or over all pairs."""
+        learner = (team or self._team).learners[DEFAULT_ADAPTER]
+        sums: Counter[str] = Counter()
+        indices, rows, total = range(len(self.tasks["eval"])), 0, 0
+        for start in indices[::_ROWS_MEASURED_AT_ONCE]:
+            if examples := await self.examples("eval", indices[start : start + _ROWS_MEASURED_AT_ONCE]):
+                found = await learner.measure(examples, self.loss("eval"))
+                tokens = sum(len(it.trace.sampled) for it in examples)
+                size = len(examples) if isinstance(self._algorithm, Dpo) else tokens
+                sums.update({name: size * it for name, it in {"loss": found.loss, **found.metrics}.items()})
+                rows, total = rows + len(examples), total + size
+        means = {name: sums[name] / total for name in ("loss", "accuracy", "margin") if name in sums}
+        return Evaluation.model_validate({"rows": rows, **means})
