@@ -1,8 +1,8 @@
 """What a run needs of a cluster, and whether that can ever be had."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sapwood.contracts.errors import InputError
@@ -12,6 +12,7 @@ from sapwood.manifest.schema import Manifest
 from sapwood.rollout.placing import Kind
 from sapwood.rollout.pool import worker_count
 
+_ROUNDING = 1e-6
 Resources = Mapping[str, float]
 Nodes = Sequence[tuple[Resources, float]]
 """Each kind of node, and how many there can be."""
@@ -79,12 +80,21 @@ def _resources(needs: Needs, gpus: float) -> Resources:
     return {name: float(amount) for name, amount in found.items() if amount}
 
 
-def bundles_of(demands: Demands) -> dict[tuple[Kind, int], Counter[str]]:
-    bundles: dict[tuple[Kind, int], Counter[str]] = {}
+def total_of(parts: Iterable[Resources]) -> Resources:
+    total: dict[str, float] = defaultdict(float)
+    for part in parts:
+        for name, amount in part.items():
+            total[name] += amount
+    return dict(total)
+
+
+def bundles_of(demands: Demands) -> dict[tuple[Kind, int], Resources]:
+    """What must be on one node, by the kind and number of the process that it is for."""
+    shares = defaultdict(list)
     for kind, demand in demands.items():
         for number in range(demand.count):
-            bundles.setdefault((demand.beside or kind, number), Counter()).update(demand.each)
-    return bundles
+            shares[demand.beside or kind, number].append(demand.each)
+    return {key: total_of(it) for key, it in shares.items()}
 
 
 def check_possible(demands: Demands, nodes: Nodes) -> None:
@@ -93,13 +103,12 @@ def check_possible(demands: Demands, nodes: Nodes) -> None:
         if not demand.beside and (room := room_for(each := bundles[kind, 0], nodes)) < demand.count:
             problem = f"{demand.count} with {listed(each)} each are needed, and there is room for {room:g}"
             raise InputError(f"{problem}. {_described(nodes, each)}", f"cluster.{kind}")
-    for name in sum(bundles.values(), Counter()):
+    for name in total_of(bundles.values()):
         # The bundles that need this get all else from the nodes that have it too.
         own = {key: it for key, it in bundles.items() if name in it}
-        total, having = sum(own.values(), Counter()), [it for it in nodes if it[0].get(name)]
-        if any(
-            sum(it[key] * count for it, count in having if it.get(key)) < total[key] - 1e-6 for key in total
-        ):
+        total, having = total_of(own.values()), [(node, count) for node, count in nodes if node.get(name)]
+        supply = total_of({key: it * count for key, it in node.items() if it} for node, count in having)
+        if any(supply.get(key, 0) < total[key] - _ROUNDING for key in total):
             counts = Counter(kind for kind, _ in own)
             parts = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts.items())
             raise InputError(f"its {parts} need {listed(total)}. {_described(nodes, total)}", "cluster")
@@ -107,7 +116,7 @@ def check_possible(demands: Demands, nodes: Nodes) -> None:
 
 def room_for(bundle: Resources, nodes: Nodes) -> float:
     fitting = [(min(it.get(name, 0) / bundle[name] for name in bundle), count) for it, count in nodes]
-    return sum(math.floor(times + 1e-6) * count for times, count in fitting if times + 1e-6 >= 1)
+    return sum(math.floor(times + _ROUNDING) * count for times, count in fitting if times + _ROUNDING >= 1)
 
 
 def listed(resources: Resources) -> str:
@@ -118,8 +127,6 @@ def listed(resources: Resources) -> str:
 
 
 def _described(nodes: Nodes, names: Resources) -> str:
-    kinds: Counter[str] = Counter()
-    for node, count in nodes:
-        kinds.update({listed({name: node.get(name, 0) for name in names}): count})
+    kinds = total_of({listed({name: node.get(name, 0) for name in names}): count} for node, count in nodes)
     having = "; ".join(f"{count:g} with {it}" for it, count in kinds.items())
     return f"The cluster's nodes are, at most: {having}. Ask for less, or add nodes."

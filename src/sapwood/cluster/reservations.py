@@ -3,8 +3,7 @@
 import logging
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from sapwood.cluster.demands import Demands, Nodes, bundles_of, listed, room_for
+from sapwood.cluster.demands import Demands, Nodes, Resources, bundles_of, listed, room_for, total_of
 from sapwood.contracts.errors import RunError
 from sapwood.rollout.placing import Kind
 
@@ -61,7 +60,7 @@ def reserved(
         bundles[0], [(it["Resources"], 1) for it in ray.nodes() if it["NodeID"] == here]
     )
     group, began = _group(bundles, [here] if near else []), time.monotonic()
-    wanted, is_mentioned = listed(sum(bundles, Counter())), False
+    wanted, is_mentioned = listed(total_of(bundles)), False
     try:
         while not (group.wait(1) or stopping()):
             if (waited := time.monotonic() - began) > patience:
@@ -79,7 +78,7 @@ def reserved(
         remove_placement_group(group)
 
 
-def _group(bundles: Sequence[Mapping[str, float]], first_on: Sequence[str]) -> PlacementGroup:
+def _group(bundles: Sequence[Resources], first_on: Sequence[str]) -> PlacementGroup:
     labels = [{_NODE_ID: f"in({','.join(first_on)})"}, *({} for _ in bundles[1:])] if first_on else None
     group: PlacementGroup = placement_group([*map(dict, bundles)], bundle_label_selector=labels)
     return group

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import pickle
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -50,7 +49,7 @@ class WorkerHosts:
 
     def __init__(self, actors: Sequence[Any], patience: float) -> None:
         self.actors, self.ids = actors, itertools.count()
-        self.loads: Counter[int] = Counter()
+        self.loads = [0] * len(actors)
         self._patience, self._has_lost = patience, False
 
     def link(self, functions: Functions) -> "RayLink":
