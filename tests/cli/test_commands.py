@@ -70,6 +70,7 @@ def test_validate_lists_every_problem_with_its_key(project):
         (["train", ".", "steps"], "key.path=value"),
         (["train", "--out", "agent.py"], "cannot write a run"),
         (["eval", "tasks.eval=null"], "tasks.eval: required"),
+        (["train", 'reward=""'], "reward: required, and it is empty"),
         (["validate", "agent=agent.py"], "file.py:name"),
         (["validate", "agent=agnet.py:solve"], 'Did you mean "agent.py"'),
         (["validate", "agent=no.such.module:solve"], "there is no module"),

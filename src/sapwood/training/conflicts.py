@@ -32,6 +32,9 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
         yield Problem("model.lora", "llm_ppo's critic is an adapter on the frozen model. Set model.lora.")
     if not manifest.is_rewarded and manifest.tasks.eval is not None and manifest.plays("eval"):
         yield Problem("reward", "tasks.eval is played for its reward. Name one, or remove tasks.eval.")
+    if manifest.reward == "" and not (manifest.env or manifest.terminal or manifest.remote):
+        # The run of a server that learns has this, since its clients post the rewards.
+        yield Problem("reward", f"required, and it is empty. {Manifest.meaning('reward')}")
     is_compared = purpose == "train" and manifest.population and not manifest.population.replay
     if is_compared and not manifest.plays("train") and manifest.tasks.eval is None:
         yield Problem(
