@@ -9,6 +9,7 @@ import openai
 from sapwood.cluster.client import Client
 from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError, Refused, RunError
+from sapwood.contracts.keys import NO_KEY
 from sapwood.contracts.messages import Message
 
 
@@ -25,7 +26,7 @@ class Endpoint:
     def __init__(self, url: str, key: str | None, role: str, temperature: float | None) -> None:
         root = url.rstrip("/").removesuffix("/v1")
         self._url = f"{root}/v1" if role == DEFAULT_ROLE else f"{root}/roles/{role}/v1"
-        self._key = key or "none"
+        self._key = key or NO_KEY
         self._options: dict[str, Any] = {} if temperature is None else {"temperature": temperature}
         with self._translated(), openai.OpenAI(base_url=self._url, api_key=self._key, timeout=30) as client:
             listed = client.get("/models", cast_to=object)

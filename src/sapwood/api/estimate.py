@@ -72,7 +72,7 @@ def estimate(source: Source, overrides: Overrides, tokens: int | None, room_gb: 
 
 
 def _fewest(settings: list[str], under: Callable[[Sequence[str]], Estimate]) -> list[str]:
-    """Of these, as few as fit, the dearest being the first to go. None if they do not fit together."""
+    """Of these, as few as fit, the dearest being the first to go. Empty if all of them do not."""
 
     def fits(tried: Sequence[str]) -> bool:
         try:

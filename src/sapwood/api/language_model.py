@@ -7,9 +7,7 @@ from sapwood.api.trained import Overrides, open_source
 from sapwood.contracts.errors import InputError, Problem
 from sapwood.contracts.interrupts import run_to_end
 from sapwood.manifest.backends import Trainer
-from sapwood.manifest.loading import (
-    Source,
-)
+from sapwood.manifest.loading import Source
 from sapwood.manifest.schema import Manifest
 from sapwood.manifest.stages import Plan
 from sapwood.rollout.placing import HERE, Placement

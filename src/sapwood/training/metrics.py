@@ -1,7 +1,6 @@
 """The figures that describe a step: in all, and for each role."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -14,6 +13,7 @@ from sapwood.runs.results import Metrics
 from sapwood.training.batches import Batch
 from sapwood.training.evaluation import summarise
 from sapwood.training.groups import Group
+from sapwood.training.means import sampled_tokens, weighted_means
 
 
 @dataclass(frozen=True)
@@ -113,15 +113,12 @@ def _length_bias(groups: Sequence[Group]) -> float | None:
 
 def _learning(learners: Sequence[str], batch: Batch, update: Update) -> Metrics:
     """As if these learners were one: losses add up, and a loss's own metrics are means over all tokens."""
-    tokens = {name: sum(len(it.trace.sampled) for it in batch.examples[name]) for name in learners}
-    means: Counter[str] = Counter()
-    for name, count in tokens.items():
-        share = count / sum(tokens.values())
-        means.update({key: value * share for key, value in update.gradients[name].metrics.items()})
     return {
         "tokens_computed": sum(update.gradients[name].tokens_computed for name in learners),
         "loss": math.fsum(update.gradients[name].loss for name in learners),
         "grad_norm": math.hypot(*(update.norms[name] for name in learners)),
         "logprob_gap": None,
-        **means,
+        **weighted_means(
+            (update.gradients[it].metrics, sampled_tokens(batch.examples[it])) for it in learners
+        ),
     }

@@ -14,6 +14,7 @@ from sapwood.runs.progress import Display
 from sapwood.runs.results import ALL_TOO_LONG, Metrics
 from sapwood.training.collector import Collector
 from sapwood.training.journal import Journal
+from sapwood.training.means import sampled_tokens
 from sapwood.training.members import Member, Members
 from sapwood.training.stepping import adam_at, take_step
 from sapwood.training.supervised_data import SupervisedData
@@ -61,7 +62,7 @@ class SupervisedLoop:
             "rows": len(examples),
             "long_rows": train.tasks_per_step - len(examples),
             "tokens": sum(len(it.trace.tokens) for it in examples),
-            "tokens_trained": sum(len(it.trace.sampled) for it in examples),
+            "tokens_trained": sampled_tokens(examples),
             "tokens_computed": sum(it.tokens_computed for it in gradients if it),
         }
         self.journal.log_metrics(step, metrics)

@@ -1,7 +1,6 @@
 """A supervised run's rows as examples, and their loss in training and when held out."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -14,6 +13,7 @@ from sapwood.objectives.ilql import ilql_loss
 from sapwood.objectives.supervised import dpo_loss, sft_loss
 from sapwood.runs.results import Evaluation
 from sapwood.training.inputs import Inputs
+from sapwood.training.means import sampled_tokens, weighted_means
 from sapwood.training.members import Member
 from sapwood.training.rows import RowEncoder, demonstrations, preferences, rewarded
 
@@ -53,14 +53,14 @@ class SupervisedData:
     async def measure(self, team: Team | None = None) -> Evaluation:
         """The held-out loss, as a mean over all tokens, or over all pairs."""
         learner = (team or self._team).learners[DEFAULT_ADAPTER]
-        sums: Counter[str] = Counter()
-        indices, rows, total = range(len(self.tasks["eval"])), 0, 0
+        indices, rows, parts = range(len(self.tasks["eval"])), 0, []
         for start in indices[::_ROWS_MEASURED_AT_ONCE]:
             if examples := await self.examples("eval", indices[start : start + _ROWS_MEASURED_AT_ONCE]):
                 found = await learner.measure(examples, self.loss("eval"))
-                tokens = sum(len(it.trace.sampled) for it in examples)
-                size = len(examples) if isinstance(self._algorithm, Dpo) else tokens
-                sums.update({name: size * it for name, it in {"loss": found.loss, **found.metrics}.items()})
-                rows, total = rows + len(examples), total + size
-        means = {name: sums[name] / total for name in ("loss", "accuracy", "margin") if name in sums}
+                size = len(examples) if isinstance(self._algorithm, Dpo) else sampled_tokens(examples)
+                parts.append(({"loss": found.loss, **found.metrics}, size))
+                rows += len(examples)
+        means = {
+            key: it for key, it in weighted_means(parts).items() if key in ("loss", "accuracy", "margin")
+        }
         return Evaluation.model_validate({"rows": rows, **means})

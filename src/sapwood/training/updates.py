@@ -1,6 +1,5 @@
 """From a batch to the updates of a step, with what must be scored before any weight moves."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +12,7 @@ from sapwood.manifest.schema import Manifest
 from sapwood.objectives.reinforcement import reinforcement_loss
 from sapwood.objectives.values import criticised, value_loss
 from sapwood.training.batches import Batch
+from sapwood.training.means import sampled_tokens, weighted_means
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,10 @@ def summed_up(taken: Sequence[Taken]) -> tuple[dict[str, Accumulated], dict[str,
     for name in dict.fromkeys(it.planned.name for it in taken):
         own = [it for it in taken if it.planned.name == name]
         policy = [it for it in own if not it.planned.is_critic]
-        sums: Counter[str] = Counter()
-        tokens: Counter[str] = Counter()
-        for it in own:
-            count = sum(len(example.trace.sampled) for example in it.planned.examples)
-            sums.update({key: value * count for key, value in it.gradient.metrics.items()})
-            tokens.update(dict.fromkeys(it.gradient.metrics, count))
+        means = weighted_means((it.gradient.metrics, sampled_tokens(it.planned.examples)) for it in own)
         loss = fmean(it.gradient.loss for it in policy)
         computed = sum(it.gradient.tokens_computed for it in own)
-        gradients[name] = Accumulated(loss, {key: sums[key] / tokens[key] for key in sums}, computed)
+        gradients[name] = Accumulated(loss, means, computed)
         norms[name] = fmean(it.norm for it in policy)
     return gradients, norms
 

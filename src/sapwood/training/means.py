@@ -1,0 +1,20 @@
+"""Merging the metrics of several passes, which covered different numbers of tokens."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from sapwood.contracts.learning import Example
+
+
+def weighted_means(parts: Iterable[tuple[Mapping[str, float], int]]) -> dict[str, float]:
+    """Each metric's mean over the parts that have it, which count by their size."""
+    sums, sizes = defaultdict[str, float](float), defaultdict[str, int](int)
+    for metrics, size in parts:
+        for key, value in metrics.items():
+            sums[key] += value * size
+            sizes[key] += size
+    return {key: sums[key] / sizes[key] for key in sums}
+
+
+def sampled_tokens(examples: Iterable[Example]) -> int:
+    return sum(len(it.trace.sampled) for it in examples)
