@@ -14,6 +14,7 @@ from sapwood.api import classic
 from sapwood.api.trained import Overrides, run_of
 from sapwood.cluster.attaching import attached
 from sapwood.contracts.errors import InputError
+from sapwood.contracts.importing import import_quickly
 from sapwood.data.sources import keep
 from sapwood.manifest.backends import Trainer
 from sapwood.manifest.classic import ClassicManifest
@@ -119,6 +120,7 @@ def _train_here(
     trackers = _manifests(settings)[0].trackers
     with kept_at(out, resume=resume, overwrite=overwrite) as path, tracking(trackers, path):
         if isinstance(settings, Plan):
+            import_quickly("sapwood.api.language_model")
             from sapwood.api import language_model
 
             return language_model.train(settings, path, placement, **how)

@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 from sapwood.api.trained import Overrides, open_run, run_of
 from sapwood.contracts.errors import InputError, Problem
+from sapwood.contracts.importing import import_quickly
 from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.settings import ChatSettings
 from sapwood.manifest.algorithms import Ilql
@@ -59,6 +60,7 @@ class Weights:
 
     async def load(self, training: bool) -> tuple["Engine", Callable[[], SampledChat]]:
         """The engine, and a maker of chats on it. `training` restores the checkpoint's optimizers too."""
+        import_quickly("sapwood.engine.assembly")
         from sapwood.engine.assembly import start_engine
         from sapwood.engine.backbone import compute
         from sapwood.engine.loading import open_model

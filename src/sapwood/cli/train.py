@@ -6,6 +6,7 @@ import typer
 
 from sapwood.cli.arguments import AsJson, Assignments, Manifest, Quiet, source_and_overrides
 from sapwood.cli.reporting import handling_errors, report
+from sapwood.contracts.importing import import_quickly
 
 
 def train(
@@ -20,6 +21,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train a model, and evaluate it before and after."""
+    import_quickly("sapwood.api.jobs")
     from sapwood.api.jobs import train_with
     from sapwood.runs.folder import TRAINER
 

@@ -1,8 +1,6 @@
 """Starting what episodes are played on: workers, a gateway, and the built-in engine or another endpoint."""
 
 import asyncio
-import gc
-import importlib
 import math
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -12,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 
 from sapwood.backends.whole_replies import NO_IMAGES
 from sapwood.contracts.episodes import DEFAULT_ROLE
+from sapwood.contracts.importing import import_quickly
 from sapwood.contracts.keys import NO_KEY, read_key
 from sapwood.contracts.learning import Team
 from sapwood.gateway.chat import SampledChat
@@ -33,6 +32,8 @@ if TYPE_CHECKING:
     from sapwood.engine.assembly import Engine
     from sapwood.engine.loading import ModelFiles
 
+_ENGINE = "sapwood.engine.assembly"
+
 
 @asynccontextmanager
 async def open_engine(
@@ -48,7 +49,7 @@ async def open_engine(
     async with open_pool(manifest, inputs.placement) as pool, AsyncExitStack() as stack:
         if manifest.rollout.mode == "inline":
             await pool.ready()  # two threads that import transformers at once see it half made
-        importing = asyncio.create_task(asyncio.to_thread(_import_engine))
+        importing = asyncio.create_task(asyncio.to_thread(import_quickly, _ENGINE))
         await pool.ready()
         await importing
         files = files or await asyncio.to_thread(_open_model, inputs)
@@ -117,17 +118,6 @@ def _parallel(inputs: Inputs) -> Parallel | None:
     return inputs.manifest.parallel if "train" in inputs.tasks or launched_ranks() else None
 
 
-def _import_engine() -> None:
-    """All that torch and transformers make here stays, so looking for garbage meanwhile only takes time."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        importlib.import_module("sapwood.engine.assembly")
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
 def _open_model(inputs: Inputs) -> "ModelFiles":
     from sapwood.engine.loading import open_model
 
@@ -140,7 +130,7 @@ def _open_model(inputs: Inputs) -> "ModelFiles":
 
 def open_files(inputs: Inputs, check: bool) -> "ModelFiles":
     """The model without its weights, which is all that it takes to check every prompt and row."""
-    _import_engine()
+    import_quickly(_ENGINE)
     from sapwood.engine.teacher import open_teacher
 
     files = _open_model(inputs)
