@@ -26,6 +26,17 @@ stages:
   - {algorithm: {lr: 2e-3}, train: {tasks_per_step: 1}}
 """
 INLINE = {"rollout": {"mode": "inline"}, "quiet": True}
+PAYING = """
+class Paying:
+    def __init__(self, pay):
+        self.pay = pay
+
+    def reset(self):
+        return "hi"
+
+    def step(self, action):
+        return "", self.pay, True, False, {}
+"""
 # Dies by kill -9 in the second stage, when its result counts a step that the whole run's does not.
 KILLER = """
 import os, sys, sapwood
@@ -125,6 +136,14 @@ def test_weights_are_evaluated_once_where_stages_meet(unbroken):
 
 
 @pytest.mark.outside
+def test_a_stage_in_another_environment_has_its_own_baseline(project):
+    (project / "paying.py").write_text(PAYING)
+    stages = [{"env": {"name": "paying.py:Paying", "options": {"pay": it}}} for it in (0.25, 0.75)]
+    own = {"agent": None, "reward": None, "tasks": {"train": 2, "eval": 2}, "train": {"steps": 1}}
+    run = sapwood.train(project, out="run", stages=stages, **own, **INLINE)
+    assert [it.baseline.reward for it in run.result.stages] == [0.25, 0.75]
+
+
 def test_a_run_that_is_stopped_in_a_stage_and_between_two_ends_the_same(staged, unbroken, monkeypatch):
     stops = [
         ("0", "log_step", 3),

@@ -102,7 +102,7 @@ def _evaluates_alike(before: Inputs, after: Inputs) -> bool:
     def settings(inputs: Inputs) -> tuple[object, ...]:
         it, tasks = inputs.manifest, inputs.tasks.get("eval")
         how = (
-            (it.agent, it.reward, it.roles, it.sampling, it.seed)
+            (it.player, it.terminal, it.reward, it.roles, it.sampling, it.seed)
             if it.plays("eval")
             else (it.algorithm.name,)
         )
