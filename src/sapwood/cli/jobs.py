@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from sapwood.cli.arguments import Address, AsJson, Assignments, Manifest, on_cluster, source_and_words
-from sapwood.cli.metrics import Keys, Last
+from sapwood.cli.metrics import Keys, Last, show_series
 from sapwood.cli.reporting import RUN_FAILED, printable, report
 
 if TYPE_CHECKING:
@@ -141,15 +141,9 @@ def metrics(
     as_json: AsJson = False,
 ) -> None:
     """Show a job's metrics and evaluations by step."""
-    from sapwood.runs.series import keys_of, main_keys, matching
-    from sapwood.runs.tables import as_table
-
     with on_cluster(address, as_json) as client:
-        rows = client.metrics(job)[-(last or 0) :]
-        keys = keys_of(rows[::-1]) if as_json or patterns else main_keys(rows)
-        keys = matching(keys, ["step", *patterns]) if patterns and rows else keys
-    chosen = [{key: row[key] for key in keys if key in row} for row in rows]
-    report(as_json, chosen, as_table(rows, keys) if rows else "No step has finished yet.", indent=None)
+        rows = client.metrics(job)
+    show_series({job: rows}, patterns, last, as_json)
 
 
 @app.command()

@@ -1,12 +1,17 @@
 """`sapwood metrics`."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sapwood.cli.arguments import AsJson
 from sapwood.cli.reporting import handling_errors, report
+from sapwood.contracts.errors import InputError
+
+if TYPE_CHECKING:
+    from sapwood.runs.results import Metrics
 
 Keys = Annotated[
     list[str] | None,
@@ -24,17 +29,30 @@ def metrics(
     as_json: AsJson = False,
 ) -> None:
     """Show runs' metrics and evaluations by step: as a table, JSON, CSV or a picture."""
-    from sapwood.contracts.errors import InputError
-    from sapwood.runs import tables
-    from sapwood.runs.plots import save_plot
     from sapwood.runs.results import Run
-    from sapwood.runs.series import keys_of, main_keys, matching, read_series
+    from sapwood.runs.series import read_series
     from sapwood.runs.storage import fetched
 
     with handling_errors(as_json):
         if as_csv and (as_json or png):
             raise InputError(f"--csv and {'--json' if as_json else '--png'} do not go together. Choose one.")
         runs = {it: read_series(Run(fetched(it, skip=("checkpoints", "episodes")))) for it in places}
+    show_series(runs, patterns, last, as_json, as_csv, png)
+
+
+def show_series(
+    runs: "Mapping[str, list[Metrics]]",
+    patterns: list[str] | None,
+    last: int | None,
+    as_json: bool,
+    as_csv: bool = False,
+    png: Path | None = None,
+) -> None:
+    from sapwood.runs import tables
+    from sapwood.runs.plots import save_plot
+    from sapwood.runs.series import keys_of, main_keys, matching
+
+    with handling_errors(as_json):
         keys = keys_of([row for own in runs.values() for row in own][::-1])
         runs = {name: own[-(last or 0) :] for name, own in runs.items()}
         rows = [row for own in runs.values() for row in own]
