@@ -15,6 +15,14 @@ from sapwood.contracts.sampling import SampleRequest, Token
 _CONNECT_SECONDS = 30
 # Both servers close a connection after 5 idle seconds, and a request could race with that.
 _IDLE_SECONDS = 2
+PLAIN_SAMPLING = {
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), False),
+    # Left out, these would be taken from the model's generation config.
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ class Connection:
         return json.loads(text) if text and answer.content_type == "application/json" else text
 
     @asynccontextmanager
-    async def needing(self, doing: str, fix: str, **clues: str) -> AsyncIterator[None]:
+    async def explaining(self, doing: str, fix: str, **clues: str) -> AsyncIterator[None]:
         """A refusal is explained by the fix of the first clue that it holds, or else by `fix`."""
         try:
             yield
@@ -107,7 +115,7 @@ async def open_connection(url: str, key: str | None) -> AsyncIterator[Connection
         yield Connection(url.rstrip("/").removesuffix("/v1"), session)
 
 
-def readable(path: str) -> str:
+def sharing_fix(path: str) -> str:
     return f"It must be able to read {path}: set sampler.folder to a folder that both machines share."
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from sapwood.contracts.errors import InputError
 from sapwood.contracts.sampling import SampleRequest, Token
-from sapwood.servers.api import Connection, Declined, Edition, Serving, Wants, readable
+from sapwood.servers.api import PLAIN_SAMPLING, Connection, Declined, Edition, Serving, Wants, sharing_fix
 
 _SLEEP_FLAGS = ("--enable-memory-saver", "--enable-weights-cpu-backup")
 
@@ -28,7 +28,7 @@ class Sglang:
         return [*map(str, flags)], {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
 
     async def examine(self, connection: Connection, wants: Wants) -> Serving:
-        async with connection.needing("describe itself", "Is it an SGLang server, and not its router?"):
+        async with connection.explaining("describe itself", "Is it an SGLang server, and not its router?"):
             info = await connection.ask("/server_info")
             serving = Serving(info["model_path"], info["model_path"], info["max_req_input_len"])
         lacking = [it for it in _SLEEP_FLAGS * wants.sleeps if not info.get(it[2:].replace("-", "_"))]
@@ -50,11 +50,7 @@ class Sglang:
             "stop": request.stop_strings,
             "stop_token_ids": sorted(request.stop_ids),
             "ignore_eos": not request.stop_ids,  # it would ignore those too
-            **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), False),
-            "top_p": 1.0,
-            "top_k": -1,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
+            **PLAIN_SAMPLING,
         }
         body = {"input_ids": request.prompt, "sampling_params": settings, "return_logprob": True}
         body |= {"top_logprobs_num": request.top_logprobs, "lora_path": on.name if on.is_adapter else None}
@@ -71,14 +67,14 @@ class Sglang:
     async def load(self, connection: Connection, wants: Wants, edition: Edition, path: str) -> None:
         if edition.is_adapter:
             targets = "Start it with --lora-target-modules all."
-            async with connection.needing("load an adapter", readable(path), incompatible=targets):
+            async with connection.explaining("load an adapter", sharing_fix(path), incompatible=targets):
                 await connection.ask("/load_lora_adapter", {"lora_name": edition.name, "lora_path": path})
             return
-        async with connection.needing("pause", "Upgrade it."):
+        async with connection.explaining("pause", "Upgrade it."):
             # Retracted requests hold no cache, which the update can then flush.
             await connection.ask("/pause_generation", {"mode": "retract"})
         try:
-            async with connection.needing("load weights", readable(path)):
+            async with connection.explaining("load weights", sharing_fix(path)):
                 await connection.ask("/update_weights_from_disk", {"model_path": path})
         finally:
             with suppress(Declined):
@@ -88,5 +84,5 @@ class Sglang:
         await connection.ask("/unload_lora_adapter", {"lora_name": edition.name})
 
     async def set_awake(self, connection: Connection, is_awake: bool) -> None:
-        async with connection.needing("sleep and wake", f"Start it with {' '.join(_SLEEP_FLAGS)}."):
+        async with connection.explaining("sleep and wake", f"Start it with {' '.join(_SLEEP_FLAGS)}."):
             await connection.ask(f"/{'resume' if is_awake else 'release'}_memory_occupation", {})

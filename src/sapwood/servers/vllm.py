@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from sapwood.contracts.sampling import SampleRequest, Token
-from sapwood.servers.api import Connection, Declined, Edition, Serving, Wants, readable
+from sapwood.servers.api import PLAIN_SAMPLING, Connection, Declined, Edition, Serving, Wants, sharing_fix
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
@@ -34,7 +34,7 @@ class Vllm:
         return [*map(str, flags)], variables
 
     async def examine(self, connection: Connection, wants: Wants) -> Serving:
-        async with connection.needing("list its models", "Is it a vLLM server?"):
+        async with connection.explaining("list its models", "Is it a vLLM server?"):
             base = next(it for it in (await connection.ask("/v1/models"))["data"] if not it["parent"])
             return Serving(base["id"], base["root"], base["max_model_len"])
 
@@ -52,12 +52,7 @@ class Vllm:
             "stop_token_ids": sorted(request.stop_ids),
             "cache_salt": on.name,
             **dict.fromkeys(("ignore_eos", "return_token_ids", "return_tokens_as_token_ids"), True),
-            **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), False),
-            # Left out, these would be taken from the model's generation config.
-            "top_p": 1.0,
-            "top_k": -1,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
+            **PLAIN_SAMPLING,
         }
         body |= {"structured_outputs": {"grammar": request.grammar}} if request.grammar else {}
         choice = (await connection.ask("/v1/completions", body))["choices"][0]
@@ -69,20 +64,20 @@ class Vllm:
 
     async def load(self, connection: Connection, wants: Wants, edition: Edition, path: str) -> None:
         if wants.lora_rank:
-            async with connection.needing(
+            async with connection.explaining(
                 "load an adapter",
                 "Start it with --enable-lora.",
-                no_adapter_found=readable(path),
+                no_adapter_found=sharing_fix(path),
                 max_lora_rank=f"Start it with --max-lora-rank {_room_for(wants.lora_rank)}.",
                 not_found=f"Start it with --enable-lora and {_UPDATING}=1.",
             ):
                 body = {"lora_name": edition.name, "lora_path": path, "load_inplace": True}
                 await connection.ask("/v1/load_lora_adapter", body)
             return
-        async with connection.needing("pause", f"{_DEV_MODE}."):
+        async with connection.explaining("pause", f"{_DEV_MODE}."):
             await connection.ask("/pause?mode=keep", {})
         try:
-            async with connection.needing("load weights", readable(path)):
+            async with connection.explaining("load weights", sharing_fix(path)):
                 await connection.ask(
                     "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}
                 )
@@ -94,7 +89,7 @@ class Vllm:
         await connection.ask("/v1/unload_lora_adapter", {"lora_name": edition.name})
 
     async def set_awake(self, connection: Connection, is_awake: bool) -> None:
-        async with connection.needing("sleep and wake", f"{_DEV_MODE} and --enable-sleep-mode."):
+        async with connection.explaining("sleep and wake", f"{_DEV_MODE} and --enable-sleep-mode."):
             await connection.ask("/wake_up" if is_awake else "/sleep?level=1", {})
 
 
