@@ -44,18 +44,19 @@ async def train(
     shared = None
     if not checkpoint and "eval" in inputs.tasks:
         shared = await asyncio.to_thread(shared_tasks, inputs.tasks["train"], inputs.tasks["eval"])
+    loop: Loop | SupervisedLoop
     async with AsyncExitStack() as stack:
         if manifest.plays("train"):
             collector, team = await stack.enter_async_context(open_engine(inputs, display, weights, resume))
             members = await make_members(manifest, team, weights, folder.path)
             journal = Journal(manifest, folder, members, step)
-            run = Loop(manifest, collector, members, journal, display, inputs.plugins).run
+            loop = Loop(manifest, collector, members, journal, display, inputs.plugins)
         else:
             started = open_supervised(inputs, display, weights, resume, is_checked)
             data, held_out, team = await stack.enter_async_context(started)
             members = await make_members(manifest, team, weights, folder.path)
             journal = Journal(manifest, folder, members, step)
-            run = SupervisedLoop(manifest, data, held_out, members, journal, display).run
+            loop = SupervisedLoop(manifest, data, held_out, members, journal, display)
         # The folder is touched only now that nothing in the input can still turn out to be wrong.
         if resume:
             folder.rewind(step)
@@ -70,20 +71,24 @@ async def train(
             folder.update(shared_tasks=shared)
         members.show_lineage()
         display.copy_to(folder.root / LOG)
-        try:
-            await run()
-        except asyncio.CancelledError:
-            folder.update(status="interrupted")
-            await uninterrupted(journal.save_checkpoint())
-            log.warning(
-                "Stopped after step %d. Go on with: sapwood train %s --resume", journal.step, folder.root
-            )
-            raise
-        except Exception as error:
-            folder.update(status="failed", error=str(error) or repr(error))
-            await uninterrupted(journal.save_checkpoint())
-            raise
-        folder.update(status="completed")
+        await _run(loop, folder)
+
+
+async def _run(loop: Loop | SupervisedLoop, folder: RunFolder) -> None:
+    """However it ends, the result says so and the last whole step is saved."""
+    journal = loop.journal
+    try:
+        await loop.run()
+    except asyncio.CancelledError:
+        folder.update(status="interrupted")
+        await uninterrupted(journal.save_checkpoint())
+        log.warning("Stopped after step %d. Go on with: sapwood train %s --resume", journal.step, folder.root)
+        raise
+    except Exception as error:
+        folder.update(status="failed", error=str(error) or repr(error))
+        await uninterrupted(journal.save_checkpoint())
+        raise
+    folder.update(status="completed")
 
 
 async def evaluate(inputs: Inputs, checkpoint: Path | None, display: Display) -> Evaluation:
