@@ -1,9 +1,9 @@
 """Which addresses a server may listen on without a key."""
 
-import ipaddress
 import socket
 
 from sapwood.contracts.errors import InputError
+from sapwood.manifest.runtimes import is_loopback
 
 
 def check_address(host: str, key: str | None) -> None:
@@ -17,8 +17,5 @@ def check_address(host: str, key: str | None) -> None:
 def _is_loopback(host: str) -> bool:
     """No name but localhost counts: any other might come to mean another address before it is bound."""
     if host == "localhost":
-        return all(_is_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+        return all(is_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
+    return is_loopback(host)

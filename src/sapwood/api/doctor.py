@@ -23,9 +23,6 @@ from sapwood.runs.origins import with_origin
 from sapwood.runs.progress import open_display
 from sapwood.runs.results import Run, is_run
 from sapwood.runs.storage import fetched
-from sapwood.training import jobs
-from sapwood.training.inputs import read_inputs
-from sapwood.training.overlap import shared_tasks
 
 # So few steps prove little, and a false alarm costs nothing before a run has begun.
 _STEPS, _DOUBT = 3, 0.2
@@ -63,6 +60,10 @@ def diagnose(source: str, overrides: Overrides, groups: int, quiet: bool) -> Dia
 
 
 def _try_language_model(plan: Plan, groups: int, folder: RunFolder, quiet: bool) -> Forecast:
+    from sapwood.training import jobs
+    from sapwood.training.inputs import read_inputs
+    from sapwood.training.overlap import shared_tasks
+
     first = replace(plan, manifests=plan.manifests[:1])
     [inputs] = first.each(lambda it: read_inputs(with_origin(it), "train"))
     manifest, tasks = inputs.manifest, inputs.tasks

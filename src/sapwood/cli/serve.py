@@ -35,7 +35,7 @@ def serve(
     as_json: AsJson = False,
 ) -> None:
     """Serve a model, or a run's latest checkpoint, over the OpenAI, Anthropic and Tinker APIs."""
-    from sapwood.api import live, serving
+    from sapwood.api import serving
     from sapwood.api.addresses import check_address
     from sapwood.api.weights import find_weights
     from sapwood.contracts.errors import InputError
@@ -56,6 +56,8 @@ def serve(
         if learn and state:
             raise InputError("--state is for the Tinker API, which a server that learns does not have.")
         if learn:
+            from sapwood.api import live
+
             if is_url(source) or (out and out.parts[:1] == ("s3:",)):
                 raise InputError("a server that learns keeps its run in a local folder, not on S3.")
             run = live.plan_run(source, overrides, out, resume)
