@@ -1,10 +1,8 @@
 """Running an ASGI app on a socket, inside an event loop that has other work too."""
 
 import asyncio
-import gc
 import resource
 import socket
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any
@@ -13,9 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from sapwood.contracts.errors import InputError
-
-SWEEP_SECONDS, _SWEEP_SHARE = 30.0, 0.01
-"""The least time between two collections of all garbage, and the most of the time that they may take."""
+from sapwood.gateway.garbage import collecting_seldom
 
 
 class _Server(uvicorn.Server):
@@ -53,35 +49,13 @@ async def listening(app: ASGIApp, host: str, port: int, **options: Any) -> Async
         except (OSError, OverflowError, TypeError) as error:
             reason = getattr(error, "strerror", None) or error
             raise InputError(f"Cannot listen on {host!r}, port {port}: {reason}. Choose another.") from None
-        stack.enter_context(_collecting_seldom())
+        stack.enter_context(collecting_seldom())
         running = asyncio.create_task(server.serve([listener]))
         try:
             yield f"http://{f'[{host}]' if is_v6 else host}:{listener.getsockname()[1]}"
         finally:
             server.should_exit = True
             await running
-
-
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """By default, the messages of waiting requests look long-lived, and set off scans of every episode."""
-    before, sweeping = gc.get_threshold(), asyncio.create_task(_sweep())
-    gc.set_threshold(before[0] and max(before[0], 200_000), *before[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
-        sweeping.cancel()
-
-
-async def _sweep() -> None:
-    """Under that threshold, dead cycles and the buffers that they hold could stay for hundreds of steps."""
-    seconds = 0.0
-    while gc.isenabled():
-        await asyncio.sleep(max(SWEEP_SECONDS, seconds / _SWEEP_SHARE))
-        started = time.thread_time()
-        gc.collect()
-        seconds = time.thread_time() - started
 
 
 def _allow_many_connections() -> None:

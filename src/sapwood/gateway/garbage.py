@@ -1,0 +1,42 @@
+"""Keeping Python's garbage collector out of the way of a busy server."""
+
+import asyncio
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+SWEEP_SECONDS, _SWEEP_SHARE = 30.0, 0.01
+"""The least time between two sweeps, and the most of the time that they may take."""
+_THRESHOLD = 200_000
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """By default, the messages of waiting requests look long-lived, and set off scans of every episode."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _THRESHOLD:  # another server of this process sees to it, or the user does
+        yield
+        return
+    sweeping = asyncio.create_task(_sweep())
+    gc.set_threshold(_THRESHOLD, *before[1:])
+    try:
+        yield
+    finally:
+        sweeping.cancel()
+        gc.set_threshold(*before)
+        gc.unfreeze()
+
+
+async def _sweep() -> None:
+    """Under that threshold, dead cycles and the buffers that they hold could stay for hundreds of steps."""
+    await asyncio.sleep(SWEEP_SECONDS)
+    if gc.isenabled():
+        gc.collect()
+        gc.freeze()  # what is left is nearly all modules and the model, which take 0.35 s to scan
+    seconds = 0.0
+    while gc.isenabled():
+        await asyncio.sleep(max(SWEEP_SECONDS, seconds / _SWEEP_SHARE))
+        started = time.thread_time()
+        gc.collect()
+        seconds = time.thread_time() - started

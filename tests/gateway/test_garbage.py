@@ -1,0 +1,45 @@
+import asyncio
+import gc
+import weakref
+
+import pytest
+
+from sapwood.gateway import garbage
+from sapwood.gateway.listening import listening
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+def server():
+    return listening(lambda *_: None, "127.0.0.1", 0)
+
+
+async def a_sweep():
+    weakref.finalize(Cycle(), (freed := asyncio.Event()).set)
+    await asyncio.wait_for(freed.wait(), 20)
+
+
+@pytest.fixture(autouse=True)
+def often(monkeypatch):
+    monkeypatch.setattr(garbage, "SWEEP_SECONDS", 0.01)
+
+
+async def test_dead_cycles_are_freed_and_what_outlives_the_first_sweep_is_not_scanned_again():
+    before, old = gc.get_threshold(), Cycle()
+    async with server():
+        await a_sweep()
+        assert not any(it is old for it in gc.get_objects())
+        await a_sweep()
+    assert gc.get_threshold() == before and any(it is old for it in gc.get_objects())
+
+
+async def test_servers_that_overlap_leave_the_collector_as_they_found_it():
+    before, servers = gc.get_threshold(), [server(), server()]
+    for it in servers:
+        await it.__aenter__()
+    for it in servers:
+        await it.__aexit__(None, None, None)
+    assert gc.get_threshold() == before
