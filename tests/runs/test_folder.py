@@ -4,6 +4,7 @@ import pytest
 
 from sapwood import Evaluation, InputError, Run
 from sapwood.runs.folder import claim, numbered_folder
+from sapwood.runs.series import read_series
 
 NEW, RESUME, OVERWRITE = ({"resume": at == 1, "overwrite": at == 2} for at in range(3))
 
@@ -91,3 +92,16 @@ def test_default_folders_are_numbered_by_name(tmp_path, monkeypatch):
     for name in ("a-9", "a-10", "a-b-30", "40"):
         (tmp_path / "runs" / name).mkdir(parents=True)
     assert [numbered_folder("a", latest=latest).name for latest in (False, True)] == ["a-11", "a-10"]
+
+
+def test_half_of_a_surrogate_pair_is_spelt_out_wherever_a_run_reports_it(run):
+    evaluation = Evaluation(reward=1, parts={"a\ud800": 1}, roles={"b\udfff": 1})
+    with claim(run, **RESUME) as folder:
+        folder.rewind(1)
+        folder.log_step(2, {"step": 2, "reward/a\ud800": 1})
+        folder.log_evaluation(2, evaluation)
+        folder.update(final=evaluation, error="c\ud800")
+    result = Run(run).result
+    assert (result.final["parts"], result.final.roles) == ({r"a\ud800": 1}, {r"b\udfff": 1})
+    assert result.error == r"c\ud800"
+    assert {r"reward/a\ud800", r"eval/reward/a\ud800"} <= read_series(Run(run))[-1].keys()

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,9 +43,14 @@ def json_lines(rows: Iterable[Any]) -> str:
     return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows)
 
 
-def append_row(path: Path, row: Any) -> None:
+def encodable(value: Any) -> Any:
+    """Spells out half of a surrogate pair in text, since most readers of JSON refuse one."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def append_row(path: Path, row: Mapping[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as log:
-        log.write(json_lines([row]))
+        log.write(json_lines([{encodable(key): encodable(it) for key, it in row.items()}]))
     flush(path)
 
 

@@ -80,9 +80,7 @@ class RunFolder:
         self._reserve()
 
     def update(self, **changes: Any) -> None:
-        if error := changes.get("error"):  # it may quote half a surrogate pair
-            changes["error"] = error.encode(errors="backslashreplace").decode()
-        self.result = self.result.model_copy(update=changes)
+        self.result = Result.model_validate({**dict(self.result), **changes})
         write_atomically(self.path / RESULT, self.result.model_dump_json(indent=2) + "\n")
 
     def log_step(self, step: int, metrics: Metrics) -> None:

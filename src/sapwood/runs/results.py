@@ -5,13 +5,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from sapwood.contracts.errors import InputError
 from sapwood.runs.checkpoints import Checkpoints, Merit
-from sapwood.runs.files import FORMAT, read_record, read_rows
+from sapwood.runs.files import FORMAT, encodable, read_record, read_rows
 
 RESULT, METRICS, EVALS = "result.json", "metrics.jsonl", "evals.jsonl"
 LINEAGE, SCHEDULE = "population.jsonl", "schedule.json"
@@ -21,6 +21,8 @@ ALL_CUT_OFF, ALL_TOO_LONG = "every episode was cut off", "every row is too long"
 ONLY_FROZEN = "only frozen roles called the model"
 Metrics = dict[str, float | int | str | None]
 Status = Literal["prepared", "running", "completed", "interrupted", "failed"]
+_Text = Annotated[str, BeforeValidator(encodable)]
+"""What a model or a grader may have written."""
 
 
 class _Record(BaseModel):
@@ -39,8 +41,8 @@ class Evaluation(_Record):
     """A 95% confidence interval for the mean."""
     episodes: int = 0
     failed_episodes: int = 0
-    parts: dict[str, float] = {}
-    roles: dict[str, float | None] = {}
+    parts: dict[_Text, float] = {}
+    roles: dict[_Text, float | None] = {}
     """Each role's mean reward, if the agent has roles."""
     pass_at: dict[int, float | None] = {}
     """For each k, the chance that at least one of k episodes on a task passes."""
@@ -82,7 +84,7 @@ class Result(_Record):
     steps: int = 0
     baseline: Evaluation | None = None
     final: Evaluation | None = None
-    error: str | None = None
+    error: _Text | None = None
     cause: str | None = None
     """The code of the finding that the error stands for, if there is one."""
     shared_tasks: tuple[int, int] | None = None
