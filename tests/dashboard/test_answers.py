@@ -183,7 +183,14 @@ def test_a_wrong_question_is_told_why(run, question, query, message):
     assert response.status_code == 400 and message in response.json()["error"]
 
 
-def test_a_damaged_episode_hides_no_other(run, tmp_path):
-    file = Path(shutil.copytree(run, tmp_path / "run"), "episodes/train-000002.jsonl")
-    file.write_text('{"task_index": 3,\n[]\n' + file.read_text())
-    assert len(all_found(asker(tmp_path / "run"))) == 4
+def test_a_damaged_episode_and_an_unreadable_file_are_named_and_hide_no_other(run, tmp_path):
+    file = Path(shutil.copytree(run, copy := tmp_path / "run"), "episodes/train-000002.jsonl")
+    file.write_text(
+        '{"task_index": 3,\n[]\n{"task_index": 3, "calls": [], "failure": 0}\n' + file.read_text()
+    )
+    (folder := file.with_name("train-000003.jsonl")).mkdir()
+    assert len(all_found(ask := asker(copy))) == 4
+    damaged = f"{file} line 1 is damaged, and cannot be shown."
+    assert ask("episodes")["unreadable"] == [f"{folder} cannot be read: Is a directory.", damaged]
+    opened = client_of(copy).get("/api/group", params={"run": "run", "episode": "0.train.2.0"})
+    assert opened.json() == {"error": damaged}

@@ -156,6 +156,14 @@ def test_episodes_are_searched_and_walked_by_keyboard(page, url):
     expect(page.locator(".detail")).to_have_text("No episode matches.")
 
 
+def test_a_damaged_file_of_episodes_is_named(page, url, runs):
+    (runs / "second/episodes").mkdir()
+    (runs / "second/episodes/train-000001.jsonl").write_text("{\n")
+    page.goto(f"{url}/#run=second&view=episodes")
+    expect(page.locator(".unreadable")).to_contain_text("train-000001.jsonl line 1 is damaged")
+    shutil.rmtree(runs / "second/episodes")
+
+
 def test_a_group_is_side_by_side_and_an_episode_is_a_tree_of_shaded_tokens(page, url):
     page.goto(f"{url}/#run=first&view=episodes&steps=1")
     expect(page.locator(".group > .turn")).to_have_text(["usersay"])

@@ -15,6 +15,7 @@ from sapwood.dashboard.episodes import Address, Filter, Page, shelves_of
 from sapwood.dashboard.tokens import Stretch, find_tokenizer, token_trees
 from sapwood.diagnosis.examining import examine
 from sapwood.diagnosis.findings import Finding
+from sapwood.runs.episode_files import EPISODES
 from sapwood.runs.files import read_rows
 from sapwood.runs.following import Row
 from sapwood.runs.listing import Summary, find_runs, summaries
@@ -44,7 +45,7 @@ class Answers:
         return {
             "result": run.result.model_dump(mode="json"),
             "settings": read_settings(run.path),
-            "has_episodes": any((it.path / "episodes").is_dir() for it in parts),
+            "has_episodes": any((it.path / EPISODES).is_dir() for it in parts),
             "lineages": [read_rows(it.path / LINEAGE) for it in parts],
         }
 
@@ -86,7 +87,7 @@ class Answers:
     def image(self, query: Query) -> Path:
         shelves, address = shelves_of(self._run(query)), Address.read(query.get("episode", ""))
         if _IMAGE.fullmatch(name := query.get("name", "")) and address.stage < len(shelves):
-            file = shelves[address.stage].run / "episodes" / name
+            file = shelves[address.stage].run / EPISODES / name
             if file.is_file() and not file.is_symlink():
                 return file
         raise InputError("This image is not in the run's folder.")

@@ -1,7 +1,6 @@
 """Finding episodes in a run's files. There is no index: the newest are read first, for a moment at a time."""
 
 import json
-import os
 import re
 import time
 from collections.abc import Iterator
@@ -17,12 +16,12 @@ from pydantic import Field
 from sapwood.contracts.episodes import Split
 from sapwood.contracts.errors import InputError
 from sapwood.dashboard.records import Listed, listed, parse, without_trees, words_of
+from sapwood.runs.episode_files import episode_file, stored_steps
 from sapwood.runs.following import Row
 from sapwood.runs.results import Run
 
 PAGE, MOST_OF_A_GROUP = 60, 32
 SCAN_SECONDS = 0.25
-_FILE = re.compile(r"(train|eval)-([0-9]+)\.jsonl")
 _REWARD = re.compile(rb'"reward": (-?[0-9][0-9.e+-]*)')
 _SIGNS = {"failed": b'"fault": "', "cut_off": b'"finish_reason": "length"', "tools": b'"tool_calls": [{'}
 
@@ -98,6 +97,8 @@ class Page:
     """The address to go on from, unless there is no more."""
     searched: float
     """The share of the files."""
+    unreadable: list[str]
+    """What is wrong with each file that could not be read whole."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Shelf:
     steps_before: int
 
     def file(self, address: Address) -> Path:
-        return self.run / "episodes" / f"{address.split}-{address.step:06d}.jsonl"
+        return episode_file(self.run, address.split, address.step)
 
 
 def shelves_of(run: Run) -> list[Shelf]:
@@ -122,26 +123,36 @@ def shelves_of(run: Run) -> list[Shelf]:
 def search(shelves: list[Shelf], wanted: Filter) -> Page:
     start = Address.read(wanted.start) if wanted.start else None
     files, found, has_begun = _files(shelves, wanted), list[Listed](), False
-    deadline = time.monotonic() + SCAN_SECONDS
+    deadline, unreadable = time.monotonic() + SCAN_SECONDS, dict[Address, str]()
     for done, file in enumerate(files):
         if start and _order(file) > _order(start):
             continue
         shelf, skipped = shelves[file.stage], start.line if start and _order(file) == _order(start) else 0
-        for number, line in _lines(shelf.file(file), skipped):
-            if has_begun and (len(found) == PAGE or time.monotonic() > deadline):
-                return Page(found, str(file._replace(line=number)), done / len(files))
-            has_begun = True
-            if wanted.may_admit(line) and (row := without_trees(line)):
-                episode = listed(row, str(file._replace(line=number)), shelf.steps_before + file.step)
-                found += [episode] if wanted.admits(row, episode) else []
-    return Page(found, None, 1.0)
+        try:
+            for number, line in _lines(shelf.file(file), skipped):
+                if has_begun and (len(found) == PAGE or time.monotonic() > deadline):
+                    rest = str(file._replace(line=number))
+                    return Page(found, rest, done / len(files), [*unreadable.values()])
+                has_begun = True
+                if not (line.strip() and wanted.may_admit(line)):
+                    continue
+                if row := without_trees(line):
+                    episode = listed(row, str(file._replace(line=number)), shelf.steps_before + file.step)
+                    found += [episode] if wanted.admits(row, episode) else []
+                else:
+                    unreadable.setdefault(file, _damaged(shelf.file(file), number))
+        except OSError as error:
+            unreadable[file] = f"{shelf.file(file)} cannot be read: {error.strerror}."
+    return Page(found, None, 1.0, [*unreadable.values()])
 
 
 def read_episode(shelves: list[Shelf], address: Address) -> Row:
-    lines = _lines(shelves[address.stage].file(address), address.line) if address.stage < len(shelves) else ()
-    if not (row := next((parse(line) for _, line in lines), None)):
-        raise InputError("This episode is no longer in the run's folder.")
-    return row
+    for shelf in shelves[address.stage : address.stage + 1]:
+        for number, line in _lines(shelf.file(address), address.line):
+            if not (row := parse(line)):
+                raise InputError(_damaged(shelf.file(address), number))
+            return row
+    raise InputError("This episode is no longer in the run's folder.")
 
 
 def read_group(shelves: list[Shelf], address: Address) -> tuple[dict[Address, Row], int]:
@@ -162,13 +173,15 @@ def read_group(shelves: list[Shelf], address: Address) -> tuple[dict[Address, Ro
 def _files(shelves: list[Shelf], wanted: Filter) -> list[Address]:
     files = []
     for stage, shelf in enumerate(shelves):
-        with suppress(FileNotFoundError):
-            for found in filter(None, map(_FILE.fullmatch, os.listdir(shelf.run / "episodes"))):  # noqa: PTH208
-                file = Address(stage, "train" if found[1] == "train" else "eval", int(found[2]), 0)
-                step = shelf.steps_before + file.step
-                is_within = (wanted.first or 0) <= step and (wanted.last is None or step <= wanted.last)
-                files += [file] if is_within and wanted.split in (None, file.split) else []
+        for split, own in stored_steps(shelf.run):
+            step = shelf.steps_before + own
+            is_within = (wanted.first or 0) <= step and (wanted.last is None or step <= wanted.last)
+            files += [Address(stage, split, own, 0)] if is_within and wanted.split in (None, split) else []
     return sorted(files, key=_order, reverse=True)
+
+
+def _damaged(file: Path, line: int) -> str:
+    return f"{file} line {line + 1} is damaged, and cannot be shown."
 
 
 def _order(address: Address) -> tuple[int, int, bool]:

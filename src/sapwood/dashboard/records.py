@@ -11,6 +11,10 @@ from sapwood.contracts.messages import text_of
 from sapwood.runs.following import Row
 
 _SNIPPET = 160
+_KEYS = {
+    *("task_index", "member", "result", "reward", "parts", "role_rewards", "turn_rewards"),
+    *("failure", "retried", "seconds", "calls"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ def parse(line: bytes) -> Row | None:
             row = loads(line)
         except (ValueError, RecursionError):
             continue
-        return row if isinstance(row, dict) and {"task_index", "calls", "failure"} <= row.keys() else None
+        return row if isinstance(row, dict) and row.keys() >= _KEYS else None
     return None
 
 

@@ -11,7 +11,7 @@ from sapwood.diagnosis.history import STEPS, History, Span
 from sapwood.diagnosis.rewards import present
 from sapwood.manifest.schema import Manifest
 from sapwood.runs.causes import DIVERGING, FAILING, FULL_DISK, NOT_CALLED
-from sapwood.runs.episode_files import EpisodeFiles
+from sapwood.runs.episode_files import episode_file
 from sapwood.runs.results import ALL_CUT_OFF, Result
 
 _WORDS = {
@@ -120,7 +120,7 @@ def _example(history: History[Manifest], span: Span, fault: str) -> str:
     step = max(step for step, count in span.columns("step", f"failed/{fault}") if count)
     with (
         suppress(OSError, ValueError),
-        EpisodeFiles(history.path).path("train", int(step)).open("rb") as file,
+        episode_file(history.path, "train", int(step)).open("rb") as file,
     ):
         for line in file:
             failure = json.loads(line).get("failure") if b'"fault"' in line else None

@@ -6,17 +6,25 @@ import { count, figure, percent } from "../format.js";
 import { showProblem } from "../problems.js";
 import { amend } from "../route.js";
 
+const MOST_PROBLEMS = 5;
 const KINDS = { failed: ["failed", "failed"], cut_off: ["cut off", "interrupted"], tools: ["tools", ""] };
 
 export class EpisodeList {
   #items = h("ol");
   #status = h("p", { class: "note", role: "status" }, "Searching");
+  #unreadable = h("div", { class: "unreadable", role: "alert" });
   #chosen = null;
   #start = null;
   #heading = "";
   #isLoading = false;
   #isOver = false;
-  element = h("nav", { class: "card list", "aria-label": "Episodes" }, this.#items, this.#status);
+  element = h(
+    "nav",
+    { class: "card list", "aria-label": "Episodes" },
+    this.#unreadable,
+    this.#items,
+    this.#status,
+  );
 
   /** `onFirst` is called with the address of the first match, or null if there is none. */
   constructor(query, signal, onFirst) {
@@ -63,7 +71,9 @@ export class EpisodeList {
     return scrollHeight - scrollTop - clientHeight < 400;
   }
 
-  #add({ episodes, next, searched }) {
+  #add({ episodes, next, searched, unreadable }) {
+    const room = Math.max(MOST_PROBLEMS - this.#unreadable.childElementCount, 0);
+    this.#unreadable.append(...unreadable.slice(0, room).map((it) => h("p", {}, it)));
     const wasEmpty = !this.#items.firstChild;
     [this.#start, this.#isOver] = [next, !next];
     for (const episode of episodes) {
