@@ -16,7 +16,7 @@ _EXPLORATION = ("entropy_bonus", "target_entropy", "exploration_noise", "epsilon
 
 def diverging_values(history: History[ClassicManifest]) -> Iterator[Finding]:
     """No return is larger than the largest reward times the horizon."""
-    manifest, now, whole = history.manifest, Span(history.whole.rows[-STEPS:]), history.whole
+    manifest, now, whole = history.manifest, history.whole.last(STEPS), history.whole
     tuned = manifest.population.tune.get("gamma") if manifest.population else None
     gamma = max([getattr(manifest.algorithm, "gamma", 0.0), *(tuned or ())])
     horizon = 1 / (1 - gamma) if gamma < 1 else max(whole["episode_length"], default=0)
@@ -30,9 +30,8 @@ def diverging_values(history: History[ClassicManifest]) -> Iterator[Finding]:
         limit = max((max(rewards, default=0) + median(bonuses or [0])) * horizon, 1)
         if rewards and mostly([abs(it) > 2 * limit for it in values], history.doubt):
             slower = "algorithm.tau or " * hasattr(manifest.algorithm, "tau")
-            yield Finding(
+            yield Finding.of_cause(
                 DIVERGING,
-                "The values are diverging",
                 f"The mean value{whose} is {median(values):.3g} in {now}, but the rewards that were seen "
                 f"cannot add up to more than {limit:.3g} in size.",
                 f"{LOWER_LR}, or a lower {slower}algorithm.gamma."
@@ -43,11 +42,11 @@ def diverging_values(history: History[ClassicManifest]) -> Iterator[Finding]:
 
 def collapsed_policy(history: History[ClassicManifest]) -> Iterator[Finding]:
     """One action may be the right one, and a new network has a favourite, so it must last, for no gain."""
-    manifest, rows = history.manifest, history.whole.rows
-    since = max(history.whole[manifest.unit], default=0) - manifest.length / 5
-    if since < 0 or len(rows) < STEPS:
+    manifest, whole = history.manifest, history.whole
+    since = max(whole[manifest.unit], default=0) - manifest.length / 5
+    if since < 0 or len(whole) < STEPS:
         return
-    now = Span(rows[-max(sum(it > since for it in history.whole[manifest.unit]), STEPS) :])
+    now = whole.last(max(sum(it > since for it in whole[manifest.unit]), STEPS))
     for prefix, whose in _teams(history):
         shares = now[f"{prefix}same_action"]
         if mostly([it > _SAME for it in shares], history.doubt) and not _has_gained(history, now):

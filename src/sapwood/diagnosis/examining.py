@@ -9,7 +9,7 @@ from sapwood.diagnosis.findings import Finding
 from sapwood.diagnosis.history import DOUBT, History
 from sapwood.manifest.backends import Trainer
 from sapwood.manifest.classic import ClassicManifest
-from sapwood.manifest.loading import RUN_MANIFEST, load_classic, load_manifest
+from sapwood.manifest.loading import RUN_MANIFEST, load_any
 from sapwood.manifest.schema import Manifest
 from sapwood.runs.results import METRICS, Run
 
@@ -36,7 +36,7 @@ def examine(run: Run, doubt: float = DOUBT) -> list[Finding]:
     for number, stage in enumerate(stages := run.stages):
         found += [replace(it, title=f"Stage {number}: {it.title}") for it in examine(stage, doubt)]
     if not stages and manifest.exists():
-        settings = load_classic(manifest) or load_manifest(manifest)
+        settings = load_any(manifest)
         if isinstance(settings, Manifest) and isinstance(settings.backend, Trainer):
             raise InputError(
                 f"{run.path} is trained by {settings.backend.name}, which keeps its own metrics."
@@ -47,7 +47,7 @@ def examine(run: Run, doubt: float = DOUBT) -> list[Finding]:
         raise InputError(f"{gone[0]} is missing, so the run cannot be examined.")
     if result.status != "failed" or (stages and stages[-1].result.status == "failed"):
         return found
-    stop = failures.stopped_by(result)
+    stop = Finding.of_cause(result.cause, result.error or "It left no error.")
     return [stop, *(it for it in found if it.code != stop.code)]
 
 

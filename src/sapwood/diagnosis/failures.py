@@ -4,66 +4,30 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 
-from sapwood.contracts.errors import LOWER_LR
 from sapwood.diagnosis.evidence import exceeds, mostly, trend
 from sapwood.diagnosis.findings import Finding
 from sapwood.diagnosis.history import STEPS, History, Span
-from sapwood.diagnosis.rewards import present
 from sapwood.manifest.schema import Manifest
-from sapwood.runs.causes import DIVERGING, FAILING, FULL_DISK, NOT_CALLED
+from sapwood.runs.causes import FAILING, NOT_CALLED
 from sapwood.runs.episode_files import episode_file
-from sapwood.runs.results import ALL_CUT_OFF, Result
-
-_WORDS = {
-    FAILING["grader"]: (
-        "The grader is failing",
-        "Those episodes are played and thrown away. Mend `reward`, or if it is slow, raise "
-        "rollout.reward_timeout. For a reply that cannot be parsed, return a low reward, and not None.",
-    ),
-    FAILING["plumbing"]: (
-        "Episodes are lost to the plumbing",
-        "Mend what the agent depends on, or lower rollout.concurrency, or raise rollout.retries.",
-    ),
-    FAILING["policy"]: (
-        "The agent is failing",
-        "Mend `agent` if the error is its own. If it runs out of time or turns, raise rollout.timeout or "
-        "rollout.max_turns.",
-    ),
-    NOT_CALLED: (
-        "The agent does not call the model",
-        "Make the client in `agent` with llm.openai() or llm.async_openai(), and cache no replies.",
-    ),
-    DIVERGING: ("The values are diverging", f"{LOWER_LR}."),
-    FULL_DISK: (
-        "The disk is full",
-        "To need less, lower train.keep_checkpoints and train.keep_best, or set train.keep_episodes.",
-    ),
-}
-
-
-def stopped_by(result: Result) -> Finding:
-    code = result.cause if result.cause in _WORDS else "run_failed"
-    title, fix = _WORDS.get(
-        code, ("The run failed", "Mend that, and go on with `sapwood train RUN --resume`.")
-    )
-    return Finding(code, title, result.error or "It left no error.", fix)
+from sapwood.runs.results import ALL_CUT_OFF
 
 
 def failing_episodes(history: History[Manifest]) -> Iterator[Finding]:
     """The policy's failures are trained on, and so are no fault while it is learning to avoid them."""
     for fault, code in FAILING.items():
-        key, now = f"failed/{fault}", present(history)
+        key, now = f"failed/{fault}", history.present
         if fault == "policy":
             spans = [now] if _persists(history, key, "episodes", 0.5) else []
         else:
             spans = [it for it in (now, history.whole) if _is_common(history, it, key, "episodes", 0.1)]
         for span in spans[:1]:
             evidence = f"{_counted(span, key, 'episodes')} failed in {span}.{_example(history, span, fault)}"
-            yield Finding(code, _WORDS[code][0], evidence, _WORDS[code][1])
+            yield Finding.of_cause(code, evidence)
 
 
 def failing_evaluation(history: History[Manifest]) -> Iterator[Finding]:
-    latest = Span(history.evaluations.rows[-1:])
+    latest = history.evaluations.last(1)
     share, count = latest.share("failed_episodes", "episodes"), sum(latest["episodes"])
     if exceeds(share, count, 0.5, history.doubt) and not any(failing_episodes(history)):
         yield Finding(
@@ -76,14 +40,14 @@ def failing_evaluation(history: History[Manifest]) -> Iterator[Finding]:
 
 
 def model_not_called(history: History[Manifest]) -> Iterator[Finding]:
-    if _is_common(history, now := present(history), "silent_episodes", "episodes", 0.25):
+    if _is_common(history, now := history.present, "silent_episodes", "episodes", 0.25):
         evidence = f"{_counted(now, 'silent_episodes', 'episodes')} in {now} ended without a call to it."
-        yield Finding(NOT_CALLED, _WORDS[NOT_CALLED][0], evidence, _WORDS[NOT_CALLED][1])
+        yield Finding.of_cause(NOT_CALLED, evidence)
 
 
 def cut_off(history: History[Manifest]) -> Iterator[Finding]:
     """An untrained model often rambles, so fewer than half count only once it has had time to stop."""
-    now, level = present(history), 0.25 if len(history.whole) >= 2 * STEPS else 0.5
+    now, level = history.present, 0.25 if len(history.whole) >= 2 * STEPS else 0.5
     wasted = sum(row.get("skipped") == ALL_CUT_OFF for row in now.rows)
     if wasted or _persists(history, "cut_off_replies", "replies", level):
         masked = f" algorithm.mask_cut_off left nothing to learn in {wasted} of those steps." * bool(wasted)
@@ -106,7 +70,7 @@ def _persists(history: History[Manifest], part: str, whole: str, level: float) -
     shares = [own / total for own, total in history.whole.columns(part, whole) if total]
     if not mostly([it > level for it in shares[-2 * STEPS :]], history.doubt):
         return False
-    if not _is_common(history, present(history), part, whole, level):
+    if not _is_common(history, history.present, part, whole, level):
         return False
     return trend(shares[len(shares) // 2 if len(shares) > 2 * STEPS else 0 :], history.doubt) >= 0
 

@@ -2,6 +2,37 @@
 
 from dataclasses import dataclass
 
+from sapwood.contracts.errors import LOWER_LR
+from sapwood.runs.causes import DIVERGING, FAILING, FULL_DISK, NOT_CALLED
+
+_RESUME = "Mend that, and go on with `sapwood train RUN --resume`."
+_WORDS = {
+    FAILING["grader"]: (
+        "The grader is failing",
+        "Those episodes are played and thrown away. Mend `reward`, or if it is slow, raise "
+        "rollout.reward_timeout. For a reply that cannot be parsed, return a low reward, and not None.",
+    ),
+    FAILING["plumbing"]: (
+        "Episodes are lost to the plumbing",
+        "Mend what the agent depends on, or lower rollout.concurrency, or raise rollout.retries.",
+    ),
+    FAILING["policy"]: (
+        "The agent is failing",
+        "Mend `agent` if the error is its own. If it runs out of time or turns, raise rollout.timeout or "
+        "rollout.max_turns.",
+    ),
+    NOT_CALLED: (
+        "The agent does not call the model",
+        "Make the client in `agent` with llm.openai() or llm.async_openai(), and cache no replies.",
+    ),
+    DIVERGING: ("The values are diverging", f"{LOWER_LR}."),
+    FULL_DISK: (
+        "The disk is full",
+        "To need less, lower train.keep_checkpoints and train.keep_best, or set train.keep_episodes.",
+    ),
+}
+"""The title and the fix of each finding that can also be why a run stopped."""
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -11,6 +42,13 @@ class Finding:
     evidence: str
     fix: str
     """What to change."""
+
+    @classmethod
+    def of_cause(cls, code: str | None, evidence: str, fix: str = "") -> "Finding":
+        """`fix` takes the place of the usual one."""
+        if code not in _WORDS:
+            return cls("run_failed", "The run failed", evidence, _RESUME)
+        return cls(code, _WORDS[code][0], evidence, fix or _WORDS[code][1])
 
     def __str__(self) -> str:
         evidence = self.evidence.replace("\n", "\n    ")  # what it quotes must not pass for a finding

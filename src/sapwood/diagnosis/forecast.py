@@ -43,9 +43,8 @@ class Forecast:
 def of_language_model(manifest: Manifest, tasks_per_step: int, trial: Span) -> Forecast:
     """`tasks_per_step` is the trial's. Its first step warms everything up, and is not timed."""
     train, timed, notes = manifest.train, Span(trial.rows[1:]), [_HERE] * bool(manifest.cluster)
-    scale = (
-        train.tasks_per_step / tasks_per_step * (manifest.population.members if manifest.population else 1)
-    )
+    members = manifest.population.members if manifest.population else 1
+    scale = train.tasks_per_step / tasks_per_step * members
     if scale > 1:
         notes.append(f"A step is {scale:.3g} times the trial's, and timed as such. Larger batches do better.")
     if isinstance(manifest.backend, Trainer):
@@ -54,7 +53,7 @@ def of_language_model(manifest: Manifest, tasks_per_step: int, trial: Span) -> F
         seconds = scale * median(timed["seconds"])
         loss = next(iter(trial["loss"]), None)
         return Forecast(train.steps, "steps", seconds, seconds * train.steps, None, loss, notes=tuple(notes))
-    learnt = Span([row for row in timed.rows if not row.get("skipped")] or timed.rows)
+    learnt = timed.where(lambda row: not row.get("skipped")) or timed
     if all(row.get("skipped") for row in timed.rows):
         notes.append("No timed step had anything to learn from, so the time is that of playing alone.")
     if train.max_staleness:
@@ -71,7 +70,7 @@ def of_language_model(manifest: Manifest, tasks_per_step: int, trial: Span) -> F
 
 def of_classic(manifest: ClassicManifest, trial: Span) -> Forecast:
     """Only steps that were learnt from are timed."""
-    learnt = Span([row for row in trial.rows if row.get("loss") is not None] or trial.rows)
+    learnt = trial.where(lambda row: row.get("loss") is not None) or trial
     seconds, rewards = 1 / median(learnt["steps_per_second"]), trial["reward"]
     notes = [_HERE] * bool(manifest.cluster)
     if manifest.unit == "env_steps" and not rewards:

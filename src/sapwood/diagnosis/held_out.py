@@ -7,7 +7,7 @@ from typing import Any
 
 from sapwood.diagnosis.evidence import trend
 from sapwood.diagnosis.findings import Finding
-from sapwood.diagnosis.history import History, Span
+from sapwood.diagnosis.history import History
 from sapwood.manifest.schema import Manifest
 from sapwood.runs.results import Run, merit_of
 
@@ -31,7 +31,7 @@ def overfitting(history: History[Manifest]) -> Iterator[Finding]:
     if not _is_worse(last, best, key, history.doubt / len(earlier)):
         return
     trained, sign = ("reward", 1) if history.manifest.plays("train") else ("loss", -1)
-    since = Span([row for row in history.whole.rows if best["step"] <= row["step"] <= last["step"]])[trained]
+    since = history.whole.where(lambda row: best["step"] <= row["step"] <= last["step"])[trained]
     if trend(since, history.doubt) == sign:
         part = max(len(since) // 5, 1)
         yield Finding(
@@ -51,9 +51,8 @@ def _is_worse(last: dict[str, Any], best: dict[str, Any], key: str, doubt: float
     if not (last.get("interval") and best.get("interval")):
         return False
     quantile = NormalDist().inv_cdf
-    error = math.hypot(*(it["interval"][1] - it["interval"][0] for it in (last, best))) / (
-        2 * quantile(0.975)
-    )
+    widths = (it["interval"][1] - it["interval"][0] for it in (last, best))
+    error = math.hypot(*widths) / (2 * quantile(0.975))
     return bool(best[key] - last[key] > quantile(1 - doubt) * error)
 
 

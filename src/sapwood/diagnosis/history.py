@@ -1,7 +1,7 @@
 """What the rules look at: a run's settings and its logs, but not its episodes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from sapwood.runs.results import EVALS, METRICS
 
 M = TypeVar("M", Manifest, ClassicManifest)
 DOUBT = 0.01
+_GROUPS = 64
 STEPS = 10
 """How many steps stand for a run's beginning, and at least how many for its present."""
 
@@ -34,6 +35,12 @@ class Span:
     def __getitem__(self, key: str) -> list[float]:
         """A column, without the rows that have no number in it."""
         return [value for (value,) in self.columns(key)]
+
+    def last(self, count: int) -> "Span":
+        return Span(self.rows[max(len(self) - count, 0) :])
+
+    def where(self, holds: Callable[[dict[str, Any]], object]) -> "Span":
+        return Span([*filter(holds, self.rows)])
 
     def columns(self, *keys: str) -> Iterator[list[float]]:
         """Those of each row that has them all."""
@@ -65,10 +72,11 @@ class History(Generic[M]):
     def beginning(self) -> Span:
         return Span(self.whole.rows[: min(max(len(self.whole) // 5, 1), STEPS)])
 
-    def latest(self, key: str, least: float) -> Span:
-        """The last steps, and as many more as it takes for a column to add up to `least`."""
-        rows, count, total = self.whole.rows, 0, 0.0
-        while count < len(rows) and (count < STEPS or total < least):
+    @cached_property
+    def present(self) -> Span:
+        """The last steps, and as many more as it takes to have enough groups to judge by."""
+        rows, count, groups = self.whole.rows, 0, 0.0
+        while count < len(rows) and (count < STEPS or groups < _GROUPS):
             count += 1
-            total += sum(Span([rows[-count]])[key])
-        return Span(rows[len(rows) - count :])
+            groups += sum(Span([rows[-count]])["groups"])
+        return self.whole.last(count)

@@ -19,8 +19,7 @@ _SKIPS = {
 
 
 def logprob_gap(history: History[Manifest]) -> Iterator[Finding]:
-    measured = [row for row in history.whole.rows if row.get("logprob_gap") is not None]
-    now = Span(measured[-STEPS:])
+    now = history.whole.where(lambda row: row.get("logprob_gap") is not None).last(STEPS)
     gaps = [*now.columns("logprob_gap", "staleness")]
     if not mostly([gap > (_STALE_GAP if age else _FRESH_GAP) for gap, age in gaps], history.doubt):
         return
@@ -40,10 +39,8 @@ def logprob_gap(history: History[Manifest]) -> Iterator[Finding]:
 
 def weights_not_moving(history: History[Manifest]) -> Iterator[Finding]:
     """Adam moves a weight by about the learning rate at most, and by less where the gradient is below eps."""
-    algorithm, rows = history.manifest.algorithm, history.whole.rows
-    due = (row for row in rows if row.get("skipped") in (None, *_SKIPS) and "lr" in row)
-    now = Span([row for row in due if row.get("skipped") or not _is_flat(row)][-STEPS:])
-    usual = 1e-4 if history.manifest.model.lora else 1e-5
+    algorithm, usual = history.manifest.algorithm, history.manifest.model.usual_lr
+    now = history.whole.where(_should_have_moved).last(STEPS)
     peak = max([algorithm.lr or 0.0, *history.whole["lr"]])  # a schedule's ends are low on purpose
     most = algorithm.max_grad_norm or float("inf")
     norms = [min(sum(Span([row])["grad_norm"]), most) for row in now.rows]
@@ -54,7 +51,8 @@ def weights_not_moving(history: History[Manifest]) -> Iterator[Finding]:
         evidence, fix = f"No update was made in {now}: {skipped}.", _SKIPS[skipped]
     elif peak < usual / 100:
         evidence = f"At a learning rate of {peak:g}, a step moves a weight by about that much at most."
-        fix = f"Raise algorithm.lr. {usual:g} is usual for {'LoRA' if usual > 1e-5 else 'full fine-tuning'}."
+        kind = "LoRA" if history.manifest.model.lora else "full fine-tuning"
+        fix = f"Raise algorithm.lr. {usual:g} is usual for {kind}."
     elif median(norms):
         evidence = (
             f"The clipped gradient's norm in {now} is {median(norms):.2g}, and Adam's eps {algorithm.eps:g}."
@@ -68,5 +66,7 @@ def weights_not_moving(history: History[Manifest]) -> Iterator[Finding]:
     yield Finding("weights_not_moving", "The weights are not moving", evidence, fix)
 
 
-def _is_flat(row: Mapping[str, object]) -> bool:
-    return "groups" in row and row.get("flat_groups") == row["groups"]
+def _should_have_moved(row: Mapping[str, object]) -> bool:
+    """Not a step of flat groups, nor one that was skipped for a reason which another finding gives."""
+    is_flat = "groups" in row and row.get("flat_groups") == row["groups"]
+    return "lr" in row and (row["skipped"] in _SKIPS if row.get("skipped") else not is_flat)

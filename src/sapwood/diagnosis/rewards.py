@@ -5,11 +5,10 @@ from statistics import fmean, median
 
 from sapwood.diagnosis.evidence import exceeds, mostly
 from sapwood.diagnosis.findings import Finding
-from sapwood.diagnosis.history import History, Span
+from sapwood.diagnosis.history import History
 from sapwood.manifest.algorithms import Ppo, Rewarded
 from sapwood.manifest.schema import Manifest
 
-_GROUPS = 64
 _LENGTH_BIAS = 0.6
 """Length alone then ranks four pairs in five. In groups of 8, no pass-or-fail reward can come to this."""
 _EDGE = 0.1
@@ -39,13 +38,9 @@ _BY_TASK = (
 )
 
 
-def present(history: History[Manifest]) -> Span:
-    return history.latest("groups", _GROUPS)
-
-
 def collapse_or_flat_groups(history: History[Manifest]) -> Iterator[Finding]:
     """A collapse makes groups flat too, and is then the better explanation."""
-    now, whole = present(history), history.whole
+    now, whole = history.present, history.whole
     if not (isinstance(history.manifest.algorithm, Rewarded) and now["reward"] and whole["highest_reward"]):
         return
     lowest, highest, groups = min(whole["lowest_reward"]), max(whole["highest_reward"]), sum(now["groups"])
@@ -76,7 +71,7 @@ def collapse_or_flat_groups(history: History[Manifest]) -> Iterator[Finding]:
 
 def _collapse(history: History[Manifest], is_flat: bool, margin: float) -> Finding | None:
     """A policy that is learning grows sure of itself too, so the reward must have stalled or stayed low."""
-    now, first = present(history), history.beginning
+    now, first = history.present, history.beginning
     if not (first["sampled_entropy"] and first["reward"]):
         return None
     before, entropies = max(first["sampled_entropy"]), now["sampled_entropy"]
@@ -95,14 +90,14 @@ def _collapse(history: History[Manifest], is_flat: bool, margin: float) -> Findi
 
 def length_bias(history: History[Manifest]) -> Iterator[Finding]:
     """Once length has been driven to its limit nothing varies, so the whole run counts too."""
-    for span in (present(history), history.whole):
+    for span in (history.present, history.whole):
         biases = span["length_bias"]
         for sign, way in ((1, "longer"), (-1, "shorter")):
             is_steady = mostly([sign * it > _LENGTH_BIAS / 2 for it in biases], history.doubt)
             if is_steady and sign * median(biases) > _LENGTH_BIAS:
                 first, last = (
                     it.share("tokens_sampled", "episodes")
-                    for it in (history.beginning, Span(history.whole.rows[-len(history.beginning) :]))
+                    for it in (history.beginning, history.whole.last(len(history.beginning)))
                 )
                 yield Finding(
                     "length_bias",

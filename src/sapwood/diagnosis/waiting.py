@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from sapwood.diagnosis.evidence import exceeds, mostly
 from sapwood.diagnosis.findings import Finding
-from sapwood.diagnosis.history import STEPS, History, Span
+from sapwood.diagnosis.history import STEPS, History
 from sapwood.manifest.schema import Manifest
 
 _LEAST_SECONDS = 1.0
@@ -13,7 +13,7 @@ _LEAST_SECONDS = 1.0
 
 def waiting_on_tools(history: History[Manifest]) -> Iterator[Finding]:
     """Sums count too, since a few slow steps can lose most of the time. The slowest may be an accident."""
-    manifest, now = history.manifest, Span(history.whole.rows[-3 * STEPS :])
+    manifest, now = history.manifest, history.whole.last(3 * STEPS)
     steps = sorted(now.columns("idle_seconds", "seconds"))
     if len(steps) < 2:
         return

@@ -67,6 +67,10 @@ def load_classic(source: Source, *overrides: Mapping[str, Any]) -> ClassicManife
     return _validated(ClassicManifest, given) if is_classic(given) else None
 
 
+def load_any(source: Source, *overrides: Mapping[str, Any]) -> Manifest | ClassicManifest:
+    return load_classic(source, *overrides) or load_manifest(source, *overrides)
+
+
 def _read(source: Source, overrides: Sequence[Mapping[str, Any]]) -> Layers:
     """Paths in a file are relative to that file; paths from anywhere else, to the working folder."""
     if source is None or isinstance(source, Mapping):
