@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, SerializeAsAny, field_validator
+from pydantic import Field, SerializeAsAny
 
 from sapwood.manifest.families import Chosen, Family
-from sapwood.manifest.section import worded
+from sapwood.manifest.section import Flags, Url
 
 TINKER_ALPHA = 32
 """The API has no place for LoRA's alpha, and this is the custom."""
@@ -24,7 +24,7 @@ class Builtin(Backend):
 
 class Tinker(Backend):
     name: Literal["tinker"] = "tinker"
-    base_url: str | None = Field(default=None, pattern=r"^https?://")
+    base_url: Url | None = None
     """The server; null is $TINKER_BASE_URL, or else the hosted service."""
     api_key_env: str = "TINKER_API_KEY"
     """The environment variable that holds its key."""
@@ -39,12 +39,10 @@ class Trainer(Backend):
     """On each node."""
     nodes: int = Field(default=1, ge=1)
     """How many nodes it trains on."""
-    args: list[str] = []
+    args: Flags = []
     """More of its own arguments, which come after Sapwood's and so take their place."""
     launch: bool = True
     """With false, `launch.sh` and its files are only written."""
-
-    _check_words = field_validator("args", mode="before")(worded)
 
 
 class Verl(Trainer):

@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from sapwood.manifest.families import Chosen, OpenFamily
 from sapwood.manifest.rewards import Code, Exact, Math, Sql
-from sapwood.manifest.section import Function, Section, command_or_url, words
+from sapwood.manifest.section import Function, Program, Section, Url, command_or_url
 
 PACKAGES = ("gem", "skyrl", "reasoning_gym")
 """Those whose environments are named as `package/name`."""
@@ -76,7 +76,7 @@ class SimulatedUser(Section):
     """In one answer."""
     model: str | None = None
     """Its name at `base_url`."""
-    base_url: str | None = Field(default=None, pattern=r"^https?://")
+    base_url: Url | None = None
     """An OpenAI-compatible endpoint; null is the frozen role `user` of the run's own model."""
     api_key_env: str = "OPENAI_API_KEY"
     """The environment variable that holds the endpoint's key."""
@@ -135,16 +135,15 @@ def is_for_text(name: object) -> bool:
 
 
 class Mcp(Section):
-    command: list[str] | None = Field(default=None, min_length=1)
+    command: Program | None = None
     """A program that speaks MCP on stdin and stdout, and its arguments."""
-    url: str | None = Field(default=None, pattern=r"^https?://")
+    url: Url | None = None
     """In place of a program, a server's streamable HTTP endpoint."""
     api_key_env: str | None = None
     """The environment variable that holds that server's key."""
     shared: bool = False
     """One session for all of a worker's episodes, which suits tools that keep no state."""
 
-    _check_words = field_validator("command", mode="before")(words)
     _check_place = model_validator(mode="after")(command_or_url)
 
 

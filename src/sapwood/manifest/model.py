@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from sapwood.manifest.section import Section
+from sapwood.manifest.section import Section, Url
 
 
 class Lora(Section):
@@ -55,7 +55,7 @@ class Model(Section):
     """A Jinja file to use in place of the model's chat template."""
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
     """Variables for the chat template, such as `enable_thinking`."""
-    base_url: str | None = Field(default=None, pattern=r"^https?://")
+    base_url: Url | None = None
     """For evaluation only: an OpenAI-compatible endpoint that serves `name`, in place of local weights."""
     api_key_env: str = "OPENAI_API_KEY"
     """The environment variable that holds the endpoint's key."""

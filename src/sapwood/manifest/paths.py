@@ -6,44 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+Rule = Callable[[Any, Sequence[Path]], Any]
+"""Makes the paths in a value absolute. What is not of the right type stays, for the schema to refuse."""
+
 
 def anchor(settings: Mapping[str, Any], *folders: Path, is_remote: bool = False) -> dict[str, Any]:
     """Each path goes under the first folder where it exists, or else under the first.
 
     `is_remote` says that the model's name is an endpoint's, and no path.
     """
-    anchored = _in_stages(settings, lambda stage: anchor(stage, *folders))
-    for key, rule in (("agent", _function), ("reward", _reward)):
-        if key in anchored:
-            anchored[key] = rule(anchored[key], folders)
-    if isinstance(agent := anchored.get("agent"), Mapping):
-        anchored["agent"] = _by_key(agent, folders, folder=_file, tools=_code)
-    if isinstance(tasks := anchored.get("tasks"), Mapping):
-        anchored["tasks"] = {split: _tasks(split, source, folders) for split, source in tasks.items()}
-    if isinstance(algorithm := anchored.get("algorithm"), Mapping):
-        anchored["algorithm"] = _by_key(
-            algorithm, folders, loss=_function, estimator=_function, teacher=_model
-        )
-    anchored |= {key: _code(anchored[key], folders) for key in _HOLD_CODE & anchored.keys()}
-    if isinstance(env := anchored.get("env"), Mapping):
-        anchored["env"] = _by_key(env, folders, databases=_file, corpus=_file)
-    if isinstance(backend := anchored.get("backend"), Mapping):
-        anchored["backend"] = _by_key(backend, folders, folder=_file, python=_program)
-    if isinstance(sampler := anchored.get("sampler"), Mapping):
-        anchored["sampler"] = _by_key(sampler, folders, folder=_file)
-    anchored = _in_runtime(anchored, lambda runtime: _by_key(runtime, folders, folder=_file))
-    for section, (key, place) in _PLACES.items():
-        if isinstance(own := anchored.get(section), Mapping):
-            anchored[section] = {**own, key: _each(own[key], place, folders)} if key in own else own
-        elif own and section == "data":
-            anchored[section] = {key: _each(own, place, folders)}
-    if is_remote:
-        return anchored
-    if isinstance(model := anchored.get("model"), Mapping):
-        anchored["model"] = _by_key(model, folders, name=_model, adapter=_file, chat_template=_file)
-    elif model is not None:
-        anchored["model"] = _model(model, folders)
-    return anchored
+    rules = {**_RULES, "model": _as_given} if is_remote else _RULES
+    staged = _in_stages(settings, lambda stage: anchor(stage, *folders))
+    return {key: rules.get(key, _as_given)(it, folders) for key, it in staged.items()}
 
 
 def place_command(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -53,22 +27,10 @@ def place_command(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         return {**section, "folder": section.get("folder") or os.path.normpath(folder)}
 
     settings = _in_stages(settings, lambda stage: place_command(stage, folder))
-    settings = _in_runtime(settings, lambda runtime: placed(runtime) if "command" in runtime else runtime)
+    rollout = settings.get("rollout")
+    if isinstance(rollout, Mapping) and isinstance(it := rollout.get("runtime"), Mapping) and "command" in it:
+        settings["rollout"] = {**rollout, "runtime": placed(it)}
     return {**settings, "agent": placed(it)} if isinstance(it := settings.get("agent"), Mapping) else settings
-
-
-def _in_runtime(settings: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
-    if isinstance(rollout := settings.get("rollout"), Mapping) and isinstance(
-        rollout.get("runtime"), Mapping
-    ):
-        return {**settings, "rollout": {**rollout, "runtime": change(rollout["runtime"])}}
-    return settings
-
-
-def _by_key(
-    section: Mapping[str, Any], folders: Sequence[Path], **rules: Callable[[Any, Sequence[Path]], Any]
-) -> dict[str, Any]:
-    return {key: rules[key](it, folders) if key in rules else it for key, it in section.items()}
 
 
 def _in_stages(settings: Mapping[str, Any], change: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
@@ -84,6 +46,34 @@ def _in_stages(settings: Mapping[str, Any], change: Callable[[Any], dict[str, An
     )
 
 
+def _as_given(value: Any, folders: Sequence[Path]) -> Any:
+    return value
+
+
+def _section(bare: Rule = _as_given, /, **rules: Rule) -> Rule:
+    """A rule for some of a section's keys, and `bare` for a name that stands for the section."""
+
+    def rule(value: Any, folders: Sequence[Path]) -> Any:
+        if not isinstance(value, Mapping):
+            return bare(value, folders)
+        return {key: rules.get(key, _as_given)(it, folders) for key, it in value.items()}
+
+    return rule
+
+
+def _each(place: Rule) -> Rule:
+    """For one value, or several in a list or by name."""
+
+    def rule(value: Any, folders: Sequence[Path]) -> Any:
+        if isinstance(value, Mapping):
+            return {key: place(it, folders) for key, it in value.items()}
+        return (
+            [place(it, folders) for it in value] if isinstance(value, list | tuple) else place(value, folders)
+        )
+
+    return rule
+
+
 def _file(value: Any, folders: Sequence[Path]) -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
@@ -96,14 +86,6 @@ def _program(name: Any, folders: Sequence[Path]) -> Any:
     return name if isinstance(name, str) and os.sep not in name else _file(name, folders)
 
 
-def _tasks(split: str, source: Any, folders: Sequence[Path]) -> Any:
-    if split == "fields":
-        return source
-    if isinstance(source, Mapping) and "dataset" in source:
-        return {**source, "dataset": _model(source["dataset"], folders)}
-    return _file(source, folders)
-
-
 def _model(name: Any, folders: Sequence[Path]) -> Any:
     """A name is the hub's unless it is written like a path, or there is such a folder."""
     path = _file(name, folders)
@@ -112,16 +94,19 @@ def _model(name: Any, folders: Sequence[Path]) -> Any:
     return path
 
 
-def _each(value: Any, place: Callable[[Any, Sequence[Path]], Any], folders: Sequence[Path]) -> Any:
-    if isinstance(value, Mapping):
-        return {key: place(it, folders) for key, it in value.items()}
-    return [place(it, folders) for it in value] if isinstance(value, list | tuple) else place(value, folders)
-
-
 def _data(name: Any, folders: Sequence[Path]) -> Any:
     """A Minari data set's id ends in its version."""
     is_id = isinstance(name, str) and re.search(r"-v[0-9]+$", name)
     return _model(name, folders) if is_id else _file(name, folders)
+
+
+def _data_section(value: Any, folders: Sequence[Path]) -> Any:
+    spelt_out = {"name": value} if value and not isinstance(value, Mapping) else value
+    return _section(name=_each(_data))(spelt_out, folders)
+
+
+def _environment(value: Any, folders: Sequence[Path]) -> Any:
+    return _section(databases=_file, corpus=_file)(_code(value, folders), folders)
 
 
 def _code(value: Any, folders: Sequence[Path]) -> Any:
@@ -134,9 +119,7 @@ def _code(value: Any, folders: Sequence[Path]) -> Any:
 def _reward(value: Any, folders: Sequence[Path]) -> Any:
     if isinstance(value, list | tuple):
         return [_reward(it, folders) for it in value]
-    if isinstance(value, Mapping):
-        return _by_key(value, folders, name=_function, databases=_file)
-    return _function(value, folders)
+    return _section(_function, name=_function, databases=_file)(value, folders)
 
 
 def _function(value: Any, folders: Sequence[Path]) -> Any:
@@ -150,10 +133,21 @@ def _function(value: Any, folders: Sequence[Path]) -> Any:
     return f"{beside}:{name}" if os.path.isfile(beside) else value  # noqa: PTH113
 
 
-_HOLD_CODE = {"env", "network", "curriculum"}
-_PLACES = {
-    "data": ("name", _data),
-    "self_play": ("eval_against", _file),
-    "skills": ("policies", _file),
-    "population": ("replay", _file),
+_TASKS = _section(_file, dataset=_model)
+_RULES: Mapping[str, Rule] = {
+    "model": _section(_model, name=_model, adapter=_file, chat_template=_file),
+    "algorithm": _section(loss=_function, estimator=_function, teacher=_model),
+    "tasks": _section(train=_TASKS, eval=_TASKS),
+    "agent": _section(_function, folder=_file, tools=_code),
+    "env": _environment,
+    "reward": _reward,
+    "rollout": _section(runtime=_section(folder=_file)),
+    "sampler": _section(folder=_file),
+    "backend": _section(folder=_file, python=_program),
+    "population": _section(replay=_each(_file)),
+    "network": _code,
+    "curriculum": _code,
+    "data": _data_section,
+    "self_play": _section(eval_against=_each(_file)),
+    "skills": _section(policies=_each(_file)),
 }

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_
 
 from sapwood.manifest.families import Chosen, OpenFamily
 from sapwood.manifest.sandbox import SandboxSettings
-from sapwood.manifest.section import Function
+from sapwood.manifest.section import Function, Url
 
 
 class Term(Chosen):
@@ -85,7 +85,7 @@ class Judge(Term):
     """What makes a reply good, in your words."""
     model: str = Field(min_length=1)
     """The judge's name at its endpoint."""
-    base_url: str = Field(pattern=r"^https?://")
+    base_url: Url
     """An OpenAI-compatible endpoint that takes a JSON Schema as `response_format`."""
     api_key_env: str = "OPENAI_API_KEY"
     """The environment variable that holds the endpoint's key."""

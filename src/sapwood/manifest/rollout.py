@@ -2,19 +2,17 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from sapwood.manifest.runtimes import AnyRuntime, GatewaySettings, Local
-from sapwood.manifest.section import Section, words
+from sapwood.manifest.section import Program, Section
 
 
 class Command(Section):
-    command: list[str] = Field(min_length=1)
+    command: Program
     """A program and its arguments. It gets the task as JSON on stdin, and prints the result."""
     folder: str | None = None
     """Where it runs; null is the manifest's folder."""
-
-    _check_words = field_validator("command", mode="before")(words)
 
 
 class Role(Section):

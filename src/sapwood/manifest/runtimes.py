@@ -3,10 +3,10 @@
 import ipaddress
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
 
 from sapwood.manifest.families import Chosen, Family
-from sapwood.manifest.section import Section, command_or_url, words
+from sapwood.manifest.section import Program, Section, Url, Words, command_or_url
 
 Engine = Literal["auto", "podman", "docker"]
 
@@ -40,7 +40,7 @@ class GatewaySettings(Section):
     """The address that it listens on. On any, it answers only a running episode's key."""
     port: int = Field(default=0, ge=0, le=65_535)
     """0 takes a free one."""
-    url: str | None = Field(default=None, pattern=r"^https?://[^/]")
+    url: Url | None = None
     """Its address as a runtime's app sees it, such as a TLS proxy's. `{port}` stands for the port."""
 
     @property
@@ -77,16 +77,15 @@ class Remote(Runtime):
 
 class Http(Remote):
     name: Literal["http"] = "http"
-    url: str | None = Field(default=None, pattern=r"^https?://[^/]")
+    url: Url | None = None
     """A service that is running."""
     api_key_env: str | None = None
     """The environment variable that holds its key."""
-    command: list[str] | None = Field(default=None, min_length=1)
+    command: Program | None = None
     """In place of `url`, a program that serves on $PORT, which runs for as long as training does."""
     folder: str | None = None
     """Where that runs; null is the manifest's folder."""
 
-    _check_words = field_validator("command", mode="before")(words)
     _check_place = model_validator(mode="after")(command_or_url)
 
 
@@ -99,10 +98,8 @@ class Container(Remote):
     """auto is Podman if it is installed, or else Docker."""
     port: int = Field(default=8080, ge=1, le=65_535)
     """The one that the app listens on."""
-    args: list[str] = []
+    args: Words = []
     """More arguments for the engine's `run`, such as `--memory=4g` or `--env=NAME`."""
-
-    _check_words = field_validator("args", mode="before")(words)
 
 
 class AgentCore(Remote):

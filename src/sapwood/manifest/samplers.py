@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from sapwood.manifest.families import Chosen, Family
-from sapwood.manifest.section import worded
+from sapwood.manifest.section import Flags, Url
 
 _OF_A_LAUNCH = ("replicas", "command", "args", "gpus")
 
@@ -26,7 +26,7 @@ class SamplerSettings(SamplerChoice):
 
 
 class Servers(SamplerChoice):
-    urls: list[Annotated[str, Field(pattern=r"^https?://[^/]")]] = Field(default=[], max_length=4096)
+    urls: list[Url] = Field(default=[], max_length=4096)
     """Replicas that are running. With none, Sapwood launches them."""
     api_key_env: str | None = None
     """The environment variable that holds their key."""
@@ -34,9 +34,9 @@ class Servers(SamplerChoice):
     """How many to launch."""
     gpus: int = Field(default=1, ge=0, le=64)
     """For each that is launched, which is sharded over them; 0 is for a build that runs on a CPU."""
-    command: list[str] | None = Field(default=None, min_length=1)
+    command: Flags | None = Field(default=None, min_length=1)
     """The program that launches one, to which its flags are added; null is that of this Python."""
-    args: list[str] = []
+    args: Flags = []
     """More of its flags, which come after Sapwood's and so take their place."""
     colocate: bool = False
     """Share the learner's GPUs: each leaves them while the other works."""
@@ -46,8 +46,6 @@ class Servers(SamplerChoice):
     """How far their log-probs may be from the learner's, on average; null is 0.002 in float32, else 0.1."""
     start_timeout: float = Field(default=1200, gt=0)
     """Seconds that a launched one has to come up, and that any has to take new weights."""
-
-    _check_words = field_validator("command", "args", mode="before")(worded)
 
     @field_validator("urls", mode="before")
     @classmethod

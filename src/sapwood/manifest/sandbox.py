@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from sapwood.manifest.runtimes import Arn, Engine, Image
-from sapwood.manifest.section import Section, words
+from sapwood.manifest.section import Section, Words
 
 Folder = Annotated[str, Field(pattern=r"^/[^\x00]")]
 _OWNERS = {
@@ -40,12 +40,10 @@ class SandboxSettings(Section):
     """auto is Podman if it is installed, or else Docker."""
     network: bool = False
     """Whether a container has one."""
-    args: list[str] = []
+    args: Words = []
     """More arguments for the engine's `run`."""
     arn: Arn | None = None
     """AgentCore: the runtime of which it is a session."""
-
-    _check_words = field_validator("args", mode="before")(words)
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:

@@ -5,7 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
+    Field,
     GetPydanticSchema,
     ValidationInfo,
     field_validator,
@@ -25,8 +27,7 @@ def spelt_out(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) or callable(value) else value
 
 
-def words(value: Any) -> Any:
-    """Checks a program and its arguments."""
+def _words(value: Any) -> Any:
     if isinstance(value, str):
         raise ValueError("no shell reads it, so write a list of words, as in [python, agent.py].")
     if isinstance(value, list) and any(isinstance(word, str) and "\0" in word for word in value):
@@ -34,11 +35,18 @@ def words(value: Any) -> Any:
     return value
 
 
-def worded(value: Any) -> Any:
-    """Checks flags, among which YAML has read some words as numbers."""
-    if not isinstance(words(value), list):
+def _flags(value: Any) -> Any:
+    """YAML has read some words as numbers."""
+    if not isinstance(_words(value), list):
         return value
     return [str(it) if type(it) in (int, float) else it for it in value]
+
+
+Words = Annotated[list[str], BeforeValidator(_words)]
+Flags = Annotated[list[str], BeforeValidator(_flags)]
+Program = Annotated[list[str], Field(min_length=1), BeforeValidator(_words)]
+"""With its arguments."""
+Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
 
 
 def command_or_url(section: Any) -> Any:

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from sapwood.manifest.section import Section
+from sapwood.manifest.section import Section, Url
 
 _PROJECT = "sapwood"
 
@@ -16,7 +16,7 @@ class Tracker(Section):
     """tensorboard, wandb or mlflow."""
     project: str = Field(default=_PROJECT, min_length=1, max_length=128)
     """W&B's project, or MLflow's experiment."""
-    url: str | None = Field(default=None, pattern=r"^https?://[^/]")
+    url: Url | None = None
     """W&B's or MLflow's server; null leaves it to that package's own variables."""
 
     @field_validator("url")
