@@ -11,7 +11,7 @@ from sapwood.cluster.records import ORDER, Ticket
 from sapwood.contracts.errors import InputError, Problem, RunError
 from sapwood.contracts.interrupts import Interrupted
 from sapwood.manifest.loading import parse_overrides
-from sapwood.runs.mirror import BULK
+from sapwood.runs.folder import BULK
 from sapwood.runs.progress import printable
 from sapwood.runs.storage import INTERVAL, every
 

@@ -27,7 +27,7 @@ from sapwood.contracts.interrupts import Interrupted, signals_deferred
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.cluster import ClusterOfAnyRun
 from sapwood.manifest.schema import Manifest
-from sapwood.runs.mirror import BULK
+from sapwood.runs.folder import BULK
 from sapwood.runs.results import RESULT, Run
 from sapwood.runs.storage import fetched, is_url
 

@@ -39,8 +39,7 @@ class Checkpoints:
         """Of the steps that were evaluated."""
 
     def latest(self) -> Checkpoint | None:
-        whole = self._list(whole=True)
-        if not whole:
+        if not (whole := self.kept()):
             return None
         whole[-1].verify()
         return whole[-1]

@@ -13,7 +13,7 @@ from sapwood.contracts.errors import InputError
 from sapwood.manifest.loading import RUN_MANIFEST
 from sapwood.runs.causes import FULL_DISK, Fatal, is_full_disk
 from sapwood.runs.checkpoints import Checkpoints
-from sapwood.runs.episode_files import EpisodeFiles
+from sapwood.runs.episode_files import EPISODES, EpisodeFiles
 from sapwood.runs.files import append_row, json_lines, read_record, read_rows, write_atomically
 from sapwood.runs.results import (
     EVALS,
@@ -34,6 +34,8 @@ from sapwood.runs.results import (
 LOCK, LOG = ".lock", "run.log"
 TRAINER = "trainer"
 """The folder of verl's or slime's own files."""
+BULK = ("checkpoints", EPISODES, STAGES, TRAINER)
+"""The folders that a new run clears."""
 RESERVE, _RESERVE_BYTES = ".reserve", 64 << 10
 """Room that a run holds while it goes on, in which to record that the disk is full."""
 
@@ -55,7 +57,7 @@ class RunFolder:
         # Stages are resumed only under a manifest.
         if (self.path / STAGES).exists():
             (self.path / RUN_MANIFEST).unlink(missing_ok=True)
-        for folder in ("checkpoints", "episodes", STAGES, TRAINER):
+        for folder in BULK:
             if (self.path / folder).exists():
                 shutil.rmtree(self.path / folder)
         for name in (RUN_MANIFEST, METRICS, EVALS, LOG, LINEAGE, SCHEDULE):
@@ -119,21 +121,16 @@ def claim(path: Path, *, resume: bool, overwrite: bool) -> Iterator[RunFolder]:
     try:
         path.mkdir(parents=True, exist_ok=True)
         if not is_run(path) and any(not file.name.startswith(".") for file in path.iterdir()):
-            raise InputError(f"{path} holds files that are not a run's. Choose another folder with --out.")
+            raise not_a_run(path)
         lock.acquire()
     except Timeout:
-        raise InputError(
-            f"{path} is in use by another run. Stop that one, or choose another --out."
-        ) from None
+        raise in_use(path) from None
     except OSError as error:
         raise InputError(f"cannot write a run to {path}: {error.strerror}.") from None
     try:
         if is_run(path):
             if not (resume or overwrite):
-                raise InputError(
-                    f"{path} already holds a run. Continue it with --resume, replace it with --overwrite, "
-                    "or choose another folder with --out."
-                )
+                raise holds_a_run(path)
             read_record(path / RESULT)  # some other program's result.json does not make this ours to replace
         with _recording_causes(path):
             yield RunFolder(path)
@@ -144,6 +141,20 @@ def claim(path: Path, *, resume: bool, overwrite: bool) -> Iterator[RunFolder]:
                 for folder in made:
                     folder.rmdir()
         lock.release()
+
+
+def not_a_run(place: Path | str) -> InputError:
+    return InputError(f"{place} holds files that are not a run's. Choose another folder with --out.")
+
+
+def holds_a_run(place: Path | str) -> InputError:
+    fix = "Continue it with --resume, replace it with --overwrite, or choose another folder with --out."
+    return InputError(f"{place} already holds a run. {fix}")
+
+
+def in_use(place: Path | str, host: str | None = None) -> InputError:
+    where = f" on {host}" if host else ""
+    return InputError(f"{place} is in use by another run{where}. Stop that one, or choose another --out.")
 
 
 @contextmanager

@@ -9,9 +9,9 @@ import threading
 import time
 from contextlib import suppress
 
-from sapwood.contracts.errors import InputError, RunError
+from sapwood.contracts.errors import RunError
 from sapwood.runs.bucket import Bucket, Missing, Note, Taken
-from sapwood.runs.folder import LOCK
+from sapwood.runs.folder import LOCK, in_use
 
 RENEWAL, EXPIRY = 5.0, 30.0
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Lease:
         began = time.monotonic()
         while first and note and _said(note, "holder") != self._holder:
             if note.tag != first.tag:
-                raise self._in_use(note)
+                raise in_use(self._bucket.url, _said(note, "host"))
             if max(note.age, time.monotonic() - began) > EXPIRY:
                 break
             if note is first:
@@ -44,7 +44,7 @@ class Lease:
             self._write(note)
         # Some servers ignore the condition, and then the last to write has it.
         if _said(note := self._bucket.read(LOCK), "holder") != self._holder:
-            raise self._in_use(note)
+            raise in_use(self._bucket.url, _said(note, "host"))
 
     def renew(self) -> None:
         with self._renewing:
@@ -70,11 +70,6 @@ class Lease:
         condition = {"IfMatch": over.tag} if over else {"IfNoneMatch": "*"}
         self._bucket.write(LOCK, json.dumps(content).encode(), **condition)
         self._renewed = began
-
-    def _in_use(self, note: Note | None) -> InputError:
-        where = f" on {host}" if (host := _said(note, "host")) else ""
-        fix = "Stop that one, or choose another --out."
-        return InputError(f"{self._bucket.url} is in use by another run{where}. {fix}")
 
 
 def _said(note: Note | None, key: str) -> str | None:

@@ -13,11 +13,9 @@ from sapwood.contracts.errors import RunError
 from sapwood.runs.bucket import Bucket, Missing
 from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.files import drafted, write_atomically
-from sapwood.runs.folder import TRAINER
+from sapwood.runs.folder import BULK
 from sapwood.runs.results import RESULT, STAGES
 
-BULK = ("checkpoints", "episodes", STAGES, TRAINER)
-"""The folders that a new run clears."""
 _PLACE = re.compile(rf"(?:{STAGES}/([0-9]+)/)?(checkpoints/step-[0-9]+/)?")
 _ATTEMPTS = 10
 Stamp = list[int]

@@ -59,17 +59,14 @@ def weights_after(model: Model, checkpoint: Path) -> dict[str, str | None]:
 
 
 def _same_lora(asked: Model, found: Lora, folder: Path) -> Lora:
-    if asked.lora is None or any(getattr(found, key) != value for key, value in _given(asked.lora)):
+    given = asked.lora.model_dump(exclude_unset=True) if asked.lora else None
+    if given is None or any(getattr(found, key) != value for key, value in given.items()):
         raise InputError(
             f"{folder} holds an adapter of rank {found.rank} and alpha {found.alpha:g}, which goes on as it "
             "is. Remove model.lora, or merge the adapter into its model first (`sapwood export --merge`).",
             "model.lora",
         )
     return found
-
-
-def _given(lora: Lora) -> Any:
-    return lora.model_dump(exclude_unset=True).items()
 
 
 def _describe_adapter(folder: Path) -> dict[str, Any]:

@@ -19,7 +19,8 @@ from sapwood.contracts.errors import InputError, RunError
 from sapwood.runs import lease
 from sapwood.runs.bucket import Bucket, split_url
 from sapwood.runs.files import write_atomically
-from sapwood.runs.mirror import BULK, Mirror
+from sapwood.runs.folder import BULK, holds_a_run, in_use, not_a_run
+from sapwood.runs.mirror import Mirror
 from sapwood.runs.results import RESULT
 
 INTERVAL, PATIENCE = 5.0, 300.0
@@ -45,7 +46,7 @@ def kept_at(place: str | os.PathLike[str], *, resume: bool, overwrite: bool) -> 
     with ExitStack() as stack:
         with FileLock(copy.desk / "pulling"):
             if not copy.hold(stack):
-                raise InputError(f"{url} is in use by another run. Stop that one, or choose another --out.")
+                raise in_use(url)
         with copy.written(resume, overwrite):
             yield copy.folder
 
@@ -140,15 +141,11 @@ class _Copy:
             self._finish(push)
 
     def _check_free(self, may_hold_run: bool) -> None:
-        url = self.bucket.url
         if not self.bucket.has(RESULT):
             if self.bucket.listing(most=100):
-                raise InputError(f"{url} holds files that are not a run's. Choose another folder with --out.")
+                raise not_a_run(self.bucket.url)
         elif not may_hold_run:
-            raise InputError(
-                f"{url} already holds a run. Continue it with --resume, replace it with --overwrite, "
-                "or choose another folder with --out."
-            )
+            raise holds_a_run(self.bucket.url)
 
     def _pusher(self, mirror: Mirror, overwrite: bool) -> Callable[[], None]:
         has_pushed = False

@@ -47,10 +47,9 @@ def _calls(calls: Sequence[Call]) -> Any:
 
 def _tree(trace: Trace, grammars: Mapping[str, int]) -> dict[str, Any]:
     """A node's parent is the node before it, unless `forks` has the pair [node, parent]. A patch is -1."""
+    tokens = [-1 if it >= FIRST_IMAGE_ID else it for it in trace.tokens] if trace.images else trace.tokens
     return {
-        "tokens": [-1 if it >= FIRST_IMAGE_ID else it for it in trace.tokens]
-        if trace.images
-        else trace.tokens,
+        "tokens": tokens,
         "forks": [[node, parent] for node, parent in enumerate(trace.parents) if parent != node - 1],
         "sampled": trace.sampled,
         "logprobs": [round(logprob, 6) for logprob in trace.logprobs],
