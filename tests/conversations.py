@@ -18,7 +18,7 @@ from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.settings import ChatSettings
 from sapwood.trace.grammar import Demand, write_grammar
 from sapwood.trace.replies import ReplyReader, first_stage
-from sapwood.trace.template import ChatTemplate, Setting, tool_schema
+from sapwood.trace.template import ChatTemplate, Setting
 from sapwood.trace.vocabulary import MARK
 
 SEARCH = {
@@ -80,7 +80,7 @@ class Player:
 
     def render(self, messages, prompt=True):
         """transformers' own whole render, of the messages as they are if the template needs no help."""
-        messages, tools = self.template.shape.apply(messages, [tool_schema(tool) for tool in self.tools])
+        messages, tools = self.template.shape.apply(messages, [tool.declared() for tool in self.tools])
         return self.template.vocabulary.tokenizer.apply_chat_template(
             messages, tools=tools or None, tokenize=False, add_generation_prompt=prompt
         )

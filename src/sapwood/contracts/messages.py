@@ -1,5 +1,6 @@
 """Conversations as every part holds them, whichever API they came through."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -24,6 +25,11 @@ class Tool:
     """A JSON Schema."""
     strict: bool = False
     """Every call must fit `parameters`."""
+
+    def declared(self) -> dict[str, Any]:
+        """As OpenAI's chat and chat templates take it."""
+        function = {"name": self.name, "description": self.description, "parameters": dict(self.parameters)}
+        return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,16 @@ def with_urls_changed(messages: Iterable[Message], change: Callable[[str], str])
         {**it, "content": list(map(changed, it["content"]))} if isinstance(it["content"], list) else it
         for it in messages
     ]
+
+
+def with_argument_text(message: Message) -> Message:
+    """With each call's arguments as JSON text, as they are on OpenAI's wire."""
+
+    def spelt(function: Mapping[str, Any]) -> dict[str, Any]:
+        return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [{**it, "function": spelt(it["function"])} for it in message.get("tool_calls", ())]
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def assistant_message(content: str, reasoning: str = "", tool_calls: tuple[ToolCall, ...] = ()) -> Message:

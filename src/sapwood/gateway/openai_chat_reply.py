@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from sapwood.contracts.episodes import Call
 from sapwood.contracts.errors import Refused
+from sapwood.contracts.messages import with_argument_text
 from sapwood.gateway.calls import Delta, Event, Finished, Logprob, Started
-from sapwood.gateway.exchange import Exchange, Incoming, arguments_text, frame
+from sapwood.gateway.exchange import Exchange, Incoming, frame
 from sapwood.gateway.openai_chat import ChatRequest
 from sapwood.gateway.openai_shapes import DONE, error_body, logprob_entries, usage, verbosity_notices
 from sapwood.gateway.parameters import Json
@@ -41,7 +42,7 @@ class ChatExchange(Exchange):
                 yield self._chunk(event.choice, delta, logprobs=logprobs)
         else:
             for index, call in enumerate(event.calls):
-                for place, tool_call in enumerate(_tool_calls(call)):
+                for place, tool_call in enumerate(_message(call).get("tool_calls", ())):
                     yield self._chunk(index, {"tool_calls": [{"index": place, **tool_call}]})
                 delta = {} if call.reply or call.tool_calls else {"content": ""}
                 stop = event.stop_strings[index]
@@ -62,16 +63,7 @@ class ChatExchange(Exchange):
 
 
 def _message(call: Call) -> Json:
-    if call.tool_calls:
-        return {**call.message, "content": call.reply or None, "tool_calls": _tool_calls(call)}
-    return call.message
-
-
-def _tool_calls(call: Call) -> list[Json]:
-    return [
-        {"id": it.id, "type": "function", "function": {"name": it.name, "arguments": arguments_text(it)}}
-        for it in call.tool_calls
-    ]
+    return with_argument_text(call.message) | ({"content": call.reply or None} if call.tool_calls else {})
 
 
 def _logprobs(tokens: Sequence[Logprob]) -> Json:

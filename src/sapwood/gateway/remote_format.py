@@ -1,6 +1,5 @@
 """The internal call as a request to another OpenAI-compatible endpoint, and that endpoint's reply."""
 
-import json
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
@@ -9,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from sapwood.contracts.episodes import Call
-from sapwood.contracts.messages import Message, Part, Tool, ToolCall, text_of
+from sapwood.contracts.messages import Message, Part, Tool, ToolCall, text_of, with_argument_text
 from sapwood.gateway.calls import Ask, Logprob
 from sapwood.gateway.openai_shapes import ANY_OBJECT
 from sapwood.gateway.parameters import Arguments, Json, Text
@@ -23,7 +22,7 @@ def request_body(ask: Ask) -> Json:
     if ask.prompts:
         body["prompt"] = ask.prompts if len(ask.prompts) > 1 else ask.prompts[0]
         return body | ({} if ask.logprobs is None else {"logprobs": ask.logprobs})
-    body["messages"] = list(map(_sent, _without_tools_images(ask.messages)))
+    body["messages"] = list(map(with_argument_text, _without_tools_images(ask.messages)))
     if ask.logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": ask.logprobs}
     if ask.prefill:
@@ -62,20 +61,10 @@ def _without_tools_images(messages: Sequence[Message]) -> Iterator[Message]:
             yield {"role": "user", "content": images}
 
 
-def _sent(message: Message) -> Message:
-    if "tool_calls" not in message:
-        return message
-    calls = [
-        {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
-        for call in message["tool_calls"]
-        for function in [call["function"]]
-    ]
-    return {**message, "tool_calls": calls}
-
-
 def _declared(tool: Tool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
+    declared = tool.declared()
+    declared["function"] |= {"strict": True} if tool.strict else {}
+    return declared
 
 
 def _tool_choice(ask: Ask) -> str | Json:

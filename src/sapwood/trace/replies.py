@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from sapwood.contracts.messages import Tool, ToolCall
@@ -107,7 +107,7 @@ class ReplyReader:
         if openers and dialect.leads:
             openers = ("{",) if not self.content and whole.lstrip().startswith("{") else openers[1:]
         # Where a reply is a series of messages, what frames them is no part of its text.
-        frames = [it for it in astuple(thinking) if it] if thinking and thinking.answer_open else []
+        frames = [it for it in vars(thinking).values() if it] if thinking and thinking.answer_open else []
         text, marker = scanner.take([*openers, *frames], is_last=is_last, trim=bool(openers))
         self._gap = whole[len(text) : len(whole) - len(scanner.held) - len(marker or "")]
         if text:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sapwood.contracts.messages import Message
+from sapwood.contracts.messages import Message, with_argument_text
 from sapwood.trace.dialects import QWEN_JSON, Dialect
 
 Schemas = Sequence[Mapping[str, Any]]
@@ -68,7 +68,7 @@ class Shape:
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             return {**rest, "content": f"{content}\n{written}" if content else written}
         if calls and self.wants_argument_text:
-            message = {**message, "tool_calls": [_with_argument_text(call) for call in calls]}
+            message = with_argument_text(message)
         if calls and content and self.refuses_preamble and (reasoning := message.get("reasoning_content")):
             message = {**message, "content": "", "reasoning_content": f"{reasoning}\n\n{content}"}
         return message
@@ -77,8 +77,3 @@ class Shape:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = self.dialect.write([{"name": "tool_name", "arguments": {"parameter": "value"}}])
         return f"You can call these tools:\n{listed}\n\nTo call one, reply in this form:\n{example}"
-
-
-def _with_argument_text(call: Mapping[str, Any]) -> dict[str, Any]:
-    text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return {**call, "function": {**call["function"], "arguments": text}}

@@ -121,7 +121,7 @@ class ChatTemplate:
         escaped = [
             (self._escape if it["role"] in ("user", "tool") else self._escape_own)(it) for it in messages
         ]
-        shaped, tools = self.shape.apply(escaped, [self._escape(tool_schema(it)) for it in setting.tools])
+        shaped, tools = self.shape.apply(escaped, [self._escape(it.declared()) for it in setting.tools])
         if not urls:
             return self._draw(shaped, tools, prompt, setting.options)
         sight, shaped = self._seeing(), list(map(self._with_image_parts, shaped))
@@ -173,8 +173,3 @@ class ChatTemplate:
 
     def _is_local(self, with_tools: bool) -> bool:
         return is_local(partial(self.render, setting=Setting((_PROBE_TOOL,) * with_tools)), with_tools)
-
-
-def tool_schema(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": dict(tool.parameters)}
-    return {"type": "function", "function": function}

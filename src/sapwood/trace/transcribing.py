@@ -38,9 +38,8 @@ class Transcriber:
             spelt += self._speller.flush()
         self._scanner.held += spelt
         if not self._speller.is_holding:
-            self._lengths[len(self.tokens) - (token.finish == "stop_id")] = len(self._text) + len(
-                self._scanner.held
-            )
+            count = len(self.tokens) - (token.finish == "stop_id")
+            self._lengths[count] = len(self._text) + len(self._scanner.held)
         text = ""
         if self.stop_string is None:
             text, self.stop_string = self._scanner.take(self._stop, is_last=is_last)

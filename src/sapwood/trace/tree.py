@@ -48,16 +48,12 @@ class TokenTree:
     def sampled_count(self) -> int:
         return len(self._sampled)
 
-    def path(self, node: int) -> list[int]:
-        tokens = []
-        while node != ROOT:
-            tokens.append(self._tokens[node])
-            node = self._parents[node]
-        return tokens[::-1]
-
     def trace(self, top: int = 0) -> Trace:
         """`top` is how many of the likeliest tokens to keep beside each sampled one."""
         sampled = sorted(self._sampled)
+        routing = (
+            tuple(self._routing.get(it, b"") for it in range(len(self._tokens))) if self._routing else ()
+        )
         return Trace(
             tokens=tuple(self._tokens),
             parents=tuple(self._parents),
@@ -66,7 +62,5 @@ class TokenTree:
             versions=tuple(self._sampled[node].version for node in sampled),
             calls=tuple(self._calls[node] for node in sampled),
             tops=tuple(self._sampled[node].top[:top] for node in sampled) if top else (),
-            routing=tuple(self._routing.get(it, b"") for it in range(len(self._tokens)))
-            if self._routing
-            else (),
+            routing=routing,
         )
