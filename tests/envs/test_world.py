@@ -5,8 +5,11 @@ import runpy
 
 import pytest
 from playing import call, play, shown
+from typer.testing import CliRunner
 
+from sapwood.cli.app import app
 from sapwood.cli.init import EXAMPLES
+from sapwood.runs.files import json_lines
 
 SHOP = {"name": "world", "source": f"{EXAMPLES}/service/shop.py:Shop"}
 OFFICE = {"name": "world", "source": f"{EXAMPLES}/office/office.py:Office"}
@@ -86,6 +89,20 @@ async def test_a_simulated_user_knows_what_the_agent_does_not_and_ends_the_visit
         and "Rex" not in str(shown(rollout, 3))
         and "That one." in shown(rollout, 3)
     )
+
+
+def test_env_check_names_each_task_whose_solution_does_not_score(tmp_path):
+    good = tasks_of("service")[0]
+    unknown = {**good, "solution": [{"name": "get_order", "arguments": {"order_id": "W0"}}]}
+    refusal = {"prompt": "Give me the shop.", "goal": {}}
+    (tmp_path / "train.jsonl").write_text(json_lines([good, refusal, unknown]))
+    (tmp_path / "eval.jsonl").write_text(json_lines([{**good, "goal": None}, {**good, "solution": []}]))
+    manifest = {"model": "none", "env": SHOP, "tasks": {"train": "train.jsonl", "eval": "eval.jsonl"}}
+    (tmp_path / "sapwood.yaml").write_text(json.dumps(manifest))
+    ran = CliRunner().invoke(app, ["env", "check", str(tmp_path), "--episodes=1", "--json"])
+    raised, missed = json.loads(ran.stdout)["problems"]
+    assert ran.exit_code == 2 and "train.jsonl line 3" in raised and "there is no order W0" in raised
+    assert "eval.jsonl line 2: the task's solution changes {}, but its goal is {'/" in missed
 
 
 @pytest.mark.outside

@@ -73,8 +73,7 @@ def check(
     maker, tasks = _maker(manifest), _tasks(manifest)
     if not tasks:
         raise InputError("required. Name a file of tasks, or how many to generate.", "tasks.train")
-    first = tasks.get("train") or tasks["eval"]
-    return run_to_end(inspect_text(maker, first, episodes, steps or _MOST_TEXT_STEPS, actions))
+    return run_to_end(inspect_text(maker, [*tasks.values()], episodes, steps or _MOST_TEXT_STEPS, actions))
 
 
 def _try_terminal(manifest: Manifest) -> list[Tried]:

@@ -13,7 +13,7 @@ from sapwood.data.generated import code, maths, search, sql
 from sapwood.data.generated.splits import drawn, seeds
 from sapwood.data.shapes import prompt_of
 from sapwood.data.tasks import Fields, TaskSet, read_tasks
-from sapwood.envs import randomness
+from sapwood.envs import randomness, world
 from sapwood.envs.adapters.eval_protocol import EvaluationTest, keep_quiet
 from sapwood.envs.adapters.openenv import OpenEnv
 from sapwood.envs.adapters.openenv_client import ServerLink, action_schema
@@ -23,7 +23,7 @@ from sapwood.envs.questions import CodeQuestion, MathQuestion, Question
 from sapwood.envs.running import Maker
 from sapwood.envs.search import SearchQuestion
 from sapwood.envs.sql import SqlQuestion
-from sapwood.envs.world import Visit, check_task
+from sapwood.envs.world_episode import WorldEpisode
 from sapwood.manifest.environments import Environment, OutsideEnv, WorldEnv
 from sapwood.manifest.functions import find_function
 from sapwood.verifiers.code import CodeVerifier
@@ -49,19 +49,84 @@ BUILT_IN = {
 }
 
 
+@dataclass(frozen=True)
+class _Kind:
+    """All that differs between a built-in environment, a world and one from outside."""
+
+    load: Callable[[], Maker | EvaluationTest]
+    check_task: Callable[[Task], Any]
+    generate: Callable[[Split, int], Any] | str
+    """That many tasks, or else what to do instead."""
+
+
 def load_env(env: Environment) -> Maker | EvaluationTest:
     """Imports what it needs. Raises InputError if it cannot work here."""
+    return _kind_of(env).load()
+
+
+def tasks_of(env: Environment | None, split: Split, source: Any, fields: Fields) -> TaskSet:
+    """`source` is as `tasks.train`."""
+    if not (env and isinstance(source, int)):
+        return read_tasks(source, f"tasks.{split}", fields)
+    if isinstance(generate := _kind_of(env).generate, str):
+        raise InputError(generate, f"tasks.{split}")
+    tasks = read_tasks(generate(split, source), f"tasks.{split}", fields)
+    return replace(tasks, where=f"generated {split} task {{}}".format)
+
+
+def check_env_tasks(env: Environment | None, tasks: TaskSet) -> None:
+    """Raises InputError at the first task that it could not play, as far as shows without a user's code."""
+    if env is None:
+        return
+    check = _kind_of(env).check_task
+    for index, task in enumerate(tasks):
+        with tasks.naming(index):
+            check(task)
+
+
+def check_server(env: Environment | None) -> None:
+    """A wrong address is not worth waiting for, as a server that was up is."""
+    if isinstance(env, OutsideEnv) and env.is_remote:
+        try:
+            action_schema.__wrapped__(str(env.name), env.api_key_env)
+        except Retry as error:
+            raise InputError(f"{error}.", "env") from None
+
+
+def _kind_of(env: Environment) -> _Kind:
     if isinstance(env, WorldEnv):
-        kind = find_function(env.source, "env.source")
-        return Maker(partial(Visit, kind, env.user), is_seeded=False, takes_llm=True)
-    if not isinstance(env, OutsideEnv):
-        built_in = BUILT_IN[env.name]
-        (verifier := built_in.verifier(env)).prepare()
-        return Maker(partial(built_in.kind, env, verifier), is_seeded=False)
+        fix = "name a file of tasks. `sapwood synthesize` writes one."
+        return _Kind(partial(_load_world, env), world.check_task, fix)
+    if isinstance(env, OutsideEnv):
+        if str(env.name).startswith("skyrl/"):
+            fix = "skyrl-gym makes no tasks. Name a file of SkyRL's rows."
+            return _Kind(partial(_load_outside, env), prompt_of, fix)
+        return _Kind(partial(_load_outside, env), seed_of, seeds)
+    built_in = BUILT_IN[env.name]
+    make = partial(built_in.kind, env, verifier := built_in.verifier(env))
+
+    def load() -> Maker:
+        verifier.prepare()
+        return Maker(make, is_seeded=False)
+
+    return _Kind(load, make().reset, partial(drawn, built_in.make_task))
+
+
+def _load_world(env: WorldEnv) -> Maker:
+    kind = find_function(env.source, "env.source")
+    return Maker(
+        partial(WorldEpisode, kind, env.user),
+        is_seeded=False,
+        takes_llm=True,
+        when_cut_off=WorldEpisode.grade,
+        try_solution=partial(world.try_solution, kind),
+    )
+
+
+def _load_outside(env: OutsideEnv) -> Maker | EvaluationTest:
     if env.is_remote:
-        return Maker(
-            lambda: OpenEnv(ServerLink(str(env.name), env.api_key_env), env, env.options), env.timeout
-        )
+        link = partial(ServerLink, str(env.name), env.api_key_env)
+        return Maker(lambda: OpenEnv(link(), env, env.options), env.timeout)
     randomness.install()
     keep_quiet()
     package, _, id = env.name.partition("/") if isinstance(env.name, str) else ("", "", "")
@@ -75,43 +140,3 @@ def load_env(env: Environment) -> Maker | EvaluationTest:
     except TypeError as error:
         raise InputError(f"it takes {inspect.signature(make)}: {error}.", "env.options") from None
     return Maker(partial(make, **env.options), env.timeout, settings=env)
-
-
-def tasks_of(env: Environment | None, split: Split, source: Any, fields: Fields) -> TaskSet:
-    """`source` is as `tasks.train`."""
-    if env and isinstance(source, int):
-        if str(env.name).startswith("skyrl/"):
-            raise InputError("skyrl-gym makes no tasks. Name a file of SkyRL's rows.", f"tasks.{split}")
-        if isinstance(env, WorldEnv):
-            raise InputError("name a file of tasks. `sapwood synthesize` writes one.", f"tasks.{split}")
-        is_built_in = not isinstance(env, OutsideEnv)
-        source = drawn(BUILT_IN[env.name].make_task, split, source) if is_built_in else seeds(split, source)
-        return replace(
-            read_tasks(source, f"tasks.{split}", fields), where=f"generated {split} task {{}}".format
-        )
-    return read_tasks(source, f"tasks.{split}", fields)
-
-
-def check_env_tasks(env: Environment | None, tasks: TaskSet) -> None:
-    """Raises InputError at the first task that it could not play, as far as shows without a user's code."""
-    if env is None:
-        return
-    check: Callable[[Task], Any] = seed_of
-    if isinstance(env, WorldEnv):
-        check = check_task
-    elif not isinstance(env, OutsideEnv):
-        check = BUILT_IN[env.name].kind(env, BUILT_IN[env.name].verifier(env)).reset
-    elif str(env.name).startswith("skyrl/"):
-        check = prompt_of
-    for index, task in enumerate(tasks):
-        with tasks.naming(index):
-            check(task)
-
-
-def check_server(env: Environment | None) -> None:
-    """A wrong address is not worth waiting for, as a server that was up is."""
-    if isinstance(env, OutsideEnv) and env.is_remote:
-        try:
-            action_schema.__wrapped__(str(env.name), env.api_key_env)
-        except Retry as error:
-            raise InputError(f"{error}.", "env") from None

@@ -1,8 +1,9 @@
 """Playing a text environment without a model, to find its mistakes."""
 
-import itertools
+import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, islice
 
 from sapwood.contracts.episodes import Step, Task
 from sapwood.contracts.errors import NotAReward, Retry
@@ -12,14 +13,16 @@ from sapwood.envs.protocol import paid
 from sapwood.envs.running import Maker, started
 from sapwood.manifest.functions import user_traceback
 
+_MOST_NAMED = 10
 # An untrained model says all of these.
 _STRAY_REPLIES = ("1", "I am not sure. Could you tell me more?", "", '{"a": [\n```\n-2.5e3 \u00e9\u4e16')
 
 
 async def inspect_text(
-    maker: Maker, tasks: TaskSet, episodes: int, most_steps: int, actions: Sequence[str]
+    maker: Maker, sets: Sequence[TaskSet], episodes: int, most_steps: int, actions: Sequence[str]
 ) -> Inspection:
-    found, tools = Inspection("text"), set[str]()
+    """Plays the first of `sets`, and tries the solutions in all."""
+    found, tools, tasks = Inspection("text"), set[str](), sets[0]
     for index in range(min(episodes, len(tasks))):
         taken: list[str] = []
         stray = [*_STRAY_REPLIES[index % len(_STRAY_REPLIES) :], *_STRAY_REPLIES]
@@ -32,12 +35,13 @@ async def inspect_text(
             tools |= first.tools
             found.add(tasks.where(index), first, again)
         except Exception as error:
-            cause = error.__cause__ if isinstance(error, Retry | NotAReward) else error
             after = f", after the reply {taken[-1]!r:.80}" if taken else ""
-            detail = f"\n{user_traceback(cause).rstrip()}" if cause else ""
-            found.problems.append(f"On {tasks.where(index)}{after}: {error}.{detail}")
+            found.problems.append(_problem(f"{tasks.where(index)}{after}", error))
         if found.problems:
             return found
+    if maker.try_solution:
+        failures = islice(_failures(maker.try_solution, sets), _MOST_NAMED)
+        found.problems += await asyncio.to_thread(list, failures)  # a world's tools never run on the loop
     if tools:
         found.warnings.append(f"Its tools were offered, but not called: {', '.join(sorted(tools))}.")
     if len(found.plays) > 1 and all(it.seen[0] == found.plays[0].seen[0] for it in found.plays):
@@ -45,11 +49,25 @@ async def inspect_text(
     return found
 
 
+def _failures(try_solution: Callable[[Task], None], sets: Sequence[TaskSet]) -> Iterator[str]:
+    for tasks in sets:
+        for index, task in enumerate(tasks):
+            try:
+                try_solution(task)
+            except NotAReward as error:
+                yield _problem(tasks.where(index), error)
+
+
+def _problem(where: str, error: Exception) -> str:
+    cause = error.__cause__ if isinstance(error, Retry | NotAReward) else error
+    return f"On {where}: {error}." + (f"\n{user_traceback(cause).rstrip()}" if cause else "")
+
+
 async def _play(
     maker: Maker, task: Task, taken: list[str], actions: Sequence[str], most_steps: int, may_sample: bool
 ) -> Play:
     """Adds to `taken` as it goes, so that a failure's last action is known."""
-    play, began, usual = Play(), time.perf_counter(), itertools.cycle(actions)
+    play, began, usual = Play(), time.perf_counter(), cycle(actions)
     async with started(maker, task) as env:
         step = Step(env.first)
         while True:

@@ -32,6 +32,10 @@ class Maker:
     """For an environment that turns out to be OpenEnv's."""
     takes_llm: bool = False
     """`make` may be given the episode's."""
+    when_cut_off: Callable[[Any], Any] | None = None
+    """From the environment to a last reward, for an episode that has used up `rollout.max_turns`."""
+    try_solution: Callable[[Task], None] | None = None
+    """Raises NotAReward if a task's own solution would not score."""
 
 
 class Running:

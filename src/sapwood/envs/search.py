@@ -16,7 +16,7 @@ from sapwood.data.shapes import ShapeError
 from sapwood.data.tasks import read_tasks
 from sapwood.data.turns import unpacked
 from sapwood.envs.questions import Question
-from sapwood.verifiers.replies import tagged, text_of
+from sapwood.verifiers.replies import reply_text, tagged
 
 _TEXTS = ("contents", "text", "passage", "content")
 _SHOWN_CHARACTERS = 2000
@@ -62,7 +62,7 @@ class SearchQuestion(Question):
 
     def step(self, action: str) -> Step:
         self.turn += 1
-        query = tagged(reply := text_of(action), "search")
+        query = tagged(reply := reply_text(action), "search")
         if query is None or tagged(reply, "answer") is not None:
             return self.graded(reply)
         if self.turn == self.settings.turns:

@@ -99,8 +99,8 @@ class EnvServer:
             self._active += 1
             try:
                 async with AsyncExitStack() as stack:
-                    table = _Table(self, stack)
-                    while reply := await table.answer(await socket.receive()):
+                    session = _Session(self, stack)
+                    while reply := await session.answer(await socket.receive()):
                         await socket.send_text(json.dumps(reply, default=str))
             finally:
                 self._active -= 1
@@ -108,7 +108,7 @@ class EnvServer:
             await socket.close()
 
 
-class _Table:
+class _Session:
     """One client's episodes."""
 
     def __init__(self, server: EnvServer, stack: AsyncExitStack) -> None:

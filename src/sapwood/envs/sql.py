@@ -4,7 +4,7 @@ import re
 
 from sapwood.contracts.episodes import Step
 from sapwood.envs.questions import Question
-from sapwood.verifiers.replies import tagged, text_of
+from sapwood.verifiers.replies import reply_text, tagged
 from sapwood.verifiers.sql import is_query, query_in
 
 _ASKS = re.compile(r"```\s*sql|<(answer|solution|sql)>", re.IGNORECASE)
@@ -24,7 +24,7 @@ class SqlQuestion(Question):
 
     def step(self, action: str) -> Step:
         self.turn += 1
-        query = query_in(reply := text_of(action))
+        query = query_in(reply := reply_text(action))
         if self._last and not _ASKS.search(reply) and (_DONE.match(reply) or not is_query(query or "")):
             query = None  # closing words often quote a part of the query, or its result
         is_repeated = query == query_in(self._last)

@@ -1,30 +1,22 @@
 """`world`: tools that change a state under a written policy, graded by the state that they leave."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
-from functools import cache
+from contextlib import closing, contextmanager
 from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from sapwood.contracts.episodes import Step, Task
+from sapwood.contracts.episodes import Task
 from sapwood.contracts.errors import NotAReward
-from sapwood.contracts.keys import NO_KEY, read_key
-from sapwood.contracts.messages import Message, text_of
 from sapwood.data.shapes import ShapeError, prompt_of
 from sapwood.envs.protocol import WrongShape, seed_of
 from sapwood.envs.tools import as_text, offered
-from sapwood.manifest.environments import USER_ROLE, SimulatedUser
 
 Changes = dict[str, Any]
 """New values by their JSON pointers. None is one that was removed."""
 _ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
-_STOP = "###STOP###"
-_USER_BRIEF = f"""You are a customer, writing to an agent. Your first message says what you want.
-Answer the agent briefly, and make nothing up. When it is done, or cannot be done, reply only {_STOP}"""
 
 
 class World:
@@ -65,10 +57,20 @@ class World:
         getattr(self._own, "close", int)()
 
 
+@contextmanager
+def _after(kind: Callable[..., Any], task: Task, calls: Sequence[Mapping[str, Any]]) -> Iterator[World]:
+    """A new world in which these calls have been made. Raises NotAReward if one fails."""
+    try:
+        with closing(World(kind, task)) as world:
+            for call in calls:
+                world.call(call)
+            yield world
+    except Exception as error:
+        raise NotAReward(f"the task's solution does not replay: {error!r}") from error
+
+
 def replayed(kind: Callable[..., Any], task: Task, calls: Sequence[Mapping[str, Any]]) -> Changes:
-    with closing(World(kind, task)) as world:
-        for call in calls:
-            world.call(call)
+    with _after(kind, task, calls) as world:
         return world.changes()
 
 
@@ -90,11 +92,7 @@ def demonstration(kind: Callable[..., Any], task: Task) -> Task:
 def check_task(task: Task) -> None:
     prompt_of(task)
     seed_of(task)
-    calls = task.get("solution")
-    has_calls = isinstance(calls, list) and all(
-        isinstance(it, dict) and {"name", "arguments"} <= it.keys() for it in calls
-    )
-    if not (isinstance(task.get("goal"), dict) or has_calls):
+    if not (isinstance(task.get("goal"), dict) or _has_calls(task)):
         raise ShapeError('it needs a "goal", or a "solution" that lists calls as {name, arguments}.')
     for pointer in task["goal"] if isinstance(task.get("goal"), dict) else ():
         if not pointer.startswith("/"):
@@ -103,68 +101,25 @@ def check_task(task: Task) -> None:
             )
 
 
-class Visit:
-    """A world as a text environment. `llm` is the episode's, where it has one."""
-
-    def __init__(self, kind: Callable[..., Any], user: SimulatedUser | None, llm: Any = None) -> None:
-        self._kind, self._user, self._llm = kind, user, llm
-        self._world: World | None = None
-
-    def reset(self, task: Task) -> list[Message]:
-        self._task, self._world, self._answers = task, World(self._kind, task), 0
-        self.tools, messages = [*self._world.tools.values()], prompt_of(task).messages
-        brief = f"{_USER_BRIEF}\n\n{task.get('user_knows') or ''}".strip()
-        self._heard = [{"role": "system", "content": brief}, {"role": "user", "content": "How can I help?"}]
-        self._heard.append({"role": "assistant", "content": text_of(messages[-1]["content"], "(an image)")})
-        return [{"role": "system", "content": self._world.policy}, *messages]
-
-    def step(self, action: str) -> Step:
-        return Step(said) if (said := self._answer(action)) else Step("", self.grade(), terminated=True)
-
-    def grade(self) -> float:
-        assert self._world
-        if not isinstance(goal := self._task.get("goal"), dict):
-            try:
-                goal = replayed(self._kind, self._task, self._task["solution"])
-            except Exception as error:
-                raise NotAReward(f"the task's solution does not replay: {error!r}") from error
-        return float(self._world.has_reached(goal))
-
-    def close(self) -> None:
-        if self._world:
-            self._world.close()
-
-    def _answer(self, reply: str) -> str | None:
-        from openai import BadRequestError
-
-        if not ((user := self._user) and self._answers < user.turns and (user.base_url or self._llm)):
-            return None
-        client = (
-            _client(user.base_url, user.api_key_env) if user.base_url else self._llm.role(USER_ROLE).openai()
-        )
-        self._answers += 1
-        self._heard.append({"role": "user", "content": reply})
-        try:
-            answer = client.chat.completions.create(
-                model=user.model or self._llm.model,
-                messages=self._heard,
-                max_completion_tokens=user.max_tokens,
-            )
-        except BadRequestError as error:
-            if error.code in ("max_turns_exceeded", "context_length_exceeded"):
-                return None
-            raise
-        said = (answer.choices[0].message.content or "").strip()
-        self._heard.append({"role": "assistant", "content": said})
-        return None if re.search(r"#+\s*STOP|^\W*STOP\W*$", said) else said
+def try_solution(kind: Callable[..., Any], task: Task) -> None:
+    """Raises NotAReward if an agent that made the task's own calls would not score 1."""
+    if not _has_calls(task):
+        return
+    goal = goal_of(kind, task)
+    with _after(kind, task, task["solution"]) as world:
+        has_reached, changes = world.has_reached(goal), world.changes()
+    if not has_reached:
+        raise NotAReward(f"the task's solution changes {changes!r:.300}, but its goal is {goal!r:.300}")
 
 
-@cache
-def _client(base_url: str, variable: str) -> Any:
-    from openai import OpenAI
+def _has_calls(task: Task) -> bool:
+    return isinstance(calls := task.get("solution"), list) and all(
+        isinstance(it, dict) and {"name", "arguments"} <= it.keys() for it in calls
+    )
 
-    key = read_key(variable, "env.user.api_key_env", NO_KEY)
-    return OpenAI(base_url=base_url, api_key=key, max_retries=5)
+
+def goal_of(kind: Callable[..., Any], task: Task) -> Changes:
+    return goal if isinstance(goal := task.get("goal"), dict) else replayed(kind, task, task["solution"])
 
 
 def _ordered(value: Any) -> Any:

@@ -13,8 +13,9 @@ from sapwood.contracts.messages import Message
 from sapwood.envs.adapters.eval_protocol import EvaluationTest
 from sapwood.envs.protocol import paid
 from sapwood.envs.running import Maker, Running, started
-from sapwood.manifest.environments import Environment, Playing, WorldEnv
+from sapwood.manifest.environments import Environment, Playing
 from sapwood.rollout.llm import LLM
+from sapwood.rollout.prompt_agent import ask
 
 
 class Played(str):
@@ -60,18 +61,16 @@ async def play(maker: Maker, settings: Playing, task: Task, llm: LLM) -> Played:
     async with started(maker, task) as env:
         memory, steps = Memory(settings, env.first), list[Step]()
         while not any(it.terminated or it.truncated for it in steps):
-            request: Any = {"tools": [it.described() for it in env.tools.values()]} if env.tools else {}
+            tools = [it.described() for it in env.tools.values()]
             try:
-                # As a body, which the client does not walk through to check its types.
-                request = {"messages": [], "extra_body": {"messages": memory.messages(), **request}}
-                response = await client.chat.completions.create(model=llm.model, **request)
+                message = await ask(client, llm.model, memory.messages(), tools)
             except BadRequestError as error:
-                if error.code == "max_turns_exceeded" and isinstance(settings, Environment):
-                    if isinstance(settings, WorldEnv) and rewards:
-                        rewards[-1].append(await env.ask("grading", env.env.grade))
-                    break
-                raise
-            reply = {key: it for key, it in response.choices[0].message.to_dict().items() if it}
+                if error.code != "max_turns_exceeded" or not isinstance(settings, Environment):
+                    raise
+                if maker.when_cut_off and rewards:
+                    rewards[-1].append(await env.ask("grading", partial(maker.when_cut_off, env.env)))
+                break
+            reply = {key: it for key, it in message.to_dict().items() if it}
             said = reply["content"] = str(reply.get("content", ""))
             steps, answers = await _answer(env, reply)
             memory.add(reply, answers)
@@ -100,9 +99,8 @@ async def _answer(env: Running, reply: Message) -> tuple[list[Step], list[Messag
         return [step], step.observation
     steps, answers = [], []
     for call in reply["tool_calls"]:
-        steps.append(
-            step := await env.use(call["function"]["name"], json.loads(call["function"]["arguments"]))
-        )
+        step = await env.use(call["function"]["name"], json.loads(call["function"]["arguments"]))
+        steps.append(step)
         answers.append({"role": "tool", "tool_call_id": call["id"], "content": step.observation})
         if step.terminated or step.truncated:
             break

@@ -11,7 +11,7 @@ _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _HASHES = re.compile(r"####[ \t]*([^#\s][^\n]*)\s*\Z")
 
 
-def text_of(result: Any) -> str:
+def reply_text(result: Any) -> str:
     """Of a string, a message or a conversation, without reasoning. Other values are written as JSON."""
     if isinstance(result, list) and result and isinstance(result[-1], Mapping) and "role" in result[-1]:
         result = result[-1]

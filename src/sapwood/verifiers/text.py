@@ -6,7 +6,7 @@ from typing import Any
 
 from sapwood.contracts.episodes import Episode, Reward, Task
 from sapwood.manifest.rewards import Exact, Regex
-from sapwood.verifiers.replies import marked, text_of
+from sapwood.verifiers.replies import marked, reply_text
 from sapwood.verifiers.verifier import Verifier, answer_of, right_answers
 
 _LEAD = re.compile(r"\banswer(?: is\b:?|\W{0,2}:)(?:\*\*(?=\s))?\s*([^\n]*)", re.IGNORECASE)
@@ -38,5 +38,5 @@ class ExactVerifier(Verifier[Exact]):
 class RegexVerifier(Verifier[Regex]):
     async def reward(self, task: Task, result: Any, episode: Episode | None = None) -> Reward:
         """Reasoning that the result holds is searched too, since a format may ask for it."""
-        text = result if isinstance(result, str) else text_of(result)
+        text = result if isinstance(result, str) else reply_text(result)
         return Reward(float(bool(re.search(self.settings.pattern, text))))

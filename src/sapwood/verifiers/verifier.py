@@ -7,7 +7,7 @@ from sapwood.contracts.episodes import Episode, Reward, Task
 from sapwood.data.shapes import ShapeError
 from sapwood.data.turns import unpacked
 from sapwood.manifest.rewards import Answered, Compared, Term
-from sapwood.verifiers.replies import text_of
+from sapwood.verifiers.replies import reply_text
 
 T = TypeVar("T", bound=Term, covariant=True)
 
@@ -29,7 +29,7 @@ class Verifier(Generic[T]):
         raise NotImplementedError
 
     async def reward(self, task: Task, result: Any, episode: Episode | None = None) -> Reward:
-        grade = await self.grade(self.expected(task), text_of(result), episode)
+        grade = await self.grade(self.expected(task), reply_text(result), episode)
         if not isinstance(self.settings, Answered):
             return Reward(grade)
         value = self.settings.no_answer if grade is None else float(grade)

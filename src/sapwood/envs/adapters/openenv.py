@@ -12,7 +12,7 @@ from sapwood.data import image_values
 from sapwood.envs.protocol import WrongShape
 from sapwood.envs.tools import Offered, as_text, mcp_content, remote
 from sapwood.manifest.environments import OutsideEnv
-from sapwood.verifiers.replies import fenced, marked, text_of
+from sapwood.verifiers.replies import fenced, marked, reply_text
 
 Json = dict[str, Any]
 OURS = "sapwood"
@@ -101,7 +101,7 @@ class OpenEnv:
     def _action(self, reply: str) -> Json:
         if self._field and self._takes_text():
             return {self._field: reply}
-        text = text_of(reply)
+        text = reply_text(reply)
         value: Any = [marked(text) or text, *fenced(text, ["json"])][-1].strip()
         with suppress(ValueError, RecursionError):
             start = 0 if self._field else max(value.find("{"), 0)

@@ -13,7 +13,7 @@ from sapwood.contracts.errors import InputError, suggest
 from sapwood.contracts.messages import Message
 from sapwood.data.shapes import prompt_of
 from sapwood.data.turns import unpacked
-from sapwood.verifiers.replies import marked, text_of
+from sapwood.verifiers.replies import marked, reply_text
 
 
 class Gem:
@@ -72,7 +72,7 @@ class ReasoningGym:
         return [{"role": "system", "content": brief}, {"role": "user", "content": self._puzzle["question"]}]
 
     def step(self, action: str) -> Step:
-        return Step("", partial(self._score, text_of(action)), terminated=True)
+        return Step("", partial(self._score, reply_text(action)), terminated=True)
 
     def _score(self, reply: str) -> Reward:
         """An unmarked reply is scored whole."""
