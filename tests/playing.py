@@ -1,4 +1,4 @@
-"""Playing an environment through real workers and the real gateway, with a scripted sampler."""
+"""Playing episodes through real workers and the real gateway, with a scripted sampler."""
 
 import asyncio
 import json
@@ -6,10 +6,10 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
-from scripted import FULL, Script, serving
+from scripted import FULL, TEMPLATE, Echo, Script, serving
 
 from sapwood.gateway.chat import SampledChat
 from sapwood.gateway.settings import ChatSettings
@@ -18,16 +18,36 @@ from sapwood.rollout.pool import open_pool
 from sapwood.rollout.runner import Assignment, Runner
 
 
+@asynccontextmanager
+async def playing(settings, sampler, template, chat):
+    """Gives a function that plays tasks. Its keywords change `rollout` for those, on the same workers."""
+    manifest = load_manifest({"model": "none", **settings})
+    async with open_pool(manifest) as pool, serving() as gateway:
+        make_runner = partial(Runner, pool, gateway, partial(SampledChat, sampler, template))
+        usual = make_runner(manifest.rollout)
+
+        async def play(*tasks, **changes):
+            runner = make_runner(manifest.rollout.model_copy(update=changes)) if changes else usual
+            given = (Assignment(it, at, 0, "train", 1, chat(at, manifest)) for at, it in enumerate(tasks))
+            return await asyncio.gather(*map(runner.play, given))
+
+        yield play
+
+
+def echoing(settings, sampler=None):
+    """The model repeats the last message, and each task has a seed of its own."""
+    return playing({"tasks": {}, **settings}, sampler or Echo(), TEMPLATE, lambda at, _: ChatSettings(at, 20))
+
+
 async def play(replies, *tasks, rollout=(), **settings):
     """The model says `replies` in turn, and then the last for ever."""
-    manifest = load_manifest({"model": "none", "rollout": {"mode": "inline", **dict(rollout)}, **settings})
-    chat = ChatSettings(0, 400, max_turns=manifest.rollout.max_turns)
-    async with open_pool(manifest) as pool, serving() as gateway:
-        runner = Runner(pool, gateway, partial(SampledChat, Script(*replies), FULL), manifest.rollout)
-        assignments = [
-            Assignment(it, at, 0, "train", 1, chat) for at, it in enumerate(tasks or [{"seed": 0}])
-        ]
-        return await asyncio.gather(*map(runner.play, assignments))
+
+    def chat(_, manifest):
+        return ChatSettings(0, 400, max_turns=manifest.rollout.max_turns)
+
+    settings["rollout"] = {"mode": "inline", **dict(rollout)}
+    async with playing(settings, Script(*replies), FULL, chat) as play:
+        return await play(*tasks or [{"seed": 0}])
 
 
 def call(name, /, **arguments):

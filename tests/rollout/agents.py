@@ -82,7 +82,8 @@ def sync_reward(task, result, episode):
         except Exception:
             return 0.0
     if task.get("reward") == "describe":
-        parts = {"calls": len(episode.calls), "said": task["say"] == result, "torch": "torch" in sys.modules}
+        heavy = {"torch", "sapwood.manifest.schema"} & sys.modules.keys()  # either slows a worker's start
+        parts = {"calls": len(episode.calls), "said": task["say"] == result, "heavy": len(heavy)}
         return sapwood.Reward(parts=parts)
     return task.get("value", 1.0)
 

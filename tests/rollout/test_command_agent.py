@@ -16,7 +16,8 @@ from tiny import episodes
 import sapwood
 from sapwood.manifest.loading import load_manifest
 from sapwood.manifest.rollout import Command
-from sapwood.rollout.command_agent import ProgramFailed, check_command, run_command
+from sapwood.rollout.command_agent import ProgramFailed, run_command
+from sapwood.rollout.programs import check_command
 
 LLM = sapwood.LLM("http://127.0.0.1:1/v1", "ours", "tiny")  # for programs that make no call
 PYTHON = """
@@ -161,4 +162,4 @@ def test_a_script_that_names_no_interpreter_is_refused_before_any_episode(tmp_pa
     (tmp_path / "agent").write_text("echo 1\n")
     (tmp_path / "agent").chmod(0o755)
     with pytest.raises(sapwood.InputError, match="#!/bin/sh"):
-        check_command(Command(command=["./agent"], folder=str(tmp_path)))
+        check_command(["./agent"], str(tmp_path))

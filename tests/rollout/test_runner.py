@@ -3,18 +3,12 @@
 import asyncio
 import math
 from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
-from scripted import TEMPLATE, Echo, serving, until
-
-from sapwood.gateway.chat import SampledChat
-from sapwood.gateway.settings import ChatSettings
-from sapwood.manifest.loading import load_manifest
-from sapwood.rollout.pool import open_pool
-from sapwood.rollout.runner import Assignment, Runner
+from playing import echoing
+from scripted import Echo, until
 
 AGENTS = Path(__file__).with_name("agents.py")
 both_kinds = pytest.mark.parametrize("kind", ["sync", "async"])
@@ -23,19 +17,8 @@ both_kinds = pytest.mark.parametrize("kind", ["sync", "async"])
 @asynccontextmanager
 async def playing(kind, sampler=None, **settings):
     functions = {"agent": f"{AGENTS}:{kind}_agent", "reward": f"{AGENTS}:{kind}_reward"}
-    manifest = load_manifest(
-        {"model": "none", "tasks": {}, **functions, "rollout": {"workers": 1, **settings}}
-    )
     before = set(psutil.Process().children(recursive=True))
-    async with open_pool(manifest) as pool, serving() as gateway:
-        runner = Runner(pool, gateway, partial(SampledChat, sampler or Echo(), TEMPLATE), manifest.rollout)
-
-        async def play(*tasks):
-            assignments = (
-                Assignment(task, at, 0, "train", 1, ChatSettings(at, 20)) for at, task in enumerate(tasks)
-            )
-            return await asyncio.gather(*map(runner.play, assignments))
-
+    async with echoing({**functions, "rollout": {"workers": 1, **settings}}, sampler) as play:
         yield play
     assert set(psutil.Process().children(recursive=True)) <= before
 
@@ -57,7 +40,7 @@ async def test_each_failure_is_put_down_to_whose_it_is(kind, tmp_path):
             *({"value": value} for value in (None, math.nan, math.inf, "1", [1])),
         )
         [overflowed, signalled] = await play({"say": "a" * 300}, {"reward": "use signals"})
-    assert (good.result, good.reward, good.parts) == ("ok", 2, {"calls": 1, "said": 1, "torch": 0})
+    assert (good.result, good.reward, good.parts) == ("ok", 2, {"calls": 1, "said": 1, "heavy": 0})
     assert fault(raised) == fault(exited) == fault(overflowed) == ("policy", "agent")
     assert raised.traces["agent"].sampled and not raised.retried
     assert 'int("not a number")' in raised.failure.traceback and "host.py" not in raised.failure.traceback
@@ -91,12 +74,11 @@ async def test_code_that_holds_the_interpreters_lock_is_found_among_its_neighbou
 @both_kinds
 async def test_an_agent_that_is_late_in_a_model_call_ends_without_disturbing_its_neighbour(kind):
     sampler = Echo()
-    async with playing(kind, sampler, timeout=5) as play:
+    async with playing(kind, sampler) as play:
         await play({})
-        late = asyncio.create_task(play({"say": "wait"}))
-        await asyncio.sleep(4.2)
-        [neighbour] = await play({"seconds": 2.5})
-        assert (fault((await late)[0]), sampler.running) == (("policy", "agent"), 0)
+        # The neighbour is still at work after the other's deadline and its grace.
+        [late], [neighbour] = await asyncio.gather(play({"say": "wait"}, timeout=1), play({"seconds": 2.5}))
+        assert (fault(late), len(sampler.requests), sampler.running) == (("policy", "agent"), 3, 0)
     assert (neighbour.reward, neighbour.restarts) == (1, 0)
 
 
@@ -148,7 +130,8 @@ async def test_no_more_episodes_run_at_once_than_allowed():
 
 @both_kinds
 async def test_inline_code_that_never_ends_does_not_hang_the_run(kind):
-    async with playing(kind, mode="inline", timeout=2.5) as play:
-        [stuck] = await play({"agent": "spin"})
+    async with playing(kind, mode="inline") as play:
+        await play({})
+        [stuck] = await play({"agent": "spin"}, timeout=1)
         [after] = await play({})
-    assert (fault(stuck), after.reward) == (("policy", "agent"), 1)
+    assert (fault(stuck), len(stuck.calls), after.reward) == (("policy", "agent"), 1, 1)

@@ -66,9 +66,12 @@ def translated() -> Iterator[None]:
         if code.lower() in _WARMING_OR_BUSY or status in (409, 424, 429):
             raise Transient(str(error)) from None
         raise (Transient(str(error), is_unsure=True) if status >= 500 else InputError(str(error))) from None
-    except (exceptions.ConnectionError, exceptions.HTTPClientError, HTTPError) as error:
-        raise Transient(str(error), is_unsure=True) from None
-    except exceptions.IncompleteReadError as error:
+    except (
+        exceptions.ConnectionError,
+        exceptions.HTTPClientError,
+        exceptions.IncompleteReadError,
+        HTTPError,
+    ) as error:
         raise Transient(str(error), is_unsure=True) from None
     except exceptions.BotoCoreError as error:
         raise InputError(f"AWS: {error}.") from None

@@ -12,9 +12,12 @@ from pathlib import Path
 
 from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.errors import InputError, Retry
+from sapwood.remote.output import Tail, drain
 from sapwood.remote.pacing import Transient
 
-_ANSWER_TIMEOUT, _KEPT_BYTES = 60.0, 1500
+PULL_TIMEOUT, _ANSWER_TIMEOUT = 3600.0, 60.0
+present: set[tuple[str, str]] = set()
+"""Each engine and image that was found, pulled or built, so that episodes need not ask again."""
 
 
 def find_engine(name: str, key: str) -> str:
@@ -33,7 +36,7 @@ async def ask(*words: str, timeout: float = _ANSWER_TIMEOUT) -> tuple[bool, str]
     process = await spawn(*words, stdin=DEVNULL)
     try:
         async with asyncio.timeout(timeout):
-            said = await last_words(process)
+            said = await _last_words(process)
     except TimeoutError:
         return False, f"no answer within {timeout:g} s"
     finally:
@@ -48,13 +51,10 @@ async def spawn(*words: str, stdin: int, stderr: int = STDOUT) -> Process:
     )
 
 
-async def last_words(process: Process) -> str:
-    assert process.stdout
-    kept = b""
-    while chunk := await process.stdout.read(1 << 16):
-        kept = (kept + chunk)[-_KEPT_BYTES:]
+async def _last_words(process: Process) -> str:
+    await drain(process.stdout, (said := Tail()).add)
     await process.wait()
-    return kept.decode(errors="replace").strip()
+    return str(said)
 
 
 async def end(process: Process) -> None:
@@ -65,26 +65,25 @@ async def end(process: Process) -> None:
         await asyncio.wait_for(process.wait(), 2)
 
 
-async def has_image(engine: str, image: str) -> bool:
-    return (await ask(engine, "image", "inspect", "--format={{.Id}}", image))[0]
-
-
-async def pull(engine: str, image: str, timeout: float) -> None:
+async def pull(engine: str, image: str, timeout: float = PULL_TIMEOUT) -> None:
     """Unless it is here already."""
-    if not await has_image(engine, image):
-        done, said = await ask(engine, "pull", image, timeout=timeout)
-        if not done:
-            raise Retry(f"there is no image {image} here, and pulling it failed: {said}")
+    await _provide(engine, image, ["pull", image], timeout, f"there is no image {image} here, and pulling it")
 
 
 async def build(engine: str, folder: Path, timeout: float) -> str:
     """The image of a folder with a Dockerfile, which is built again only when a file there changes."""
     image = f"localhost/sapwood-task:{await asyncio.to_thread(_digest, folder)}"
-    if not await has_image(engine, image):
-        done, said = await ask(engine, "build", "--tag", image, str(folder), timeout=timeout)
-        if not done:
-            raise Retry(f"building {folder} failed: {said}")
+    await _provide(engine, image, ["build", "--tag", image, str(folder)], timeout, f"building {folder}")
     return image
+
+
+async def _provide(engine: str, image: str, words: Sequence[str], timeout: float, what: str) -> None:
+    is_here, _ = await ask(engine, "image", "inspect", "--format={{.Id}}", image)
+    if not is_here:
+        done, said = await ask(engine, *words, timeout=timeout)
+        if not done:
+            raise Retry(f"{what} failed: {said}")
+    present.add((engine, image))
 
 
 def _digest(folder: Path) -> str:
@@ -110,7 +109,7 @@ class ContainerSession:
         """Gives a task that ends when the container does, with its last words."""
         own = (f"--name={self.id}", "--rm", "--pull=never", "--stop-timeout=0", "--log-driver=none")
         process = await spawn(self.engine, "run", *own, *words, stdin=PIPE)
-        ended = asyncio.create_task(last_words(process))
+        ended = asyncio.create_task(_last_words(process))
 
         async def remove() -> None:
             # One that is still being made cannot be removed yet, and would outlive its `run`.

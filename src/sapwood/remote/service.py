@@ -30,16 +30,14 @@ class ServiceSession:
 
     async def send(self, payload: Json) -> Any:
         status, body = await self._post(payload)
+        if status < 300:
+            return parsed(body)
         said = f"{self.url} answered {status}: {parsed(body)!s:.300}"
         if status == 429:
             raise Busy(said)
         if status in (408, 424, 502, 503, 504):
             raise Transient(said, is_unsure=True)
-        if status >= 500:
-            raise Retry(said)
-        if status >= 300:
-            raise InputError(said, "rollout.runtime")
-        return parsed(body)
+        raise Retry(said) if status >= 500 else InputError(said, "rollout.runtime")
 
     async def stop(self) -> None:
         """Only sapwood-agent knows this operation, and a service that is down has nothing to stop."""

@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import socket
 import uuid
-from asyncio.subprocess import DEVNULL
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
@@ -14,7 +12,6 @@ from urllib.parse import urlsplit
 
 from sapwood.contracts.errors import InputError, Retry
 from sapwood.contracts.keys import key_headers
-from sapwood.manifest.rollout import Command
 from sapwood.manifest.runtimes import AgentCore, Container, GatewaySettings, Http, Remote, is_loopback
 from sapwood.remote import aws, containers
 from sapwood.remote.containers import ContainerSession
@@ -22,10 +19,8 @@ from sapwood.remote.invocations import Json
 from sapwood.remote.ledger import recorded
 from sapwood.remote.pacing import Transient
 from sapwood.remote.service import ServiceSession
-from sapwood.rollout.command_agent import check_command, kept
-from sapwood.rollout.environment import for_worker
-from sapwood.rollout.links import relay
-from sapwood.sandbox.elsewhere import PULL_TIMEOUT
+from sapwood.rollout.programs import check_command, free_port, run_program
+from sapwood.rollout.variables import for_worker
 
 log = logging.getLogger(__name__)
 KEY = "rollout.runtime"
@@ -35,7 +30,7 @@ _SLIRP_HOST = "10.0.2.2"
 
 
 @dataclass(frozen=True)
-class Line:
+class Channel:
     """To one session."""
 
     id: str
@@ -46,7 +41,7 @@ class Line:
 
 @dataclass(frozen=True)
 class App:
-    session: Callable[[], AbstractAsyncContextManager[Line]]
+    session: Callable[[], AbstractAsyncContextManager[Channel]]
     host: str | None = None
     """What it calls the gateway's machine, if not by the gateway's own address."""
 
@@ -60,7 +55,7 @@ def check_runtime(settings: Remote, gateway: GatewaySettings) -> None:
         key_headers(settings.api_key_env, f"{KEY}.api_key_env")
         is_far = bool(settings.url) and not is_loopback(urlsplit(settings.url or "").hostname or "")
         if settings.command:
-            check_command(Command(command=settings.command, folder=settings.folder), f"{KEY}.command")
+            check_command(settings.command, settings.folder, f"{KEY}.command", f"{KEY}.folder")
     elif isinstance(settings, Container):
         containers.find_engine(settings.engine, f"{KEY}.engine")
     if is_far and not gateway.is_reachable:
@@ -77,7 +72,7 @@ async def open_app(settings: Remote, gateway: GatewaySettings) -> AsyncIterator[
     elif isinstance(settings, Container):
         engine = containers.find_engine(settings.engine, f"{KEY}.engine")
         try:
-            await containers.pull(engine, settings.image, PULL_TIMEOUT)
+            await containers.pull(engine, settings.image)
         except Retry as error:
             raise InputError(str(error), f"{KEY}.image") from None
         network, host = _network(containers.is_podman(engine), gateway)
@@ -98,8 +93,7 @@ class _Program:
     """An app on this machine. It is started again if it ends, unless it never answered."""
 
     def __init__(self, settings: Http) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._settings, self._port = settings, free.getsockname()[1]
+        self._settings, self._port = settings, free_port("127.0.0.1")
         self.url, self.has_answered = f"http://127.0.0.1:{self._port}", False
         self.last_code: int | None = None
 
@@ -107,9 +101,7 @@ class _Program:
         command, folder = self._settings.command or (), self._settings.folder
         variables = {**for_worker(), "PORT": str(self._port), _ALLOWS_TRAINING: "1"}
         while True:
-            async with kept(command, folder, variables, DEVNULL) as (process, _):
-                await asyncio.gather(*(relay(it) for it in (process.stdout, process.stderr) if it))
-                code = await process.wait()
+            code = await run_program(command, folder, variables)
             if not self.has_answered:
                 self.last_code = code
                 return
@@ -128,13 +120,13 @@ def _network(is_podman: bool, gateway: GatewaySettings) -> tuple[list[str], str 
 
 
 @asynccontextmanager
-async def _on_agentcore(settings: AgentCore) -> AsyncIterator[Line]:
+async def _on_agentcore(settings: AgentCore) -> AsyncIterator[Channel]:
     async with recorded(session := await aws.AwsSession.new(settings.arn, settings.qualifier)):
-        yield Line(session.id, session.send)
+        yield Channel(session.id, session.send)
 
 
 @asynccontextmanager
-async def _in_service(url: str, api_key_env: str | None, program: _Program | None) -> AsyncIterator[Line]:
+async def _in_service(url: str, api_key_env: str | None, program: _Program | None) -> AsyncIterator[Channel]:
     async def send(payload: Json) -> Any:
         if program and (code := program.last_code) is not None:
             raise InputError(f"it exited with code {code}. Its own output says why.", f"{KEY}.command")
@@ -144,11 +136,11 @@ async def _in_service(url: str, api_key_env: str | None, program: _Program | Non
         return reply
 
     async with recorded(session := ServiceSession(str(uuid.uuid4()), url, api_key_env)):
-        yield Line(session.id, send)
+        yield Channel(session.id, send)
 
 
 @asynccontextmanager
-async def _in_container(settings: Container, engine: str, network: Sequence[str]) -> AsyncIterator[Line]:
+async def _in_container(settings: Container, engine: str, network: Sequence[str]) -> AsyncIterator[Channel]:
     container, url = ContainerSession.new(engine), ""
     # With DOCKER_CONTAINER, AWS's SDK listens on more than the container's own loopback.
     variables = [
@@ -168,4 +160,4 @@ async def _in_container(settings: Container, engine: str, network: Sequence[str]
         return await ServiceSession(container.id, url).send(payload)
 
     async with recorded(container), container.running(words) as ended:
-        yield Line(container.id, send, may_forget=False)
+        yield Channel(container.id, send, may_forget=False)

@@ -1,7 +1,6 @@
 """The two places where user code can run: another process, or a thread of this one."""
 
 import asyncio
-import codecs
 import copy
 import ctypes
 import os
@@ -18,10 +17,11 @@ import cloudpickle
 
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.rewards import AnyReward
-from sapwood.rollout.environment import for_worker
+from sapwood.remote.output import relay
+from sapwood.rollout.catalog import Player, load_user_code
 from sapwood.rollout.host import Host
 from sapwood.rollout.orders import Order, Report
-from sapwood.rollout.user_code import Player, load_user_code
+from sapwood.rollout.variables import for_worker
 from sapwood.rollout.worker_main import HEADER, frame
 
 Functions = tuple[Player, AnyReward]
@@ -35,21 +35,20 @@ class Link(Protocol):
 
 
 def packed_functions(functions: Functions) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(functions))
-    except Exception as error:
-        raise InputError(
-            f"the agent or reward uses something that cannot be sent to a worker process ({error}). "
-            "Make that inside the function, name it as file.py:name, or set rollout.mode=inline."
-        ) from None
+    fix = "Make that inside the function, name it as file.py:name, or set rollout.mode=inline."
+    return _packed(functions, "the agent or reward uses", fix)
 
 
 def packed_order(order: Order) -> bytes:
+    return _packed(order, "a task holds", "Set rollout.mode=inline, or keep it out of the task.", "tasks")
+
+
+def _packed(value: object, whose: str, fix: str, key: str = "") -> bytes:
     try:
-        return bytes(cloudpickle.dumps(order))
+        return bytes(cloudpickle.dumps(value))
     except Exception as error:
-        problem = f"a task holds something that cannot be sent to a worker process ({error})."
-        raise InputError(f"{problem} Set rollout.mode=inline, or keep it out of the task.", "tasks") from None
+        problem = f"{whose} something that cannot be sent to a worker process ({error})."
+        raise InputError(f"{problem} {fix}", key) from None
 
 
 class ProcessLink:
@@ -69,14 +68,8 @@ class ProcessLink:
             with theirs, lifeline:
                 descriptors = (theirs.fileno(), lifeline.fileno())
                 process = await asyncio.create_subprocess_exec(
-                    *(
-                        sys.executable,
-                        "-P",
-                        "-u",
-                        "-m",
-                        "sapwood.rollout.worker_main",
-                        *map(str, descriptors),
-                    ),
+                    *(sys.executable, "-P", "-u", "-m", "sapwood.rollout.worker_main"),
+                    *map(str, descriptors),
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=asyncio.subprocess.PIPE,
                     stderr=asyncio.subprocess.STDOUT,
@@ -84,7 +77,6 @@ class ProcessLink:
                     env=for_worker(),
                     start_new_session=True,  # Ctrl-C is the trainer's, and one signal ends the whole group
                 )
-            assert process.stdout
             printing = asyncio.create_task(relay(process.stdout))
             try:
                 await self._converse(ours, hear)
@@ -154,14 +146,8 @@ def _wind_down(loop: asyncio.AbstractEventLoop) -> None:
     if tasks := asyncio.all_tasks(loop):
         for task in tasks:
             task.cancel()
+        # With no coroutine, which would be left unstarted if the loop were stopped at once.
+        loop.call_later(1, loop.stop)
         with suppress(RuntimeError, SystemExit):
-            loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+            loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
     loop.close()
-
-
-async def relay(output: asyncio.StreamReader) -> None:
-    """What user code prints goes to stderr, above the progress display and away from JSON output."""
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    while chunk := await output.read(1 << 16):
-        with suppress(OSError):
-            sys.stderr.write(decoder.decode(chunk))

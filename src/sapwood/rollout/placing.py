@@ -1,16 +1,15 @@
 """Where a run's other processes go: on this machine, unless a cluster places them."""
 
-import asyncio
 import os
-import socket
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Literal
 
-from sapwood.rollout.command_agent import kept
-from sapwood.rollout.links import Functions, Link, ProcessLink, packed_functions, relay
+from sapwood.remote.output import Tail
+from sapwood.rollout.links import Functions, Link, ProcessLink, packed_functions
+from sapwood.rollout.programs import free_port, run_program
 
 Kind = Literal["learner", "sampler", "worker"]
 PYTHON = "{python}"
@@ -25,22 +24,13 @@ class Site:
         self.host = host
 
     async def free_port(self) -> int:
-        with socket.create_server((self.host, 0)) as listener:
-            return int(listener.getsockname()[1])
+        return free_port(self.host)
 
     async def run(self, command: Sequence[str], variables: Mapping[str, str], quiet: bool) -> str:
         """Says how it ended, and if `quiet` what it last printed. Cancelling kills all that it started."""
-        words, tail = [sys.executable if it == PYTHON else it for it in command], bytearray()
-
-        async def keep_tail(output: asyncio.StreamReader) -> None:
-            while chunk := await output.read(1 << 16):
-                tail[:] = (tail + chunk)[-_LAST_WORDS:]
-
-        async with kept(words, None, {**os.environ, **variables}, asyncio.subprocess.DEVNULL) as (program, _):
-            await asyncio.gather(*map(keep_tail if quiet else relay, (program.stdout, program.stderr)))  # type: ignore[arg-type]
-            code = await program.wait()
-        said = tail.decode(errors="replace").strip()
-        return f"exited with code {code}" + f". It last said:\n{said}" * bool(said)
+        words, tail = [sys.executable if it == PYTHON else it for it in command], Tail(_LAST_WORDS)
+        code = await run_program(words, None, {**os.environ, **variables}, tail if quiet else None)
+        return f"exited with code {code}" + (f". It last said:\n{tail}" if str(tail) else "")
 
     async def bring(self, folder: Path) -> str:
         """Where the program can read the files that are here in `folder`."""

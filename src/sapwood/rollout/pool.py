@@ -8,9 +8,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from sapwood.contracts.cancelling import uninterrupted
 from sapwood.manifest.schema import Manifest
 from sapwood.remote.ledger import stop_leftovers
+from sapwood.rollout.apps import open_app
 from sapwood.rollout.links import InlineLink, Link, ProcessLink, packed_functions
 from sapwood.rollout.placing import HERE, Placement
-from sapwood.rollout.runtime import Runtime, open_runtime, reported
+from sapwood.rollout.runtime import Runtime, reported
 from sapwood.rollout.worker import Worker
 from sapwood.terminals.terminal import Terminals
 
@@ -98,7 +99,8 @@ async def open_pool(
             stack.push_async_callback(lambda: uninterrupted(stop_leftovers()))
         stack.push_async_callback(pool.close)
         if remote and not only_to_check:
-            pool.runtime = await stack.enter_async_context(open_runtime(remote, settings.gateway))
+            app = await stack.enter_async_context(open_app(remote, settings.gateway))
+            pool.runtime = Runtime(remote, app)
         if manifest.terminal:
             pool.terminals = Terminals(manifest.terminal)
             await pool.terminals.check()

@@ -17,18 +17,19 @@ from sapwood.gateway.server import Gateway
 from sapwood.gateway.settings import ChatSettings
 from sapwood.manifest.rollout import RolloutSettings
 from sapwood.remote.pacing import Pace
+from sapwood.rollout.admission import Slots, WaitingRoom
 from sapwood.rollout.llm import LLM
 from sapwood.rollout.orders import Done, Play, Score
 from sapwood.rollout.outcomes import blame, for_transcript
-from sapwood.rollout.places import Places
 from sapwood.rollout.pool import Pool
 from sapwood.rollout.runtime import Runtime
-from sapwood.rollout.waiting_room import WaitingRoom
 from sapwood.rollout.worker import Displaced, Worker
 
 # An episode that has lost its worker this often gets one to itself, where the blame is plain.
 _RESTARTS_BEFORE_ALONE = 2
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
+_ids = itertools.count()
+"""Of attempts. Runners may share a pool, whose workers know an attempt by this alone."""
 
 
 @dataclass(frozen=True)
@@ -65,14 +66,13 @@ class Runner:
         self._gateway = gateway
         self._open_chat = open_chat
         self._settings = settings
-        self._places = Places(settings.concurrency)
+        self._slots = Slots(settings.concurrency)
         self._waiting_room = WaitingRoom(settings.patience)
         self._pace = Pace(settings.runtime.rate)
-        self._ids = itertools.count()
 
     async def play(self, assignment: Assignment) -> Rollout:
         retried: list[Failure] = []
-        async with self._places.taken(assignment.step):
+        async with self._slots.taken(assignment.step):
             started, waits = time.perf_counter(), list[tuple[float, float]]()
             while True:
                 rollout = await self._attempt(assignment, len(retried))
@@ -115,7 +115,7 @@ class Runner:
                 alone = displacement.needs_own_worker or restarts >= _RESTARTS_BEFORE_ALONE
 
     async def _play(self, place: Worker | Runtime, assignment: Assignment, chat: Chat) -> _Played:
-        id, timeout, terminals = next(self._ids), self._settings.timeout, self._pool.terminals
+        id, timeout, terminals = next(_ids), self._settings.timeout, self._pool.terminals
         await self._pace.turn()
         async with terminals.opened(assignment.task) if terminals else nullcontext() as terminal:
             task, given = terminal.brief if terminal else assignment.task, None
@@ -128,12 +128,10 @@ class Runner:
                     )
                 else:
                     llm = LLM(self._gateway.url_from(place.app.host), key, self._gateway.model)
-                    given = (found := await place.play(task, llm, timeout, chat.calls),)
-                    done = (
-                        Done(id, failure=found)
-                        if isinstance(found, Failure)
-                        else Done(id, for_transcript(found))
-                    )
+                    if isinstance(found := await place.play(task, llm, timeout, chat.calls), Failure):
+                        done = Done(id, failure=found)
+                    else:
+                        done, given = Done(id, for_transcript(found)), (found,)
             self._gateway.check()
             if done.is_busy and done.failure:
                 raise Busy(done.failure.message.removeprefix("Busy: "))

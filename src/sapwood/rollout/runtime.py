@@ -4,23 +4,23 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sized
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from sapwood.contracts.episodes import Failure, Reward, Task
 from sapwood.contracts.errors import Busy, InputError, NotAReward, Retry
-from sapwood.manifest.runtimes import GatewaySettings, Remote
+from sapwood.manifest.runtimes import Remote
 from sapwood.remote import aws
 from sapwood.remote.invocations import Json, envelope, state_in
 from sapwood.remote.pacing import Transient, patiently
-from sapwood.rollout.apps import KEY, App, Line, open_app
+from sapwood.rollout.apps import KEY, App, Channel
 from sapwood.rollout.llm import LLM
 
 _TICK = 0.05
-# An app's error arrives as text alone. These are sapwood_agent.Retry's words, and the usual clients'.
+# For an app that gives only an error's text. These are sapwood_agent.Retry's words, and the usual clients'.
 _PLUMBING = re.compile(
     r"^Retry: |\b(API)?Connection ?[Ee]rror\b|\bConnection (refused|reset|aborted)\b"
     r"|\bAll connection attempts failed\b|\bServer disconnected\b"
@@ -40,8 +40,8 @@ class Runtime:
         if self.settings.s3_bucket:  # such an app takes every call for an episode
             return
         try:
-            async with self.app.session() as line:
-                await patiently(partial(_state, line, envelope("get", line.id)), self.settings.start_timeout)
+            async with self.app.session() as channel:
+                await patiently(partial(_state, channel), self.settings.start_timeout)
         except Busy:
             pass
         except Retry as error:
@@ -49,8 +49,8 @@ class Runtime:
 
     async def play(self, task: Task, llm: LLM, timeout: float | None, calls: Sized) -> Any | Failure:
         """`calls` grows as the model replies. Raises Retry where the plumbing fails."""
-        async with self.app.session() as line:
-            look = await self._start(line, task, llm, calls)
+        async with self.app.session() as channel:
+            look = await self._start(channel, task, llm, calls)
             state = await self._wait(look, timeout, calls)
         hint = "" if len(calls) else f" (the model never replied; can it reach {llm.base_url}?)"
         if state["status"] == "in_progress" and hint:
@@ -61,23 +61,24 @@ class Runtime:
             raise Retry("the session ended before its episode did")
         if (error := state.get("error")) is None:
             return state.get("result")
-        if _PLUMBING.search(error := str(error)[:2000]) or not len(calls):
+        error = str(error)[:2000]
+        if state.get("retry", _PLUMBING.search(error)) or not len(calls):
             raise Retry(f"the app failed: {error}{hint}")
         return Failure("policy", "agent", error, str(state.get("traceback", ""))[-20_000:])
 
-    async def _start(self, line: Line, task: Task, llm: LLM, calls: Sized) -> Look:
-        look = partial(_state, line, envelope("get", line.id))
+    async def _start(self, channel: Channel, task: Task, llm: LLM, calls: Sized) -> Look:
+        look = partial(_state, channel)
         model = {"base_url": llm.base_url, "model_id": llm.model, "api_key": llm.api_key}
         payload, patience = _payload(task), self.settings.start_timeout
         if bucket := self.settings.s3_bucket:
-            return await patiently(partial(_start_older, line, payload, model, bucket, calls), patience)
+            return await patiently(partial(_start_older, channel, payload, model, bucket, calls), patience)
 
         async def start() -> bool:
             """False if it may or may not have been carried out."""
             try:
-                await _state(line, {**payload, "_config": model, **envelope("start", line.id)})
+                await _state(channel, {**payload, "_config": model, **envelope("start", channel.id)})
             except Transient as error:
-                if not (error.is_unsure and line.may_forget):
+                if not (error.is_unsure and channel.may_forget):
                     raise
                 return False
             return True
@@ -110,12 +111,6 @@ class Runtime:
                     return state
 
 
-@asynccontextmanager
-async def open_runtime(settings: Remote, gateway: GatewaySettings) -> AsyncIterator[Runtime]:
-    async with open_app(settings, gateway) as app:
-        yield Runtime(settings, app)
-
-
 def reported(task: Task, result: Any) -> Reward:
     """The reward that an app gives itself."""
     given = result if isinstance(result, Mapping) else {}
@@ -140,17 +135,18 @@ def _payload(task: Task) -> Json:
     return payload
 
 
-async def _state(line: Line, payload: Json) -> Json:
-    return state_in(await line.send(payload), line.id)
+async def _state(channel: Channel, payload: Json | None = None) -> Json:
+    """Without a payload, it only asks."""
+    return state_in(await channel.send(payload or envelope("get", channel.id)), channel.id)
 
 
-async def _start_older(line: Line, payload: Json, model: Json, bucket: str, calls: Sized) -> Look:
+async def _start_older(channel: Channel, payload: Json, model: Json, bucket: str, calls: Sized) -> Look:
     """Such an app begins anew at each call, so one that may have got through is not repeated."""
-    own = {"exp_id": "sapwood", "input_id": line.id, "s3_bucket": bucket, **model}
+    own = {"exp_id": "sapwood", "input_id": channel.id, "s3_bucket": bucket, **model}
     if len(calls):
         raise Retry("the app's answer to the start was lost")
     try:
-        reply = await line.send({**payload, "_rollout": own})
+        reply = await channel.send({**payload, "_rollout": own})
     except Transient as error:
         if error.is_unsure:
             raise Retry(str(error)) from None

@@ -13,7 +13,7 @@ from sapwood.contracts.errors import InputError
 from sapwood.manifest.functions import user_traceback
 from sapwood.rollout.host import Host
 from sapwood.rollout.orders import Report
-from sapwood.rollout.user_code import UserCode, load_user_code
+from sapwood.rollout.user_code import UserCode, own_agent, own_grader
 
 HEADER = 8
 
@@ -42,6 +42,19 @@ def _die_with_parent(channel: int, lifeline: int) -> None:
     os.close(lifeline)
 
 
+def _is_function(source: Any) -> bool:
+    return isinstance(source, str) or callable(source)
+
+
+def _load(agent: Any, reward: Any) -> UserCode:
+    """Plain functions need none of the manifest's models, which take a third of a worker's start to build."""
+    if (agent is None or _is_function(agent)) and _is_function(reward):
+        return UserCode(own_agent(agent), [own_grader(reward)])
+    from sapwood.rollout.catalog import load_user_code
+
+    return load_user_code(agent, reward)
+
+
 def main(channel: int, lifeline: int) -> None:
     _die_with_parent(channel, lifeline)
     connection = socket.socket(fileno=channel)
@@ -67,14 +80,17 @@ def main(channel: int, lifeline: int) -> None:
     def load() -> UserCode:
         sys.path[:], functions, warm = _receive(incoming)
         if warm:
+            gc.disable()  # it would scan the client's thousands of classes again and again
             from sapwood.rollout.clients import warm_up
 
             warm_up()
+            gc.freeze()
+            gc.enable()
         try:
             agent, reward = pickle.loads(functions)
         except Exception as error:
             raise InputError(f"a worker could not load the agent and reward: {error!r}.") from None
-        code = load_user_code(agent, reward)
+        code = _load(agent, reward)
         gc.freeze()  # what was imported never becomes garbage, and scanning it stalls every episode
         threading.Thread(target=listen, daemon=True).start()
         return code

@@ -1,6 +1,6 @@
 import asyncio
 
-from sapwood.rollout.places import Places
+from sapwood.rollout.admission import Slots
 
 
 async def settle():
@@ -8,11 +8,11 @@ async def settle():
         await asyncio.sleep(0)
 
 
-async def test_a_place_goes_to_the_earliest_step_and_in_it_to_the_first_that_asked():
-    places, order = Places(1), []
+async def test_a_slot_goes_to_the_earliest_step_and_in_it_to_the_first_that_asked():
+    slots, order = Slots(1), []
 
     async def play(step, name):
-        async with places.taken(step):
+        async with slots.taken(step):
             order.append(name)
             await settle()
 
@@ -20,21 +20,21 @@ async def test_a_place_goes_to_the_earliest_step_and_in_it_to_the_first_that_ask
     assert "".join(order) == "adfceb"
 
 
-async def test_no_place_is_lost_or_gained_by_a_cancellation():
-    places, inside = Places(1), []
+async def test_no_slot_is_lost_or_gained_by_a_cancellation():
+    slots, inside = Slots(1), []
 
     async def stay(name):
-        async with places.taken(1):
+        async with slots.taken(1):
             inside.append(name)
             await asyncio.Event().wait()
 
-    async with places.taken(1):
+    async with slots.taken(1):
         tasks = {
             name: asyncio.create_task(stay(name)) for name in ("waiting", "given", "inside", "next", "last")
         }
         await settle()
         tasks["waiting"].cancel()
-    tasks["given"].cancel()  # it has the place, but has not run yet
+    tasks["given"].cancel()  # it has the slot, but has not run yet
     await settle()
     tasks["inside"].cancel()
     await settle()

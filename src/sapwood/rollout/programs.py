@@ -1,0 +1,84 @@
+"""Checking that a program can be run, and running it so that nothing it starts outlives it."""
+
+import asyncio
+import os
+import shutil
+import socket
+import sys
+from asyncio.subprocess import DEVNULL, PIPE
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from sapwood.contracts.errors import InputError
+from sapwood.remote.output import Tail, drain, relay
+
+_KEEPER = Path(__file__).with_name("keeper.py")
+
+
+def check_command(
+    command: Sequence[str], place: str | None, key: str = "agent.command", folder_key: str = "agent.folder"
+) -> None:
+    folder, program = Path(place or "."), command[0]
+    if not os.path.isdir(folder):  # noqa: PTH112
+        raise InputError(f"there is no folder {folder}.", folder_key)
+    if found := shutil.which(folder / program if os.sep in program else program):
+        if not _is_bare_script(Path(found)):
+            return
+        fix = "Put its interpreter first, or begin it with a line such as #!/bin/sh."
+    elif os.path.isfile(folder / program):  # noqa: PTH113
+        fix = "Put its interpreter first, or make it executable and write it as a path, such as ./agent."
+    elif " " in program:
+        fix = "No shell reads the command: make each argument an item of the list."
+    else:
+        fix = f"It is not in {folder}." if os.sep in program else "It is not on the PATH."
+    raise InputError(f'cannot run "{program}". {fix}', key)
+
+
+def _is_bare_script(path: Path) -> bool:
+    """A shell would run it by guessing, but the system will not."""
+    with suppress(OSError), path.open("rb") as file:
+        return not (start := file.read(256)).startswith(b"#!") and b"\0" not in start
+    return False
+
+
+@asynccontextmanager
+async def kept(
+    command: Sequence[str], folder: str | None, variables: Mapping[str, str], stdin: IO[bytes] | int
+) -> AsyncIterator[tuple[asyncio.subprocess.Process, Callable[[], None]]]:
+    """A program, and how to end it with all that it started. Leaving does so too, as does being killed."""
+    lifeline, held = (os.fdopen(end, mode) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True))
+    with held:
+        with lifeline:
+            keeper = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", str(_KEEPER), str(lifeline.fileno()), *command),
+                stdin=stdin,
+                stdout=PIPE,
+                stderr=PIPE,
+                cwd=folder,
+                env=variables,
+                pass_fds=[lifeline.fileno()],
+                start_new_session=True,  # it must outlive a worker that is killed, to tidy up
+            )
+        try:
+            yield keeper, held.close
+        finally:
+            held.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(keeper.wait(), 0.5)
+
+
+async def run_program(
+    command: Sequence[str], folder: str | None, variables: Mapping[str, str], tail: Tail | None = None
+) -> int:
+    """Gives its exit code. What it prints is relayed, unless there is a `tail` to keep it."""
+    async with kept(command, folder, variables, DEVNULL) as (program, _):
+        streams = program.stdout, program.stderr
+        await asyncio.gather(*(drain(it, tail.add) if tail else relay(it) for it in streams))
+        return await program.wait()
+
+
+def free_port(host: str) -> int:
+    with socket.create_server((host, 0)) as listener:
+        return int(listener.getsockname()[1])
