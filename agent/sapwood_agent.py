@@ -10,6 +10,7 @@ import asyncio
 import json
 import os
 import time
+import traceback
 import urllib.error
 import urllib.request
 from collections.abc import Callable
@@ -27,6 +28,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 __all__ = ["LLM", "Retry", "llm", "trainable"]
 _ENVELOPE, _SWITCH = "_agentcore_runtime", "SAPWOOD_TRAINING"
 _KEPT_SECONDS = 3600
+# By name, so that it holds for openai, anthropic, httpx, requests and aiohttp without importing them.
+_CONNECTION_ERRORS = {
+    *("ConnectionError", "APIConnectionError", "NetworkError"),
+    *("ConnectTimeout", "RemoteProtocolError", "ClientConnectionError"),
+}
 _current: ContextVar["LLM | None"] = ContextVar("sapwood_llm", default=None)
 
 
@@ -34,7 +40,7 @@ class Retry(Exception):
     """Raise this when the plumbing failed, to get a fresh attempt at the episode."""
 
     def __str__(self) -> str:
-        return f"Retry: {super().__str__()}"  # only an error's text reaches the trainer
+        return f"Retry: {super().__str__()}"  # AWS's SDK passes on only an error's text
 
 
 @dataclass(frozen=True)
@@ -130,7 +136,11 @@ class _Episodes:
             await self._app(own, _replaying(body, asyncio.get_running_loop().create_future), hear)
             outcome = _outcome(said)
         except Exception as error:
-            outcome = {"error": str(error) or repr(error)}
+            outcome = {
+                "error": str(error) or repr(error),
+                "retry": _is_plumbing(error, set()),
+                "traceback": traceback.format_exc(),
+            }
         finally:
             if busy is not None:
                 self._owner.complete_async_task(busy)
@@ -142,6 +152,17 @@ class _Episodes:
         self._ended[id] = (now := time.monotonic(), state)
         while self._ended[oldest := next(iter(self._ended))][0] < now - _KEPT_SECONDS:
             del self._ended[oldest]
+
+
+def _is_plumbing(error: BaseException, seen: set[int]) -> bool:
+    """As Sapwood judges an agent of its own: by type, through the wrappers that frameworks add."""
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if isinstance(error, Retry) or (kinds & _CONNECTION_ERRORS and "BrokenPipeError" not in kinds):
+        return True
+    seen.add(id(error))
+    inner = error.exceptions if "BaseExceptionGroup" in kinds else ()  # type: ignore[attr-defined]
+    before = error.__cause__ if error.__suppress_context__ else error.__context__
+    return any(_is_plumbing(it, seen) for it in (before, *inner) if it and id(it) not in seen)
 
 
 def _replaying(body: bytes, afterwards: Callable[[], Any]) -> Receive:

@@ -3,46 +3,35 @@
 import asyncio
 import itertools
 import json
+import runpy
 import signal
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager
-from functools import partial
 
 import httpx
 import pytest
+import sapwood_agent
 import yaml
 from aws import ARN
-from places import APP, IMAGE, VOLUMES, running_app
-from scripted import TEMPLATE, Echo, serving, until
+from places import APP, IMAGE, ROOT, VOLUMES, running_app
+from playing import echoing
+from scripted import Echo, until
+from starlette.applications import Starlette
+from starlette.routing import Route
 from tiny import episodes
 
 import sapwood
-from sapwood.gateway.chat import SampledChat
-from sapwood.gateway.settings import ChatSettings
-from sapwood.manifest.loading import load_manifest
+from sapwood.gateway.listening import listening
 from sapwood.remote import ledger
-from sapwood.rollout.pool import open_pool
-from sapwood.rollout.runner import Assignment, Runner
 
 AGENTCORE = {"name": "agentcore", "arn": ARN, "rate": None}
 GATEWAY = {"url": "http://127.0.0.1:{port}"}
 
 
-@asynccontextmanager
-async def playing(runtime, sampler=None, **settings):
+def playing(runtime, sampler=None, **settings):
     own = {"agent": f"{APP}:locally", "reward": f"{APP}:score"} if runtime["name"] == "local" else {}
-    rollout = {"runtime": runtime, "mode": "inline", **settings}
-    manifest = load_manifest({"model": "none", "tasks": {}, "rollout": rollout, **own})
-    async with open_pool(manifest) as pool, serving() as gateway:
-        runner = Runner(pool, gateway, partial(SampledChat, sampler or Echo(), TEMPLATE), manifest.rollout)
-
-        async def play(*tasks):
-            given = (Assignment(it, at, 0, "train", 1, ChatSettings(at, 20)) for at, it in enumerate(tasks))
-            return await asyncio.gather(*map(runner.play, given))
-
-        yield play
+    return echoing({"rollout": {"runtime": runtime, "mode": "inline", **settings}, **own}, sampler)
 
 
 def is_busy(url):
@@ -66,7 +55,7 @@ def runtime(request):
         assert not is_busy(url)
     elif request.param == "container":
         listed = request.getfixturevalue("podman")
-        yield {"name": "container", "image": IMAGE, "args": VOLUMES}
+        yield {"name": "container", "image": IMAGE, "args": [*VOLUMES, f"--env=PYTHONPATH={ROOT}/agent"]}
         assert not listed()
     else:
         cloud = request.getfixturevalue("cloud")
@@ -76,11 +65,13 @@ def runtime(request):
 
 
 async def test_a_result_an_error_and_a_deadline_are_the_same_everywhere(runtime):
-    async with playing(runtime, timeout=6, retries=0) as play:
-        good, raised, late = await play({"prompt": "12"}, {"raise": "oops"}, {"seconds": 600})
+    async with playing(runtime, retries=0) as play:
+        (good, raised), [late] = await asyncio.gather(
+            play({"prompt": "12"}, {"raise": "oops"}), play({"seconds": 600}, timeout=2)
+        )
     assert (good.reward, good.result["said"], len(good.calls), good.failure) == (0.5, "12", 1, None)
     assert raised.failure.fault == "policy" and "oops" in raised.failure.message and raised.calls
-    assert late.failure.fault == "policy" and "within 6 s" in late.failure.message
+    assert late.failure.fault == "policy" and "within 2 s" in late.failure.message
 
 
 async def test_cancelling_stops_what_has_started_and_what_is_starting(runtime):
@@ -131,7 +122,15 @@ def test_200_episodes_train_through_throttling_424s_lost_answers_and_dying_sessi
 
 
 async def test_a_session_that_dies_after_a_start_whose_answer_was_lost_is_not_started_again(cloud):
-    async with playing(AGENTCORE, sampler := Echo(), retries=0) as play:
+    class Late(Echo):
+        """Replies once a second call has come, so that two starts on one key would show as two calls."""
+
+        async def stream(self, request):
+            async for token in super().stream(request):
+                await until(lambda: len(self.requests) > 1)
+                yield token
+
+    async with playing(AGENTCORE, sampler := Late(), retries=0) as play:
         plan, forward = ["InternalServerException", "death"], cloud.forward
 
         async def once_the_model_is_asked(id, body):
@@ -196,6 +195,25 @@ async def test_an_app_is_busy_while_it_plays_and_serves_its_users_as_before(apps
     assert down.failure.fault == "plumbing" and down.retried
 
 
+async def test_an_error_that_leaves_the_app_is_blamed_by_its_type_and_not_its_words(monkeypatch):
+    async def invoke(request):
+        await locally(task := await request.json(), sapwood_agent.llm())
+        if task["is down"]:
+            raise RuntimeError("the tool failed") from httpx.ConnectError("")
+        int("Connection refused")
+
+    monkeypatch.setenv("SAPWOOD_TRAINING", "1")
+    locally = runpy.run_path(APP)["locally"]
+    sapwood_agent.trainable(app := Starlette(routes=[Route("/invocations", invoke, methods=["POST"])]))
+    async with (
+        listening(app, "127.0.0.1", 0) as url,
+        playing({"name": "http", "url": url}, retries=0) as play,
+    ):
+        down, raised = await play({"is down": True}, {"is down": False})
+    assert (down.failure.fault, raised.failure.fault) == ("plumbing", "policy")
+    assert 'int("Connection refused")' in raised.failure.traceback
+
+
 @pytest.mark.parametrize(
     ("form", "variables", "problem"),
     [("untouched", {}, r"sapwood_agent\.trainable"), ("", {"SAPWOOD_TRAINING": ""}, "Training is off")],
@@ -214,6 +232,7 @@ def test_an_app_that_is_not_trainable_is_named_before_a_run_begins(project, form
         ({"runtime": {**AGENTCORE, "arn": "agent"}}, "expected arn:aws"),
         ({"runtime": {"name": "http", "url": "http://127.0.0.1:1", "start_timeout": 0.2}}, "nothing listens"),
         ({"runtime": {"name": "http", "command": ["false"]}}, "exited with code 1"),
+        ({"runtime": {"name": "http", "command": ["false"], "folder": "absent"}}, "rollout.runtime.folder"),
     ],
 )
 def test_mistakes_are_named(cloud, project, rollout, problem):
