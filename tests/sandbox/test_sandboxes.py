@@ -4,6 +4,7 @@ import asyncio
 import socket
 import sys
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -61,6 +62,11 @@ async def until(condition):
     async with asyncio.timeout(60):
         while not condition():
             await asyncio.sleep(0.02)
+
+
+async def has_file(sandbox, path):
+    with suppress(FileNotFoundError):
+        return await sandbox.get(path) is not None
 
 
 async def test_a_command_gets_its_input_and_files_and_leaves_files(sandbox):
@@ -146,12 +152,15 @@ try:
             time.sleep(600)
 except BlockingIOError:
     print(count, flush=True)
+    open("full", "w")
     time.sleep(600)
 """
     async with open_sandbox(processes=16) as sandbox:
         other = await sandbox.start(["sleep", "600"] if beside else ["true"])
-        ran = await sandbox.run(python(code, mark), timeout=4)
-        assert ran.limit == "time" and 12 <= int(ran.stdout) < 16 and not alive(mark)
+        forking = await sandbox.start(python(code, mark))
+        while not await has_file(sandbox, "full"):
+            await asyncio.sleep(0.02)
+        assert 12 <= int((await forking.stop()).stdout) < 16 and not alive(mark)
         assert (await other.stop()).code == (137 if beside else 0)
 
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 from aws import ARN
@@ -12,6 +14,9 @@ from typer.testing import CliRunner
 import sapwood
 from sapwood.cli.app import app
 from sapwood.cli.init import EXAMPLES
+from sapwood.manifest.sandbox import TerminalSettings
+from sapwood.remote import containers
+from sapwood.terminals.terminal import Terminals
 
 pytestmark = isolated
 EXAMPLE = EXAMPLES / "terminal"
@@ -117,11 +122,27 @@ def test_a_task_that_was_saved_on_windows_is_the_same(folder):
     assert check(folder)["ok"]
 
 
-def test_a_container_is_built_from_the_tasks_dockerfile(podman, folder):
+def test_a_container_is_built_from_the_tasks_dockerfile_once(podman, folder, monkeypatch):
+    monkeypatch.setattr(containers, "ask", ask := Mock(wraps=containers.ask))
     (folder / "environment/Dockerfile").write_text(f"FROM {IMAGE}\nWORKDIR /work\nCOPY repo/ ./")
     (folder / "tests/test.sh").write_text("grep -c 'size - 1' /work/pages.py > /logs/verifier/reward.txt")
     [tried] = check(folder, "container")["tasks"]
     assert (tried["idle"], tried["solved"]) == (0, 1) and not podman()
+    asked = Counter(it.args[1] for it in ask.call_args_list)
+    assert (asked["image"], asked["build"]) == (1, 1)
+
+
+async def test_an_image_that_is_removed_during_a_run_is_built_again(podman, folder):
+    (folder / "environment/Dockerfile").write_text(f"FROM {IMAGE}\nWORKDIR /removed")
+    terminals, task = Terminals(TerminalSettings(sandbox="container")), {"task_folder": folder}
+    async with terminals.opened(task):
+        image = await containers.build("podman", folder / "environment", 60)
+    assert (await containers.ask("podman", "rmi", image))[0]
+    with pytest.raises(sapwood.Retry, match="the container has ended"):
+        async with terminals.opened(task):
+            pass
+    async with terminals.opened(task) as terminal:
+        assert (await terminal.execute("pwd")).stdout == "/removed\n"
 
 
 async def test_a_terminal_that_dies_is_the_plumbings_fault(aws, folder):

@@ -75,13 +75,9 @@ async def test_neither_a_test_of_its_own_nor_a_fix_that_breaks_another_scores(ro
     ("images", "name"),
     [("swe-bench", "swebench/sweb.eval.x86_64.shapes_1776_area-1"), ("swe-gym", "shapes_s_area-1")],
 )
-async def test_a_public_row_finds_its_image(row, images, name):
-    settings = TerminalSettings(
-        sandbox={"name": "agentcore", "arn": "arn:aws:bedrock-agentcore:a:1:b"}, images=images
-    )
-    assert (await SweTask(row | {"repo": "shapes/area"}, settings).settings()).image.endswith(
-        f"{name}:latest"
-    )
+def test_a_public_row_finds_its_image(row, images, name):
+    settings = TerminalSettings(sandbox="container", images=images)
+    assert SweTask(row | {"repo": "shapes/area"}, settings).image.source.endswith(f"{name}:latest")
 
 
 def test_each_runners_output_is_read():

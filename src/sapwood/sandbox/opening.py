@@ -5,7 +5,8 @@ from typing import Any
 
 from sapwood.contracts.sandbox import Sandbox
 from sapwood.manifest.sandbox import SandboxSettings
-from sapwood.sandbox.elsewhere import in_container, on_agentcore
+from sapwood.sandbox.agentcore import on_agentcore
+from sapwood.sandbox.container import in_container
 from sapwood.sandbox.local import on_this_machine
 
 _OPENERS = {"container": in_container, "agentcore": on_agentcore}

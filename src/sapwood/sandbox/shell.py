@@ -6,14 +6,15 @@ import errno
 import os
 import shlex
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
-from sapwood.contracts.errors import Retry
+from sapwood.contracts.errors import InputError, Retry
 from sapwood.contracts.sandbox import Limit, Process, Ran, Sandbox, check_path, check_words
 from sapwood.manifest.sandbox import SandboxSettings
 
-GRACE = 30.0
+GRACE, START_TIMEOUT = 30.0, 300.0
 _MOST_FILE_BYTES = 2**30
 # The command gets a process group, and a mark that its descendants inherit if they leave that.
 _RUN = """exec 3>&1 4>&2 2>/dev/null
@@ -27,6 +28,7 @@ _KILL = """for _ in 1 2 3 4 5 6 7 8; do
   [ "$found" ] || break
   for it in $found; do it=${{it#/proc/}}; kill -9 "-${{it%/*}}" "${{it%/*}}" 2>/dev/null; done
 done"""
+_MISSING = "for it in setsid grep base64; do command -v $it >/dev/null || echo $it; done"
 _GET = '[ -e "$1" ] || exit 2; [ -f "$1" ] || exit 22; base64 < "$1"'
 _PUT = '[ ! -e "$1" ] || [ -f "$1" ] || exit 22; mkdir -p "${1%/*}" && cat > "$1"'
 
@@ -49,7 +51,22 @@ Execute = Callable[[str, bytes, float, Output], Awaitable[int]]
 """Runs a script with this input, for about this long at most, and gives its exit code. Raises Retry."""
 
 
-class ShellSandbox(Sandbox):
+@asynccontextmanager
+async def shell_sandbox(
+    execute: Execute, held: AsyncExitStack, settings: SandboxSettings
+) -> AsyncIterator[Sandbox]:
+    """Closing it closes `held`, which must end the machine."""
+    sandbox, missing = _ShellSandbox(execute, held.aclose, settings), Output(1000)
+    try:
+        await execute(_MISSING, b"", GRACE, missing)
+        if names := missing.streams[0].decode(errors="replace").split():
+            raise InputError(f"its image has no {' or '.join(names)}.", "sandbox")
+        yield sandbox
+    finally:
+        await sandbox.close()
+
+
+class _ShellSandbox(Sandbox):
     def __init__(
         self, execute: Execute, end: Callable[[], Awaitable[None]], settings: SandboxSettings
     ) -> None:

@@ -16,10 +16,9 @@ from sapwood.data.harbor import CONFIG
 from sapwood.data.turns import ShapeError
 from sapwood.manifest.runtimes import Image
 from sapwood.manifest.sandbox import SandboxSettings, TerminalSettings
-from sapwood.remote import containers
 from sapwood.sandbox.bubblewrap import can_read
 from sapwood.terminals.dockerfile import Recipe, read_recipe
-from sapwood.terminals.workplace import contents, copy_in, required, shell
+from sapwood.terminals.workplace import TaskImage, contents, copy_in, required, shell
 
 _OWN_FOLDERS = ["/tests", "/solution", "/logs/verifier", "/logs/agent"]
 # Nothing that the agent left there may pass for a test or a verdict.
@@ -50,47 +49,28 @@ class _Config(BaseModel):
 
 class HarborTask:
     def __init__(self, task: Task, settings: TerminalSettings) -> None:
-        self._folder, self._settings = Path(str(task["task_folder"])), settings.sandbox
-        self._context, self.prompt = self._folder / "environment", str(task.get("prompt", ""))
-        try:
-            self._config = config = _Config.model_validate(tomllib.loads(read_text(self._folder / CONFIG, 1)))
-        except tomllib.TOMLDecodeError as error:
-            raise ShapeError(f"{CONFIG}: {error}.") from None
-        except ValidationError as error:
-            [first, *_] = error.errors()
-            raise ShapeError(f"{CONFIG}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
-        if config.steps or config.verifier.environment or any(self._context.glob("docker-compose.y*ml")):
-            raise ShapeError(
-                "tasks with steps, several containers or a verifier of its own are not supported."
-            )
+        self._folder, self.prompt = Path(str(task["task_folder"])), str(task.get("prompt", ""))
+        self._config = _read_config(self._folder)
+        given, own, context = settings.sandbox, self._config.environment, self._folder / "environment"
         if not (self._folder / "tests/test.sh").is_file():
             raise ShapeError("there is no tests/test.sh.")
-        if self._settings.name == "bubblewrap" and can_read(self._settings, self._folder):
+        if given.name == "bubblewrap" and can_read(given, self._folder):
             raise ShapeError("the sandbox can read this folder, and so its tests. Move it elsewhere.")
-        has_file = (self._context / "Dockerfile").is_file()
-        self._has_image = self._settings.name == "container" and not self._settings.image
-        if not (has_file or (self._has_image and config.environment.docker_image)):
+        has_image = given.name == "container" and not given.image
+        if not ((context / "Dockerfile").is_file() or (has_image and own.docker_image)):
             raise ShapeError("there is no environment/Dockerfile, nor a docker_image for a container.")
-        self._recipe = Recipe() if self._has_image else read_recipe(self._context / "Dockerfile")
-        self._workdir = config.environment.workdir or (None if self._has_image else self._recipe.folder)
-        self.preamble = self._recipe.preamble + _exported(config.environment.env)
-        if self._workdir:
-            self._recipe.used.add(self._workdir)
-            self.preamble += "mkdir -p {0} && cd {0}\n".format(shlex.quote(self._workdir))
-
-    async def settings(self) -> SandboxSettings:
-        given, own = self._settings, self._config.environment
-        changes: dict[str, object] = {"writable": [*given.writable, *_OWN_FOLDERS, *self._recipe.roots]}
-        changes |= {"args": ["--user=0", *given.args]}
-        changes |= {"memory_mb": own.memory_mb or given.memory_mb}
-        if self._has_image:
-            engine = containers.find_engine(given.engine, "terminal.sandbox.engine")
-            if own.docker_image:
-                await containers.pull(engine, own.docker_image, own.build_timeout_sec)
-            changes["image"] = own.docker_image or await containers.build(
-                engine, self._context, own.build_timeout_sec
-            )
-        return given.model_copy(update=changes)
+        self.image = TaskImage(own.docker_image or context, own.build_timeout_sec) if has_image else None
+        self._recipe = Recipe() if has_image else read_recipe(context / "Dockerfile")
+        self.preamble = self._recipe.preamble + _exported(own.env)
+        if workdir := own.workdir or (None if has_image else self._recipe.folder):
+            self._recipe.used.add(workdir)
+            self.preamble += "mkdir -p {0} && cd {0}\n".format(shlex.quote(workdir))
+        changes = {
+            "writable": [*given.writable, *_OWN_FOLDERS, *self._recipe.roots],
+            "args": ["--user=0", *given.args],
+            "memory_mb": own.memory_mb or given.memory_mb,
+        }
+        self.settings: SandboxSettings = given.model_copy(update=changes)
 
     async def set_up(self, sandbox: Sandbox) -> None:
         required(await shell(sandbox, "mkdir -p /logs/verifier /logs/agent && type tar"), "making /logs")
@@ -122,6 +102,19 @@ class HarborTask:
             printed = (await shell(sandbox, "tail -c 1000 /logs/verifier/test-stdout.txt")).stdout.strip()
             problem = f"tests/test.sh left {said!r:.80} and no number in /logs/verifier/reward.txt"
             raise NotAReward(f"{problem}. It printed: {printed}") from None
+
+
+def _read_config(folder: Path) -> _Config:
+    try:
+        config = _Config.model_validate(tomllib.loads(read_text(folder / CONFIG, 1)))
+    except tomllib.TOMLDecodeError as error:
+        raise ShapeError(f"{CONFIG}: {error}.") from None
+    except ValidationError as error:
+        [first, *_] = error.errors()
+        raise ShapeError(f"{CONFIG}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+    if config.steps or config.verifier.environment or any(folder.glob("environment/docker-compose.y*ml")):
+        raise ShapeError("tasks with steps, several containers or a verifier of its own are not supported.")
+    return config
 
 
 def _exported(variables: dict[str, str]) -> str:

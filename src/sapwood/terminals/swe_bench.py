@@ -14,9 +14,7 @@ from sapwood.contracts.sandbox import Sandbox
 from sapwood.data.turns import ShapeError
 from sapwood.manifest.runtimes import check_image
 from sapwood.manifest.sandbox import SandboxSettings, TerminalSettings
-from sapwood.remote import containers
-from sapwood.sandbox.elsewhere import PULL_TIMEOUT
-from sapwood.terminals.workplace import required, shell, unpack
+from sapwood.terminals.workplace import TaskImage, required, shell, unpack
 
 _TEST_TIMEOUT = 1800.0
 _IMAGES = {"swe-bench": ("swebench", "_1776_"), "swe-gym": ("xingyaoww", "_s_")}
@@ -40,7 +38,7 @@ class SweTask:
         for name in ("instance_id", "problem_statement", "test_patch"):
             if not (isinstance(task.get(name), str) and task[name]):
                 raise ShapeError(f'a SWE-bench row needs text in "{name}".')
-        self._task, self._settings, self.prompt = task, settings.sandbox, task["problem_statement"]
+        self._task, given, self.prompt = task, settings.sandbox, task["problem_statement"]
         self._mended, self._kept = _names(task, "FAIL_TO_PASS"), _names(task, "PASS_TO_PASS")
         self._files = [
             *dict.fromkeys(re.findall(r"(?m)^(?:--- a|\+\+\+ b)/([^\t\r\n]+)", task["test_patch"]))
@@ -54,24 +52,18 @@ class SweTask:
         usual = f"docker.io/{publisher}/sweb.eval.x86_64.{task['instance_id'].replace('__', gap)}:latest"
         named = next(filter(None, map(task.get, ("image", "image_name", "docker_image"))), usual.lower())
         try:
-            self._image = self._settings.image or check_image(str(named))
+            image = given.image or check_image(str(named))
         except ValueError as error:
             raise ShapeError(str(error)) from None
-        is_guessed = not self._settings.image and named == usual.lower()
-        if self._local and is_guessed and self._settings.name == "container":
+        is_guessed = not given.image and named == usual.lower()
+        if self._local and is_guessed and given.name == "container":
             raise ShapeError("its repo is a folder here, so name an image for it: terminal.sandbox.image.")
-        if self._settings.name == "bubblewrap" and not self._local:
+        if given.name == "bubblewrap" and not self._local:
             raise ShapeError(
                 "its repo is no git folder here, so it needs its image. Set terminal.sandbox=container."
             )
-
-    async def settings(self) -> SandboxSettings:
-        if self._settings.name == "container":
-            engine = containers.find_engine(self._settings.engine, "terminal.sandbox.engine")
-            await containers.pull(engine, self._image, PULL_TIMEOUT)
-        return self._settings.model_copy(
-            update={"image": self._image, "folder": self._settings.folder or "/testbed"}
-        )
+        self.image = TaskImage(image) if given.name == "container" else None
+        self.settings: SandboxSettings = given.model_copy(update={"folder": given.folder or "/testbed"})
 
     async def set_up(self, sandbox: Sandbox) -> None:
         if self._local:  # without its history, which has the fix

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from sapwood.contracts.episodes import Reward, Task
 from sapwood.contracts.errors import InputError, Retry
@@ -15,7 +16,7 @@ from sapwood.remote import aws, containers
 from sapwood.sandbox.opening import sandbox_of
 from sapwood.terminals.harbor import HarborTask
 from sapwood.terminals.swe_bench import SweTask
-from sapwood.terminals.workplace import Workplace, shell
+from sapwood.terminals.workplace import TaskImage, Workplace, shell
 
 
 def workplace_of(task: Task, settings: TerminalSettings) -> Workplace:
@@ -63,12 +64,13 @@ class Terminal:
 class Terminals:
     def __init__(self, settings: TerminalSettings) -> None:
         self._settings = settings
-        self._building: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._images: dict[TaskImage, str] = {}
+        self._fetching: defaultdict[TaskImage, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def check(self) -> None:
         sandbox = self._settings.sandbox
         if sandbox.name == "container":
-            containers.find_engine(sandbox.engine, "terminal.sandbox.engine")
+            self._engine()
         elif sandbox.name == "agentcore":
             aws.check_installed("terminal.sandbox")
         else:
@@ -83,8 +85,23 @@ class Terminals:
             workplace = await asyncio.to_thread(workplace_of, task, self._settings)
         except (ShapeError, InputError) as error:
             raise Retry(f"the task has changed since the run began: {error}") from None
-        async with self._building[str(name)]:  # a group's first episode builds for all
-            settings = await workplace.settings()
+        settings, image = workplace.settings, workplace.image
+        if image:
+            settings = settings.model_copy(update={"image": await self._fetched(image)})
         async with sandbox_of(settings) as sandbox:
             await workplace.set_up(sandbox)
             yield Terminal(workplace, sandbox, self._settings.timeout, name)
+
+    async def _fetched(self, image: TaskImage) -> str:
+        """Its name. The first episode that needs it builds or pulls it for the whole run."""
+        async with self._fetching[image]:
+            if (engine := self._engine(), self._images.get(image)) not in containers.present:
+                if isinstance(image.source, Path):
+                    self._images[image] = await containers.build(engine, image.source, image.timeout)
+                else:
+                    await containers.pull(engine, image.source, image.timeout)
+                    self._images[image] = image.source
+            return self._images[image]
+
+    def _engine(self) -> str:
+        return containers.find_engine(self._settings.sandbox.engine, "terminal.sandbox.engine")

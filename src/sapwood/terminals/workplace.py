@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import tarfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from sapwood.contracts.episodes import Reward
 from sapwood.contracts.errors import Retry
 from sapwood.contracts.sandbox import Ran, Sandbox
 from sapwood.manifest.sandbox import SandboxSettings
+from sapwood.remote.containers import PULL_TIMEOUT
 
 SET_UP_TIMEOUT = 600.0
 MOST_COPIED_MB = 256
@@ -19,15 +21,22 @@ _SHELL = ["sh", "-c", """exec "$(command -v bash || echo sh)" -c 'eval "$(cat)"'
 _UNPACK = 'mkdir -p "$1" && cd "$1" && base64 -d | tar -xof -'
 
 
+@dataclass(frozen=True)
+class TaskImage:
+    source: str | Path
+    """A name to pull, or a folder to build."""
+    timeout: float = PULL_TIMEOUT
+
+
 class Workplace(Protocol):
     """Its constructor raises ShapeError for a task that is wrong."""
 
     prompt: str
     preamble: str
     """Shell lines that come before each of the agent's commands."""
-
-    async def settings(self) -> SandboxSettings:
-        """Builds or pulls its image. Raises Retry."""
+    settings: SandboxSettings
+    image: TaskImage | None
+    """Its own, which takes the place of the one in `settings`."""
 
     async def set_up(self, sandbox: Sandbox) -> None: ...
 
@@ -42,10 +51,9 @@ async def shell(sandbox: Sandbox, script: str, timeout: float = SET_UP_TIMEOUT) 
     return await sandbox.run(_SHELL, stdin=script, timeout=timeout)
 
 
-def required(ran: Ran, what: str) -> str:
+def required(ran: Ran, what: str) -> None:
     if ran.code:
         raise Retry(f"{what} failed with code {ran.code}: {(ran.stderr or ran.stdout)[-1000:].strip()}")
-    return ran.stdout
 
 
 async def unpack(sandbox: Sandbox, archive: bytes, folder: str) -> Ran:

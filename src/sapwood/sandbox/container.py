@@ -1,0 +1,81 @@
+"""A sandbox that is a container."""
+
+import asyncio
+from asyncio.subprocess import PIPE
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+
+from sapwood.contracts.errors import InputError, Retry
+from sapwood.contracts.sandbox import Sandbox
+from sapwood.manifest.sandbox import SandboxSettings
+from sapwood.remote import containers
+from sapwood.remote.containers import ContainerSession
+from sapwood.remote.ledger import recorded
+from sapwood.remote.output import drain
+from sapwood.remote.pacing import Transient, patiently
+from sapwood.sandbox.shell import START_TIMEOUT, Output, shell_sandbox
+
+# It ends when its input does, and so with the process that holds that. Meanwhile it reaps orphans.
+_FIRST_PROCESS = "until cat >/dev/null; do :; done"
+_ENGINE_FAILED = (125, 126, 127, 137, 255)
+
+
+@asynccontextmanager
+async def in_container(settings: SandboxSettings) -> AsyncIterator[Sandbox]:
+    if not settings.image:
+        raise InputError("a container needs an image.", "sandbox.image")
+    session = ContainerSession.new(containers.find_engine(settings.engine, "sandbox.engine"))
+    if (image := (session.engine, settings.image)) not in containers.present:
+        await containers.pull(*image)
+    words = [
+        *(f"--memory={settings.memory_mb}m", f"--memory-swap={settings.memory_mb}m"),
+        f"--pids-limit={settings.processes}",
+        "--security-opt=no-new-privileges",
+        *([] if settings.network else ["--network=none"]),
+        *(["--http-proxy=false"] if containers.is_podman(session.engine) and not settings.network else []),
+        *settings.args,
+        *("--interactive", "--entrypoint=sh", settings.image, "-c", _FIRST_PROCESS),
+    ]
+    async with AsyncExitStack() as held:
+        await held.enter_async_context(recorded(session))
+        ended = await held.enter_async_context(session.running(words))
+
+        async def look() -> None:
+            found, said = await containers.ask(session.engine, "exec", session.id, "sh", "-c", ":")
+            if not found:
+                raise Retry(f"the container has ended: {ended.result()}") if ended.done() else Transient(said)
+
+        async def execute(script: str, stdin: bytes, timeout: float, output: Output) -> int:
+            limited = f"ulimit -f {settings.disk_mb * 2048}\n{script}"  # in blocks of 512 bytes
+            code = await _exec(session, limited, stdin, output)
+            if code in _ENGINE_FAILED:  # or else the command did
+                await look()
+            return code
+
+        try:
+            await patiently(look, START_TIMEOUT)
+        except Retry:
+            containers.present.discard(image)  # it may have been removed since
+            raise
+        async with shell_sandbox(execute, held, settings) as sandbox:
+            yield sandbox
+
+
+async def _exec(session: ContainerSession, script: str, stdin: bytes, output: Output) -> int:
+    words = (session.engine, "exec", "--interactive", session.id, "sh", "-c", script)
+    process = await containers.spawn(*words, stdin=PIPE, stderr=PIPE)
+
+    async def feed() -> None:
+        assert process.stdin
+        with suppress(ConnectionError):
+            process.stdin.write(stdin)
+            await process.stdin.drain()
+        process.stdin.close()
+
+    try:
+        streams = enumerate((process.stdout, process.stderr))
+        await asyncio.gather(feed(), *(drain(it, partial(output.add, number)) for number, it in streams))
+        return await process.wait()
+    finally:
+        await containers.end(process)
