@@ -9,6 +9,7 @@ All other requests pass through untouched.
 import asyncio
 import json
 import os
+import re
 import time
 import traceback
 import urllib.error
@@ -52,7 +53,8 @@ class LLM:
     model: str
 
     def role(self, name: str) -> "LLM":
-        return LLM(f"{self.base_url.removesuffix('/v1')}/roles/{name}/v1", self.api_key, self.model)
+        root = re.sub("(/roles/[^/]+)?/v1$", "", self.base_url)
+        return LLM(f"{root}/roles/{name}/v1", self.api_key, self.model)
 
     def terminal(self, command: str) -> dict[str, Any]:
         """Runs a shell command in the episode's sandbox. Gives its `code`, `stdout`, `stderr` and `limit`."""

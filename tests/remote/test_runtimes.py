@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 import httpx
 import pytest
@@ -23,7 +24,10 @@ from tiny import episodes
 
 import sapwood
 from sapwood.gateway.listening import listening
+from sapwood.manifest.runtimes import Http
 from sapwood.remote import ledger
+from sapwood.rollout.apps import App, Channel
+from sapwood.rollout.runtime import Runtime
 
 AGENTCORE = {"name": "agentcore", "arn": ARN, "rate": None}
 GATEWAY = {"url": "http://127.0.0.1:{port}"}
@@ -183,6 +187,25 @@ async def test_a_program_that_crashes_is_started_again_and_one_that_blocks_still
         with pytest.raises(sapwood.InputError, match="must be an object"):
             await play({"payload": "a question", "answer": 42})
     assert (crashed.reward, len(crashed.retried)) == (1, 1) and "within 2 s" in blocked.failure.message
+
+
+async def test_an_app_whose_calls_never_pause_still_has_a_deadline():
+    class Calls:
+        __len__ = itertools.count(1).__next__
+
+    async def send(payload):
+        return {"invocation_id": "only", "status": "in_progress"}
+
+    runtime = Runtime(Http(url="http://127.0.0.1:1"), App(lambda: nullcontext(Channel("only", send))))
+    async with asyncio.timeout(10):
+        failure = await runtime.play({}, sapwood.LLM("http://127.0.0.1:1/v1", "key", "tiny"), 0.2, Calls())
+    assert failure.fault == "policy" and "within 0.2 s" in failure.message
+
+
+def test_a_role_takes_the_place_of_the_one_before():
+    for kind in (sapwood.LLM, sapwood_agent.LLM):
+        llm = kind("http://127.0.0.1:1/v1", "key", "tiny").role("solver").role("judge")
+        assert llm.base_url == "http://127.0.0.1:1/roles/judge/v1"
 
 
 async def test_an_app_is_busy_while_it_plays_and_serves_its_users_as_before(apps):

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from sapwood.contracts.cancelling import uninterrupted
 from sapwood.manifest.schema import Manifest
@@ -47,9 +48,12 @@ class Pool:
             return
         async with self._single_places:
             self._idle_singles = [worker for worker in self._idle_singles if worker.takes_episodes]
-            async with _counted(self._idle_singles.pop() if self._idle_singles else self._start()) as worker:
-                yield worker
-            self._idle_singles.append(worker)
+            worker = self._idle_singles.pop() if self._idle_singles else self._start()
+            try:
+                async with _counted(worker):
+                    yield worker
+            finally:
+                self._idle_singles.append(worker)
 
     async def close(self) -> None:
         await asyncio.gather(*(worker.kill() for worker in self._all))
@@ -84,22 +88,20 @@ async def open_pool(
     manifest: Manifest, placement: Placement = HERE, *, only_to_check: bool = False
 ) -> AsyncIterator[Pool]:
     """Starts the workers, without waiting for them."""
-    remote, settings = manifest.remote, manifest.rollout
+    remote, is_inline = manifest.remote, manifest.rollout.mode == "inline"
     functions = manifest.player, manifest.reward or (reported if remote and not manifest.terminal else None)
-    if not only_to_check:
-        await stop_leftovers()
-    if only_to_check:
-        pool = Pool(lambda: ProcessLink(packed_functions(functions), warm=False), 1)
-    elif settings.mode == "inline":
-        pool = Pool(lambda: InlineLink(functions), 1)
-    else:
-        pool = Pool(lambda: placement.link(functions), worker_count(manifest))
     async with AsyncExitStack() as stack:
-        if not only_to_check:  # the workers are killed, and their sandboxes with them
+        if only_to_check:
+            pool = Pool(lambda: ProcessLink(packed_functions(functions), warm=False), 1)
+        else:
+            await stop_leftovers()
+            # Workers end by being killed, which leaves the sessions of their sandboxes open.
             stack.push_async_callback(lambda: uninterrupted(stop_leftovers()))
+            link, size = (InlineLink, 1) if is_inline else (placement.link, worker_count(manifest))
+            pool = Pool(partial(link, functions), size)
         stack.push_async_callback(pool.close)
         if remote and not only_to_check:
-            app = await stack.enter_async_context(open_app(remote, settings.gateway))
+            app = await stack.enter_async_context(open_app(remote, manifest.rollout.gateway))
             pool.runtime = Runtime(remote, app)
         if manifest.terminal:
             pool.terminals = Terminals(manifest.terminal)

@@ -103,7 +103,7 @@ class Runtime:
         while True:
             await asyncio.sleep(_TICK)
             now = time.monotonic()
-            if count != len(calls):
+            if count != len(calls) and now < deadline:
                 heard, count = now, len(calls)
             elif now >= min(asked + min(max(asked - heard, 0) / 2, self.settings.poll), deadline):
                 state, asked = await patiently(look_in_time, self.settings.start_timeout), time.monotonic()
