@@ -9,7 +9,8 @@ from playing import play
 
 from sapwood.manifest.sandbox import TerminalSettings
 from sapwood.terminals.checking import try_tasks
-from sapwood.terminals.swe_bench import SweTask, outcomes
+from sapwood.terminals.runner_logs import outcomes
+from sapwood.terminals.swe_bench import SweTask
 from sapwood.terminals.terminal import Terminals
 
 TESTS = "from area import area\n\ndef test_zero():\n    assert area(0, 0) == 0\n"

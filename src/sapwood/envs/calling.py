@@ -15,7 +15,7 @@ from sapwood.envs.randomness import Generators, drawing_from
 
 
 class Caller:
-    """Always the same thread, which a database connection or a browser insists on."""
+    """Every plain method runs on one thread, which a database connection or a browser insists on."""
 
     def __init__(self, timeout: float | None, generators: Generators | None = None) -> None:
         self._timeout, self._generators = timeout, generators

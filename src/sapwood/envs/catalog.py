@@ -56,7 +56,7 @@ class _Kind:
     load: Callable[[], Maker | EvaluationTest]
     check_task: Callable[[Task], Any]
     generate: Callable[[Split, int], Any] | str
-    """That many tasks, or else what to do instead."""
+    """Makes that many tasks. Where none can be made, it is the advice that the user gets."""
 
 
 def load_env(env: Environment) -> Maker | EvaluationTest:

@@ -32,7 +32,7 @@ def seed_of(task: Task) -> int:
 
 
 def reset_arguments(reset: Any, task: Task) -> dict[str, Any]:
-    """Those that it names, of `seed`, `task` and Gymnasium's `options`."""
+    """Whichever of `seed`, `task` and Gymnasium's `options` this `reset` has a parameter for."""
     parameters = inspect.signature(reset).parameters
     offered = {"seed": seed_of(task), "task": task, "options": task}
     takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
@@ -55,7 +55,7 @@ def read_reset(value: Any) -> list[Message]:
 
 
 def read_step(value: Any) -> Step:
-    """With its observation as messages."""
+    """The checked step, with its observation as messages."""
     if not (isinstance(value, tuple | list) and len(value) == len(Step._fields)):
         found = f"{len(value)} values: " if isinstance(value, tuple | list) else ""
         raise WrongShape(f"step must return {_FIVE}, not {found}{value!r:.120}")

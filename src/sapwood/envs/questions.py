@@ -21,12 +21,8 @@ class Question:
     def reset(self, task: Task) -> list[Message]:
         """Raises ShapeError for a task that it could not play."""
         self.task, self.expected, self.turn = task, self.verifier.expected(task), 0
-        name = (
-            None
-            if "prompt" in task
-            else next((it for it in _QUESTIONS if task.get(it) not in (None, "")), None)
-        )
-        *earlier, last = prompt_of({**task, "prompt": str(task[name])} if name else task).messages
+        question = next((task[it] for it in _QUESTIONS if task.get(it) not in (None, "")), None)
+        *earlier, last = prompt_of(task if question is None else {"prompt": str(question), **task}).messages
         if isinstance(last.get("content"), str):
             last = {**last, "content": self.posed(last["content"])}
         elif parts := [it for it in last.get("content") or () if isinstance(it, dict) and "text" in it]:
@@ -42,7 +38,7 @@ class Question:
         return self.graded(action)
 
     def graded(self, answer: str) -> Step:
-        """Put off, so that a failure or a wait is the grader's."""
+        """The last step. Its reward is worked out later, so that a failure or a wait is the grader's."""
         return Step("", partial(self.verifier.reward, self.task, answer), terminated=True)
 
 

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Maker:
+    """How to make an environment for each episode, and how to treat it."""
+
     make: Callable[..., Any]
     timeout: float | None = None
     is_seeded: bool = True
@@ -31,7 +33,7 @@ class Maker:
     settings: OutsideEnv = field(default_factory=OutsideEnv)
     """For an environment that turns out to be OpenEnv's."""
     takes_llm: bool = False
-    """`make` may be given the episode's."""
+    """`make` is given the episode's `LLM`, when a model plays."""
     when_cut_off: Callable[[Any], Any] | None = None
     """From the environment to a last reward, for an episode that has used up `rollout.max_turns`."""
     try_solution: Callable[[Task], None] | None = None
@@ -39,6 +41,8 @@ class Maker:
 
 
 class Running:
+    """An environment in its episode: `first` is its opening messages, and `tools` those on offer now."""
+
     def __init__(self, caller: Caller) -> None:
         self.env: Any = None
         self.first: list[Message] = []

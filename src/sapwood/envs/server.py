@@ -37,7 +37,7 @@ _SCHEMA = {
 
 
 class _Mistake(Exception):
-    """The client's."""
+    """A frame from the client that cannot be carried out."""
 
     def __init__(self, message: str, code: str = "VALIDATION_ERROR") -> None:
         super().__init__(message)

@@ -17,8 +17,10 @@ from sapwood.manifest.functions import find_function
 
 
 class Toolbox:
-    def __init__(self, tools: list[Offered], connect: Callable[[], Connection] | None, is_own: bool) -> None:
-        self.tools, self._connect, self._is_own = tools, connect, is_own
+    def __init__(
+        self, tools: list[Offered], connect: Callable[[], Connection] | None = None, is_shared: bool = False
+    ) -> None:
+        self.tools, self._connect, self._is_shared = tools, connect, is_shared
         self._connection: Connection | None = None
 
     async def reset(self, task: Task) -> list[Message]:
@@ -31,7 +33,7 @@ class Toolbox:
         return Step(terminated=True)
 
     async def close(self) -> None:
-        if self._connection and self._is_own:
+        if self._connection and not self._is_shared:
             await self._connection.close()
 
 
@@ -43,7 +45,7 @@ def toolbox_maker(agent: ToolAgent) -> Maker:
         except WrongShape as error:
             raise InputError(f"{error}.", f"agent.tools.{number}") from None
     if not (mcp := agent.mcp):
-        return Maker(partial(Toolbox, tools, None, False), agent.timeout, is_seeded=False)
+        return Maker(partial(Toolbox, tools), agent.timeout, is_seeded=False)
     check_installed()
     key_headers(mcp.api_key_env, "agent.mcp.api_key_env")
     latest: list[Connection] = []
@@ -53,4 +55,4 @@ def toolbox_maker(agent: ToolAgent) -> Maker:
             latest[:] = [Connection(mcp, agent.folder)]
         return latest[0]
 
-    return Maker(partial(Toolbox, tools, connect, not mcp.shared), agent.timeout, is_seeded=False)
+    return Maker(partial(Toolbox, tools, connect, mcp.shared), agent.timeout, is_seeded=False)

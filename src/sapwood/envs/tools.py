@@ -91,12 +91,13 @@ def mcp_content(blocks: Iterable[Mapping[str, Any]]) -> Content:
     return content_of(pieces[1:])
 
 
-def complaints(error: ValidationError) -> str:
-    return "; ".join(f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors())
+def complaints(errors: Iterable[Mapping[str, Any]]) -> str:
+    """Pydantic's errors on one line, for a model to read."""
+    return "; ".join(f"{'.'.join(map(str, it.get('loc', ())))}: {it.get('msg')}" for it in errors)
 
 
 def _validated(adapter: TypeAdapter[Any], arguments: Mapping[str, Any]) -> Any:
     try:
         return adapter.validate_python(dict(arguments))
     except ValidationError as error:
-        raise ValueError(complaints(error)) from None
+        raise ValueError(complaints(error.errors())) from None

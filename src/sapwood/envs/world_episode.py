@@ -18,7 +18,7 @@ Answer the agent briefly, and make nothing up. When it is done, or cannot be don
 
 
 class WorldEpisode:
-    """`llm` is the episode's, where it has one."""
+    """The user is played by `user.base_url`, or else by `llm`. With neither, the first reply ends it."""
 
     def __init__(self, kind: Callable[..., Any], user: SimulatedUser | None, llm: Any = None) -> None:
         self._kind, self._user, self._llm = kind, user, llm

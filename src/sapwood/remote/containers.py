@@ -66,7 +66,7 @@ async def end(process: Process) -> None:
 
 
 async def pull(engine: str, image: str, timeout: float = PULL_TIMEOUT) -> None:
-    """Unless it is here already."""
+    """Does nothing if the image is here already."""
     await _provide(engine, image, ["pull", image], timeout, f"there is no image {image} here, and pulling it")
 
 

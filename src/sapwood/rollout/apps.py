@@ -31,7 +31,7 @@ _SLIRP_HOST = "10.0.2.2"
 
 @dataclass(frozen=True)
 class Channel:
-    """To one session."""
+    """Carries messages to one session of an app, and its answers back."""
 
     id: str
     send: Callable[[Json], Awaitable[Any]]

@@ -25,7 +25,7 @@ class Score:
     task: Task
     episode: Episode
     given: tuple[Any] | None = None
-    """In its place, the result of an agent that ran elsewhere."""
+    """The result to score instead, from an agent that ran in an app. In a tuple, since it may be None."""
     verdict: Reward | None = None
     """What a terminal's tests gave, to which the rewards are added."""
     phase: ClassVar[Phase] = "reward"
@@ -59,7 +59,7 @@ class Done:
     waited: float = 0.0
     """Seconds for which other episodes held the event loop."""
     is_busy: bool = False
-    """The failure is a server's that has no room now."""
+    """It failed because a server has no room now."""
     is_stuck: bool = False
     """The failure has left a thread running."""
 

@@ -50,7 +50,7 @@ class Placement:
         yield Site()
 
     def link(self, functions: Functions) -> Link:
-        """To a new rollout worker."""
+        """The link through which a new rollout worker is started and given orders."""
         return ProcessLink(packed_functions(functions), warm=True)
 
 

@@ -29,7 +29,7 @@ from sapwood.rollout.worker import Displaced, Worker
 _RESTARTS_BEFORE_ALONE = 2
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
 _ids = itertools.count()
-"""Of attempts. Runners may share a pool, whose workers know an attempt by this alone."""
+"""Numbers the attempts of all runners, since they may share a pool whose workers go by this alone."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Assignment:
     step: int
     chat: ChatSettings
     open_chat: Callable[[ChatSettings], Chat] | None = None
-    """In place of the runner's."""
+    """Opens this episode's chat, in place of the runner's own way."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,10 @@ class _Played:
     chat: Chat
     done: Done
     given: tuple[Any] | None
+    """The result of an agent that ran in an app. A worker keeps that of its own."""
     verdict: Reward | None = None
     failure: Failure | None = None
-    """The terminal's, or that of its tests."""
+    """Why the terminal's tests gave no verdict."""
 
 
 class Runner:

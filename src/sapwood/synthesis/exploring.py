@@ -88,22 +88,15 @@ def _records(value: Any, name: str, own: Named | None = None) -> Iterator[Named]
             yield from _records(it, name)
     elif isinstance(value, dict):
         record = {key: [*it] for key, it in (own or {}).items()}
+        is_table = name and not own and all(isinstance(it, dict) for it in value.values())
         for key, it in value.items():
-            if (
-                isinstance(it, dict)
-                and not own
-                and all(isinstance(each, dict) for each in value.values())
-                and name
-            ):
+            if is_table:
                 yield from _records(it, name, {each: [key] for each in ids})
                 continue
             if isinstance(it, dict | list):
                 yield from _records(it, key)
-            plain = [
-                each
-                for each in (it if isinstance(it, dict | list) else [it])
-                if isinstance(each, str | int | float)
-            ]
+            held = it if isinstance(it, dict | list) else [it]
+            plain = [each for each in held if isinstance(each, str | int | float)]
             for alias in {key, _singular(key), *(ids if key == "id" else ())} if plain else ():
                 record.setdefault(alias, []).extend(plain)
             if isinstance(it, dict) and plain:
@@ -119,11 +112,8 @@ def _singular(name: str) -> str:
 def _value(schema: Any, name: str, root: Any, known: Sequence[Named], chance: random.Random) -> Any:
     if "$ref" in schema:
         schema = {**root["$defs"][schema["$ref"].rpartition("/")[2]], **schema}
-    if (
-        listed := schema.get("enum")
-        or schema.get("examples")
-        or [schema[it] for it in schema if it == "const"]
-    ):
+    constant = [schema["const"]] if "const" in schema else []
+    if listed := schema.get("enum") or schema.get("examples") or constant:
         return chance.choice(listed)
     if kinds := [it for it in schema.get("anyOf", ()) if it.get("type") != "null"]:
         return _value(chance.choice(kinds), name, root, known, chance)

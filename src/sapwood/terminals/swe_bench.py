@@ -5,7 +5,6 @@ import json
 import re
 import shlex
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 
 from sapwood.contracts.episodes import Reward, Task
@@ -14,6 +13,7 @@ from sapwood.contracts.sandbox import Sandbox
 from sapwood.data.turns import ShapeError
 from sapwood.manifest.runtimes import check_image
 from sapwood.manifest.sandbox import SandboxSettings, TerminalSettings
+from sapwood.terminals.runner_logs import outcomes
 from sapwood.terminals.workplace import TaskImage, required, shell, unpack
 
 _TEST_TIMEOUT = 1800.0
@@ -118,35 +118,6 @@ class SweTask:
                 sorted({it.partition("::")[0] for it in (*self._mended, *self._kept) if "::" in it}) or files
             )
         return f"{_RUNNERS.get(repo, 'python -m pytest -v -rA -p no:cacheprovider')} {shlex.join(files)}"
-
-
-def outcomes(log: str) -> Iterator[tuple[str, str]]:
-    """Each test's name and "passed", "skipped" or "failed", from pytest's, unittest's or SymPy's output."""
-    words = {
-        "PASSED": "passed",
-        "XFAIL": "passed",
-        "ok": "passed",
-        "SKIPPED": "skipped",
-        "skipped": "skipped",
-    }
-    waiting = None
-    for line in re.sub(r"\x1b\[[0-9;]*m", "", log).splitlines():
-        if found := re.match(r"(PASSED|XFAIL|SKIPPED|FAILED|ERROR) (\S.*)", line):
-            # The data sets' own names end at the first space.
-            for name in {found[2].partition(" - ")[0], found[2].split()[0]}:
-                yield name, words.get(found[1], "failed")
-        elif found := re.match(r"(\S+::\S+) SKIPPED", line):  # pytest's summary does not name these
-            yield found[1], "skipped"
-        elif " ... " in line:
-            waiting, _, rest = line.strip().partition(" ... ") if line[-1] != " " else (line[:-5], "", "")
-            if found := re.search(r"\b(ok|FAIL|ERROR)$|^(skipped)", rest):
-                yield waiting, words.get(found[1] or found[2], "failed")
-                waiting = None
-        elif waiting and line in ("ok", "FAIL", "ERROR"):  # the test printed something first
-            yield waiting, words.get(line, "failed")
-            waiting = None
-        elif found := re.match(r"(test_\w+) (ok|F|E)\b", line):
-            yield found[1], words.get(found[2], "failed")
 
 
 def _names(task: Task, field: str) -> list[str]:

@@ -93,7 +93,7 @@ class Terminals:
             yield Terminal(workplace, sandbox, self._settings.timeout, name)
 
     async def _fetched(self, image: TaskImage) -> str:
-        """Its name. The first episode that needs it builds or pulls it for the whole run."""
+        """The image's name. The first episode that needs it builds or pulls it for the whole run."""
         async with self._fetching[image]:
             if (engine := self._engine(), self._images.get(image)) not in containers.present:
                 if isinstance(image.source, Path):

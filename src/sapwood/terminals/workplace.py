@@ -36,7 +36,7 @@ class Workplace(Protocol):
     """Shell lines that come before each of the agent's commands."""
     settings: SandboxSettings
     image: TaskImage | None
-    """Its own, which takes the place of the one in `settings`."""
+    """The task's own image, which takes the place of the one in `settings`."""
 
     async def set_up(self, sandbox: Sandbox) -> None: ...
 

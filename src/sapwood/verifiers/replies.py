@@ -12,7 +12,7 @@ _HASHES = re.compile(r"####[ \t]*([^#\s][^\n]*)\s*\Z")
 
 
 def reply_text(result: Any) -> str:
-    """Of a string, a message or a conversation, without reasoning. Other values are written as JSON."""
+    """The text of a string, a message or a conversation's last, without reasoning. Others become JSON."""
     if isinstance(result, list) and result and isinstance(result[-1], Mapping) and "role" in result[-1]:
         result = result[-1]
     if isinstance(result, Mapping) and "role" in result:

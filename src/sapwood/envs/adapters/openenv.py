@@ -27,7 +27,7 @@ class InvalidAction(ValueError):
 
 
 class Link(Protocol):
-    """To a class or a server. A reply has `observation`, `reward` and `done`."""
+    """Reaches a class in this process, or a server. A reply has `observation`, `reward` and `done`."""
 
     async def action_schema(self) -> Json: ...
 

@@ -43,7 +43,7 @@ class ClassLink:
         try:
             checked = self._wire.deserialize_action(action, self._action)
         except ValidationError as error:
-            raise InvalidAction(complaints(error)) from None
+            raise InvalidAction(complaints(error.errors())) from None
         return await self._call(partial(self._method("step"), checked))
 
     async def close(self) -> None:

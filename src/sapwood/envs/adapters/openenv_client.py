@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import urllib.error
 import urllib.request
 from contextlib import suppress
 from functools import cache
@@ -15,6 +14,7 @@ from websockets.exceptions import ConnectionClosed, InvalidHandshake, InvalidSta
 from sapwood.contracts.errors import Busy, NotAReward, Retry
 from sapwood.contracts.keys import key_headers
 from sapwood.envs.adapters.openenv import NO_RETRY, InvalidAction, Json
+from sapwood.envs.tools import complaints
 
 MAX_FRAME = 2**26
 _SECONDS_TO_CONNECT, _SECONDS_TO_CLOSE = 20, 5
@@ -72,10 +72,7 @@ class ServerLink:
         if found.get("code") == NO_RETRY:
             raise NotAReward(f"{self._url} cannot play this: {str(found.get('message')).rstrip('.')}")
         if found.get("code") == "VALIDATION_ERROR" and kind == "step":
-            said = (
-                f"{'.'.join(map(str, it.get('loc', ())))}: {it.get('msg')}" for it in found.get("errors", ())
-            )
-            raise InvalidAction("; ".join(said) or found.get("message"))
+            raise InvalidAction(complaints(found.get("errors", ())) or found.get("message"))
         raise Retry(f"{self._url} failed in {kind} ({found.get('code')}): {found.get('message')}")
 
 
@@ -89,9 +86,7 @@ def action_schema(url: str, key_variable: str | None) -> Json:
     except (ValueError, KeyError, TypeError):
         raise Retry(f"{url} is no OpenEnv server: its /schema describes no action") from None
     except (OSError, HTTPException) as error:
-        raise _trouble(
-            url, error, error.code if isinstance(error, urllib.error.HTTPError) else None
-        ) from None
+        raise _trouble(url, error, getattr(error, "code", None)) from None
 
 
 def _address(url: str, scheme: str, path: str) -> str:
