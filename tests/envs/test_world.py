@@ -96,7 +96,8 @@ def test_env_check_names_each_task_whose_solution_does_not_score(tmp_path):
     unknown = {**good, "solution": [{"name": "get_order", "arguments": {"order_id": "W0"}}]}
     refusal = {"prompt": "Give me the shop.", "goal": {}}
     (tmp_path / "train.jsonl").write_text(json_lines([good, refusal, unknown]))
-    (tmp_path / "eval.jsonl").write_text(json_lines([{**good, "goal": None}, {**good, "solution": []}]))
+    moved = {**good, "goal": {"/orders/W237/city": "Bern"}}
+    (tmp_path / "eval.jsonl").write_text(json_lines([moved, {**moved, "solution": []}]))
     manifest = {"model": "none", "env": SHOP, "tasks": {"train": "train.jsonl", "eval": "eval.jsonl"}}
     (tmp_path / "sapwood.yaml").write_text(json.dumps(manifest))
     ran = CliRunner().invoke(app, ["env", "check", str(tmp_path), "--episodes=1", "--json"])

@@ -44,10 +44,10 @@ class WorldEpisode:
             self._world.close()
 
     def _answer(self, reply: str) -> str | None:
-        from openai import BadRequestError
-
         if not ((user := self._user) and self._answers < user.turns and (user.base_url or self._llm)):
             return None
+        from openai import BadRequestError
+
         client = (
             _client(user.base_url, user.api_key_env) if user.base_url else self._llm.role(USER_ROLE).openai()
         )
