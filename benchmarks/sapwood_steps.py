@@ -50,14 +50,14 @@ def count_work() -> list[Counter[str]]:
     from sapwood.engine.optimizer import Optimizer
 
     steps: list[Counter[str]] = [Counter()]
-    product, hidden, step = matmul._product, Backbone.tree_hidden, Optimizer.step
+    product, hidden, step = matmul._linear, Backbone.tree_hidden, Optimizer.step
 
     def add(**amounts: float) -> None:
         phase = "sampling" if torch.is_inference_mode_enabled() else "learning"
         steps[-1].update({f"{phase}_{key}": it for key, it in amounts.items()})
 
-    def timed_product(rows: Any, weight: Any, bias: Any) -> Any:
-        started, found = time.perf_counter(), product(rows, weight, bias)
+    def timed_product(rows: Any, weight: Any, *rest: Any) -> Any:
+        started, found = time.perf_counter(), product(rows, weight, *rest)
         add(flop=2 * len(rows) * weight.numel(), in_products=time.perf_counter() - started)
         return found
 
@@ -69,7 +69,7 @@ def count_work() -> list[Counter[str]]:
         steps.append(Counter())
         return step(*arguments)
 
-    matmul._product, Backbone.tree_hidden, Optimizer.step = timed_product, counted_pass, last_of_step
+    matmul._linear, Backbone.tree_hidden, Optimizer.step = timed_product, counted_pass, last_of_step
     return steps
 
 

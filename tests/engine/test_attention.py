@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import flex_attention as torch_flex
 from torch.utils.checkpoint import checkpoint
 
-from sapwood.engine import flex
+from sapwood.engine import flex, matmul
 from sapwood.engine.attention import TreePass, tree_attention
 from sapwood.engine.layout import Chain, Layout
 from sapwood.engine.slots import SlotStore
@@ -101,6 +101,16 @@ def test_half_precision_is_right_in_both_directions(kind, dtype, tolerance, auto
         found = with_gradients(lambda *it: attend(TreePass(Layout(chains, CPU)), *it, **options), inputs)
     assert found[0].dtype == dtype
     assert_near(found, with_gradients(lambda *it: naive(chains, *it, **options), inputs), tolerance)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("large", [0, 2**62], ids=["oneDNN", "batched"])
+def test_large_blocks_are_right_in_both_directions(kind, large, monkeypatch):
+    monkeypatch.setattr(matmul, "_LARGE_CELLS", large)
+    chains, options = random_tree(3, 6, 250), KINDS[kind]
+    inputs = operands(chains, **options)
+    found = with_gradients(lambda *it: attend(TreePass(Layout(chains, CPU)), *it, **options), inputs)
+    assert_near(found, with_gradients(lambda *it: naive(chains, *it, **options), inputs), 1e-5)
 
 
 @pytest.mark.parametrize("autocast", [True, False])

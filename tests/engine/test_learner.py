@@ -46,6 +46,16 @@ def test_a_token_that_many_episodes_sampled_is_computed_once_and_trained_for_eac
     torch.testing.assert_close(take_gradient(learner.parameters.items()), 5 * once)
 
 
+@pytest.mark.parametrize(("checkpointing", "computed"), [("auto", 30 + 4 * 2), (False, 4 * 32)])
+def test_a_prefix_that_fills_a_micro_batch_is_not_computed_for_each_episode(checkpointing, computed, model):
+    learner = make_engine(model, micro_batch_tokens=32, checkpointing=checkpointing).learner
+    traces = [
+        Trace((*[5] * 30, own, 6, 7), tuple(range(-1, 32)), (30, 31, 32), (0.0,) * 3, (0,) * 3)
+        for own in range(8, 12)
+    ]
+    assert asyncio.run(learner.accumulate([*map(Example, traces)], grpo_loss)).tokens_computed == computed
+
+
 def test_a_token_outside_the_vocabulary_leaves_the_gradient_untouched(model):
     learner = make_engine(model, micro_batch_tokens=1).learner
     bad = Example(Trace((VOCABULARY, 3), (-1, 0), (1,), (0.0,), (0,)))

@@ -18,13 +18,13 @@ pytestmark = pytest.mark.skipif(not matmul.can_pack(torch.zeros(1)), reason="nee
 @pytest.fixture
 def products(monkeypatch):
     """The rows of each forward product with a packed weight, by the width of its output."""
-    seen, product = [], matmul._product
+    seen, product = [], matmul._linear
 
-    def counted(rows, weight, bias):
+    def counted(rows, weight, *rest):
         seen.extend([weight.shape[0]] * weight.is_mkldnn)
-        return product(rows, weight, bias)
+        return product(rows, weight, *rest)
 
-    monkeypatch.setattr(matmul, "_product", counted)
+    monkeypatch.setattr(matmul, "_linear", counted)
     return seen
 
 
@@ -71,6 +71,15 @@ def test_each_step_reuses_its_own_sampling_for_the_same_gradient(name, budget, m
         assert learns_by_reuse(engine, models(name), tmp_path, play(engine), products)
         shake(engine.learner.adapter, step)
         asyncio.run(engine.learner.publish(step))
+
+
+@pytest.mark.parametrize("is_reused", [True, False])
+def test_products_that_are_large_enough_for_onednn_give_the_same_gradient(
+    is_reused, model, tmp_path, products, monkeypatch
+):
+    monkeypatch.setattr(matmul, "_LARGE_CELLS", 0)
+    engine = make_engine(model)
+    assert learns_by_reuse(engine, model, tmp_path, play(engine, is_reused), products) == is_reused
 
 
 def test_nothing_is_reused_once_the_weights_have_moved(model, tmp_path, products):

@@ -17,6 +17,10 @@ class Adapter:
     """Which of those layers is the output head, if one is."""
 
     @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @property
     def experts(self) -> list[str]:
         return [name for name, (a, _) in self.layers.items() if a.ndim == 3]
 

@@ -1,6 +1,6 @@
 """Attention over a token tree, plugged into transformers' own models."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +13,14 @@ from transformers import AttentionInterface
 
 from sapwood.engine import flex
 from sapwood.engine.layout import Block, Layout
+from sapwood.engine.matmul import is_large, product
+from sapwood.engine.passes import current
 from sapwood.engine.slots import SlotStore
 
 TREE_ATTENTION = "sapwood_tree"
-_Operands = tuple[Block, Tensor, Tensor, Tensor, Tensor]
-"""A block with its queries [kv heads, rows, D], keys and values [kv heads, K, D or E] and mask [rows, K]."""
+_ALL_HEADS, _MANY_ROWS = slice(None), 64
+_Operands = tuple[Block, slice, Tensor, Tensor, Tensor, Tensor]
+"""A block and some kv heads, with queries [heads, rows, D], keys and values [heads, K, D], mask [rows, K]."""
 
 
 @dataclass(frozen=True)
@@ -57,19 +60,25 @@ class _Layer:
         for index, block in reversed([*enumerate(self.layout.blocks)]):
             mask = self.layout.mask(index, self.window, query.shape[2], query.dtype)
             keys, values = (it.index_select(0, block.keys).transpose(0, 1) for it in (key, value))
-            yield block, _fold(query[block.queries]), keys, values, mask
+            queries = _fold(query[block.queries])
+            if len(mask) < _MANY_ROWS or not is_large(query, mask.numel() * query.shape[-1]):
+                yield block, _ALL_HEADS, queries, keys, values, mask
+                continue
+            for heads in (slice(it, it + 1) for it in range(len(keys))):  # which is how oneDNN takes them
+                yield block, heads, queries[heads], keys[heads], values[heads], mask
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
-        """Returns [T, kv heads, heads in a group, E]."""
+        """sinks [kv heads, heads in a group]. Returns [T, kv heads, heads in a group, E]."""
         outputs = value.new_empty(*query.shape[:-1], value.shape[-1])
-        for block, queries, keys, values, mask in self.blocks(query, key, value):
-            if self.softcap is None and sinks is None:
+        for block, heads, queries, keys, values, mask in self.blocks(query, key, value):
+            if self.softcap is None and sinks is None and heads is _ALL_HEADS:
                 [output] = scaled_dot_product_attention(
                     queries[None], keys[None], values[None], mask, scale=self.scale
                 )
             else:
-                output = self.weights(queries, keys, mask, sinks)[0].to(values.dtype) @ values
-            outputs[block.queries] = _unfold(output, query.shape[2])
+                weights, _ = self.weights(queries, keys, mask, None if sinks is None else sinks[heads])
+                output = product(weights.to(values.dtype), values)
+            outputs[block.queries, heads] = _unfold(output, query.shape[2])
         return outputs
 
     def weights(
@@ -77,15 +86,15 @@ class _Layer:
     ) -> tuple[Tensor, Tensor | None]:
         """A block's attention weights [kv heads, rows, K] in float32, and the soft cap's slope at each."""
         # Some models' scores are in the thousands, where half precision is off by whole units.
-        scores, slope = (queries.float() * self.scale) @ keys.float().mT, None
+        queries, keys, slope = queries.float() * self.scale, keys.float().mT, None
         if self.softcap:
-            squashed = torch.tanh(scores / self.softcap)
-            scores, slope = squashed * self.softcap, 1 - squashed**2
-        scores += mask
+            squashed = torch.tanh(product(queries, keys) / self.softcap)
+            scores, slope = squashed * self.softcap + mask, 1 - squashed**2
+        else:
+            scores = product(queries, keys, mask.float())
         if sinks is None:
             return scores.softmax(-1), slope
-        sinks = sinks.float().view(len(keys), -1, 1)
-        sinks = sinks.repeat(1, scores.shape[1] // sinks.shape[1], 1)
+        sinks = sinks.float()[..., None].repeat(1, scores.shape[1] // sinks.shape[1], 1)
         return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1], slope
 
     def gradients(
@@ -95,18 +104,18 @@ class _Layer:
         group, to_query = query.shape[2], torch.empty_like(query)
         to_key, to_value = torch.zeros_like(key), torch.zeros_like(value)
         to_sinks = None if sinks is None else torch.zeros_like(sinks)
-        for block, queries, keys, values, mask in self.blocks(query, key, value):
-            weights, slope = self.weights(queries, keys, mask, sinks)
-            to_output = _fold(gradient[block.queries])
-            to_scores = (to_output @ values.mT).mul_(weights)
+        for block, heads, queries, keys, values, mask in self.blocks(query, key, value):
+            weights, slope = self.weights(queries, keys, mask, None if sinks is None else sinks[heads])
+            to_output = _fold(gradient[block.queries, heads])
+            to_scores = product(to_output, values.mT).mul_(weights)
             mean = to_scores.sum(-1, keepdim=True)
             to_scores.addcmul_(weights, mean, value=-1)
             to_scores = to_scores if slope is None else to_scores * slope
-            to_query[block.queries] = _unfold(to_scores @ keys, group)
-            to_key.index_add_(0, block.keys, (to_scores.mT @ queries).transpose(0, 1))
-            to_value.index_add_(0, block.keys, (weights.mT @ to_output).transpose(0, 1))
+            to_query[block.queries, heads] = _unfold(product(to_scores, keys), group)
+            to_key[:, heads].index_add_(0, block.keys, product(queries.mT, to_scores).permute(2, 0, 1))
+            to_value[:, heads].index_add_(0, block.keys, product(to_output.mT, weights).permute(2, 0, 1))
             if to_sinks is not None:
-                to_sinks -= _unfold((1 - weights.sum(-1, keepdim=True)) * mean, group).sum(0).flatten()
+                to_sinks[heads] -= _unfold((1 - weights.sum(-1, keepdim=True)) * mean, group).sum((0, 3))
         return to_query.mul_(self.scale), to_key.mul_(self.scale), to_value, to_sinks
 
 
@@ -123,19 +132,22 @@ class _Recomputed(torch.autograd.Function):
     """Autograd would keep every block's keys and mask, which grow with the square of the length."""
 
     @staticmethod
-    def forward(
-        ctx: Any, layer: _Layer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
-    ) -> Tensor:
+    def forward(ctx: Any, attend: Callable[..., Tensor], layer: _Layer, *inputs: Any) -> Tensor:
         ctx.layer = layer
-        ctx.save_for_backward(query, key, value, sinks)
-        return layer.attend(query, key, value, sinks)
+        ctx.save_for_backward(*inputs)
+        return attend(*inputs)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         # Autograd casts each gradient back to its input's dtype.
-        saved = (None if it is None else it.float() for it in ctx.saved_tensors)
+        saved: list[Any] = [None if it is None else it.float() for it in ctx.saved_tensors]
+        gradient = gradient.float().reshape(*saved[0].shape[:-1], -1)
         with _no_autocast(gradient.device):
-            return None, *ctx.layer.gradients(gradient.float(), *saved)
+            return (
+                None,
+                None,
+                *ctx.layer.gradients(gradient, *saved),
+            )
 
 
 def _no_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -169,16 +181,24 @@ def tree_attention(
     number = len(tree_pass.layers)
     tree_pass.layers.append(LayerSeen(sliding_window, (key.nbytes + value.nbytes) // tokens))
     layer = _Layer(tree_pass.layout, scaling or width**-0.5, sliding_window, softcap)
+    sinks, memo = None if s_aux is None else s_aux.view(key.shape[1], -1), current().memo
+
+    def attend(*inputs: Any) -> Tensor:
+        def compute() -> Tensor:
+            return layer.attend(*inputs).flatten(1)
+
+        return memo.through(module, compute) if memo else compute()
+
     with _no_autocast(device):
         if store := tree_pass.store:
             key = store.write(("key", number), tree_pass.layout.slots, key)
             value = store.write(("value", number), tree_pass.layout.slots, value)
-            output = layer.attend(grouped, key, value, s_aux)
+            output = attend(grouped, key, value, sinks)
         elif tree_pass.flex and flex.fits(query, key, value, s_aux):
             mask = tree_pass.flex_mask(sliding_window)
             output = flex.attend(query, key, value, s_aux, mask, layer.scale, softcap)
         else:
-            output = _Recomputed.apply(layer, grouped, key.contiguous(), value.contiguous(), s_aux)
+            output = _Recomputed.apply(attend, layer, grouped, key.contiguous(), value.contiguous(), sinks)
     return output.reshape(1, tokens, heads, -1), None
 
 

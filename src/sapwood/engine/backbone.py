@@ -27,7 +27,7 @@ from sapwood.engine.reuse import Kept
 from sapwood.engine.room import free_memory, hold_free_pages, return_free_pages
 from sapwood.engine.routers import Routers
 from sapwood.engine.slots import SlotStore
-from sapwood.engine.stack import layers_of, save_memory
+from sapwood.engine.stack import layers_of, recomputes_all, save_memory
 from sapwood.engine.tree_fit import Misfit, check_head, switch_to_tree
 from sapwood.engine.value_heads import Guide
 from sapwood.engine.vision import open_vision
@@ -89,6 +89,10 @@ class Backbone:
             log.info("Fused kernels compute %s.", ", ".join(fused))
         routers = Routers(self.decoder)
         save_memory(self.decoder, settings, self.device)
+        self.adapts = bool(
+            settings.checkpointing == "auto" and not recomputes_all(settings) and layers_of(self.decoder)
+        )
+        """Whether a pass recomputes as many layers as it takes to stay within the budget."""
         self._shards = None
         if is_sharded:
             from sapwood.engine.shards import Shards  # FSDP takes a second to import
@@ -134,7 +138,7 @@ class Backbone:
             and (numbers := self.layers.packed_outputs)
         ):
             room = free_memory(self.device) / 8 if gigabytes is None else gigabytes * 2**30
-            each = 4 * (numbers + len(layers_of(self.decoder)) * self.head.weight.shape[1])
+            each = 4 * (numbers + 2 * len(layers_of(self.decoder)) * self.head.weight.shape[1])
             self.kept = Kept(self.decoder, int(room / each)) if room else None
 
     def together(self, for_sampling: bool = False) -> AbstractContextManager[Any]:

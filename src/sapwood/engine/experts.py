@@ -70,7 +70,7 @@ def adapted_forward(
         for span, adapter in routes:
             if pair := adapter.layers.get(f"{name}.{part}"):
                 a, b = (it.to(rows.dtype) for it in pair)
-                thin = groups.product(rows, a) * (adapter.alpha / adapter.rank)
+                thin = groups.product(rows, a) * (adapter.scale)
                 if span is not ALL_ROWS:
                     thin = thin * ((span.start <= groups.tokens) & (groups.tokens < span.stop))[:, None]
                 outputs = outputs + groups.product(thin, b)

@@ -61,10 +61,10 @@ def _merge(adapter: Adapter, model: PreTrainedModel) -> None:
     for name, (a, b) in adapter.layers.items():
         if a.ndim == 3:
             owner, _, part = name.rpartition(".")
-            tensors_of(model.get_submodule(owner))[part].baddbmm_(b, a, alpha=adapter.alpha / adapter.rank)
+            tensors_of(model.get_submodule(owner))[part].baddbmm_(b, a, alpha=adapter.scale)
             continue
         weight = model.get_parameter(f"{name}.weight")
         if uses[id(weight)] > 1:
             raise InputError(f"{name} shares its weight with another layer. Export it without --merge.")
         rows_out = weight.T if isinstance(model.get_submodule(name), Conv1D) else weight
-        rows_out.add_(b @ a, alpha=adapter.alpha / adapter.rank)
+        rows_out.add_(b @ a, alpha=adapter.scale)

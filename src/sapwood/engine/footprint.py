@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sapwood.engine import experts
+from sapwood.engine.assembly import reuses
 from sapwood.engine.backbone import packs
 from sapwood.engine.head import chunk_cells
 from sapwood.engine.layout import BLOCK_QUERIES
@@ -41,6 +42,8 @@ class Shapes:
     heads: int
     saved: float
     """What a layer keeps of each token for the backward pass, on average."""
+    reused: int
+    """What all layers keep of each token that the learner does not compute again."""
     cached: int
     """What all layers keep of each token for sampling."""
     stored_size: int
@@ -85,6 +88,7 @@ def _measured(model: Any) -> Shapes:
         (words, width),
         heads,
         saved / len(layers),
+        sum(map(len, linears)) + 2 * len(layers) * width,
         pair * sum(it in ("full_attention", "sliding_attention") for it in kinds) + width,
         model.dtype.itemsize,
     )
@@ -112,6 +116,8 @@ class Footprint:
         copies = 2 if manifest.needs_reference and not model.lora else 1
         weights = copies * self._weights(model) + (self._weights(self.teacher) if self.teacher else 0)
         held = {"runtime": _RUNTIME[self.is_gpu], "weights": weights, "training state": self._trained()}
+        if kept := self._kept():
+            held["kept for the learner"] = kept
         learning, sampling = {"activations": self._activations()}, {"KV cache": self._cache(weights)}
         moments = [held | learning, held | sampling]
         if manifest.train.max_staleness:
@@ -138,16 +144,36 @@ class Footprint:
             )
         if self.manifest.is_sharded and self.ranks > 1:
             return total + size * shapes.in_layers * (1 / self.ranks + 2 / shapes.layers)
-        if model.lora and packs(model) and not self.is_gpu and self.room > 5 * size * shapes.weights:
-            total += 4 * head + (4 * shapes.in_linears if size == 4 else 0)
+        if self._is_packed(model):  # a dense model keeps only the packed copy of its layers
+            total += 4 * head + (4 * shapes.in_linears if size == 4 and shapes.in_experts else 0)
         return total + size * shapes.in_layers
+
+    def _is_packed(self, model: Model) -> bool:
+        is_sharded = self.manifest.is_sharded and self.ranks > 1
+        has_room = self.room > 5 * self._size(model) * shapes_of(model.name).weights
+        return bool(model.lora) and packs(model) and has_room and not (self.is_gpu or is_sharded)
+
+    def _kept(self) -> float:
+        """As if episodes shared nothing."""
+        manifest, shapes = self.manifest, self.shapes
+        is_dense = (
+            self._is_packed(manifest.model) and self._size(manifest.model) == 4 and not shapes.in_experts
+        )
+        if not (is_dense and self.ranks == 1 and reuses(manifest)):
+            return 0
+        gigabytes = manifest.builtin_sampler.keep_gb
+        bound = self.room / 8 if gigabytes is None else gigabytes * 2**30
+        return min(bound, 4 * shapes.reused * self.tokens * self._episodes())
 
     def _loading(self) -> float:
         """The files are mapped, and what changes its type is copied."""
         model, shapes = self.manifest.model, self.shapes
         size = self._size(model) if model.lora else 4
         copied = self._weights(model) + size * shapes.in_experts if model.quantize else size * shapes.weights
-        return shapes.stored_size * shapes.weights + (copied if size != shapes.stored_size else 0)
+        packed = 4 * shapes.weights if self._is_packed(model) and size == 4 else 0
+        return max(shapes.stored_size * shapes.weights, packed) + (
+            copied if size != shapes.stored_size or packed else 0
+        )
 
     def _trained(self) -> float:
         manifest, model, shapes = self.manifest, self.manifest.model, self.shapes

@@ -47,7 +47,7 @@ class Head:
         if not (adapter and adapter.head):
             return self
         head, (a, b) = copy.copy(self), adapter.layers[adapter.head]
-        head._update = a * (adapter.alpha / adapter.rank), b
+        head._update = a * adapter.scale, b
         return head
 
     def logits(self, hidden: Tensor) -> Tensor:

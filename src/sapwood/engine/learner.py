@@ -24,9 +24,10 @@ from sapwood.engine.backbone import Backbone, Published, compute
 from sapwood.engine.carrying import read_everywhere, write_everywhere
 from sapwood.engine.micro_batches import MicroBatch, Order
 from sapwood.engine.optimizer import Optimizer
-from sapwood.engine.packing import Branch, Pack, branches_of, deal
+from sapwood.engine.packing import Branch, Pack, branches_of, deal, distinct
 from sapwood.engine.readings import Reading
 from sapwood.engine.sharing import share
+from sapwood.engine.stack import kept_share
 from sapwood.engine.weights import load_whole, save_whole
 
 T = TypeVar("T")
@@ -171,7 +172,8 @@ class BuiltinLearner:
         order = Order(self._budget, temperature, is_policy=is_policy, sampled=sampled)
         order = order if job is MicroBatch.score else replace(order, top=top, entropy=entropy)
         done: list[tuple[Sequence[Branch], T]] = []
-        for batches in await compute(self._rounds, [it.trace for it in examples], order.reach):
+        order, rounds = await compute(self._plan, [it.trace for it in examples], order)
+        for batches in rounds:
             jobs = [
                 partial(self._run, job, batch, {it.trace: examples[it.trace] for it in batch}, order)
                 for batch in batches
@@ -180,13 +182,26 @@ class BuiltinLearner:
             done += [(batch, it) for batch, it in zip(batches, found, strict=True) if it is not None]
         return done
 
-    def _rounds(self, traces: Sequence[Trace], reach: int) -> list[list[list[Branch]]]:
-        """In an order that does not depend on when the episodes finished."""
+    def _plan(self, traces: Sequence[Trace], order: Order) -> tuple[Order, list[list[list[Branch]]]]:
+        """Rounds, in an order that does not depend on when the episodes finished.
+
+        Narrow passes each compute a shared prefix again, and wide ones recompute their layers.
+        """
         vocabulary = self.backbone.vocabulary
         if not all(are_known(it.tokens, vocabulary, it.images) for it in traces):
             raise ValueError(f"A trace has a token outside the model's vocabulary of {vocabulary}.")
         episodes = [branches_of(trace, number) for number, trace in enumerate(traces)]
-        return deal(episodes, reach if self.backbone.is_tree else 0, self._ranks.count)
+        is_tree, ranks = self.backbone.is_tree, self._ranks.count
+        widths = [True] if order.sampled else [False, True] if is_tree and self.backbone.adapts else [False]
+        orders = [replace(order, is_wide=it) for it in widths]
+        plans = [(it, deal(episodes, it.reach if is_tree else 0, ranks)) for it in orders]
+
+        def cost(batches: Sequence[Sequence[Branch]]) -> float:
+            """Of a round, in forward passes of one token."""
+            size = max(map(distinct, batches))
+            return size * (3 - kept_share(max(size, 1), order.budget))
+
+        return min(plans, key=lambda plan: sum(map(cost, plan[1])))
 
     def _run(
         self, job: Callable[..., T], batch: Sequence[Branch], examples: Mapping[int, Example], order: Order

@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from sapwood.contracts.errors import InputError, suggest
 from sapwood.contracts.seeds import derive_seed
 from sapwood.engine import experts
-from sapwood.engine.adapter import ALL_ROWS, Adapter
-from sapwood.engine.matmul import Packed, Widened, can_pack, is_slow
+from sapwood.engine.adapter import ALL_ROWS, Adapter, Route
+from sapwood.engine.matmul import Differentiated, Packed, Widened, can_pack, is_large, is_slow, product
 from sapwood.engine.passes import current
 from sapwood.engine.shelf import hollow
 from sapwood.manifest.model import Lora
@@ -80,10 +80,7 @@ class AdaptedLayers:
             return lambda rows: Widened.apply(rows, module.weight, module.bias)
         if not (pack and can_pack(weight)):
             return own  # type: ignore[no-any-return]
-        packed = self._packed[module] = Packed(weight, module.bias)
-        return lambda rows: (
-            packed(rows, partial(memo.through, name)) if (memo := current().memo) else packed(rows)
-        )
+        return self._packed.setdefault(module, Packed(weight, module.bias))
 
     @property
     def packed_outputs(self) -> int:
@@ -108,11 +105,24 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def _forward(name: str, base: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    rows = inputs.reshape(-1, inputs.shape[-1])
+    now, rows = current(), inputs.reshape(-1, inputs.shape[-1])
+    outputs: Callable[[], Tensor] = partial(_adapted, name, base, rows, now.routes)
+    if isinstance(base, Packed):
+        outputs = partial(now.memo.through, name, outputs) if now.memo else outputs
+        if torch.is_grad_enabled():  # then there is at most one adapter
+            own = [(*it.layers[name], it.scale) for _, it in now.routes if name in it.layers]
+            update = own[0] if own else (None, None, 0)
+            outputs = partial(Differentiated.apply, outputs, base, rows, *update)
+    return outputs().view(*inputs.shape[:-1], -1)
+
+
+def _adapted(name: str, base: Callable[[Tensor], Tensor], rows: Tensor, routes: Sequence[Route]) -> Tensor:
     outputs = base(rows)
-    for span, adapter in current().routes:
+    for span, adapter in routes:
         if pair := adapter.layers.get(name):
             a, b = pair if pair[0].dtype == rows.dtype else (it.to(rows.dtype) for it in pair)
+            if span is ALL_ROWS and is_large(rows, len(rows) * a.numel()) and not torch.is_grad_enabled():
+                return product(product(rows, a.T).mul_(adapter.scale), b.T, outputs)
             source, target = (rows, outputs) if span is ALL_ROWS else (rows[span], outputs[span])
-            target.addmm_(source @ a.T, b.T, alpha=adapter.alpha / adapter.rank)
-    return outputs.view(*inputs.shape[:-1], -1)
+            target.addmm_(source @ a.T, b.T, alpha=adapter.scale)
+    return outputs

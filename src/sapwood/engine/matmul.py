@@ -1,26 +1,52 @@
-"""Multiplying by a weight that never changes."""
+"""Multiplying matrices quickly on a CPU."""
 
 import os
 import platform
 from collections.abc import Callable
-from operator import call
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-Through = Callable[[Callable[[], Tensor]], Tensor]
-_TYPICAL_ROWS, _FEW_ROWS = 32, 4
+_TYPICAL_ROWS, _FEW_ROWS, _LARGE_CELLS = 32, 4, 1 << 21
+_HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
+_ONEDNN = torch.ops.mkldnn
 
 # oneDNN and torch each keep a kernel of up to 7 MB for each size of batch and layer: by default, 1,024.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "160")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "160")
 
 
 def can_pack(weight: Tensor) -> bool:
-    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return is_x86 and weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    return _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32
+
+
+def is_large(like: Tensor, cells: int) -> bool:
+    """Whether a product with this many multiplications repays the 20 microseconds of a call to oneDNN."""
+    return cells >= _LARGE_CELLS and can_pack(like)
+
+
+def product(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
+    """left [M, K] @ right [K, N] + plus [M, N], without gradients. The first two may lead with a batch.
+
+    oneDNN takes one large pair of matrices. On AMD's CPUs it is twice as fast as the MKL behind `@`.
+    """
+    shape = left.shape
+    if not is_large(left, left.numel() * right.shape[-1]) or shape[:-2].numel() > 1:
+        return left @ right if plus is None else (left @ right).add_(plus)
+    # With any other strides, oneDNN falls back to a loop that is a thousand times as slow.
+    weight = right.reshape(right.shape[-2:]).T
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    found = _linear(left.reshape(shape[-2:]), weight, None, plus)
+    return found if left.ndim == 2 else found[None]
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plus: Tensor | None = None) -> Tensor:
+    if plus is None:
+        return _ONEDNN._linear_pointwise.default(rows, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+    return _ONEDNN._linear_pointwise.binary(rows, plus, weight, bias, "add")  # type: ignore[no-any-return]
 
 
 class Packed:
@@ -28,34 +54,50 @@ class Packed:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         """weight [out, in], bias [out]."""
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+        self._packed = _ONEDNN._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
         self._bias = bias
         self.weight: Tensor | None = weight
         """Without it, each backward pass unpacks its own."""
 
-    def __call__(self, rows: Tensor, through: Through = call) -> Tensor:
-        """[T, in] to [T, out]. `through` may know the product, and not compute it."""
+    def __call__(self, rows: Tensor) -> Tensor:
+        """[T, in] to [T, out]."""
         if rows.requires_grad and torch.is_grad_enabled():
-            return _Differentiated.apply(rows, self, through)  # type: ignore[no-any-return]
-        return through(lambda: _product(rows, self._packed, self._bias))
+            return Differentiated.apply(partial(self, rows), self, rows, None, None, 0)  # type: ignore[no-any-return]
+        return _linear(rows, self._packed, self._bias)
 
     def unpacked(self) -> Tensor:
         return self._packed.to_dense() if self.weight is None else self.weight
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")  # type: ignore[no-any-return]
-
-
-class _Differentiated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, layer: Packed, through: Through) -> Tensor:
-        ctx.layer = layer
-        return layer(rows, through)
+class Differentiated(torch.autograd.Function):
+    """Gives slopes to `outputs()`, which is layer(rows) + scale * rows @ a.T @ b.T, however it is found."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _product(gradient, ctx.layer.unpacked().T, None), None, None
+    def forward(
+        ctx: Any,
+        outputs: Callable[[], Tensor],
+        layer: Packed,
+        rows: Tensor,
+        a: Tensor | None,
+        b: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        ctx.layer, ctx.scale = layer, scale
+        if a is not None:
+            ctx.save_for_backward(rows, a, b)
+        return outputs()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        to_rows = to_a = to_b = None
+        if saved := ctx.saved_tensors:
+            rows, a, b = saved
+            to_low = product(gradient, b).mul_(ctx.scale)
+            to_a, to_b = product(to_low.T, rows), product(product(rows, a.T).T, gradient).mul_(ctx.scale).T
+            to_rows = product(to_low, a) if ctx.needs_input_grad[2] else None
+        if ctx.needs_input_grad[2]:
+            to_rows = product(gradient, ctx.layer.unpacked(), to_rows)
+        return None, None, to_rows, to_a, to_b, None
 
 
 def is_slow(weight: Tensor) -> bool:

@@ -17,7 +17,7 @@ from sapwood.engine.packing import Branch, Pack, cut, pack
 from sapwood.engine.passes import Pass
 from sapwood.engine.prefix_cache import Node
 from sapwood.engine.readings import Reading
-from sapwood.engine.stack import kept_share, recomputes_all
+from sapwood.engine.stack import kept_share
 
 T = TypeVar("T")
 Read = Callable[[Tensor, Pack, Reading], Tensor]
@@ -36,11 +36,12 @@ class Order:
     """Only these weights sampled, so only they follow the sampler's routing, and are balanced."""
     sampled: Node | None = None
     """The root of what the sampler kept, if that was under these weights."""
+    is_wide: bool = False
 
     @property
     def reach(self) -> int:
-        """The most tokens in a pass. What is kept needs one layer's activations at a time, so more fit."""
-        return self.budget * (4 if self.sampled else 1)
+        """The most tokens in a pass. A wide one has one layer's activations at a time, so more fit."""
+        return self.budget * (4 if self.is_wide else 1)
 
 
 @dataclass(frozen=True)
@@ -128,8 +129,7 @@ class MicroBatch:
 
     def _can_shrink(self, part: Pack) -> bool:
         """Whether a smaller budget would split it, or keep fewer layers' activations."""
-        settings = self.backbone.files.settings
-        adapts = settings.checkpointing == "auto" and not recomputes_all(settings)
+        adapts = self.backbone.adapts
         return len(part.chains) > 1 or (adapts and kept_share(len(part.tokens), self.order.budget) > 0)
 
 

@@ -73,10 +73,10 @@ def cut(units: Sequence[Sequence[Branch]], budget: int) -> Iterator[list[Branch]
     size = 0
     for unit in sorted(filter(None, units), key=lambda unit: unit[0].order):
         # Counting against the branch before can only overestimate.
-        added = _distinct([*batch[-1:], *unit]) - _distinct(batch[-1:])
+        added = distinct([*batch[-1:], *unit]) - distinct(batch[-1:])
         if batch and added and size + added > budget:
             yield sorted(batch, key=lambda branch: branch.order)
-            batch, size, added = [], 0, _distinct(unit)
+            batch, size, added = [], 0, distinct(unit)
         batch += unit
         size += added
     if batch:
@@ -93,7 +93,7 @@ def deal(episodes: Sequence[Sequence[Branch]], budget: int, ranks: int) -> list[
     if ranks > 1:
         places = -(-len(found) // ranks) * ranks
         least = bisect_left(range(budget), True, key=lambda limit: len(batches(limit)) <= places)
-        found = sorted(batches(least), key=_distinct, reverse=True)
+        found = sorted(batches(least), key=distinct, reverse=True)
         found += [[]] * (-len(found) % ranks)
     return [found[start : start + ranks] for start in range(0, len(found), ranks)]
 
@@ -117,6 +117,6 @@ def pack(branches: Sequence[Branch]) -> Pack:
     return Pack(tokens, chains, np.concatenate(rows), targets, branches, paths)
 
 
-def _distinct(branches: Sequence[Branch]) -> int:
+def distinct(branches: Sequence[Branch]) -> int:
     shared = sum(common_prefix(left.inputs, right.inputs) for left, right in pairwise(branches))
     return sum(len(branch.inputs) for branch in branches) - shared

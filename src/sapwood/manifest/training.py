@@ -17,7 +17,7 @@ class Train(Section):
     max_staleness: int = Field(default=0, ge=0, le=64)
     """How many steps ahead of the learner rollouts may run; 0 is synchronous."""
     micro_batch_tokens: int = Field(default=1024, ge=1)
-    """The most distinct tokens in one backward pass. It changes memory and speed, not the gradient."""
+    """The most tokens whose activations are held at once. It changes memory and speed, not the gradient."""
     checkpoint_every: int = Field(default=10, ge=1)
     """Steps between checkpoints. One is also saved at the end and when interrupted."""
     keep_checkpoints: int | None = Field(default=3, ge=1)
