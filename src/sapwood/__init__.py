@@ -3,14 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sapwood.contracts.episodes import Call, Episode, Reward, Step, Trajectory
+from sapwood.contracts.episodes import Call, Episode, Reward, Step, Trace, Trajectory
 from sapwood.contracts.errors import InputError, Retry, RunError
-from sapwood.contracts.learning import LossInput, LossOutput
+from sapwood.contracts.learning import AdamStep, Example, LossInput, LossOutput
+from sapwood.contracts.sampling import SampleRequest
 from sapwood.rollout.llm import LLM
 
 if TYPE_CHECKING:
     from sapwood.api.jobs import evaluate, train
+    from sapwood.api.own_loop import open_engine
     from sapwood.api.policy import Policy, load
+    from sapwood.cluster.client import Client
     from sapwood.envs.calculator import calculate
     from sapwood.envs.tools import tool_schema
     from sapwood.envs.world import demonstration
@@ -20,10 +23,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AdamStep",
     "Call",
+    "Client",
     "Database",
     "Episode",
     "Evaluation",
+    "Example",
     "InputError",
     "LossInput",
     "LossOutput",
@@ -32,12 +38,15 @@ __all__ = [
     "Reward",
     "Run",
     "RunError",
+    "SampleRequest",
     "Step",
+    "Trace",
     "Trajectory",
     "calculate",
     "demonstration",
     "evaluate",
     "load",
+    "open_engine",
     "open_sandbox",
     "tool_schema",
     "train",
@@ -48,11 +57,13 @@ _ON_FIRST_USE = {
     "train": "sapwood.api.jobs",
     "evaluate": "sapwood.api.jobs",
     "load": "sapwood.api.policy",
+    "open_engine": "sapwood.api.own_loop",
     "open_sandbox": "sapwood.sandbox.opening",
     "calculate": "sapwood.envs.calculator",
     "demonstration": "sapwood.envs.world",
     "Database": "sapwood.verifiers.database",
     "tool_schema": "sapwood.envs.tools",
+    "Client": "sapwood.cluster.client",
     "Policy": "sapwood.api.policy",
     "Run": "sapwood.runs.results",
     "Evaluation": "sapwood.runs.results",

@@ -1,0 +1,24 @@
+"""`sapwood.open_engine`: the sampler and the learner, for a loop of one's own."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from sapwood.api.weights import Weights
+from sapwood.contracts.learning import Learner
+from sapwood.contracts.sampling import Sampler
+from sapwood.manifest.loading import load_manifest
+from sapwood.runs.origins import with_origin
+
+
+async def open_engine(
+    model: str | os.PathLike[str] | Mapping[str, Any], *, seed: int = 0
+) -> tuple[Sampler, Learner]:
+    """`model` is as in a manifest, and `seed` fixes the adapter's first weights."""
+    section = model if isinstance(model, Mapping) else {"name": model}
+    # Nothing says that this loop trains on what it samples, so the sampler is to keep nothing for it.
+    bare = {"tasks": {}, "reward": "", "sampler": {"keep_gb": 0}}
+    weights = Weights(with_origin(load_manifest({**bare, "model": section, "seed": seed})), None)
+    weights.check()
+    engine, _ = await weights.load(training=True)
+    return engine.sampler, engine.learner
