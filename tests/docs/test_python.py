@@ -1,0 +1,195 @@
+"""Every block of Python in the manual runs, given what its page takes for granted."""
+
+import ast
+import asyncio
+import inspect
+import re
+import shutil
+from pathlib import Path
+from unittest.mock import create_autospec
+
+import anthropic
+import httpx
+import openai
+import pytest
+import seeing
+import yaml
+from bedrock_agentcore import BedrockAgentCoreApp
+from docs.pages import PAGES, blocks, save
+from live.traffic import learning
+from playing import call, play
+from tiny import SMOL
+
+import sapwood
+
+WALKED = {"README", "tutorial"}
+"""See test_walks.py."""
+TASK = {"question": "What is 6 times 7?", "prompt": "What is 6 times 7?", "answer": "42"}
+
+
+@pytest.fixture
+def code(request, tmp_path, monkeypatch):
+    """The blocks of the page that the test is named for. A test unpacks them all, so none is missed."""
+    monkeypatch.chdir(tmp_path)
+    return blocks(request.node.name.split("_")[1], "python")
+
+
+def run(block, **given):
+    names = {"__name__": "manual", "sapwood": sapwood, **given}
+    exec(block, names)
+    return names
+
+
+async def run_async(block, **given):
+    names = {"sapwood": sapwood, **given}
+    await eval(compile(block, "manual", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+    return names
+
+
+def test_every_page_with_python_has_a_test():
+    tested = {
+        name.split("_")[1]
+        for name, it in globals().items()
+        if name.startswith("test_") and "code" in inspect.signature(it).parameters
+    }
+    assert {page for page in PAGES if blocks(page, "python")} == tested | WALKED
+
+
+async def test_agents_are_played_and_scored(code):
+    async def ask(llm, question):
+        return await asyncio.to_thread(plain, {"question": question}, llm)
+
+    agent, reward, roles = code
+    plain, both = run(agent)["solve"], run(roles, ask=ask)
+    [episode] = await play(["42"], TASK, tasks={}, agent=plain, reward=run(reward)["score"])
+    assert episode.reward == 1
+    [episode] = await play(["41", "no"], TASK, tasks={}, agent=both["solve"], reward=both["score"])
+    assert episode.role_rewards == {"solver": 0, "judge": 1}
+
+
+def test_algorithms_take_turn_rewards_a_loss_and_an_estimator(code, project):
+    turns, own = map(run, code)
+    algorithm = {"loss": own["loss"], "estimator": own["estimator"]}
+    tasks = {"train": [{"prompt": "hi", "answer": "ok"}], "eval": None}
+
+    def score(task, result, episode):
+        return sapwood.Reward(len(result), turns=turns["score"](task, result, episode).turns)
+
+    settings = {"tasks": tasks, "reward": score, "rollout": {"mode": "inline"}, "train": {"steps": 1}}
+    [step] = sapwood.train(".", algorithm=algorithm, quiet=True, **settings).metrics
+    assert (step["failed_episodes"], step["grad_norm"] > 0) == (0, True)
+
+
+def train_classic(**settings):
+    algorithm = {"name": "ppo", "rollout_steps": 8, "batch_size": 16, "epochs": 1}
+    small = {"env": {"name": "CartPole-v1", "count": 2}, "train": {"env_steps": 64}, "eval": {"episodes": 1}}
+    return sapwood.train(algorithm=algorithm, out="runs/NAME-1", quiet=True, **small, **settings)
+
+
+def test_classic_policies_act_through_an_encoder(code):
+    acting, encoder = code
+    Path("nets.py").write_text(f"import torch\n{encoder}")
+    train_classic(network={"encoder": "nets.py:Encoder"})
+    assert run(acting, observation=[0, 0, 0.1, 0.5])["action"] in (0, 1)
+
+
+def test_evolution_grows_an_encoder(code):
+    [encoder] = code
+    Path("nets.py").write_text(f"import torch\n{encoder}")
+    trained = train_classic(network={"encoder": "nets.py:Encoder"}, population={"size": 2, "episodes": 2})
+    assert trained.result.status == "completed"
+
+
+async def test_environments_may_be_a_plain_class(code):
+    [guess], settings = code, yaml.safe_load(blocks("environments", "yaml")[1])
+    assert save(guess)
+    [episode] = await play(["0", "123456789"], env=settings["env"], rollout=settings["rollout"])
+    assert episode.reward == pytest.approx(0.9)
+
+
+async def test_gateway_answers_anthropics_client(code):
+    def solve(task, llm):
+        return run(client, anthropic=anthropic, llm=llm)["reply"].content[0].text
+
+    [client] = code
+    [episode] = await play(["Hello"], TASK, tasks={}, agent=solve, reward=lambda task, result: 0)
+    assert episode.result == "Hello"
+
+
+def test_jobs_client_is_called_as_it_is_made(code, monkeypatch):
+    """Only the calls' forms are checked here. tests/cluster makes them on a real cluster."""
+    [script], client = code, create_autospec(sapwood.Client)
+    client.return_value.status.return_value.status = "completed"
+    client.return_value.follow.return_value = ["step 1"]
+    client.return_value.metrics.return_value = [{"eval/reward": 1}]
+    monkeypatch.setattr(sapwood, "Client", client)
+    run(script)
+    client.return_value.deploy.assert_called_once()
+
+
+async def test_live_servers_take_a_reward(code, model):
+    [script] = code
+    async with learning(model, Path("live")) as server:
+        script = script.replace("http://127.0.0.1:8000/v1", server.base_url)
+        await asyncio.to_thread(run, script.replace('api_key="any"', 'api_key="secret"'), openai=openai)
+        assert (await server.status())["pending_rewards"] == 1
+
+
+def test_python_trains_and_every_metric_is_documented(code, model):
+    training, _ = code
+    trained = run(training.replace(SMOL, str(model)).replace('"steps": 5', '"steps": 2'))["run"]
+    assert trained.result.status == "completed"
+    page = PAGES["runs"].read_text()
+    assert [it for it in trained.metrics[0] if not re.search(rf"`{it.partition('/')[0]}\b", page)] == []
+
+
+def test_python_has_a_loop_that_learns(code, model):
+    (_, loop), means = code, []
+    run(loop.replace(SMOL, str(model)).replace("lr=3e-4", "lr=2e-2"), print=means.append)
+    assert means[-1] > means[0] * 0.7, means  # they are below 0
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+async def test_rewards_may_run_code_in_a_sandbox(code):
+    [script] = code
+    names = await run_async(script, code="print(sum(map(int, input().split())))")
+    assert names["ran"].stdout == "3\n"
+
+
+async def test_runtimes_leave_an_app_as_it_was_in_production(code):
+    [script] = code
+    given = {"BedrockAgentCoreApp": BedrockAgentCoreApp, "OpenAI": openai.OpenAI}
+    app = run(script.replace("    ...", "    return client"), production_client="production", **given)["app"]
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1") as client:
+        assert (await client.post("/invocations", json={})).json() == "production"
+
+
+async def test_serving_takes_the_agent_that_was_trained(code):
+    async def solve(task, llm):
+        url = llm.base_url
+        given = {"solve": ask, "task": task, "api_key": llm.api_key, "model": llm.model}
+        return (await run_async(script.replace("http://127.0.0.1:8000/v1", url), **given))["result"]
+
+    async def ask(task, llm):
+        return await asyncio.to_thread(run(blocks("agents", "python")[0])["solve"], task, llm)
+
+    [script] = code
+    [episode] = await play(["42"], TASK, tasks={}, agent=solve, reward=lambda task, result: 0)
+    assert episode.result == "42"
+
+
+def test_vision_models_take_a_tasks_image(code):
+    [parts] = code
+    content = run(parts, task={"question": "hi", "images": [seeing.url()]})["content"]
+    policy = sapwood.load(seeing.save_model("idefics3", Path("model")))
+    assert isinstance(policy.chat([{"role": "user", "content": content}], max_tokens=1), str)
+
+
+async def test_worlds_are_scored_by_their_state(code):
+    [world] = code
+    Path("library.py").write_text(world)
+    renewal = {"loan_id": "B1", "weeks": 3}
+    task = {"seed": 0, "prompt": "Renew B1.", "solution": [{"name": "renew", "arguments": renewal}]}
+    env = {"name": "world", "source": "library.py:Library"}
+    [episode] = await play([call("renew", **renewal), "Done."], task, env=env, tasks={})
+    assert episode.reward == 1
