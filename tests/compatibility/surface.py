@@ -1,0 +1,237 @@
+"""Lists the public surface. `python tests/compatibility/surface.py` adds what is new to surface.txt.
+
+An entry is a subject and its words: a command and its flags, a section and its keys. A later version may
+add entries and optional words, and may take none away.
+"""
+
+import ast
+import dataclasses
+import inspect
+import json
+import re
+import sys
+import textwrap
+import tomllib
+from collections import defaultdict
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import pydantic
+import sapwood_agent
+import typer.main
+from compatibility.saved_sets import SETS, layout
+from typer.testing import CliRunner
+
+import sapwood
+from sapwood.cli.app import app
+
+ROOT, LISTING = Path(__file__).parents[2], Path(__file__).with_name("surface.txt")
+HEADER = """\
+# Sapwood's public surface: see docs/compatibility.md. surface.py writes this file, and never removes from it.
+# `2:mask=None` is the second parameter, with its default. `!` marks what is required.
+# `<1>` is a command's first argument, and `--out=` takes a value.
+"""
+# Users meet these as results and fields, and never import them: a class may move, but keeps its members.
+MET = (
+    "Accumulated",
+    "Dataset",
+    "Deployment",
+    "Job",
+    "Learner",
+    "Problem",
+    "Process",
+    "Ran",
+    "Result",
+    "Sampler",
+    "Sandbox",
+    "Token",
+    "ToolCall",
+)
+# Sapwood makes these, so the order of their fields is no promise.
+ONLY_READ = ("Call", "Episode", "Evaluation", "LossInput", "Policy", "Trajectory", *MET)
+# These have no underscore since other packages of Sapwood use them. The docs offer none.
+UNPROMISED = {
+    "AdamStep": "head_lr",
+    "Call": "reasoning_tokens",
+    "Database": "run script",
+    "Evaluation": "summary",
+    "InputError": "of",
+    "Learner": "measure",
+    "LossInput": "values top_logprobs sampler_top_logprobs",
+    "Run": "latest",
+    "SampleRequest": "finish adapter grammar top_p top_k top_logprobs images routing episode is_trained",
+    "Token": "top routing",
+    "Trace": "versions branches constraints calls tops images routing",
+}
+PLUG_INS = {"verl_loop": ["AgentLoop"], "slime_hooks": ["generate", "advantages"]}
+"""Other trainers load these by name. They are read as text, since they import those trainers."""
+
+
+def python():
+    named = {
+        f"{it.__name__}.{name}": getattr(it, name) for it in (sapwood, sapwood_agent) for name in it.__all__
+    }
+    modules = [
+        it for name, it in sys.modules.items() if re.match(r"sapwood\.(contracts|runs|cluster)\.", name)
+    ]
+    for name in MET:
+        [named[name]] = {
+            it for module in modules if inspect.isclass(it := vars(module).get(name)) and _is_ours(it)
+        }
+    for name, it in named.items():
+        if not inspect.isclass(it):
+            yield from _function(name, it)
+            continue
+        hidden = UNPROMISED.get(it.__name__, "").split()
+        if issubclass(it, Exception):
+            yield f"python {name} is", [base.__name__ for base in it.__mro__[1:-2]]
+        elif it.__name__ not in ONLY_READ and not getattr(it, "_is_protocol", False):
+            yield from _function(name, it, hidden)
+        if members := [member for member in _members(it) if member not in hidden]:
+            yield f"python {name} has", members
+        for member in members:
+            if inspect.isfunction(method := getattr(it, member, None)):
+                yield from _function(f"{name}.{member}", method)
+    for module, names in PLUG_INS.items():
+        body = ast.parse((ROOT / f"src/sapwood/backends/{module}.py").read_text()).body
+        yield (
+            f"python sapwood.backends.{module} has",
+            [it.name for it in body if getattr(it, "name", "") in names],
+        )
+
+
+def _is_ours(kind):
+    return kind.__module__.startswith("sapwood.") and not kind.__module__.startswith("sapwood.manifest")
+
+
+def _members(kind):
+    if issubclass(kind, pydantic.BaseModel):
+        return list(kind.model_fields)
+    fields = [it.name for it in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    fields += vars(kind("")) if issubclass(kind, Exception) else []
+    return [it for it in dict.fromkeys([*fields, *vars(kind)]) if not it.startswith("_")]
+
+
+def _function(name, function, hidden=()):
+    parameters = inspect.signature(function).parameters.values()
+    words = []
+    for place, it in enumerate([it for it in parameters if it.name not in ("self", *hidden)], 1):
+        if it.kind in (it.VAR_POSITIONAL, it.VAR_KEYWORD):
+            words.append("*args" if it.kind == it.VAR_POSITIONAL else "**keys")
+        else:
+            default = "!" if it.default is it.empty else f"={it.default!r}".replace(" ", "")
+            words.append(f"{'' if it.kind == it.KEYWORD_ONLY else f'{place}:'}{it.name}{default}")
+    yield f"python {'await ' * inspect.iscoroutinefunction(function)}{name}()", words
+
+
+def commands(name="sapwood", command=None):
+    command = command or typer.main.get_command(app)
+    arguments = [it for it in command.params if it.param_type_name == "argument"]
+    words = [f"<{n}{'...' * (it.nargs == -1)}>{'!' * it.required}" for n, it in enumerate(arguments, 1)]
+    for it in [it for it in command.params if it not in arguments]:
+        words += [
+            flag + "=" * (not it.is_flag) + "!" * it.required for flag in (*it.opts, *it.secondary_opts)
+        ]
+        words += [f"${it.envvar}"] * bool(it.envvar)
+    yield f"command {name}", words
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from commands(f"{name} {word}", inner)
+
+
+def manifest():
+    """From the JSON Schema. A section of several kinds has an entry for each, as in `algorithm[grpo]`."""
+    schema = json.loads(CliRunner().invoke(app, ["schema"]).stdout)
+
+    def forms(node):
+        node = schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+        inner = [*node.get("anyOf", ()), node.get("items"), node.get("additionalProperties")]
+        inner += node.get("patternProperties", {}).values()
+        return [node, *(it for each in inner if isinstance(each, dict) for it in forms(each))]
+
+    def walk(path, node):
+        found = forms(node)
+        sections = [it for it in found if "properties" in it]
+        choices = [
+            choice for it in found for choice in it.get("enum", [it["const"]] if "const" in it else [])
+        ]
+        if choices and not sections:
+            yield f"{path} is one of", list(map(str, choices))
+        for section in {id(it): it for it in sections}.values():
+            keys = section["properties"]
+            kind = keys.get("name", {}).get("const")
+            required = section.get("required", ()) if kind or len(sections) == 1 else ()
+            yield f"{path}[{kind}]" if kind else path, [it + "!" * (it in required) for it in keys]
+            for key in [it for it in keys if it != "stages" and not (kind and it == "name")]:
+                yield from walk(f"{path}{'.' if ' ' in path else ' '}{key}", keys[key])
+
+    for title, root in zip(("manifest", "classic-manifest"), schema["anyOf"], strict=True):
+        yield from walk(title, root)
+
+
+def documented():
+    """test_surface.py asks real servers for these routes, and tests/diagnosis provokes each finding."""
+    docs = "".join(it.read_text() for it in sorted(ROOT.glob("docs/*.md")))
+    for method, path in re.findall(r"`(GET|POST) (/v1/[^`]*|/health|/schema|/metadata)`", docs):
+        yield f"routes {method}", [path]
+    table = (ROOT / "docs/doctor.md").read_text().partition("| Code |")[2].partition("\n\n")[0]
+    yield "findings", re.findall(r"`(\w+)`", "".join(re.findall(r"\n\|([^|]*)", table)))
+
+
+def package():
+    yield "templates", sorted(it.parent.name for it in ROOT.glob("src/sapwood/examples/*/sapwood.yaml"))
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    yield "extras", [it for it in extras if it not in ("dev", "outside", "bench")]
+
+
+def run_folder():
+    """test_saved_runs.py checks that a run still writes these."""
+    for run in sorted(SETS[-1].glob("runs/*")):
+        for file, keys in layout(run).items():
+            is_inner = file.startswith(("checkpoints/", "stages/", "traffic/"))
+            if not is_inner or re.fullmatch(
+                r"checkpoints/step-N/(checkpoint|config|model|adapter_\w+)\.\w+", file
+            ):
+                yield f"run file {file}", sorted(keys)
+
+
+def present():
+    found = defaultdict(dict)
+    for part in (python, commands, manifest, documented, package, run_folder):
+        for subject, words in part():
+            found[subject] |= dict.fromkeys(words)
+    return {subject: list(words) for subject, words in found.items()}
+
+
+def promised():
+    lines = LISTING.read_text().removeprefix(HEADER).replace("\n    ", " ").splitlines()
+    return {subject: words.split() for subject, _, words in (it.partition(":") for it in lines)}
+
+
+def breaks(old, new):
+    """What a program that was written against `old` would miss in `new`."""
+    for subject, words in old.items():
+        if subject not in new:
+            yield f"{subject} is gone"
+        elif lost := [it for it in words if not _is_kept(it, new[subject])]:
+            yield f"{subject} has lost or changed {' '.join(lost)}"
+        elif more := [it for it in new[subject] if it.endswith("!") and it not in words]:
+            yield f"{subject} has come to require {' '.join(more)}"
+
+
+def _is_kept(word, words):
+    """What was required may become optional."""
+    bare = word.removesuffix("!")
+    return word in words or (bare != word and any(it == bare or it.startswith(f"{bare}=") for it in words))
+
+
+def text(entries):
+    lines = [" ".join([f"{subject}:", *words]) for subject, words in entries.items()]
+    wrap = textwrap.TextWrapper(120, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+    return HEADER + "".join(wrap.fill(it) + "\n" for it in lines)
+
+
+if __name__ == "__main__":
+    if LISTING.exists() and (broken := [*breaks(promised(), present())]):
+        sys.exit("\n".join(["This would break a promise:", *broken]))
+    LISTING.write_text(text(present()))

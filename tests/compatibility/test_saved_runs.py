@@ -1,0 +1,114 @@
+"""What each format stored still opens, answers as it did, and trains on. Never change a set to pass."""
+
+import asyncio
+import json
+import re
+
+import pytest
+from compatibility.saved_sets import ELSEWHERE, SAVED, SETS, expected, layout, outputs, rows_of, unpack
+from live.traffic import learning
+from safetensors.numpy import load_file
+from tinkering import connect, listed, logprobs_of, sample, teach, tinker_server
+from typer.testing import CliRunner
+
+import sapwood
+from sapwood.cli.app import app
+from sapwood.cluster.home import Home
+from sapwood.cluster.records import RECORD, Dataset, Deployment
+from sapwood.runs.files import FORMAT
+
+RUNS = [pytest.param(it, name, id=f"{it.name}-{name}") for it in SETS for name in expected(it)["runs"]]
+each_set = pytest.mark.parametrize("saved", SETS, ids=lambda it: it.name)
+
+
+def command(*words):
+    done = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False)
+    assert done.exit_code == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def assert_opens(path, wanted):
+    [listing] = command("runs", path)
+    assert (listing["steps"], listing["final"]) == (wanted["steps"], wanted["final"])
+    assert command("metrics", path)[-1]["step"] == wanted["steps"]
+    assert outputs(path, wanted["inputs"]) == pytest.approx(wanted["outputs"], abs=1e-5)
+
+
+def updates_of(run):
+    """The count in a language model's optimizer, which starts again if its state is lost."""
+    state = load_file(run.checkpoint / "optimizer.safetensors")
+    return max(float(it) for name, it in state.items() if name.endswith("/step"))
+
+
+def test_the_present_format_has_a_set():
+    assert SAVED / f"format-{FORMAT}" in SETS, "Make one: python tests/compatibility/save_runs.py"
+
+
+@each_set
+def test_a_set_is_small_and_names_no_machines_folder(saved):
+    files = [it for it in saved.rglob("*") if it.is_file()]
+    assert sum(it.stat().st_size for it in files) < 1_500_000
+    roots = {it for file in files for it in re.findall(rb"[ \"'](/[a-z]{3,})/", file.read_bytes())}
+    assert roots == {ELSEWHERE.encode()}
+
+
+@pytest.mark.parametrize(("saved", "name"), RUNS)
+def test_a_run_opens_answers_as_it_did_and_resumes(saved, name, tmp_path):
+    wanted, old = expected(saved)["runs"][name], saved / "runs" / name
+    run = sapwood.Run(unpack(saved, f"runs/{name}", tmp_path))
+    assert_opens(run.path, wanted)
+    has_one_optimizer = isinstance(wanted["inputs"][0], str) and "population" not in name
+    updates = has_one_optimizer and updates_of(run)
+
+    result = command("train", run.path, "--resume", *wanted["further"])
+
+    assert (result["status"], result["steps"]) == ("completed", wanted["steps"] + 1)
+    assert run.metrics[:-1] == rows_of(old / "metrics.jsonl")
+    assert not has_one_optimizer or updates_of(run) == updates + ("skipped" not in run.metrics[-1])
+    # Programs read these files, so what was just written must have the names and keys that they know.
+    written = layout(run.path, since=old)
+    for file, keys in layout(old).items():
+        assert file in written or file.startswith("checkpoints/"), f"{file} is no longer written"
+        has_other_stages_keys = run.stages and file.endswith("metrics.jsonl")
+        if written.get(file) and not has_other_stages_keys:
+            assert keys - written[file] == set(), f"{file} has lost keys"
+
+
+@each_set
+def test_a_server_that_learns_goes_on_with_its_weights_rewards_and_episodes(saved, tmp_path):
+    async def serve():
+        async with learning(path, None, resume=True) as client:
+            status = await client.status()
+            assert (status["version"], status["pending_rewards"]) == (1, 2)
+            assert (await client.reward(wanted["rewarded"][0], 0))["duplicate"]
+            assert not (await client.reward(wanted["unrewarded"], 1))["duplicate"]
+            await client.feed(1)
+            await client.reaches(2)
+
+    wanted, path = expected(saved)["live"], unpack(saved, "runs/live", tmp_path)
+    assert_opens(path, wanted)
+    asyncio.run(serve())
+    trained = {row["result"] for row in rows_of(max(path.glob("episodes/train-*.jsonl")))}
+    assert trained > {*wanted["rewarded"], wanted["unrewarded"]}
+    assert updates_of(sapwood.Run(path)) == 2
+
+
+@each_set
+def test_the_tinker_server_goes_on_from_its_checkpoints_exactly(saved, tmp_path):
+    wanted, state = expected(saved)["tinker"], unpack(saved, "tinker", tmp_path)
+    with tinker_server(tmp_path / "model", state) as server, connect(server) as service:
+        assert sorted(listed(server)) == sorted([wanted["state"], wanted["sampler"]])
+        client = service.create_training_client_from_state_with_optimizer(wanted["state"]).result()
+        assert logprobs_of(client, wanted["tokens"]) == pytest.approx(wanted["logprobs"], abs=1e-4)
+        assert teach(client, wanted["tokens"], 3) == pytest.approx(wanted["next_losses"], abs=1e-3)
+        assert sample(service.create_sampling_client(wanted["sampler"]).result(), wanted["tokens"]).sequences
+
+
+@each_set
+def test_a_clusters_records_are_read(saved):
+    home = saved / "home"
+    ticket = Home(home).ticket("sums-1")
+    assert ticket.submission(1) == expected(saved)["home"]["submission"], "Ray knows the job by this id"
+    assert "seed=1" in ticket.launch.words
+    for folder, kind in {"datasets": Dataset, "deployments": Deployment}.items():
+        assert kind.model_validate_json((home / folder / "sums" / RECORD).read_bytes()).name == "sums"
