@@ -9,12 +9,12 @@ from typing import Annotated, Literal
 
 import pytest
 from pydantic import Field
-from tiny import SMOL
 from typer.testing import CliRunner
 
 from sapwood.api import synthesis
 from sapwood.cli.app import app
 from sapwood.cli.init import EXAMPLES
+from sapwood.contracts.errors import NotAReward
 from sapwood.envs.world import replayed
 from sapwood.synthesis.exploring import explore
 from sapwood.synthesis.writing import is_fair
@@ -43,10 +43,11 @@ class Writer(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def grow(tmp_path, monkeypatch):
+def grow(tmp_path, monkeypatch, models):
     monkeypatch.chdir(tmp_path)
     env = {"name": "world", "source": f"{SOURCE}:Shop"}
-    manifest = {"model": SMOL, "env": env, "sampling": {"max_tokens": 2}, "rollout": {"workers": 1}}
+    model = str(models("long"))
+    manifest = {"model": model, "env": env, "sampling": {"max_tokens": 2}, "rollout": {"workers": 1}}
     (tmp_path / "sapwood.yaml").write_text(json.dumps(manifest))
     with ThreadingHTTPServer(("127.0.0.1", 0), Writer) as server:
         threading.Thread(target=server.serve_forever).start()
@@ -99,7 +100,7 @@ def test_no_call_of_a_solution_can_be_left_out():
         for call in task["solution"]:
             try:
                 assert replayed(Shop, task, [it for it in task["solution"] if it is not call]) != task["goal"]
-            except ValueError:
+            except NotAReward:
                 continue
 
 
