@@ -16,7 +16,6 @@ from sapwood.contracts.messages import Message
 from sapwood.data.image_values import with_urls
 from sapwood.gateway.calls import Ask, Chat, complete
 from sapwood.gateway.openai_chat import checked_messages
-from sapwood.rollout.prompt_agent import prompt_messages
 from sapwood.runs.results import Run
 from sapwood.runs.storage import fetched
 
@@ -60,8 +59,9 @@ class Policy:
             raise InputError(f"temperature should be 0 or more, not {temperature}.")
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"max_tokens should be 1 or more, not {max_tokens}.")
+        listed: Any = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         try:
-            checked = checked_messages(with_urls(prompt_messages(messages), [Path()]))
+            checked = checked_messages(with_urls(listed, [Path()]))
             ask = Ask(checked, role=role, temperature=temperature, max_tokens=max_tokens)
             with self._turn:
                 [call] = run_to_end(complete(self._chat, ask))

@@ -4,7 +4,8 @@ import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from types import MethodType
 from typing import Any, cast
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -14,18 +15,14 @@ from pydantic_core import to_jsonable_python
 from sapwood.contracts.messages import Content, Part, Tool, content_of, image_part
 from sapwood.envs.protocol import WrongShape
 
+_CONFIG = ConfigDict(coerce_numbers_to_str=True)
+
 
 @dataclass(frozen=True)
 class Offered:
     tool: Tool
     bind: Callable[[Mapping[str, Any]], Callable[[], Any]]
     """From a model's arguments to the call. Raises ValueError where they do not fit."""
-
-    def described(self) -> dict[str, Any]:
-        """As OpenAI's API takes it."""
-        tool = self.tool
-        function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-        return {"type": "function", "function": function}
 
 
 class _Untitled(GenerateJsonSchema):
@@ -41,19 +38,38 @@ def offered(function: Any) -> Offered:
     name = getattr(named, "__name__", "")
     if not (callable(function) and name.isidentifier()):
         raise WrongShape(f"a tool must be a function with a name, not {function!r:.80}")
+    is_method = inspect.ismethod(function)
+    adapter, schema = _of_method(function.__func__, name) if is_method else _parameters(function, name)
 
-    def bound(*arguments: Any, **options: Any) -> Callable[[], Any]:
-        return partial(function, *arguments, **options)
+    def bind(arguments: Mapping[str, Any]) -> Callable[[], Any]:
+        try:
+            listed, options = adapter.validate_python(dict(arguments))
+        except ValidationError as error:
+            raise ValueError(complaints(error.errors())) from None
+        return partial(function, *listed, **options)
+
+    return Offered(Tool(name, inspect.getdoc(named) or "", schema), bind)
+
+
+@lru_cache(maxsize=1024)
+def _of_method(unbound: Any, name: str) -> tuple[TypeAdapter[Any], dict[str, Any]]:
+    """Each episode has its own instance, and making a schema takes a millisecond."""
+    return _parameters(MethodType(unbound, object()), name)
+
+
+def _parameters(function: Any, name: str) -> tuple[TypeAdapter[Any], dict[str, Any]]:
+    """What checks a model's arguments, and their schema."""
+
+    def checked(*listed: Any, **options: Any) -> Any:
+        return listed, options
 
     try:
         signature = inspect.signature(function, eval_str=True)
         fixed = getattr(function, "keywords", ())
         own = [it for it in signature.parameters.values() if it.name not in fixed]
-        bound.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
-        bound.__annotations__ = {it.name: it.annotation for it in own if it.annotation is not it.empty}
-        adapter: TypeAdapter[Any] = TypeAdapter(
-            cast(Any, bound), config=ConfigDict(coerce_numbers_to_str=True)
-        )
+        checked.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
+        checked.__annotations__ = {it.name: it.annotation for it in own if it.annotation is not it.empty}
+        adapter: TypeAdapter[Any] = TypeAdapter(cast(Any, checked), config=_CONFIG)
         schema = adapter.json_schema(schema_generator=_Untitled)
     except (PydanticUserError, NameError, ValueError) as error:
         reason = str(error).splitlines()[0]
@@ -61,12 +77,12 @@ def offered(function: Any) -> Offered:
     if schema.get("type") != "object":
         raise WrongShape(f"the tool {name} must take all of its parameters by name")
     schema.pop("additionalProperties", None)
-    return Offered(Tool(name, inspect.getdoc(named) or "", schema), partial(_validated, adapter))
+    return adapter, schema
 
 
 def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
     """What the built-in agent tells the model of a function, which a demonstration's `tools` must match."""
-    return offered(function).described()
+    return offered(function).tool.declared()
 
 
 def remote(tool: Tool, call: Callable[[str, Mapping[str, Any]], Any]) -> Offered:
@@ -94,10 +110,3 @@ def mcp_content(blocks: Iterable[Mapping[str, Any]]) -> Content:
 def complaints(errors: Iterable[Mapping[str, Any]]) -> str:
     """Pydantic's errors on one line, for a model to read."""
     return "; ".join(f"{'.'.join(map(str, it.get('loc', ())))}: {it.get('msg')}" for it in errors)
-
-
-def _validated(adapter: TypeAdapter[Any], arguments: Mapping[str, Any]) -> Any:
-    try:
-        return adapter.validate_python(dict(arguments))
-    except ValidationError as error:
-        raise ValueError(complaints(error.errors())) from None

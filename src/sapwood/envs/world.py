@@ -84,7 +84,7 @@ def demonstration(kind: Callable[..., Any], task: Task) -> Task:
             messages.append({"role": "tool", "tool_call_id": made["id"], "content": world.call(call)})
         return {
             "messages": [*messages, {"role": "assistant", "content": "Done."}],
-            "tools": [it.described() for it in world.tools.values()],
+            "tools": [it.tool.declared() for it in world.tools.values()],
             **{key: task[key] for key in ("model_written_by",) if key in task},
         }
 

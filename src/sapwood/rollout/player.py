@@ -61,7 +61,7 @@ async def play(maker: Maker, settings: Playing, task: Task, llm: LLM) -> Played:
     async with started(maker, task) as env:
         memory, steps = Memory(settings, env.first), list[Step]()
         while not any(it.terminated or it.truncated for it in steps):
-            tools = [it.described() for it in env.tools.values()]
+            tools = [it.tool.declared() for it in env.tools.values()]
             try:
                 message = await ask(client, llm.model, memory.messages(), tools)
             except BadRequestError as error:

@@ -12,10 +12,6 @@ if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
 
-def prompt_messages(prompt: Any) -> Any:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
 async def ask(client: "AsyncOpenAI", model: str, messages: Sequence[Message], tools: Any) -> Any:
     """The reply. The request goes as a body, which the client does not walk through to check its types."""
     body = {"messages": messages, **({"tools": tools} if tools else {})}
