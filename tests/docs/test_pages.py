@@ -66,7 +66,7 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
-def test_every_page_name_command_and_template_is_listed():
+def test_every_page_name_command_template_and_package_is_listed():
     def unlisted(names, page, form):
         return [it for it in names if not re.search(form.format(it), prose(PAGES[page]))]
 
@@ -74,6 +74,8 @@ def test_every_page_name_command_and_template_is_listed():
     assert unlisted(sapwood.__all__, "python", r"`{}\b") == []
     assert unlisted(typer.main.get_command(app).commands, "commands", r"`(sapwood )?{}\b") == []
     assert unlisted(TEMPLATES, "commands", "`{}`") == []
+    packages = [it.parent.name for it in ROOT.glob("src/sapwood/*/__init__.py")]
+    assert unlisted(packages, "architecture", "`{}`") == []
 
 
 @pytest.mark.parametrize("page", pages_with("sh"))
