@@ -11,7 +11,7 @@ from tiny import VOCABULARY, make_engine, reference_of, take_gradient
 from sapwood.contracts.episodes import Trace
 from sapwood.contracts.learning import AdamStep, Example, LossOutput
 from sapwood.engine import layout
-from sapwood.engine.backbone import compute
+from sapwood.engine.thread import compute
 from sapwood.objectives.surrogates import grpo_loss
 
 

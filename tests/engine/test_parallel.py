@@ -14,8 +14,8 @@ from tiny import make_engine, sample
 import sapwood
 from sapwood.contracts.learning import AdamStep, Example
 from sapwood.engine import joining
-from sapwood.engine.backbone import COMPUTE
 from sapwood.engine.packing import branches_of, deal, pack
+from sapwood.engine.thread import COMPUTE
 
 KINDS = pytest.mark.parametrize("kind", ["data", "fsdp"])
 LORA = {"rank": 4, "alpha": 8}

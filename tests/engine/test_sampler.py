@@ -10,9 +10,9 @@ from tiny import SMOL, VOCABULARY, make_engine, sample, shake, trace_of
 from sapwood.contracts.errors import Refused, RunError
 from sapwood.contracts.learning import AdamStep, Example
 from sapwood.contracts.sampling import SampleRequest
-from sapwood.engine.backbone import compute
 from sapwood.engine.choosing import Draw, choose_tokens
 from sapwood.engine.learner import BuiltinLearner
+from sapwood.engine.thread import compute
 from sapwood.manifest.model import Lora
 from sapwood.objectives.surrogates import grpo_loss
 

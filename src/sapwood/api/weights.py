@@ -62,8 +62,8 @@ class Weights:
         """The engine, and a maker of chats on it. `training` restores the checkpoint's optimizers too."""
         import_quickly("sapwood.engine.assembly")
         from sapwood.engine.assembly import start_engine
-        from sapwood.engine.backbone import compute
         from sapwood.engine.loading import open_model
+        from sapwood.engine.thread import compute
 
         manifest, sampling = self.manifest, self.manifest.sampling
         if training and manifest.parallel:

@@ -9,7 +9,7 @@ from sapwood.contracts.episodes import DEFAULT_ROLE
 from sapwood.contracts.errors import InputError, suggest
 from sapwood.contracts.sampling import DEFAULT_ADAPTER
 from sapwood.contracts.seeds import derive_seed
-from sapwood.engine.backbone import Backbone, compute
+from sapwood.engine.backbone import Backbone
 from sapwood.engine.critic import Critic
 from sapwood.engine.guided import GuidedLearner, warn_if_unguided
 from sapwood.engine.learner import BuiltinLearner
@@ -18,6 +18,7 @@ from sapwood.engine.ranks import ALONE, Ranks
 from sapwood.engine.room import return_free_pages
 from sapwood.engine.sampler import BuiltinSampler
 from sapwood.engine.teacher import load_teacher, open_teacher
+from sapwood.engine.thread import compute
 from sapwood.manifest.algorithms import Ilql, Ppo
 from sapwood.manifest.model import Lora
 from sapwood.manifest.rollout import Role

@@ -1,13 +1,11 @@
-"""The one copy of the model that samplers and learners share, and the one thread that computes with it."""
+"""The one copy of the model that samplers and learners share."""
 
-import asyncio
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -37,17 +35,7 @@ from sapwood.manifest.model import Model
 if TYPE_CHECKING:
     from sapwood.engine.learner import BuiltinLearner
 
-P = ParamSpec("P")
-T = TypeVar("T")
 log = logging.getLogger(__name__)
-# One thread for the process. Jobs need no locks, and a second thread would bring a second team of
-# OpenMP threads to spin against the first.
-COMPUTE = ThreadPoolExecutor(max_workers=1, thread_name_prefix="sapwood-compute")
-
-
-async def compute(job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Runs a job on the compute thread, after those before it, and leaves the event loop free."""
-    return await asyncio.wrap_future(COMPUTE.submit(job, *args, **kwargs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,15 +95,7 @@ class Backbone:
         )
         with torch.no_grad():
             self.vision = open_vision(self.model, files)
-            self.routers = (
-                routers if routers.are_followed(lambda it: self.plain_output([0, 1], 2, it)) else None
-            )
-        if settings.experts.balance and not self.routers:
-            raise InputError(f"{settings.name} has no experts that can be balanced.", "model.experts.balance")
-        if routers.are_there and settings.experts.replay and not self.routers:
-            log.warning(
-                "The routers of %s cannot be followed, so their choices are not replayed.", settings.name
-            )
+            self.routers = self._followed(routers)
         self.head = Head(self.model, pack)
         self.cache_bytes_per_token = 0
         path = self._choose_path()
@@ -131,12 +111,8 @@ class Backbone:
 
     def keep_for_learner(self, gigabytes: float | None) -> None:
         """Where layers are packed. With None, it may take an eighth of the free memory."""
-        if (
-            self.layers
-            and self._is_dense
-            and self.ranks.count == 1
-            and (numbers := self.layers.packed_outputs)
-        ):
+        numbers = self.layers.packed_outputs if self.layers else 0
+        if numbers and self._is_dense and self.ranks.count == 1:
             room = free_memory(self.device) / 8 if gigabytes is None else gigabytes * 2**30
             each = 4 * (numbers + 2 * len(layers_of(self.decoder)) * self.head.weight.shape[1])
             self.kept = Kept(self.decoder, int(room / each)) if room else None
@@ -209,6 +185,16 @@ class Backbone:
         ):
             return self.decoder(**options)
 
+    def _followed(self, routers: Routers) -> Routers | None:
+        name, experts = self.files.settings.name, self.files.settings.experts
+        if routers.are_followed(lambda it: self.plain_output([0, 1], 2, it)):
+            return routers
+        if experts.balance:
+            raise InputError(f"{name} has no experts that can be balanced.", "model.experts.balance")
+        if routers.are_there and experts.replay:
+            log.warning("The routers of %s cannot be followed, so their choices are not replayed.", name)
+        return None
+
     @torch.no_grad()
     def _gives_numbers(self) -> bool:
         return bool(self.hidden([0, 1], [Chain(np.arange(2), 2)], Pass()).isfinite().all())
@@ -228,5 +214,5 @@ class Backbone:
 
 
 def packs(settings: Model) -> bool:
-    """Whether a second copy of the weights may be kept for speed. Not for one who is short of memory."""
+    """Whether memory may be spent on speed. Not for one who is short of memory."""
     return not (settings.quantize or settings.offload or settings.checkpointing is True)

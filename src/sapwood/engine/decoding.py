@@ -120,11 +120,8 @@ class TreeDecoder:
         if key not in self._roots:
             self._roots[key] = Node()
             if kept and key[1] and weights.adapter:
-                kept.begin(
-                    weights.adapter,
-                    self._roots[key],
-                    [it.adapter for it in self._backbone.published.values()],
-                )
+                published = [it.adapter for it in self._backbone.published.values()]
+                kept.begin(weights.adapter, self._roots[key], published)
         return self._roots[key]
 
     def _follow(self, generation: Generation) -> _Cursor:

@@ -24,8 +24,8 @@ from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.errors import InputError, Lost, RunError
-from sapwood.engine.backbone import compute
 from sapwood.engine.ranks import ALONE, Ranks
+from sapwood.engine.thread import compute
 from sapwood.manifest.launch import launched_ranks
 from sapwood.manifest.training import Parallel
 from sapwood.rollout.placing import HERE, PYTHON, Placement

@@ -20,14 +20,14 @@ from sapwood.contracts.sampling import DEFAULT_ADAPTER
 from sapwood.engine.adapter import Adapter
 from sapwood.engine.adapter_files import load_adapter, save_adapter
 from sapwood.engine.attempts import Attempt, OutOfMemory
-from sapwood.engine.backbone import Backbone, Published, compute
+from sapwood.engine.backbone import Backbone, Published
 from sapwood.engine.carrying import read_everywhere, write_everywhere
 from sapwood.engine.micro_batches import MicroBatch, Order
 from sapwood.engine.optimizer import Optimizer
 from sapwood.engine.packing import Branch, Pack, branches_of, deal, distinct
 from sapwood.engine.readings import Reading
-from sapwood.engine.sharing import share
 from sapwood.engine.stack import kept_share
+from sapwood.engine.thread import compute, share
 from sapwood.engine.weights import load_whole, save_whole
 
 T = TypeVar("T")

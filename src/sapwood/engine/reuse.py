@@ -1,8 +1,8 @@
 """Keeping what the sampler computed, so that the learner need not compute it again.
 
-A synchronous step trains on the very tokens that were just sampled, under the very weights. If every linear
-layer's product and every decoder layer's output are kept, the forward pass is a lookup, and the backward
-pass goes a layer at a time, redoing only what lies between the products.
+A synchronous step trains on the very tokens that were just sampled, under the very weights. If the outputs
+of every linear, attention and decoder layer are kept, the forward pass is a lookup, and the backward pass
+goes a layer at a time, redoing only the cheap steps between them.
 """
 
 import logging

@@ -9,11 +9,11 @@ from dataclasses import replace
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.images import are_known
 from sapwood.contracts.sampling import SampleRequest, Token
-from sapwood.engine.backbone import COMPUTE, Backbone, compute
+from sapwood.engine.backbone import Backbone
 from sapwood.engine.decoding import Generation
 from sapwood.engine.seating import Seating
-from sapwood.engine.sharing import share
 from sapwood.engine.stepper import Stepper
+from sapwood.engine.thread import COMPUTE, compute, share
 from sapwood.manifest.samplers import SamplerSettings
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,9 @@ from pathlib import Path
 from sapwood.contracts.cancelling import uninterrupted
 from sapwood.contracts.errors import Busy, InputError, Refused, RunError
 from sapwood.contracts.sampling import SampleRequest, Token
-from sapwood.engine.backbone import Backbone, compute
+from sapwood.engine.backbone import Backbone
 from sapwood.engine.learner import BuiltinLearner
+from sapwood.engine.thread import compute
 from sapwood.servers.api import Declined, Down, Edition, Wants
 from sapwood.servers.probe import Probe, find_mismatch
 from sapwood.servers.replica import Goal, Replica

@@ -12,8 +12,9 @@ from tinker import types
 from sapwood.contracts.errors import Refused
 from sapwood.contracts.learning import AdamStep
 from sapwood.engine.adapter_files import save_adapter
-from sapwood.engine.backbone import Backbone, compute
+from sapwood.engine.backbone import Backbone
 from sapwood.engine.learner import BuiltinLearner
+from sapwood.engine.thread import compute
 from sapwood.gateway.parameters import Json
 from sapwood.manifest.backends import TINKER_ALPHA
 from sapwood.manifest.model import Lora

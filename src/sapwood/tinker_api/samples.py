@@ -17,7 +17,7 @@ from sapwood.contracts.sampling import Sampler, SampleRequest, Token
 from sapwood.contracts.seeds import derive_seed
 from sapwood.engine.backbone import Backbone
 from sapwood.engine.prompts import read_prompt
-from sapwood.engine.sharing import share
+from sapwood.engine.thread import share
 from sapwood.tinker_api.losses import RECORDED_TOPS
 from sapwood.tinker_api.tensors import Array, check_ids, check_size, dense, shaped, to_proto
 

@@ -12,8 +12,9 @@ from tinker.proto import tinker_public_pb2 as proto
 
 from sapwood.contracts.errors import Refused
 from sapwood.engine.adapter_files import CONFIG, WEIGHTS
-from sapwood.engine.backbone import Backbone, compute
+from sapwood.engine.backbone import Backbone
 from sapwood.engine.sampler import BuiltinSampler
+from sapwood.engine.thread import compute
 from sapwood.gateway.exchange import Rejected
 from sapwood.gateway.parameters import Json
 from sapwood.runs.mirror import link_or_copy

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from sapwood.contracts.errors import Refused
 from sapwood.engine.adapter_files import load_adapter
-from sapwood.engine.backbone import Backbone, Published, compute
+from sapwood.engine.backbone import Backbone, Published
+from sapwood.engine.thread import compute
 from sapwood.manifest.model import Lora
 
 IDLE_IN_MEMORY, MOST_IN_A_SESSION = 4, 64

@@ -1,18 +1,27 @@
-"""Sharing the compute thread by time. Job by job, a sampler would get one token for each micro-batch."""
+"""The one thread that computes with models, and how sampling and learning share it."""
 
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
-from sapwood.engine.backbone import compute
-
 P = ParamSpec("P")
 T = TypeVar("T")
+# One thread for the process. Jobs need no locks, and a second thread would bring a second team of
+# OpenMP threads to spin against the first.
+COMPUTE = ThreadPoolExecutor(max_workers=1, thread_name_prefix="sapwood-compute")
+
+
+async def compute(job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Runs a job on the compute thread, after those before it, and leaves the event loop free."""
+    return await asyncio.wrap_future(COMPUTE.submit(job, *args, **kwargs))
 
 
 class Share:
+    """By time. Job by job, a sampler would get one token for each micro-batch."""
+
     def __init__(self) -> None:
         self._sampling: set[asyncio.Task[None]] = set()
         self._owed_until = 0.0
