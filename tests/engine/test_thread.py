@@ -5,13 +5,13 @@ from tiny import make_engine, sample, trace_of
 
 from sapwood.contracts.learning import Example, LossOutput
 from sapwood.contracts.sampling import SampleRequest
-from sapwood.engine import sharing
+from sapwood.engine import thread
 
 
 def tokens_between_micro_batches(model, monkeypatch, seconds_each):
     """How far a reply of 100 tokens is at each of three micro-batches, which by the clock take this long."""
     engine, tokens, reached, now = make_engine(model, micro_batch_tokens=1), [], [], [0.0]
-    monkeypatch.setattr(sharing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(thread, "time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     def loss(batch):
         now[0] += seconds_each
