@@ -46,7 +46,6 @@ class _Chat(SampledChat):
             WholeReplySampler(self._guarded, files.template, files.context), files.template, settings
         )
         self._complete = complete
-        self.lost: str | None = None
 
     async def _guarded(self, request: SampleRequest) -> Sequence[Token]:
         try:

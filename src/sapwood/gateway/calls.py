@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from sapwood.contracts.episodes import DEFAULT_ROLE, Call, Trace
+from sapwood.contracts.errors import Busy
 from sapwood.contracts.messages import Message, Tool
 
 
@@ -79,6 +80,13 @@ Event = Started | Delta | Finished
 
 class Chat(Protocol):
     """Answers the calls of one episode, or of one server."""
+
+    lost: str | None
+    """Why a call failed, if the policy is not to blame for that."""
+    starved: Busy | None
+    """A call found no sampler up."""
+    waits: list[tuple[float, float]]
+    """When each call began to wait for the run's own sampler, and when it stopped."""
 
     @property
     def calls(self) -> Sequence[Call]: ...

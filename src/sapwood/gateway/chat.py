@@ -44,9 +44,7 @@ class SampledChat:
         self.calls: list[Call] = []
         self.waits: list[tuple[float, float]] = []
         self.lost: str | None = None
-        """Why a call failed, if the policy is not to blame for that."""
         self.starved: Busy | None = None
-        """A call found no sampler up."""
         self._sampler, self._template = sampler, template
         memory = SERVER_MEMORY_TOKENS if settings.serving else None
         self._bridge = Bridge(template, sampler.context, settings.history, memory)

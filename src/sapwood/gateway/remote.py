@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import openai
 
 from sapwood.contracts.episodes import Call, Trace
-from sapwood.contracts.errors import Refused, RunError
+from sapwood.contracts.errors import Busy, Refused, RunError
 from sapwood.contracts.messages import with_urls_changed
 from sapwood.data.image_urls import UNREACHABLE
 from sapwood.gateway.calls import Ask, Delta, Event, Finished, Started
@@ -50,7 +50,8 @@ class RemoteChat:
         self.settings = settings
         self.calls: list[Call] = []
         self.lost: str | None = None
-        """Why the endpoint failed a call, after the client's retries. The policy is not to blame for that."""
+        self.starved: Busy | None = None
+        self.waits: list[tuple[float, float]] = []
         self._client, self._model = client, model
         self._where = f"The endpoint {client.base_url.copy_with(userinfo=b'', query=None)}".rstrip("/")
         self._turns = 0

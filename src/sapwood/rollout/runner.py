@@ -98,7 +98,7 @@ class Runner:
                 async with self._pool.lease(alone) as worker:
                     own = played or await self._play(worker, assignment, open_chat(settings))
                     rollout = await self._score(worker, assignment, own)
-                if starved := getattr(own.chat, "starved", None):
+                if starved := own.chat.starved:
                     played = None
                     raise starved
                 if not rollout.failure or rollout.failure.fault != "plumbing":
@@ -154,8 +154,8 @@ class Runner:
             order = Score(id, assignment.task, episode, played.given, played.verdict)
             scored = await worker.carry_out(order, settings.reward_timeout or settings.timeout)
         # An agent that catches an endpoint's failure, and answers anyway, has not been fairly tried.
-        if lost := getattr(chat, "lost", None):
-            scored = Done(id, failure=Failure("plumbing", "agent", lost))
+        if chat.lost:
+            scored = Done(id, failure=Failure("plumbing", "agent", chat.lost))
         elif failure := played.failure or _unknown_role(scored, assignment.chat.adapters):
             scored = Done(id, failure=failure)
         return Rollout(
@@ -169,7 +169,7 @@ class Runner:
             role_rewards=scored.role_rewards,
             turn_rewards=scored.turn_rewards,
             failure=scored.failure,
-            waits=tuple(getattr(chat, "waits", ())),
+            waits=tuple(chat.waits),
         )
 
 
