@@ -1,29 +1,35 @@
 """Steps a second beside Stable-Baselines3, at equal settings: `python benchmarks/classic_speed.py`.
 
 The two take turns in one process, so that both meet the same changes in the machine's speed. Each is warm:
-past its random steps and its first updates.
+past its random steps and its first updates. A second table says where the time of Sapwood's steps goes.
 """
 
 import argparse
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+import gymnasium
 import stable_baselines3 as sb3
 import torch
 from measuring import machine
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 
+from sapwood.classic.algorithms.ppo import Ppo
 from sapwood.classic.envs.arena import Copies
 from sapwood.classic.play import Play
 from sapwood.classic.squad import Squad
 from sapwood.manifest.loading import load_classic
 
 Advance = Callable[[int], object]
+Clock = Callable[[], float]
+PARTS = ("Environment", "Acting", "Sampling", "Update", "Other")
 SAME = {"schedule": "constant", "normalize_observations": False, "normalize_rewards": False}
+WARM_UP = 1536
 REPLAY = {"batch_size": 128, "learning_starts": 1000, "buffer_size": 100_000}
 
 
@@ -65,17 +71,50 @@ WORKLOADS = {
 }
 
 
-def ours(work: Workload) -> Advance:
-    network = {"hidden": [work.width] * 2, "activation": "tanh" if work.ours["name"] == "ppo" else "relu"}
-    manifest = load_classic({"algorithm": SAME | work.ours, "env": work.env, "network": network})
-    arena = Copies(manifest.env, work.copies * work.members)
-    play = Play(Squad(manifest, arena.teams, [manifest.algorithm] * work.members), arena, seed=0)
+class Ours:
+    def __init__(self, work: Workload) -> None:
+        network = {"hidden": [work.width] * 2, "activation": "tanh" if work.ours["name"] == "ppo" else "relu"}
+        manifest = load_classic({"algorithm": SAME | work.ours, "env": work.env, "network": network})
+        self.arena = Copies(manifest.env, work.copies * work.members)
+        self.squad = Squad(manifest, self.arena.teams, [manifest.algorithm] * work.members)
+        self.play = Play(self.squad, self.arena, seed=0)
 
-    def advance(steps: int) -> None:
+    def advance(self, steps: int) -> None:
         while steps > 0:
-            steps -= play.step()
+            steps -= self.play.step()
 
-    return advance
+    def breakdown(self, steps: int, clock: Clock) -> dict[str, float]:
+        """Each part's seconds for a step. The timers stay on, and their own cost is in the figures."""
+        spent, [agent] = Counter[str](), self.squad.agents.values()
+
+        def count(part: str, owner: object, name: str) -> None:
+            method = getattr(owner, name)
+
+            def timed(*arguments: Any, **options: Any) -> Any:
+                started = clock()
+                found = method(*arguments, **options)
+                spent[part] += clock() - started
+                return found
+
+            setattr(owner, name, timed)
+
+        for env in self.arena.envs:
+            count("Environment", env, "step")
+            count("Environment", env, "reset")
+        count("Acting", agent, "explore")
+        if isinstance(agent, Ppo):  # whose batches come from valuing a rollout
+            count("Learning", agent, "_learn")
+            count("Update", agent, "_update")
+        else:
+            count("Learning", agent, "learn")
+            count("Sampling", agent.experience.batches, "sample")
+        count("Other", self, "advance")
+        self.advance(steps)
+        spent["Sampling" if isinstance(agent, Ppo) else "Update"] = (
+            spent["Learning"] - spent["Sampling"] - spent["Update"]
+        )
+        spent["Other"] -= spent["Environment"] + spent["Acting"] + spent["Learning"]
+        return {part: spent[part] / steps for part in PARTS}
 
 
 def theirs(work: Workload) -> Advance:
@@ -85,10 +124,46 @@ def theirs(work: Workload) -> Advance:
     return lambda steps: model.learn(steps, reset_num_timesteps=False)
 
 
-def rate(advance: Advance, steps: int) -> float:
-    started = time.perf_counter()
-    advance(steps)
-    return steps / (time.perf_counter() - started)
+def bare(work: Workload) -> Advance:
+    """The environment alone, under random actions that were drawn beforehand."""
+    env = gymnasium.make(work.env, disable_env_checker=True)
+    env.reset(seed=0)
+    actions = [env.action_space.sample() for _ in range(work.steps)]
+
+    def advance(steps: int) -> None:
+        for action in actions[:steps]:
+            if any(env.step(action)[2:4]):
+                env.reset()
+
+    return advance
+
+
+def compare(name: str, turns: int, threads: int, clock: Clock) -> tuple[list[str], list[str]]:
+    """A row of each table."""
+    work = WORKLOADS[name]
+    own = Ours(work)
+    sides, rates = [(theirs(work), threads), (own.advance, 1), (bare(work), 1)], ([], [], [])
+    for turn in range(turns + 1):
+        for (advance, count), found in zip(sides, rates, strict=True):
+            torch.set_num_threads(count)
+            started = clock()
+            advance(work.steps if turn else WARM_UP)
+            found += [work.steps / (clock() - started)] if turn else []
+    peer, speed, ceiling = map(median, rates)
+    ratios = [new / old for old, new in zip(*rates[:2], strict=True)]
+    spread = [f"{median(ratios):.1f}x", f"{min(ratios):.1f} to {max(ratios):.1f}"]
+    parts = own.breakdown(4 * work.steps, clock).values()
+    shares = [f"{it * 1e6:,.1f} ({it / sum(parts):.0%})" for it in parts]
+    title = f"{name}, {work.env}"
+    return (
+        [title, f"{peer:,.0f}", f"{speed:,.0f}", *spread],
+        [title, *shares, f"{ceiling:,.0f}", f"{ceiling / peer:.0f}x"],
+    )
+
+
+def show(head: list[str], rows: tuple[list[str], ...]) -> None:
+    print(f"\n| {' | '.join(head)} |\n{'|---' * len(head)}|")
+    print(*(f"| {' | '.join(row)} |" for row in rows), sep="\n")
 
 
 if __name__ == "__main__":
@@ -96,17 +171,12 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(WORKLOADS))
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--threads", type=int, default=1, help="of Stable-Baselines3")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, and one thread")
     arguments = parser.parse_args()
     torch.set_flush_denormal(True)  # as a run does, and here for both
-    print(f"{machine()}\n\n| Workload | Stable-Baselines3 | Sapwood | Ratio | Its range |\n{'|---' * 5}|")
-    for name in arguments.names:
-        work = WORKLOADS[name]
-        pair, rates = [(theirs(work), arguments.threads), (ours(work), 1)], ([], [])
-        for turn in range(arguments.turns + 1):
-            for (advance, threads), own in zip(pair, rates, strict=True):
-                torch.set_num_threads(threads)
-                own.append(rate(advance, work.steps)) if turn else advance(2048)
-        ratios = [new / old for old, new in zip(*rates, strict=True)]
-        figures = " | ".join(f"{median(it):,.0f}" for it in rates)
-        spread = f"{median(ratios):.1f}x | {min(ratios):.1f} to {max(ratios):.1f}"
-        print(f"| {name}, {work.env} | {figures} | {spread} |", flush=True)
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    print(f"{machine()}, torch {torch.__version__}, Stable-Baselines3 {sb3.__version__}", flush=True)
+    compared = [compare(name, arguments.turns, arguments.threads, clock) for name in arguments.names]
+    speeds, profiles = zip(*compared, strict=True)
+    show(["Workload", "Stable-Baselines3", "Sapwood", "Ratio", "Its range"], speeds)
+    show(["Microseconds a step", *PARTS, "Bare environment, steps a second", "Its ratio"], profiles)

@@ -10,8 +10,9 @@ from torch.distributions import Categorical, Normal, TanhTransform, TransformedD
 from torch.nn import functional
 
 from sapwood.classic.algorithms import bandits
-from sapwood.classic.networks.distributions import Distribution, squashed
+from sapwood.classic.networks.distributions import Judgement, squashed
 from sapwood.classic.networks.layers import Convolution, Linear, Lstm, Noisy
+from sapwood.classic.networks.plain import Plain
 from sapwood.classic.networks.weights import Adam
 
 
@@ -22,29 +23,36 @@ def seeded():
 
 def test_adam_is_torchs_with_each_members_own_rate_and_clip():
     layer, x = Linear(2, 3, 2), torch.randn(2, 5, 3)
-    rates, norms = torch.tensor([[0.1], [0.01]]), torch.tensor([[0.1], [100]])
+    rates, norms = [0.1, 0.01], [0.1, 100]
     own = [[it[member].detach().clone().requires_grad_() for it in layer.parameters()] for member in (0, 1)]
     ours = Adam(layer, 2)
     for _ in range(10):
-        ours.step(layer(x).square().mean((1, 2)), rates, norms)
+        ours.differentiate(layer(x).square().mean((1, 2)))
+        ours.step(rates, norms)
     for member, (weight, bias) in enumerate(own):
-        theirs = torch.optim.Adam([weight, bias], float(rates[member]))
+        theirs = torch.optim.Adam([weight, bias], rates[member])
         for _ in range(10):
             theirs.zero_grad()
             (x[member] @ weight + bias).square().mean().backward()
-            nn.utils.clip_grad_norm_([weight, bias], float(norms[member]))
+            nn.utils.clip_grad_norm_([weight, bias], norms[member])
             theirs.step()
         assert torch.allclose(layer.weight[member], weight, atol=1e-5)
 
 
 @pytest.mark.parametrize(
-    "network", [{"hidden": [5, 3], "activation": "tanh"}, {"hidden": [4]}, {"hidden": []}]
+    "network",
+    [{"hidden": [5, 3], "activation": "tanh"}, {"hidden": [4]}, {"hidden": []}, {"hidden": [300, 300]}],
 )
 def test_acting_in_numpy_follows_the_weights_as_they_are_trained(network):
-    algorithm = {"name": "dqn", "learning_starts": 8, "normalize_observations": True, "lr": 0.1}
+    algorithm = {
+        "name": "dqn",
+        "learning_starts": 8,
+        "normalize_observations": True,
+        "lr": 0.1 if max(network["hidden"], default=0) < 9 else 1e-3,
+    }
     agent = trained(algorithm, Match, 40, [{}, {}], network=network).agents["agent"]
     seen = shown(agent, -1, 0.3, 1)
-    assert agent.network.is_quicker_in_numpy(3)
+    assert isinstance(agent.network.arrays, Plain)
     naive = agent.network(agent.inputs(seen)).detach().flatten(0, 1)
     assert agent.outputs(agent.network, seen) == pytest.approx(naive.numpy(), abs=1e-5)
 
@@ -54,9 +62,9 @@ def test_ppo_draws_actions_from_the_distribution_that_it_judges_them_by(continuo
     agent = trained("ppo", partial(Match, continuous), 0).agents["agent"]
     agent.optimizer.flat.normal_(0, 0.3)
     seen = shown(agent, *[1] * 20_000)
-    policy = agent.networks(agent.inputs(seen), torch.zeros(1, 1, 0))[0]
-    logprobs, entropy = policy.judge(agent.tensor(agent.decide(seen, agent.chance)))
-    assert -logprobs.mean().item() == pytest.approx(entropy.mean().item(), abs=0.015)
+    shaped, actions = agent.shown(seen), agent.by_member(agent.decide(seen, agent.chance))
+    policy = agent._judgement(agent.networks.actor.arrays(shaped), shaped, actions)
+    assert -policy.logprobs.mean() == pytest.approx(policy.entropy.mean(), abs=0.015)
 
 
 def test_each_member_convolves_its_own_images():
@@ -91,14 +99,15 @@ def test_a_noisy_layer_has_the_spread_of_factorised_noise_on_its_weights():
 def test_log_probs_and_entropy_are_torchs_for_a_mixed_action():
     outputs, log_std = torch.randn(1, 50, 7), torch.randn(1, 1, 2)
     mask = torch.tensor([True, False, True, True, True]).expand(1, 50, 5)
-    policy = Distribution(outputs, mask, [3, 2], log_std)
     actions = torch.cat(
         [2 * torch.randint(2, (1, 50, 1)), torch.randint(2, (1, 50, 1)), torch.randn(1, 50, 2)], -1
     )
     first, second = (
         Categorical(logits=it) for it in outputs[..., :5].masked_fill(~mask, -torch.inf).split(3, -1)
     )
-    numbers, (logprobs, entropy) = Normal(outputs[..., 5:], log_std.exp()), policy.judge(actions)
+    numbers = Normal(outputs[..., 5:], log_std.exp())
+    policy = Judgement(outputs.numpy(), mask.numpy(), [3, 2], log_std.numpy(), actions.numpy())
+    logprobs, entropy = torch.from_numpy(policy.logprobs), torch.from_numpy(policy.entropy)
     naive = first.log_prob(actions[..., 0]) + second.log_prob(actions[..., 1])
     assert torch.allclose(logprobs, naive + numbers.log_prob(actions[..., 2:]).sum(-1), atol=1e-5)
     assert torch.allclose(entropy, first.entropy() + second.entropy() + numbers.entropy().sum(-1), atol=1e-5)

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from probes import Counter, Forbidden, Leavers, Relay, inputs, moves_of, replayed, trained, transitions
 
 from sapwood.classic.algorithms.rainbow import projected
-from sapwood.classic.experience import Batch
+from sapwood.classic.experience import Batch, Sample
 from sapwood.classic.overview import Overview
 from sapwood.classic.replay import Priorities
 from sapwood.classic.rollouts import advantages
@@ -105,8 +105,11 @@ def test_a_target_takes_no_value_from_an_illegal_action(name):
 
     def target(mask):
         ahead = {**inputs(agent, 1), "mask": torch.tensor([[mask]])}
-        found = agent.targets(Batch(ahead, None, torch.zeros(1, 1), torch.ones(1, 1), ahead))
-        return float(found @ agent.atoms if name == "rainbow" else found)
+        batch = Batch(ahead, None, torch.zeros(1, 1), torch.ones(1, 1), ahead)
+        if name == "rainbow":
+            return float(agent.targets(batch) @ agent.atoms)
+        ahead = {key: it.numpy() for key, it in ahead.items()}
+        return agent.targets(Sample(ahead, None, np.zeros((1, 1)), np.ones((1, 1)), ahead, None)).item()
 
     assert (target([True, False]), target([True, True])) == pytest.approx((1, 100))
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.classic.envs.observations import Seen
-from sapwood.classic.envs.spaces import Array, Chance
+from sapwood.classic.envs.spaces import Array, Chance, has_false, quietly
 from sapwood.classic.envs.ticks import Move, Team, Tick
-from sapwood.classic.experience import Batch, Experience
-from sapwood.classic.networks.encoders import Inputs
+from sapwood.classic.experience import Batches, Experience
+from sapwood.classic.networks.encoders import Inputs, as_tensors
 from sapwood.classic.networks.network import Network
+from sapwood.classic.networks.plain import Plain
 from sapwood.classic.networks.weights import Adam
 from sapwood.classic.scaling import ObservationScale, RewardScale
 from sapwood.manifest import classic
@@ -69,7 +70,8 @@ class Agent(nn.Module, Generic[A]):
         self.reward_scale = None
         if isinstance(settings, Sequential) and settings.normalize_rewards:
             self.reward_scale = RewardScale(settings.gamma)
-        self._notes: dict[str, tuple[list[Tensor], int]] = {}
+        self._notes: dict[str, tuple[list[Array], int]] = {}
+        self._each: dict[tuple[str, int], Array | float] = {}
 
     def decide(self, seen: Seen, chance: Chance | None) -> Array:
         """The policy's actions, [lanes, width]. Without a source of chance, they are its best."""
@@ -79,7 +81,8 @@ class Agent(nn.Module, Generic[A]):
         """In place of `decide`, where there is a `memory_size`: also the memory after the actions."""
         raise NotImplementedError
 
-    def learn(self, batch: Batch) -> None:
+    def learn(self, batches: Batches) -> None:
+        """One update, on a batch that it draws."""
         raise NotImplementedError
 
     @cached_property
@@ -97,13 +100,13 @@ class Agent(nn.Module, Generic[A]):
 
     def wake(self, awake: Array | None) -> None:
         """Which members take the next updates. None is all."""
-        column = None if awake is None else self.tensor(awake.astype(np.float32))
         for optimizer in self.optimizers:
-            optimizer.awake = column
+            optimizer.awake = awake
 
     def retune(self) -> None:
         """After `spec.members` has changed."""
         self.settings, self.tuned = self.spec.members[0], Tuned(self.spec)
+        self._each.clear()
         self.wake(None)
 
     @property
@@ -122,8 +125,8 @@ class Agent(nn.Module, Generic[A]):
 
     def observe(self, moves: Mapping[str, Move]) -> None:
         """Takes in every team's step, and learns if that is due."""
-        for batch in self.experience.after(moves[self.spec.name]):
-            self.learn(batch)
+        for _ in self.experience.after(moves[self.spec.name]):
+            self.learn(self.experience.batches)
 
     def restart(self) -> None:
         """The episodes under way have been given up."""
@@ -134,57 +137,73 @@ class Agent(nn.Module, Generic[A]):
 
     def watch(self, move: Move) -> None:
         """Adds a step to the running statistics."""
-        if not self.has_seen_masks and not move.before.seen.get("mask", np.True_).all():
+        if not self.has_seen_masks and "mask" in move.before.seen and has_false(move.before.seen["mask"]):
             self.has_seen_masks = True
         if self.scale:
             self.scale.add(move.before.seen["vector"][move.before.acting])
         if self.reward_scale:
             self.reward_scale.watch(move)
 
+    def by_member(self, rows: Array) -> Array:
+        return rows.reshape(self.members, len(rows) // self.members, *rows.shape[1:])
+
     def tensor(self, rows: Array) -> Tensor:
-        shaped = rows.reshape(self.members, len(rows) // self.members, *rows.shape[1:])
-        return torch.from_numpy(shaped).to(self.spec.device)
+        return torch.from_numpy(self.by_member(rows)).to(self.spec.device)
+
+    def scaled(self, seen: Seen) -> Seen:
+        return {**seen, "vector": self.scale.forward(seen["vector"])} if self.scale else seen
+
+    def shown(self, seen: Seen) -> Seen:
+        """As its networks take it."""
+        return {key: self.by_member(it) for key, it in self.scaled(seen).items()}
 
     def inputs(self, seen: Seen) -> Inputs:
-        if self.scale:
-            seen = {**seen, "vector": self.scale(seen["vector"])}
-        return {key: self.tensor(rows) for key, rows in seen.items()}
+        return as_tensors(self.shown(seen), self.spec.device)
 
     def outputs(self, network: Network, seen: Seen) -> Array:
         """To act on, as [lanes, outputs]."""
-        vector = seen["vector"]
-        if not network.is_quicker_in_numpy(len(vector) // self.members):
-            with torch.no_grad():
-                return as_rows(network(self.inputs(seen)))
-        vector = self.scale.forward(vector) if self.scale else vector
-        return network.in_numpy(vector.reshape(self.members, -1, vector.shape[1])).reshape(len(vector), -1)
+        (lanes, width), arrays = seen["vector"].shape, network.arrays
+        if isinstance(arrays, Plain):
+            return arrays.act(self.scaled(seen)["vector"].reshape(self.members, -1, width)).reshape(lanes, -1)
+        return arrays(self.shown(seen)).reshape(lanes, -1)
 
-    def each_lanes(self, setting: str, lanes: int) -> Array | float:
-        """Its member's value of a setting, as [lanes, 1], or one for all."""
-        values = [getattr(it, setting) for it in self.spec.members]
-        return values[0] if self.members == 1 else np.repeat(values, lanes // self.members)[:, None]
+    def each(self, setting: str, rows: int = 0) -> Array | float:
+        """A setting for arrays of a row a member, or of so many rows: a column, or one value for all."""
+        if (key := (setting, rows)) not in self._each:
+            values = [getattr(it, setting) for it in self.spec.members]
+            column = np.array(values, np.float32).repeat(rows // self.members or 1)[:, None]
+            self._each[key] = column if len({*values}) > 1 else values[0]
+        return self._each[key]
 
-    def descend(self, optimizer: Adam, losses: Tensor, lr: Tensor | None = None, name: str = "") -> None:
-        """One update on losses of [members]. `name` tells a second optimizer's metrics apart."""
-        settings, lr = self.settings, self.tuned.lr if lr is None else lr
-        lr = lr * (1 - self.progress) if settings.schedule == "linear" else lr
-        norm = optimizer.step(losses, lr, self.tuned.max_grad_norm if settings.max_grad_norm else None)
-        self.note(**{f"{name}_loss": losses} if name else {"loss": losses, "grad_norm": norm})
+    def descend(self, optimizer: Adam, losses: Tensor | Array, name: str = "") -> None:
+        """One update on losses of [members]. `name` tells a second optimizer's metrics apart.
 
-    def note(self, **figures: Tensor) -> None:
+        Autograd differentiates a tensor. With an array, the networks' `backward` has set the gradients.
+        """
+        if not isinstance(losses, np.ndarray):
+            optimizer.differentiate(losses)
+        members, decay = self.spec.members, 1 - self.progress if self.settings.schedule == "linear" else 1
+        norms = optimizer.step([it.lr * decay for it in members], [it.max_grad_norm for it in members])
+        self.note(**{f"{name}_loss": losses} if name else {"loss": losses, "grad_norm": np.array(norms)})
+
+    def note(self, **figures: Tensor | Array) -> None:
         """Each is [members]."""
         for name, value in figures.items():
+            own = value if isinstance(value, np.ndarray) else value.detach().cpu().numpy()
             recent, count = self._notes.get(name, ([], 0))
-            recent.append(value.detach())
-            self._notes[name] = (
-                recent if len(recent) < _MOST_NOTES else [torch.stack(recent).sum(0)],
-                count + 1,
-            )
+            recent.append(own)
+            self._notes[name] = (recent if len(recent) < _MOST_NOTES else [_total(recent)], count + 1)
 
     def report(self) -> dict[str, Array]:
         """The mean of each note since the last report."""
         notes, self._notes = self._notes, {}
-        return {name: torch.stack(own).sum(0).cpu().numpy() / count for name, (own, count) in notes.items()}
+        return {name: _total(own) / count for name, (own, count) in notes.items()}
+
+
+@quietly
+def _total(figures: Sequence[Array]) -> Array:
+    total: Array = np.array(figures, np.float64).sum(0)
+    return total
 
 
 def new_chance() -> Chance:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array
 from sapwood.classic.envs.ticks import Move
-from sapwood.classic.networks.encoders import Inputs
+from sapwood.classic.networks.encoders import Inputs, as_tensors
 from sapwood.classic.replay import Priorities, Replay
 from sapwood.contracts.errors import InputError
 
@@ -29,7 +30,32 @@ class Ranking:
     priorities: Priorities
     rows: Array
     alpha: float
-    weights: Tensor
+    weights: Array
+    """[members, batch]. They correct for how often a row is drawn, and each member's largest is 1."""
+
+    def update(self, errors: Array) -> None:
+        sizes = np.where(np.isfinite(errors), np.abs(errors), 0).ravel().astype(np.float64)
+        self.priorities.set(self.rows, (sizes + _LEAST_ERROR) ** self.alpha)
+
+
+@dataclass(slots=True)
+class Sample:
+    """A `Batch` in arrays, for the algorithms that work out their own slopes."""
+
+    seen: Seen
+    actions: Array
+    reward: Array
+    discount: Array
+    ahead: Seen
+    ranking: Ranking | None
+
+    def shares(self, errors: Array) -> Array | float:
+        """Each row's in the mean that `Batch.mean` takes. The errors become the new priorities."""
+        if not self.ranking:
+            return 1 / len(errors[0])
+        self.ranking.update(errors)
+        shares: Array = self.ranking.weights / errors.shape[1]
+        return shares
 
 
 @dataclass(slots=True)
@@ -47,9 +73,8 @@ class Batch:
         """Of losses [members, batch], corrected for their priorities. The errors become the new ones."""
         if not (ranking := self.ranking):
             return losses.mean(1)
-        sizes = errors.detach().abs().flatten().nan_to_num().cpu().numpy().astype(np.float64)
-        ranking.priorities.set(ranking.rows, (sizes + _LEAST_ERROR) ** ranking.alpha)
-        return (losses * ranking.weights).mean(1) / ranking.weights.amax(1)
+        ranking.update(errors.detach().cpu().numpy())
+        return (losses * torch.from_numpy(ranking.weights).to(losses.device)).mean(1)
 
     def regression(self, values: Tensor, targets: Tensor) -> Tensor:
         """The mean squared error of critics' values, [members, critics, batch]."""
@@ -62,27 +87,32 @@ class Batches:
         self._agent, self.replay = agent, replay
 
     def draw(self) -> Batch:
-        agent, settings, replay = self._agent, self._agent.settings, self.replay
-        members, size = agent.spec.members, max(it.batch_size for it in agent.spec.members)
-        gamma = np.array([it.gamma for it in members], np.float32).repeat(size)
-        rows = replay.draw(len(gamma), agent.chance)
-        for own, it in zip(rows.reshape(-1, size), members, strict=True):
-            if it.batch_size < size:  # repeated, its rows weigh as in a batch of their own
-                own[:] = np.resize(own[: it.batch_size], size)
-        reward, discount, ahead = replay.returns(
-            rows, np.array([it.n_step for it in members]).repeat(size), gamma
+        it, device = self.sample(), self._agent.spec.device
+        actions, reward, discount = (
+            torch.from_numpy(column).to(device) for column in (it.actions, it.reward, it.discount)
         )
+        seen, ahead = as_tensors(it.seen, device), as_tensors(it.ahead, device)
+        return Batch(seen, actions, reward, discount, ahead, it.ranking)
+
+    def sample(self) -> Sample:
+        agent, settings, replay = self._agent, self._agent.settings, self.replay
+        sizes = [it.batch_size for it in agent.spec.members]
+        rows = replay.draw(len(sizes) * max(sizes), agent.chance).reshape(len(sizes), -1)
+        for member, size in enumerate(sizes):
+            if size < rows.shape[1]:  # repeated, its rows weigh as in a batch of their own
+                rows[member] = np.resize(rows[member, :size], rows.shape[1])
+        reward, discount, ahead = replay.returns(rows, agent.each("n_step"), agent.each("gamma"))
         for scale in filter(None, (agent.scale, agent.reward_scale)):
             scale.commit()
-        reward = agent.reward_scale(reward) if agent.reward_scale else reward
-        actions, reward_, discount_ = map(agent.tensor, (replay.actions.take(rows, 0), reward, discount))
-        seen, then = agent.inputs(replay.seen_at(rows)), agent.inputs(replay.seen_at(ahead))
-        batch = Batch(seen, actions, reward_, discount_, then)
+        reward = agent.reward_scale.forward(reward) if agent.reward_scale else reward
+        seen, then = agent.scaled(replay.seen_at(rows)), agent.scaled(replay.seen_at(ahead))
+        ranking = None
         if priorities := replay.priorities:
             beta = settings.priority_beta + (1 - settings.priority_beta) * agent.progress
-            weights = agent.tensor(priorities.values[rows].astype(np.float32)) ** -beta
-            batch.ranking = Ranking(priorities, rows, settings.priority_alpha, weights)
-        return batch
+            weights = priorities.values[rows].astype(np.float32) ** -beta
+            weights /= weights.max(1, keepdims=True)
+            ranking = Ranking(priorities, rows.ravel(), settings.priority_alpha, weights)
+        return Sample(seen, replay.actions.take(rows, 0), reward, discount, then, ranking)
 
 
 class Experience:
@@ -102,7 +132,8 @@ class Experience:
     def is_warm(self) -> bool:
         return bool(self.replay.transitions >= max(self._settings.learning_starts, 1))
 
-    def after(self, move: Move) -> Iterator[Batch]:
+    def after(self, move: Move) -> Iterator[None]:
+        """Keeps the step, and yields once for each update that is due."""
         replay, before = self.replay, self.replay.transitions
         if replay.capacity < (least := _ROWS_A_LANE * len(move.actions)):
             raise InputError(f"so many environments need at least {least}.", "algorithm.buffer_size")
@@ -115,4 +146,4 @@ class Experience:
             for _ in range(int(due)):
                 if min(rates) < most:
                     self._agent.wake(self._agent.chance.random(len(rates)) * most < rates)
-                yield self.batches.draw()
+                yield

@@ -34,7 +34,7 @@ class Replay:
         before, after = move.before, move.after
         columns = (before.acting, after.reward, after.terminated, after.truncated, after.acting)
         for lane, (acted, reward, terminated, truncated, acting) in enumerate(
-            zip(*(it.tolist() for it in columns), strict=True)
+            zip(*map(np.ndarray.tolist, columns), strict=True)
         ):
             number = self.open.pop(lane, NOWHERE)
             if number == NOWHERE or number <= self.written - self.capacity:
@@ -61,15 +61,15 @@ class Replay:
         if self.priorities:
             return self.priorities.draw(count, chance)
         size = min(self.written, self.capacity)
-        rows = chance.integers(size, size=count)
-        while (missed := self.following[rows] == NOWHERE).any():
-            rows[missed] = chance.integers(size, size=int(missed.sum()))
+        rows = (chance.random(count) * size).astype(np.int64)  # in half the time of `integers`
+        while len(missed := (self.following[rows] == NOWHERE).nonzero()[0]):
+            rows[missed] = chance.random(len(missed)) * size
         return rows
 
-    def returns(self, rows: Array, steps: Array | int, gamma: Array) -> tuple[Array, Array, Array]:
+    def returns(self, rows: Array, steps: Array | float, gamma: Array | float) -> tuple[Array, Array, Array]:
         """The discounted reward of up to so many steps, the discount after them, and the row reached."""
-        reward, discount, ahead = self.rewards[rows], gamma, self.following[rows]
-        for taken in range(1, np.max(steps)):
+        reward, discount, ahead = self.rewards[rows], np.asarray(gamma, np.float32), self.following[rows]
+        for taken in range(1, int(steps.max() if isinstance(steps, np.ndarray) else steps)):
             goes_on = (taken < steps) & (ahead != rows) & (self.following[ahead] != NOWHERE)
             rows = np.where(goes_on, ahead, rows)
             reward = reward + goes_on * discount * self.rewards[rows]

@@ -16,18 +16,17 @@ def advantages(
     values, acting: [ticks + 1, lanes]. reward, ended, at_end: [ticks, lanes], of what followed each tick;
     `at_end` is what the future is worth where an episode ended. gamma, smoothing: [lanes].
     """
-    found, counts = np.zeros_like(reward), np.zeros_like(ended)
-    ahead, is_known = values[-1], acting[-1]
-    trace = gathered = np.zeros_like(ahead)
-    for tick in reversed(range(len(reward))):
-        acts, ends = acting[tick], ended[tick]
-        ahead, is_known = np.where(ends, at_end[tick], ahead), is_known | ends
-        trace, gathered = trace * ~ends, gathered * ~ends + reward[tick]
-        counts[tick] = acts & is_known
-        found[tick] = (gathered + gamma * (ahead + smoothing * trace) - values[tick]) * counts[tick]
-        ahead, is_known = np.where(acts, values[tick], ahead), is_known | acts
-        trace, gathered = np.where(acts, found[tick], trace), gathered * ~acts
-    return found, counts
+    ticks, lanes = len(reward), np.arange(reward.shape[1])
+    closings = np.where(ended | acting[1:], np.arange(ticks)[:, None], ticks)
+    last = np.minimum.accumulate(closings[::-1])[::-1]  # the tick that closes the transition under way
+    counts, last = acting[:-1] & (last < ticks), np.minimum(last, ticks - 1)
+    so_far = reward.cumsum(0, np.float64)
+    gathered, ahead = so_far[last, lanes] - so_far + reward, np.where(ended, at_end, values[1:])[last, lanes]
+    found = np.where(counts, gathered + gamma * ahead - values[:-1], 0)
+    kept = np.where(acting[:-1], gamma * smoothing, 1.0) * ~ended
+    for tick in reversed(range(ticks - 1)):
+        found[tick] += kept[tick] * found[tick + 1]
+    return (found * counts).astype(reward.dtype), counts
 
 
 def rounds(

@@ -170,7 +170,7 @@ class Spread:
         reports, notes = zip(*self._everywhere(Share.report), strict=True)
         for name, agent in self._squad.agents.items():
             keys = [key for key in notes[0][name] if all(key in it[name] for it in notes)]
-            agent.note(**{key: torch.tensor(np.concatenate([it[name][key] for it in notes])) for key in keys})
+            agent.note(**{key: np.concatenate([it[name][key] for it in notes]) for key in keys})
         metrics: Metrics = {"episodes": sum(it["episodes"] for it in reports)}
         for key in (key for key in reports[0] if key != "episodes" and not key.startswith("members/")):
             known = [(it[key], it["episodes"]) for it in reports if it[key] is not None]

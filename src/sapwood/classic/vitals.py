@@ -1,10 +1,8 @@
 """The figures from which diverging values and a collapsed policy are told."""
 
-import math
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sapwood.classic.agent import Agent
@@ -16,9 +14,9 @@ _ALIKE = 0.02
 """A hundredth of the range of a bounded number."""
 
 
-def largest(reward: Tensor) -> Tensor:
+def largest(reward: Tensor | Array) -> Tensor | Array:
     """From [members, batch] to each member's largest in size."""
-    found: Tensor = torch.linalg.vector_norm(reward, math.inf, 1)
+    found: Tensor | Array = reward.abs().amax(1) if isinstance(reward, Tensor) else np.abs(reward).max(1)
     return found
 
 

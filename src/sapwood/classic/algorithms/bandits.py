@@ -14,7 +14,7 @@ from sapwood.classic.agent import Agent, Spec, as_rows
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.envs.ticks import Move
-from sapwood.classic.experience import Batch
+from sapwood.classic.experience import Batches
 from sapwood.classic.networks.choices import Choices
 from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.weights import Adam
@@ -52,7 +52,8 @@ class Bandit(Agent[NeuralUcb]):
         self._narrow(moves[self.spec.name])
         super().observe(moves)
 
-    def learn(self, batch: Batch) -> None:
+    def learn(self, batches: Batches) -> None:
+        batch = batches.draw()
         expected = self.network(batch.seen).gather(-1, self.choices.index(batch.actions))[..., 0]
         self.descend(self.optimizer, (expected - batch.reward).square().mean(1))
 

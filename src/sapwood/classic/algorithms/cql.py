@@ -3,17 +3,17 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sapwood.classic.agent import Agent, Spec
 from sapwood.classic.algorithms.dqn import Dqn
 from sapwood.classic.algorithms.sac import Sac
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array, Chance
-from sapwood.classic.experience import Batch
-from sapwood.classic.networks.distributions import legal, squashed
+from sapwood.classic.experience import Batch, Batches, Sample
+from sapwood.classic.networks.distributions import legal, log_sum_exp, squashed
 from sapwood.classic.vitals import largest
 
 
@@ -25,18 +25,20 @@ class DiscreteCql(Dqn):
     def decide(self, seen: Seen, chance: Chance | None, unexplored: float = 0.0) -> Array:
         return super().decide(seen, None)
 
-    def learn(self, batch: Batch) -> None:
-        targets, values = self.targets(batch), self.values(self.network, batch.seen)
-        taken = values.gather(-1, self.choices.index(batch.actions))[..., 0]
-        excess = legal(values, self.choices.allowed(batch.seen["mask"])).logsumexp(-1) - taken
-        losses = functional.huber_loss(taken, targets, reduction="none") + self.tuned.penalty * excess
-        self.descend(self.optimizer, losses.mean(1))
-        self.target.follow(self.tuned.tau)
-        self.note(value=targets.mean(1), penalty=excess.mean(1), largest_reward=largest(batch.reward))
+    def losses(self, sample: Sample, values: Array, targets: Array) -> tuple[Array, Array]:
+        losses, slopes = super().losses(sample, values, targets)
+        scores = legal(values, self.choices.allowed(sample.seen["mask"]))
+        total = log_sum_exp(scores)
+        is_taken, weight = self.choices.marked(sample.actions), self.each("penalty") / targets.shape[1]
+        excess = total[..., 0] - (values * is_taken).sum(-1)
+        self.note(penalty=excess.mean(1))
+        slopes += np.asarray(weight, np.float32)[..., None] * (np.exp(scores - total) - is_taken)
+        return losses + (weight * excess).sum(1), slopes
 
 
 class ContinuousCql(Sac):
-    def learn(self, batch: Batch) -> None:
+    def learn(self, batches: Batches) -> None:
+        batch = batches.draw()
         targets = self.targets(batch, temperature=0.0)
         others, log_densities = self._proposals(batch)
         actions = torch.cat([batch.actions, others], 1)

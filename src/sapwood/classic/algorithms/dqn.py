@@ -1,16 +1,16 @@
 """Deep Q-learning (Mnih et al. 2015), double and dueling."""
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from sapwood.classic.agent import Agent, Spec
 from sapwood.classic.envs.observations import Seen
-from sapwood.classic.envs.spaces import Array, Chance
-from sapwood.classic.experience import Batch
+from sapwood.classic.envs.spaces import Array, Chance, quietly
+from sapwood.classic.experience import Batches, Sample
 from sapwood.classic.networks.choices import Choices
-from sapwood.classic.networks.distributions import legal
-from sapwood.classic.networks.encoders import Inputs
+from sapwood.classic.networks.distributions import Numbers, legal
 from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.weights import Adam, Target
 from sapwood.classic.vitals import largest
@@ -26,43 +26,54 @@ class Dqn(Agent[settings.Dqn]):
         self.optimizer = Adam(self.network, self.members)
         self.target = Target(self.network, self.optimizer)
 
-    def values(self, network: Network, seen: Inputs) -> Tensor:
+    def values(self, network: Callable[[Any], Numbers], seen: Any) -> Numbers:
         """[members, batch, choices]."""
-        outputs: Tensor = network(seen)
+        outputs = network(seen)
         if not self.settings.dueling:
             return outputs
-        value, gains = outputs.tensor_split([1], -1)
-        return gains + (value - gains.mean(-1, keepdim=True))
-
-    def best(self, seen: Inputs) -> Tensor:
-        """[members, batch, 1]. A state's own value is the same for every action, and can be left out."""
-        gains = self.network(seen)[..., -self.choices.count :]
-        return legal(gains, self.choices.allowed(seen["mask"])).argmax(-1, keepdim=True)
+        value, gains = outputs[..., :1], outputs[..., 1:]
+        values: Numbers = gains + (value - gains.sum(-1)[..., None] / self.choices.count)
+        return values
 
     def decide(self, seen: Seen, chance: Chance | None, unexplored: float = 0.0) -> Array:
         actions = self.choices.best(self.outputs(self.network, seen)[:, -self.choices.count :], seen)
         if not chance:
             return actions
-        epsilon = self.each_lanes("epsilon_end", len(actions)) * (1 - unexplored) + unexplored
+        epsilon = self.each("epsilon_end", len(actions)) * (1 - unexplored) + unexplored
         return self.team.actions.strayed(actions, seen, epsilon, chance)
 
     def venture(self, seen: Seen) -> Array:
         share = self.settings.exploration_share
         return self.decide(seen, self.chance, max(1 - self.progress / share, 0) if share else 0)
 
-    @torch.no_grad()
-    def targets(self, batch: Batch) -> Tensor:
-        values = self.values(self.target.network, batch.ahead)
-        if self.settings.double:
-            ahead = values.gather(-1, self.best(batch.ahead))[..., 0]
+    def targets(self, sample: Sample) -> Array:
+        values = self.values(self.target.network.arrays, sample.ahead)
+        allowed = self.choices.allowed(sample.ahead["mask"])
+        if self.settings.double:  # a state's own value is the same for every action, and can be left out
+            gains = self.network.arrays(sample.ahead)[..., -self.choices.count :]
+            ahead = np.take_along_axis(values, legal(gains, allowed).argmax(-1, keepdims=True), -1)[..., 0]
         else:
-            ahead = legal(values, self.choices.allowed(batch.ahead["mask"])).amax(-1)
-        return torch.addcmul(batch.reward, batch.discount, ahead)
+            ahead = legal(values, allowed).max(-1)
+        targets: Array = sample.reward + sample.discount * ahead
+        return targets
 
-    def learn(self, batch: Batch) -> None:
-        targets = self.targets(batch)
-        taken = self.values(self.network, batch.seen).gather(-1, self.choices.index(batch.actions))[..., 0]
-        losses = functional.huber_loss(taken, targets, reduction="none")
-        self.descend(self.optimizer, batch.mean(losses, taken.detach() - targets))
+    def losses(self, sample: Sample, values: Array, targets: Array) -> tuple[Array, Array]:
+        """Each member's mean Huber loss, and the slopes of the values."""
+        is_taken = self.choices.marked(sample.actions)
+        errors = (values * is_taken).sum(-1) - targets
+        clipped = np.minimum(np.maximum(errors, -1), 1)
+        slopes = clipped * sample.shares(errors)
+        return np.vecdot(slopes, errors - clipped / 2), is_taken * slopes[..., None]
+
+    @quietly
+    def learn(self, batches: Batches) -> None:
+        sample, network = batches.sample(), self.network.arrays
+        targets = self.targets(sample)
+        losses, slopes = self.losses(sample, self.values(network.forward, sample.seen), targets)
+        if self.settings.dueling:
+            of_value = slopes.sum(-1, keepdims=True)
+            slopes = np.concatenate([of_value, slopes - of_value / self.choices.count], -1)
+        network.backward(slopes)
+        self.descend(self.optimizer, losses)
         self.target.follow(self.tuned.tau)
-        self.note(value=targets.mean(1), largest_reward=largest(batch.reward))
+        self.note(value=targets.sum(1) / targets.shape[1], largest_reward=largest(sample.reward))

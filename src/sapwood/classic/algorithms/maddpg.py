@@ -13,10 +13,10 @@ from sapwood.classic.algorithms.td3 import explored, smoothed
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array, Chance
 from sapwood.classic.envs.ticks import Move, Team
-from sapwood.classic.experience import Batch, Experience
+from sapwood.classic.experience import Batch, Batches, Experience
 from sapwood.classic.networks.distributions import gumbel_like, legal
-from sapwood.classic.networks.encoders import Inputs, encoder_for
-from sapwood.classic.networks.network import Network, copied, repeated
+from sapwood.classic.networks.encoders import Inputs, copied, encoder_for, repeated
+from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.weights import Adam, Target
 from sapwood.classic.overview import Overview
 from sapwood.classic.vitals import largest
@@ -81,11 +81,11 @@ class Maddpg(Agent[settings.Maddpg]):
         super().restart()
         self.overview.restart()
 
-    def inputs(self, seen: Seen) -> Inputs:
+    def scaled(self, seen: Seen) -> Seen:
         for number, other in enumerate(self._others if self.scale else ()):
             if other.scale and (key := f"{number}/vector") in seen:
                 seen = {**seen, key: other.scale(seen[key])}
-        return super().inputs(seen)
+        return super().scaled(seen)
 
     def decide(self, seen: Seen, chance: Chance | None) -> Array:
         actions = self.team.actions
@@ -100,7 +100,7 @@ class Maddpg(Agent[settings.Maddpg]):
         """The target actor's actions, spread out."""
         scores, numbers = _parts(self.team, self.actor_target.network(seen), seen, drawn=self._is_td3)
         if self._is_td3:
-            numbers = smoothed(self, numbers)
+            numbers = torch.from_numpy(smoothed(self, numbers.cpu().numpy())).to(numbers)
         return torch.cat([*map(_one_hot, scores), numbers], -1)
 
     @torch.no_grad()
@@ -113,10 +113,11 @@ class Maddpg(Agent[settings.Maddpg]):
         ahead = self.target.network(batch.ahead, torch.cat(actions, -1)).amin(1)
         return torch.addcmul(batch.reward, batch.discount, ahead)
 
-    def learn(self, batch: Batch) -> None:
+    def learn(self, batches: Batches) -> None:
+        batch = batches.draw()
         targets = self.targets(batch)
         self.descend(self.optimizer, batch.regression(self.critics(batch.seen, batch.actions), targets))
-        if int(self.optimizer.steps) % self._delay:
+        if self.optimizer.count % self._delay:
             return
         outputs = self.actor(batch.seen)
         scores, numbers = _parts(self.team, outputs, batch.seen, drawn=True)

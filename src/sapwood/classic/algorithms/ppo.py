@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from sapwood.classic.agent import Agent, Player, Spec, as_rows
 from sapwood.classic.envs.observations import Seen
-from sapwood.classic.envs.spaces import Array, Chance
+from sapwood.classic.envs.spaces import Array, Chance, quietly
 from sapwood.classic.envs.ticks import Move, Tick
-from sapwood.classic.networks.distributions import Distribution
+from sapwood.classic.networks.distributions import Judgement
 from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.layers import Linear
 from sapwood.classic.networks.network import Network
@@ -23,26 +23,24 @@ from sapwood.manifest.classic_algorithms import ClassicPpo
 _FIRST_LOG_STD = -0.5
 # Beyond its bounds, every action that a mean leads to is clipped alike, and nothing would bring it back.
 _OVERSHOOT_WEIGHT = 0.1
+_Recalled = tuple[tuple[Array, ...], tuple[Array, ...]]
+"""What the actor and the critic each take beside observations: their LSTM's arguments, or nothing."""
 
 
 class ActorCritic(nn.Module):
     def __init__(self, spec: Spec[ClassicPpo]) -> None:
         super().__init__()
         team, members = spec.teams[spec.name], len(spec.members)
-        make, self._sizes = partial(Network, members, team.observations, spec.network), team.actions.sizes
+        make = partial(Network, members, team.observations, spec.network)
         self.actor = make(team.actions.options + team.actions.continuous, head=partial(Linear, gain=0.01))
         self.critic = make(1)
         self.log_std = nn.Parameter(torch.full((members, 1, team.actions.continuous), _FIRST_LOG_STD))
 
-    def forward(self, seen: Inputs, memory: Tensor, *flags: Tensor) -> tuple[Distribution, Tensor, Tensor]:
-        """The policy, the values and the memory after them. The critic's memory follows the actor's."""
-        outputs, values, memory = self.unroll(seen, memory, *flags)
-        return Distribution(outputs, seen.get("mask"), self._sizes, self.log_std), values[..., 0], memory
-
-    def unroll(self, seen: Inputs, memory: Tensor, *flags: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def unroll(self, seen: Inputs, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The actor's outputs, the values, and the memory after them. The critic's follows the actor's."""
         own, critics = memory.tensor_split(2, -1)
-        outputs, own = self.actor.unroll(seen, own, *flags)
-        values, critics = self.critic.unroll(seen, critics, *flags)
+        outputs, own = self.actor.unroll(seen, own)
+        values, critics = self.critic.unroll(seen, critics)
         return outputs, values, torch.cat([own, critics], -1)
 
 
@@ -59,7 +57,8 @@ class Ppo(Agent[ClassicPpo]):
         self._player = Player(self, deterministic=False)
         self._moves: list[Move] = []
         self._memories: list[Array] = []
-        self._at_end: list[Array] = []
+        self._at_end: dict[int, Array] = {}
+        """For the ticks after which an episode was cut off, what the future was worth."""
 
     @property
     def is_settled(self) -> bool:
@@ -85,58 +84,51 @@ class Ppo(Agent[ClassicPpo]):
         return np.concatenate([choices, numbers], 1, dtype=np.float32)
 
     def explore(self, tick: Tick) -> Array:
-        self._memories.append(self._memory_at(tick))
+        if self.memory_size:
+            self._memories.append(as_rows(self._player.recall(tick)))
         return self._player.act(tick)
 
     def observe(self, moves: Mapping[str, Move]) -> None:
         move = moves[self.spec.name]
         self.watch(move)
-        self._moves.append(move)
-        self._at_end.append(np.zeros(len(move.actions), np.float32))
         if move.after.last:
-            with torch.no_grad():
-                values = self.networks(self.inputs(move.after.last), self._player.memory)[1]
-            self._at_end[-1] = as_rows(values) * move.after.truncated
+            _, memory = self._recalled(self._player.memory.cpu().numpy())
+            values = self.networks.critic.arrays(self.shown(move.after.last), *memory)
+            self._at_end[len(self._moves)] = np.where(move.after.truncated, values.ravel(), 0)
+        self._moves.append(move)
         if len(self._moves) >= self.settings.rollout_steps:
             self._learn()
-            self._moves, self._memories, self._at_end = [], [], []
+            self._moves, self._memories, self._at_end = [], [], {}
 
-    def _memory_at(self, tick: Tick) -> Array:
-        return (
-            as_rows(self._player.recall(tick)) if self.memory_size else np.empty((len(tick.acting), 0), "f")
-        )
-
+    @quietly
     def _learn(self) -> None:
         moves, settings = self._moves, self.settings
         ticks = [*(it.before for it in moves), moves[-1].after]
-        seen = {key: np.concatenate([it.seen[key] for it in ticks]) for key in ticks[0].seen}
-        memory = np.concatenate([*self._memories, self._memory_at(ticks[-1])])
+        seen = self.scaled({key: np.concatenate([it.seen[key] for it in ticks]) for key in ticks[0].seen})
         actions = np.concatenate([it.actions for it in (*moves, moves[-1])])
-        acting, ended = np.stack([it.acting for it in ticks]), np.stack([it.ended for it in ticks[1:]])
-        reward = np.stack([it.reward for it in ticks[1:]], dtype=np.float32)
+        memory = np.empty((len(actions), 0), np.float32)
+        if self.memory_size:
+            memory = np.concatenate([*self._memories, as_rows(self._player.recall(ticks[-1]))])
+        acting, ended = np.array([it.acting for it in ticks]), np.array([it.ended for it in ticks[1:]])
+        reward = np.array([it.reward for it in ticks[1:]], np.float32)
         if self.reward_scale:
             self.reward_scale.commit()
             reward = self.reward_scale(reward)
         old, values = self._judged(seen, memory, actions, acting.shape)
-        gamma, smoothing = (
-            as_rows(it.expand(-1, acting.shape[1] // self.members))
-            for it in (self.tuned.gamma, self.tuned.gae_lambda)
-        )
-        gains, counts = advantages(values, acting, reward, ended, np.stack(self._at_end), gamma, smoothing)
-        columns = np.stack([old[:-1], self._standardised(gains, counts), gains + values[:-1], counts], -1)
+        at_end = np.zeros_like(reward)
+        for tick, worth in self._at_end.items():
+            at_end[tick] = worth
+        gamma, smoothing = (np.ravel(self.each(it, acting.shape[1])) for it in ("gamma", "gae_lambda"))
+        gains, counts = advantages(values, acting, reward, ended, at_end, gamma, smoothing)
+        columns = np.stack([old[:-1], self._standardised(gains, counts), gains + values[:-1], counts])
         self._note_vitals(values[:-1], reward, acting[:-1], actions[: reward.size].reshape(*reward.shape, -1))
         length = settings.sequence_length if self.memory_size else 1
         for places, awake in rounds(counts, [(it.epochs, it.batch_size) for it in self.spec.members], length):
-            rows = places.ravel()
-            flags = [torch.from_numpy(it.ravel()[places]).to(self.spec.device) for it in (acting, ended)]
-            policy, estimates, _ = self.networks(
-                self.inputs(_taken(seen, rows)), self.tensor(memory[places[:, 0].ravel()]), *flags
-            )
+            rows = places.reshape(self.members, -1)
+            recalled = self._recalled(memory[places[:, 0]], acting.ravel()[places], ended.ravel()[places])
             self.wake(awake)
             self._update(
-                policy,
-                estimates,
-                *(self.tensor(it.take(rows, 0)) for it in (actions, columns.reshape(-1, 4))),
+                _taken(seen, rows), actions.take(rows, 0), columns.reshape(4, -1).take(rows, 1), recalled
             )
         if self.scale:
             self.scale.commit()
@@ -148,38 +140,59 @@ class Ppo(Agent[ClassicPpo]):
         )
         same = [sameness(own[acted], self.team.actions) for own, acted in zip(actions, acting, strict=True)]
         self.note(
-            value=torch.from_numpy((values * acting).sum(1) / acting.sum(1).clip(min=1)),
-            largest_reward=largest(torch.from_numpy(reward)),
-            same_action=torch.tensor(same),
+            value=(values * acting).sum(1) / acting.sum(1).clip(min=1),
+            largest_reward=largest(reward),
+            same_action=np.array(same),
         )
 
-    def _update(self, policy: Distribution, values: Tensor, actions: Tensor, columns: Tensor) -> None:
-        """values: [members, batch], and `columns` has four of those."""
-        logprobs, entropy = policy.judge(actions)
-        old, gains, returns, counts = columns.unbind(-1)
-        tuned, shares = self.tuned, counts / counts.sum(1, keepdim=True).clamp(min=1)
-        drift = (logprobs - old) * counts
-        ratio = drift.exp()
-        surrogate = torch.minimum(ratio * gains, ratio.clamp(1 - tuned.clip, 1 + tuned.clip) * gains)
-        error = (values - returns).square()
-        losses = tuned.value_weight * error - surrogate - tuned.entropy_bonus * entropy
-        if self.team.actions.continuous and self.team.actions.is_bounded:
-            losses = losses + _OVERSHOOT_WEIGHT * policy.overshoot()
-        self.descend(self.optimizer, (losses * shares).sum(1))
-        with torch.no_grad():
-            figures = torch.stack([error, entropy, ratio - 1 - drift, (ratio - 1).abs() > tuned.clip])
-            value_loss, entropy, kl, clipped = (figures * shares).sum(2)
+    def _update(self, seen: Seen, actions: Array, columns: Array, recalled: _Recalled) -> None:
+        """columns: [4, members, batch]."""
+        actor, critic = self.networks.actor.arrays, self.networks.critic.arrays
+        old, gains, returns, counts = columns
+        policy = self._judgement(actor.forward(seen, *recalled[0]), seen, actions)
+        clip, value_weight, bonus = map(self.each, ("clip", "value_weight", "entropy_bonus"))
+        shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+        drift = (policy.logprobs - old) * counts
+        ratio = np.exp(drift)
+        unclipped = ratio * gains
+        surrogate = np.minimum(unclipped, np.minimum(np.maximum(ratio, 1 - clip), 1 + clip) * gains)
+        miss = critic.forward(seen, *recalled[1])[..., 0] - returns
+        losses = value_weight * (error := miss * miss) - surrogate - bonus * policy.entropy
+
+        critic.backward((2 * value_weight * miss * shares)[..., None])
+        of_logprobs, of_entropy = np.where(surrogate == unclipped, -shares * unclipped, 0), -bonus * shares
+        slopes = policy.output_slopes(of_logprobs, of_entropy)
+        if (gradient := self.networks.log_std.grad) is not None:
+            gradient.copy_(torch.from_numpy(policy.log_std_slopes(of_logprobs, of_entropy)))
+            if self.team.actions.is_bounded:
+                beyond = policy.mean - policy.mean.clip(-1, 1)
+                losses += _OVERSHOOT_WEIGHT * (beyond**2).sum(-1)
+                slopes[..., -beyond.shape[-1] :] += 2 * _OVERSHOOT_WEIGHT * beyond * shares[..., None]
+        actor.backward(slopes)
+        figures = np.array([losses, error, policy.entropy, ratio - 1 - drift, np.abs(ratio - 1) > clip])
+        loss, value_loss, entropy, kl, clipped = np.vecdot(figures, shares)
+        self.descend(self.optimizer, loss)
         self.note(value_loss=value_loss, entropy=entropy, kl=kl, clipped=clipped)
 
-    @torch.no_grad()
+    def _judgement(self, outputs: Array, seen: Seen, actions: Array) -> Judgement:
+        log_std = self.networks.log_std.detach().cpu().numpy()
+        return Judgement(outputs, seen.get("mask"), self.team.actions.sizes, log_std, actions)
+
     def _judged(self, seen: Seen, memory: Array, actions: Array, shape: tuple[int, ...]) -> Array:
         """Log-probs and values under the weights that played, each of [ticks + 1, lanes]."""
         found = np.empty((2, len(actions)), np.float32)
+        actor, critic = self.networks.actor.arrays, self.networks.critic.arrays
         for places in minibatches(np.ones(shape, bool), self.members, 1, self.settings.batch_size):
-            rows = places.ravel()
-            policy, values, _ = self.networks(self.inputs(_taken(seen, rows)), self.tensor(memory[rows]))
-            found[:, rows] = as_rows(policy.judge(self.tensor(actions[rows]))[0]), as_rows(values)
+            own, (actors, critics) = _taken(seen, rows := places[:, 0]), self._recalled(memory[places[:, 0]])
+            policy = self._judgement(actor(own, *actors), own, actions[rows])
+            found[:, rows] = policy.logprobs, critic(own, *critics)[..., 0]
         return found.reshape(2, *shape)
+
+    def _recalled(self, memory: Array, *flags: Array) -> _Recalled:
+        if not self.memory_size:
+            return (), ()
+        actors, critics = np.split(memory, 2, -1)
+        return (actors, *flags), (critics, *flags)
 
     def _standardised(self, gains: Array, counts: Array) -> Array:
         """For each member apart, over the transitions that count."""

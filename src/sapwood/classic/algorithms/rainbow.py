@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from sapwood.classic.agent import Agent, Spec, as_rows
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array, Chance
-from sapwood.classic.experience import Batch
+from sapwood.classic.experience import Batch, Batches
 from sapwood.classic.networks.choices import Choices
 from sapwood.classic.networks.distributions import legal
 from sapwood.classic.networks.encoders import Inputs
@@ -65,7 +65,8 @@ class Rainbow(Agent[settings.Rainbow]):
         ahead = self.logits(self.target.network, batch.ahead, True, values.argmax(-1, True)).softmax(-1)
         return projected(ahead, batch.reward[..., None] + batch.discount[..., None] * self.atoms, self.atoms)
 
-    def learn(self, batch: Batch) -> None:
+    def learn(self, batches: Batches) -> None:
+        batch = batches.draw()
         targets = self.targets(batch)
         logs = self.logits(self.network, batch.seen, True, self.choices.index(batch.actions)).log_softmax(-1)
         divergence = (torch.xlogy(targets, targets) - targets * logs).sum(-1)

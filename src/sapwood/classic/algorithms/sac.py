@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from sapwood.classic.agent import Agent, Spec
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array, Chance
-from sapwood.classic.experience import Batch
+from sapwood.classic.experience import Batch, Batches
 from sapwood.classic.networks.distributions import LOG_STD, squashed
 from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.network import Critics, Network
@@ -45,7 +45,8 @@ class Sac(Agent[Soft]):
         ahead = self.target.network(batch.ahead, actions).amin(1) - temperature * logprobs
         return torch.addcmul(batch.reward, batch.discount, ahead)
 
-    def learn(self, batch: Batch) -> None:
+    def learn(self, batches: Batches) -> None:
+        batch = batches.draw()
         targets = self.targets(batch, self.temperature)
         self.descend(self.optimizer, batch.regression(self.critics(batch.seen, batch.actions), targets))
         self.note(value=targets.mean(1), largest_reward=largest(batch.reward))
@@ -59,6 +60,7 @@ class Sac(Agent[Soft]):
         self.descend(self.actor_optimizer, losses.mean(1), name="actor")
         if self.settings.target_entropy is not None:
             excess = entropy[:, None] - self.tuned.target_entropy * actions.shape[-1]
-            self.warming_optimizer.apply_gradient(excess, self.tuned.lr, None)
+            self.warming_optimizer.gradient.copy_(excess)
+            self.warming_optimizer.step([it.lr for it in self.spec.members], [None] * self.members)
         self.target.follow(self.tuned.tau)
         self.note(entropy=entropy, temperature=temperature[:, 0])

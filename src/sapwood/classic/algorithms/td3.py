@@ -3,13 +3,11 @@
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from sapwood.classic.agent import Agent, Spec
 from sapwood.classic.envs.observations import Seen
-from sapwood.classic.envs.spaces import Array, Chance
-from sapwood.classic.experience import Batch
+from sapwood.classic.envs.spaces import Array, Chance, quietly
+from sapwood.classic.experience import Batches, Sample
 from sapwood.classic.networks.network import Critics, Network
 from sapwood.classic.networks.weights import Adam, Target
 from sapwood.classic.vitals import largest
@@ -31,33 +29,53 @@ class Td3(Agent[settings.Ddpg]):
     def decide(self, seen: Seen, chance: Chance | None) -> Array:
         return explored(self, np.tanh(self.outputs(self.actor, seen)), chance)
 
-    @torch.no_grad()
-    def targets(self, batch: Batch) -> Tensor:
-        actions = self.actor_target.network(batch.ahead).tanh_()
+    def targets(self, sample: Sample) -> Array:
+        members, size = sample.reward.shape
+        actions = np.tanh(self.actor_target.network.arrays(sample.ahead))
         if self._is_td3:
             actions = smoothed(self, actions)
-        return torch.addcmul(batch.reward, batch.discount, self.target.network(batch.ahead, actions).amin(1))
+        values = self.target.network.network.arrays(sample.ahead, actions).reshape(members, -1, size)
+        targets: Array = sample.reward + sample.discount * values.min(1)
+        return targets
 
-    def learn(self, batch: Batch) -> None:
-        targets = self.targets(batch)
-        self.descend(self.optimizer, batch.regression(self.critics(batch.seen, batch.actions), targets))
-        if int(self.optimizer.steps) % self._delay == 0:
-            values = self.critics(batch.seen, self.actor(batch.seen).tanh())[:, 0]
-            self.descend(self.actor_optimizer, -values.mean(1), name="actor")
-            self.actor_target.follow(self.tuned.tau)
-            self.target.follow(self.tuned.tau)
-            self.note(value=targets.mean(1), largest_reward=largest(batch.reward))
+    @quietly
+    def learn(self, batches: Batches) -> None:
+        sample, actor, critics = batches.sample(), self.actor.arrays, self.critics.network.arrays
+        targets, (members, size), twins = self.targets(sample), sample.reward.shape, 1 + self._is_td3
+
+        values = critics.forward(sample.seen, sample.actions)  # [members * twins, batch, 1]
+        errors = values.reshape(members, twins, size).swapaxes(0, 1) - targets
+        weighted = errors * (sample.shares(errors[0]) / twins)
+        critics.backward(2 * weighted.swapaxes(0, 1).reshape(values.shape))
+        self.descend(self.optimizer, (weighted * errors).sum((0, 2)))
+        if self.optimizer.count % self._delay:
+            return
+
+        actions = np.tanh(actor.forward(sample.seen))
+        values = critics.forward(sample.seen, actions, to_input=True)
+        slopes = np.zeros_like(values)
+        slopes[::twins] = -1 / size  # the actor climbs the first critic's mean
+        actor.backward(critics.input_slopes(slopes)[::twins] * (1 - actions * actions))
+        self.descend(self.actor_optimizer, values[::twins].sum((1, 2)) / -size, name="actor")
+        self.actor_target.follow(self.tuned.tau)
+        self.target.follow(self.tuned.tau)
+        self.note(value=targets.sum(1) / size, largest_reward=largest(sample.reward))
+
+
+def _within(numbers: Array, bound: Array | float) -> Array:
+    clipped: Array = np.minimum(np.maximum(numbers, -bound), bound)
+    return clipped
 
 
 def explored(agent: Agent[Any], numbers: Array, chance: Chance | None) -> Array:
     if not chance:
         return numbers
-    noise = chance.standard_normal(numbers.shape) * agent.each_lanes("exploration_noise", len(numbers))
-    noisy: Array = np.minimum(np.maximum(numbers + noise, -1), 1, dtype=np.float32)
-    return noisy
+    noise = chance.standard_normal(numbers.shape) * agent.each("exploration_noise", len(numbers))
+    return _within((numbers + noise).astype(np.float32), 1)
 
 
-def smoothed(agent: Agent[Any], numbers: Tensor) -> Tensor:
-    """A target's next action, with TD3's noise."""
-    spread, bound = agent.tuned.target_noise[..., None], agent.tuned.target_noise_clip[..., None]
-    return (numbers + (torch.randn_like(numbers) * spread).clamp_(-bound, bound)).clamp_(-1, 1)
+def smoothed(agent: Agent[Any], numbers: Array) -> Array:
+    """A target's next actions, [members, ...], with TD3's noise."""
+    noise = agent.chance.standard_normal((agent.members, numbers[0].size), np.float32)
+    noise = _within(noise * agent.each("target_noise"), agent.each("target_noise_clip"))
+    return _within(numbers + noise.reshape(numbers.shape), 1)

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sapwood.classic.envs.observations import Misfit, Seen
-from sapwood.classic.envs.spaces import Array, Chance, Place, Space, choices, leaves
+from sapwood.classic.envs.spaces import Array, Chance, Place, Space, choices, has_false, leaves
 from sapwood.contracts.errors import InputError
 
 MOST_OPTIONS = 1_000_000
@@ -101,7 +101,8 @@ class Actions:
         """From scores of [n, options] to the legal options with the highest, as [n, choices]."""
         if not self.sizes:
             return scores
-        scores = np.where(seen["mask"], scores, -np.inf)
+        if has_false(seen["mask"]):
+            scores = np.where(seen["mask"], scores, -np.inf)
         if len(self.sizes) == 1:
             return np.asarray(scores.argmax(1, keepdims=True), np.float32)
         return np.stack([it.argmax(1) for it in np.split(scores, self._firsts[1:], 1)], 1, dtype=np.float32)
@@ -115,8 +116,8 @@ class Actions:
 
     def strayed(self, rows: Array, seen: Seen, share: Array | float, chance: Chance) -> Array:
         """By that share, which may be [n, 1], each action gives way to a random one."""
-        strays = chance.random((len(rows), 1)) < share
-        return np.where(strays, self.at_random(seen, chance), rows) if strays.any() else rows
+        stays = chance.random((len(rows), 1)) >= share
+        return np.where(stays, rows, self.at_random(seen, chance)) if has_false(stays) else rows
 
     def read_mask(self, mask: Any) -> Array:
         """From one array, or one for each choice."""

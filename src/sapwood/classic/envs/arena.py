@@ -1,7 +1,6 @@
 """Copies of an environment that are stepped in this process."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,7 +10,7 @@ from sapwood.classic.envs.games import AllAtOnce, Game, InTurns, Solo
 from sapwood.classic.envs.making import make_env, teams_of
 from sapwood.classic.envs.observations import Misfit, check_finite
 from sapwood.classic.envs.seats import Board, Seat
-from sapwood.classic.envs.spaces import Array
+from sapwood.classic.envs.spaces import Array, has_false
 from sapwood.classic.envs.ticks import Frame, Team, Tick
 from sapwood.classic.envs.vectors import Batched
 from sapwood.contracts.errors import LOWER_LR, RunError
@@ -45,42 +44,36 @@ class Copies:
             self._game = _Separate([kind(env, own) for env, own in zip(self.envs, seats, strict=True)])
 
     def reset(self, seeds: Sequence[int], once: bool = False) -> Frame:
-        with self._writing():
-            self._game.reset(seeds, once)
-            return self._frame(np.zeros(self.count, bool), 0)
+        return self._frame(lambda _: self._game.reset(seeds, once))
 
     def step(self, actions: Mapping[str, Array]) -> Frame:
         for name, board in self._boards.items():
-            if board.team.actions.continuous and not np.isfinite(actions[name]).all():
+            if board.team.actions.continuous and has_false(np.isfinite(actions[name])):
                 raise RunError(f"The policy has diverged: an action is not finite. {LOWER_LR}.")
             board.actions = board.team.actions.decode(actions[name])
-        over = np.zeros(self.count, bool)
-        with self._writing():
-            return self._frame(over, self._game.step(over))
+        return self._frame(self._game.step)
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        for board in self._boards.values():
-            board.tick = Tick.blank(board.team, board.lanes)
+    def _frame(self, play: Callable[[Array], int | None]) -> Frame:
+        """`play` writes on the boards, marks the copies that are over, and says how many took a step."""
+        ticks, over = {}, np.zeros(self.count, bool)
+        for name, board in self._boards.items():
+            ticks[name] = board.tick = Tick.blank(board.team, board.lanes)
         try:
-            yield
+            steps = play(over)
+            for tick in ticks.values():
+                check_finite(tick.seen)
+                check_finite(tick.last or {})
+                if has_false(np.isfinite(tick.reward)):
+                    raise Misfit(f"a reward is {tick.reward[~np.isfinite(tick.reward)][0]}")
         except Misfit as misfit:
             raise RunError(f"The environment is at fault: {misfit}.") from None
         except Exception as error:
             raise RunError(f"The environment failed:\n{user_traceback(error).rstrip()}") from None
-
-    def _frame(self, over: Array, steps: int) -> Frame:
-        ticks = {name: board.tick for name, board in self._boards.items()}
-        for tick in ticks.values():
-            check_finite(tick.seen)
-            check_finite(tick.last or {})
-            if not np.isfinite(tick.reward).all():
-                raise Misfit(f"a reward is {tick.reward[~np.isfinite(tick.reward)][0]}")
-        return Frame(ticks, over, steps)
+        return Frame(ticks, over, steps or 0)
 
 
 class _Separate:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sapwood.classic.envs.spaces import Array, Leaf, Place, Space, choices, leaves
+from sapwood.classic.envs.spaces import Array, Leaf, Place, Space, choices, has_false, leaves
 from sapwood.contracts.errors import InputError
 
 MASK_KEY = "action_mask"
@@ -116,7 +116,7 @@ class Observations:
 
 def check_finite(seen: Seen) -> None:
     for rows in seen.values():
-        if rows.dtype.kind == "f" and not np.isfinite(rows).all():
+        if rows.dtype.kind == "f" and has_false(np.isfinite(rows)):
             raise Misfit(f"an observation holds {rows[~np.isfinite(rows)][0]}")
 
 

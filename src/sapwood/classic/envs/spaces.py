@@ -13,6 +13,13 @@ Chance = np.random.Generator
 Space = spaces.Space[Any]
 Leaf = spaces.Box | spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary
 Place = tuple[str | int, ...]
+quietly = np.errstate(all="ignore")
+"""A decorator for arithmetic that may overflow. The metrics tell of that, so numpy need not warn."""
+
+
+def has_false(flags: Array) -> bool:
+    """For what is asked at every tick: on a few flags, `all` takes many times as long."""
+    return 0 in flags.tobytes()
 
 
 def leaves(space: Space, place: Place = ()) -> Iterator[tuple[Place, Leaf]]:

@@ -26,7 +26,7 @@ class Team:
     def blank(self, rows: int) -> Seen:
         seen = self.observations.blank(rows)
         if self.actions.options:
-            seen["mask"] = np.ones((rows, self.actions.options), bool)
+            seen["mask"] = ~np.zeros((rows, self.actions.options), bool)  # quicker than `ones`
         return seen
 
 

@@ -2,17 +2,14 @@
 
 import itertools
 import math
-from typing import TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sapwood.classic.envs.actions import Actions
 from sapwood.classic.envs.observations import Seen
-from sapwood.classic.envs.spaces import Array
-
-Mask = TypeVar("Mask", Array, Tensor)
+from sapwood.classic.envs.spaces import Array, has_false
+from sapwood.classic.networks.distributions import Numbers
 
 
 class Choices:
@@ -21,17 +18,27 @@ class Choices:
         self.count, self._is_single = math.prod(sizes), len(sizes) == 1
         table = np.array(list(itertools.product(*map(range, sizes))))
         self._table, self._columns = table.astype(np.float32), table + np.cumsum([0, *sizes[:-1]])
-        self._strides = torch.tensor([math.prod(sizes[number + 1 :]) for number in range(len(sizes))])
+        self._strides = [math.prod(sizes[number + 1 :]) for number in range(len(sizes))]
+        self._numbers = np.arange(self.count)[:, None]
 
-    def allowed(self, mask: Mask) -> Mask:
+    def allowed(self, mask: Numbers) -> Numbers:
         """From [..., options] to [..., count]."""
         return mask if self._is_single else mask[..., self._columns].all(-1)  # type: ignore[return-value]
 
     def best(self, scores: Array, seen: Seen) -> Array:
         """From [lanes, count] to the legal actions with the highest, [lanes, width]."""
-        actions: Array = self._table[np.where(self.allowed(seen["mask"]), scores, -np.inf).argmax(1)]
+        if has_false(seen["mask"]):
+            scores = np.where(self.allowed(seen["mask"]), scores, -np.inf)
+        actions: Array = self._table.take(scores.argmax(1), 0)
         return actions
 
     def index(self, actions: Tensor) -> Tensor:
         """From [..., width] to [..., 1]."""
-        return actions.long() if self._is_single else (actions.long() * self._strides).sum(-1, keepdim=True)
+        index = actions.long()
+        return index if self._is_single else (index * index.new_tensor(self._strides)).sum(-1, keepdim=True)
+
+    def marked(self, actions: Array) -> Array:
+        """From [members, batch, width] to [members, batch, count], which is true for each one's choice."""
+        index = actions if self._is_single else actions.astype(np.int64) @ np.array(self._strides)[:, None]
+        marks: Array = (index.mT == self._numbers).mT  # laid out as a plain network's outputs are
+        return marks

@@ -2,19 +2,33 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sapwood.classic.envs.spaces import Array, has_false
+
+Numbers = TypeVar("Numbers", Array, Tensor)
 # Finite, so that an illegal action's share of an entropy is 0 and not NaN.
 ILLEGAL = -1e9
 LOG_STD = (-20, 2)
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
-def legal(scores: Tensor, mask: Tensor) -> Tensor:
+def legal(scores: Numbers, mask: Numbers) -> Numbers:
+    if isinstance(scores, np.ndarray):
+        return np.where(mask, scores, ILLEGAL) if has_false(mask) else scores
     return torch.where(mask, scores, ILLEGAL)
+
+
+def log_sum_exp(scores: Array) -> Array:
+    """From [..., options] to [..., 1]."""
+    highest = scores.max(-1, keepdims=True)
+    total: Array = highest + np.log(np.exp(scores - highest).sum(-1, keepdims=True))
+    return total
 
 
 def gumbel_like(scores: Tensor) -> Tensor:
@@ -30,27 +44,39 @@ def squashed(outputs: Tensor) -> tuple[Tensor, Tensor]:
     return raw.tanh(), (-0.5 * noise.square() - _HALF_LOG_TAU - log_std - log_slope).sum(-1)
 
 
-class Distribution:
-    def __init__(self, outputs: Tensor, mask: Tensor | None, sizes: Sequence[int], log_std: Tensor) -> None:
+class Judgement:
+    """Actions' `logprobs` under a policy and its `entropy`, each [members, batch], with their derivatives."""
+
+    def __init__(
+        self, outputs: Array, mask: Array | None, sizes: Sequence[int], log_std: Array, actions: Array
+    ) -> None:
         """outputs: [members, batch, options + numbers], logits first. log_std: [members, 1, numbers]."""
-        options = sum(sizes)
-        self._logits = () if mask is None else legal(outputs[..., :options], mask).split([*sizes], -1)
-        self._mean = outputs[..., options:] if log_std.shape[-1] else None
-        self._log_std = log_std
+        self.logprobs, self.entropy = np.zeros((2, *actions.shape[:2]), np.float32)
+        self._derivatives: list[tuple[Array, Array | float]] = []
+        """Of the log-prob and of the entropy, by each stretch of the outputs."""
+        start = 0
+        for number, size in enumerate(sizes):
+            own = slice(start, start := start + size)
+            logits = outputs[..., own] if mask is None else legal(outputs[..., own], mask[..., own])
+            logs = logits - log_sum_exp(logits)
+            chances, is_taken = np.exp(logs), (actions[:, None, :, number] == np.arange(size)[:, None]).mT
+            entropy = -(chances * logs).sum(-1)
+            self.logprobs += (logs * is_taken).sum(-1)
+            self.entropy += entropy
+            self._derivatives.append((is_taken - chances, -chances * (logs + entropy[..., None])))
+        self.mean = outputs[..., start:]
+        if log_std.size:
+            self._distance = distance = (actions[..., len(sizes) :] - self.mean) * np.exp(-log_std)
+            self.logprobs -= (0.5 * distance**2 + log_std + _HALF_LOG_TAU).sum(-1)
+            self.entropy += (log_std + 0.5 + _HALF_LOG_TAU).sum(-1)
+            self._derivatives.append((distance * np.exp(-log_std), 0.0))
 
-    def overshoot(self) -> Tensor | float:
-        """How far the means lie beyond -1 and 1, squared, as [members, batch]."""
-        return 0.0 if self._mean is None else (self._mean.abs() - 1).relu().square().sum(-1)
+    def output_slopes(self, of_logprobs: Array, of_entropy: Array) -> Array:
+        """From slopes of [members, batch]."""
+        parts = [a * of_logprobs[..., None] + b * of_entropy[..., None] for a, b in self._derivatives]
+        return np.concatenate(parts, -1) if len(parts) > 1 else parts[0]
 
-    def judge(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The actions' log-probs, and the entropy. Each is [members, batch]."""
-        logprobs, entropies = [], []
-        for number, logits in enumerate(self._logits):
-            logs = logits.log_softmax(-1)
-            logprobs.append(logs.gather(-1, actions[..., number, None].long()))
-            entropies.append(-(logs.exp() * logs).sum(-1, keepdim=True))
-        if self._mean is not None:
-            distance = (actions[..., len(self._logits) :] - self._mean) * (-self._log_std).exp()
-            logprobs.append(-0.5 * distance.square() - self._log_std - _HALF_LOG_TAU)
-            entropies.append((self._log_std + 0.5 + _HALF_LOG_TAU).expand_as(distance))
-        return torch.cat(logprobs, -1).sum(-1), torch.cat(entropies, -1).sum(-1)
+    def log_std_slopes(self, of_logprobs: Array, of_entropy: Array) -> Array:
+        each: Array = (self._distance**2 - 1) * of_logprobs[..., None] + of_entropy[..., None]
+        total: Array = each.sum(1, keepdims=True)
+        return total

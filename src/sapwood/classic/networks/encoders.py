@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from sapwood.classic.envs.observations import MASK_KEY, Observations, Part
+from sapwood.classic.envs.observations import MASK_KEY, Observations, Part, Seen
 from sapwood.classic.envs.spaces import Space
 from sapwood.classic.networks.layers import ACTIVATIONS, Convolution, Joint, Linear
 from sapwood.contracts.errors import InputError
@@ -134,6 +134,21 @@ def encoder_for(
     if settings.encoder:
         return OwnEncoder(members, observations, settings.encoder)
     return Encoder(members, observations, settings, joined)
+
+
+def as_tensors(seen: Seen, device: torch.device) -> Inputs:
+    return {key: torch.from_numpy(it).to(device) for key, it in seen.items()}
+
+
+def copied(x: Tensor, copies: int) -> Tensor:
+    """From [members, ...] to [members * copies, ...]."""
+    if copies == 1:
+        return x
+    return x.expand(copies, *x.shape[1:]) if len(x) == 1 else x.repeat_interleave(copies, 0)
+
+
+def repeated(seen: Inputs, copies: int) -> Inputs:
+    return {key: copied(it, copies) for key, it in seen.items() if key != "mask"}
 
 
 def _scaled(image: Tensor, part: Part) -> Tensor:

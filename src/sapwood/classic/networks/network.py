@@ -3,20 +3,18 @@
 from collections.abc import Callable
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sapwood.classic.envs.observations import Observations
 from sapwood.classic.envs.spaces import Array
-from sapwood.classic.networks.encoders import Inputs, encoder_for
+from sapwood.classic.networks.encoders import Inputs, copied, encoder_for, repeated
 from sapwood.classic.networks.layers import Joint, Linear, Lstm
+from sapwood.classic.networks.plain import PLAIN_ACTIVATIONS, Plain
+from sapwood.classic.networks.taped import Taped
 from sapwood.classic.networks.trunks import Mlp, Simba
+from sapwood.classic.networks.weights import weights_of
 from sapwood.manifest import classic
-
-_IN_NUMPY: dict[str, Callable[[Array], Array]] = {"relu": lambda x: np.maximum(x, 0), "tanh": np.tanh}
-# Beyond this many multiplications in a layer, torch's overhead is small, and numpy would start threads.
-_MOST_IN_NUMPY = 2**18
 
 
 class Network(nn.Module):
@@ -39,7 +37,7 @@ class Network(nn.Module):
         self.memory_size = 2 * self.trunk.width if self.lstm else 0
         self.head = head(members, self.trunk.width, outputs)
         self.has_fixed_width = self.lstm is not None
-        self._sees_only_a_vector = not (observations.images or settings.encoder)
+        self._sees_only_a_vector = observations.size and not (observations.images or settings.encoder)
 
     def joints(self) -> dict[str, Joint]:
         readers = getattr(self.head, "first", self.head).modules()
@@ -49,35 +47,21 @@ class Network(nn.Module):
 
     def refresh(self) -> None:
         """After its shape or its activation has changed."""
-        for name in ("_arrays", "_most_lanes"):
-            vars(self).pop(name, None)
+        vars(self).pop("arrays", None)
 
     @cached_property
-    def _arrays(self) -> list[tuple[Array, Array]]:
-        """The weights themselves, if they are plain layers on the CPU. Not before an optimizer has them."""
-        trunk, head, names = self.trunk, self.head, self.trunk.activation.names
-        if not (isinstance(trunk, Mlp) and isinstance(head, Linear) and head.weight.is_cpu):
-            return []
-        if trunk.grown or len(names) > 1 or names[0] not in _IN_NUMPY or not self._sees_only_a_vector:
-            return []
-        layers = [it for it in (*trunk.layers, head) if isinstance(it, Linear)]
-        self._activate = _IN_NUMPY[names[0]]
-        return [(it.weight.detach().numpy(), it.bias.detach().numpy()) for it in layers]
-
-    @cached_property
-    def _most_lanes(self) -> int:
-        return min((_MOST_IN_NUMPY // max(weight[0].size, 1) for weight, _ in self._arrays), default=0)
-
-    def is_quicker_in_numpy(self, lanes: int) -> bool:
-        return lanes <= self._most_lanes
-
-    def in_numpy(self, x: Array) -> Array:
-        """`forward`, for vectors of [members, lanes, features]."""
-        *hidden, (last, bias) = self._arrays
-        for weight, shift in hidden:
-            x = self._activate(x @ weight + shift)
-        outputs: Array = x @ last + bias
-        return outputs
+    def arrays(self) -> Plain | Taped:
+        """Itself, taking and giving arrays. Not before an optimizer has its weights."""
+        trunk, head, (activation, *others) = self.trunk, self.head, self.trunk.activation.names
+        if self.lstm:
+            return Taped(lambda *inputs: self.unroll(*inputs)[0], weights_of(self))
+        are_layers = isinstance(trunk, Mlp) and not trunk.grown and isinstance(head, Linear)
+        is_supported = activation in PLAIN_ACTIVATIONS and not others and self._sees_only_a_vector
+        weights = [it.weight for it in self.modules() if isinstance(it, Linear) and it.weight.numel()]
+        if not (are_layers and is_supported and weights[0].is_cpu):
+            return Taped(self, weights_of(self))
+        gradients = [_with_bias(it.grad) for it in weights if it.grad is not None]
+        return Plain([*map(_with_bias, weights)], gradients, activation)
 
     def forward(self, seen: Inputs, extra: Tensor | None = None) -> Tensor:
         """extra: [members, batch, extra]. Returns [members, batch, outputs]. Only without an LSTM."""
@@ -116,10 +100,7 @@ class Critics(nn.Module):
         return values.view(len(actions), self._copies, -1)
 
 
-def copied(x: Tensor, copies: int) -> Tensor:
-    """From [members, ...] to [members * copies, ...]."""
-    return x.expand(copies, *x.shape[1:]) if len(x) == 1 else x.repeat_interleave(copies, 0)
-
-
-def repeated(seen: Inputs, copies: int) -> Inputs:
-    return {key: copied(it, copies) for key, it in seen.items() if key != "mask"}
+def _with_bias(weight: Tensor) -> Array:
+    """In an optimizer's flat tensor, a layer's bias follows its weight like one more row."""
+    members, inputs, outputs = weight.shape
+    return weight.detach().as_strided((members, inputs + 1, outputs), (weight.stride(0), outputs, 1)).numpy()

@@ -1,14 +1,21 @@
 """Training a network whose weights lie in one flat tensor, so that an update is a handful of operations."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from sapwood.classic.envs.spaces import Array
+
 M = TypeVar("M", bound=nn.Module)
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+# The kernel of `torch.optim.Adam(fused=True)`, whose bookkeeping takes longer than a small network's step.
+_adam = partial(
+    torch._fused_adam_, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False
+)
 
 
 def weights_of(module: nn.Module) -> list[nn.Parameter]:
@@ -20,9 +27,23 @@ def flattened(module: nn.Module, members: int) -> Tensor:
     """Makes every parameter a view of the tensor that it returns, [members, weights]."""
     parameters = weights_of(module)
     flat = torch.cat([it.detach().flatten(1) for it in parameters], 1)
-    for it, own in zip(parameters, flat.split([it[0].numel() for it in parameters], 1), strict=True):
-        it.data = own.view_as(it)
+    for it, own in zip(parameters, _split(flat, parameters), strict=True):
+        it.data = own
     return flat.view(members, -1)
+
+
+def set_gradients(weights: Sequence[Tensor], outputs: Tensor, slopes: Tensor) -> None:
+    """By autograd, into the `grad` that their optimizer has given them."""
+    found = torch.autograd.grad(outputs, weights, slopes, materialize_grads=True)
+    for it, own in zip(weights, found, strict=True):
+        assert it.grad is not None
+        it.grad.copy_(own)
+
+
+def _split(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Into views of their shapes."""
+    parts = flat.view(len(weights[0]), -1).split([it[0].numel() for it in weights], 1)
+    return [own.view_as(it) for it, own in zip(weights, parts, strict=True)]
 
 
 class Adam(nn.Module):
@@ -36,48 +57,57 @@ class Adam(nn.Module):
         super().__init__()
         self.networks, self.targets = [network], list["Target[Any]"]()
         """The trained one and those that trail it, in lists so as not to be taken for its own modules."""
-        self.awake: Tensor | None = None
-        """[members, 1], where only some take the next step."""
-        self.flat, self._trained = flattened(network, members), weights_of(network)
+        self.awake: Array | None = None
+        """For each member, whether it takes the next step. None is all."""
+        self._flatten(members)
         self.register_buffer("mean", torch.zeros_like(self.flat))
         self.register_buffer("square", torch.zeros_like(self.flat))
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64, device="cpu"))
         self._count = self.steps.numpy()
 
-    def step(self, losses: Tensor, lr: Tensor, max_norm: Tensor | None) -> Tensor:
-        """losses: [members]. lr, max_norm: [members, 1]. Returns the gradients' norms before clipping."""
-        parts = torch.autograd.grad(losses, self._trained, torch.ones_like(losses), materialize_grads=True)
-        gradient = torch.cat([it.flatten(1) for it in parts], 1).view_as(self.flat)
-        return self.apply_gradient(gradient, lr, max_norm)
+    @property
+    def count(self) -> int:
+        """Its steps so far."""
+        return int(self._count)
 
-    def apply_gradient(self, gradient: Tensor, lr: Tensor, max_norm: Tensor | None) -> Tensor:
-        """gradient: [members, weights], which is written over."""
-        norm = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-        if max_norm is not None:
-            gradient.mul_((max_norm / (norm + 1e-6)).clamp_(max=1))
-        self._count[()] += 1
-        steps = int(self._count[()])
-        early_mean, early_root = 1 - _BETAS[0] ** steps, (1 - _BETAS[1] ** steps) ** 0.5
-        if (awake := self.awake) is None:
-            self.mean.lerp_(gradient, 1 - _BETAS[0])
-            self.square.lerp_(gradient.mul_(gradient), 1 - _BETAS[1])
-        else:
-            self.mean.lerp_(gradient, awake * (1 - _BETAS[0]))
-            self.square.lerp_(gradient.mul_(gradient), awake * (1 - _BETAS[1]))
-            lr = lr * awake
-        spread = torch.sqrt(self.square, out=gradient).add_(_EPSILON * early_root)
-        self.flat.addcmul_(torch.div(self.mean, spread, out=spread), lr, value=-early_root / early_mean)
-        return norm[:, 0]  # type: ignore[no-any-return]
+    def differentiate(self, losses: Tensor) -> None:
+        """losses: [members]."""
+        set_gradients(self._trained, losses, torch.ones_like(losses))
+
+    def step(self, rates: Sequence[float], max_norms: Sequence[float | None]) -> list[float]:
+        """Along the weights' `grad`. Returns the gradients' norms before clipping."""
+        self._count[()] = count = self.count + 1
+        steps, rows = self._by_member
+        steps.fill_(count)
+        norms: list[float] = torch.linalg.vector_norm(self.gradient, dim=1).tolist()
+        for member, (weights, gradient, mean, square) in enumerate(rows):
+            norm, most = norms[member], max_norms[member]
+            if not math.isfinite(norm):
+                weights.fill_(math.nan)  # so that it is known to have diverged, wherever its weights go
+            elif self.awake is None or self.awake[member]:
+                if most and norm > most:
+                    gradient.mul_(most / norm)
+                _adam([weights], [gradient], [mean], [square], [], [steps], lr=rates[member])
+        return norms
+
+    @cached_property
+    def _by_member(self) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
+        """The count as the kernel takes it, and each member's views."""
+        return self.flat.new_zeros(()), [*zip(self.flat, self.gradient, self.mean, self.square, strict=True)]
+
+    def _flatten(self, members: int) -> None:
+        self.flat, self._trained = flattened(self.networks[0], members), weights_of(self.networks[0])
+        self.gradient = torch.zeros_like(self.flat)
+        for it, own in zip(self._trained, _split(self.gradient, self._trained), strict=True):
+            it.grad = own
+        vars(self).pop("_by_member", None)
 
     def shadows(self) -> dict[nn.Parameter, list[Tensor]]:
         """For each weight: its two moments, and then itself and its targets' copies. All are views."""
-        rows, sizes = len(self._trained[0]), [it[0].numel() for it in self._trained]
         parts = zip(
-            self._trained,
-            *(it.view(rows, -1).split(sizes, 1) for it in (self.mean, self.square)),
-            strict=True,
+            self._trained, *(_split(it, self._trained) for it in (self.mean, self.square)), strict=True
         )
-        moments = {it: [mean.view_as(it), square.view_as(it)] for it, mean, square in parts}
+        moments = {it: [mean, square] for it, mean, square in parts}
         copies = zip(*(it.parameters() for it in self.networks), strict=True)
         return {it[0]: [*moments.get(it[0], [it[0].data] * 2), *(each.data for each in it)] for it in copies}
 
@@ -87,7 +117,7 @@ class Adam(nn.Module):
         for copies in zip(*(it.parameters() for it in self.networks), strict=True):
             for it, data in zip(copies, shadows[copies[0]][2:], strict=True):
                 it.data = data
-        self.flat, self._trained = flattened(self.networks[0], members), weights_of(self.networks[0])
+        self._flatten(members)
         self.mean, self.square = (
             torch.cat([shadows[it][moment].flatten(1) for it in self._trained], 1).view(members, -1)
             for moment in (0, 1)
@@ -109,4 +139,6 @@ class Target(nn.Module, Generic[M]):
     def follow(self, tau: Tensor) -> None:
         """tau: [members, 1]."""
         [optimizer] = self._ahead
-        self.flat.lerp_(optimizer.flat, tau if optimizer.awake is None else tau * optimizer.awake)
+        if optimizer.awake is not None:
+            tau = tau * tau.new_tensor(optimizer.awake[:, None])
+        self.flat.lerp_(optimizer.flat, tau)

@@ -30,7 +30,7 @@ class Study:
             scale.commit()
 
     def step(self) -> int:
-        self._agent.learn(self._batches.draw())
+        self._agent.learn(self._batches)
         return self._agent.members
 
     def report(self) -> Metrics:

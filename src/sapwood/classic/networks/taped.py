@@ -1,0 +1,37 @@
+"""Any network behind the methods of `Plain`, so that an algorithm which works in arrays can train it."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from sapwood.classic.envs.observations import Seen
+from sapwood.classic.envs.spaces import Array
+from sapwood.classic.networks.encoders import as_tensors, copied
+from sapwood.classic.networks.weights import set_gradients
+
+
+class Taped:
+    """Autograd takes the slopes back through it, on whichever device it is."""
+
+    def __init__(self, network: Callable[..., Tensor], weights: Sequence[nn.Parameter]) -> None:
+        self._network, self._weights = network, weights
+
+    @torch.no_grad()
+    def __call__(self, seen: Seen, *more: Array) -> Array:
+        return self.forward(seen, *more)
+
+    def forward(self, seen: Seen, *more: Array, to_input: bool = False) -> Array:
+        device, twins = self._weights[0].device, len(self._weights[0]) // len(seen["vector"])
+        inputs = {key: copied(it, twins) for key, it in as_tensors(seen, device).items()}
+        joined = [copied(torch.from_numpy(it).to(device), twins).requires_grad_(to_input) for it in more]
+        outputs = self._network(inputs, *joined)
+        self._joined, self._outputs = joined, outputs
+        return outputs.detach().cpu().numpy()
+
+    def backward(self, slopes: Array) -> None:
+        set_gradients(self._weights, self._outputs, torch.from_numpy(slopes).to(self._outputs))
+
+    def input_slopes(self, slopes: Array) -> Array:
+        [found] = torch.autograd.grad(self._outputs, self._joined, torch.from_numpy(slopes).to(self._outputs))
+        return found.cpu().numpy()
