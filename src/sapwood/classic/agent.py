@@ -35,6 +35,8 @@ class Spec(Generic[A]):
     device: torch.device
     peers: Mapping[str, "Agent[Any]"] = field(default_factory=dict)
     """Every team's agent, once all have been made."""
+    is_bred: bool = False
+    """Whether it is part of a population, which outlives a member that diverges."""
 
 
 class Tuned:
@@ -116,12 +118,18 @@ class Agent(nn.Module, Generic[A]):
     def explore(self, tick: Tick) -> Array:
         """The actions to play in training."""
         if self.experience.is_warm:
-            return self.venture(tick.seen)
+            return self.playable(self.venture(tick.seen))
         return self.team.actions.at_random(tick.seen, self.chance)
 
     def venture(self, seen: Seen) -> Array:
         """Those to play once learning has begun."""
         return self.decide(seen, self.chance)
+
+    def playable(self, actions: Array) -> Array:
+        """A member that has diverged plays zeros until it is replaced."""
+        if self.spec.is_bred and has_false(is_finite := np.isfinite(actions)):
+            return np.where(is_finite, actions, 0)
+        return actions
 
     def observe(self, moves: Mapping[str, Move]) -> None:
         """Takes in every team's step, and learns if that is due."""
@@ -233,9 +241,10 @@ class Player:
         agent, chance = self._agent, None if self.deterministic else self._chance
         if agent.memory_size:
             actions, after = agent.remember(tick.seen, before := self.recall(tick), chance)
-            self.memory = torch.where(agent.tensor(tick.acting)[..., None], after, before)
+            # A diverged member's memory must not spoil the copy that takes its place.
+            self.memory = torch.where(agent.tensor(tick.acting)[..., None], after.nan_to_num(), before)
         else:
             actions = agent.decide(tick.seen, chance)
         if self._random_share:
-            return agent.team.actions.strayed(actions, tick.seen, self._random_share, self._chance)
-        return actions
+            actions = agent.team.actions.strayed(actions, tick.seen, self._random_share, self._chance)
+        return agent.playable(actions)

@@ -9,10 +9,12 @@ from sapwood.classic.networks.layers import ACTIVATIONS
 from sapwood.classic.play import Course
 from sapwood.classic.scores import Score
 from sapwood.classic.squad import Squad
+from sapwood.contracts.errors import LOWER_LR
 from sapwood.evolution.genes import Settings
 from sapwood.evolution.search import Birth, Search
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.manifest.population import changed
+from sapwood.runs.causes import DIVERGING, Fatal
 from sapwood.runs.results import Metrics
 
 FOLDER = "population"
@@ -48,12 +50,12 @@ class Breeding:
         self._done += (steps := self._course.step())
         is_settled = self._done >= self._next and all(it.is_settled for it in self._squad.agents.values())
         if is_settled or self._done >= self._manifest.length:
-            for birth in self.search.advance(self._done, *self._compare()):
+            diverged = self._diverged()
+            for birth in self.search.advance(self._done, *self._compare(), diverged):
                 self.carry_out(birth)
             self._retune()
             self._next = self.search.next_at()
-            if self.run:
-                self.search.publish(self.run)
+            self._publish()
         return steps
 
     def carry_out(self, birth: Birth) -> None:
@@ -68,6 +70,9 @@ class Breeding:
         return self._squad.copy([self.search.leader])
 
     def report(self) -> Metrics:
+        if self.search.leader in (diverged := self._diverged()):
+            self.search.pass_the_lead(diverged)
+            self._publish()
         compared, self._compared = self._compared, 0
         return {**self._course.report(), "leader": self.search.leader, "comparison_steps": compared}
 
@@ -78,6 +83,15 @@ class Breeding:
 
     def close(self) -> None:
         self._course.close()
+
+    def _publish(self) -> None:
+        if self.run:
+            self.search.publish(self.run)
+
+    def _diverged(self) -> list[int]:
+        if len(found := self._squad.diverged()) == self._squad.members:
+            raise Fatal(DIVERGING, f"Training has diverged: no member's weights are finite. {LOWER_LR}.")
+        return found
 
     def _compare(self) -> tuple[list[list[float]], int]:
         """Each member's returns, and the steps that they took."""

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from sapwood.classic.agent import Agent
 
 _ROWS_A_LANE = 4
-_LEAST_ERROR = 1e-6
+_LEAST_ERROR, _MOST_OVER_THE_CALMEST = 1e-6, 100
 
 
 @dataclass(slots=True)
@@ -34,8 +34,12 @@ class Ranking:
     """[members, batch]. They correct for how often a row is drawn, and each member's largest is 1."""
 
     def update(self, errors: Array) -> None:
-        sizes = np.where(np.isfinite(errors), np.abs(errors), 0).ravel().astype(np.float64)
-        self.priorities.set(self.rows, (sizes + _LEAST_ERROR) ** self.alpha)
+        """errors: [members, batch]. Those of a member that is diverging must not decide what all draw."""
+        sizes = np.abs(errors, dtype=np.float64)
+        is_sound = np.isfinite(largest := sizes.max(1))
+        if is_sound.any():
+            sizes = np.minimum(sizes[is_sound], _MOST_OVER_THE_CALMEST * largest[is_sound].min())
+            self.priorities.set(self.rows[is_sound].ravel(), (sizes.ravel() + _LEAST_ERROR) ** self.alpha)
 
 
 @dataclass(slots=True)
@@ -111,7 +115,7 @@ class Batches:
             beta = settings.priority_beta + (1 - settings.priority_beta) * agent.progress
             weights = priorities.values[rows].astype(np.float32) ** -beta
             weights /= weights.max(1, keepdims=True)
-            ranking = Ranking(priorities, rows.ravel(), settings.priority_alpha, weights)
+            ranking = Ranking(priorities, rows, settings.priority_alpha, weights)
         return Sample(seen, replay.actions.take(rows, 0), reward, discount, then, ranking)
 
 

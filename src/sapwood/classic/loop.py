@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
+
 from sapwood.classic.assembly import School
 from sapwood.classic.evaluation import Stopped
 from sapwood.classic.vitals import replayed_sameness
@@ -89,25 +91,24 @@ class Loop:
         self._display.step_finished(self._step, self._step + left * (self._done < self._total), metrics)
 
     def _learning(self) -> Metrics:
-        """Means over teams, and each team's own if there are several."""
+        """Means over teams and over the members that have not diverged, and each of several teams' own."""
         agents = self._school.squad.agents
         reports = {name: agent.report() | replayed_sameness(agent) for name, agent in agents.items()}
-        own = {
-            (name, key): float(it.mean()) for name, report in reports.items() for key, it in report.items()
-        }
-        if not all(map(math.isfinite, own.values())):
+        figures = {(name, key): it for name, report in reports.items() for key, it in report.items()}
+        if not (self._school.breeding or all(np.isfinite(it).all() for it in figures.values())):
             raise Fatal(DIVERGING, f"Training has diverged: the loss is not finite. {LOWER_LR}.")
+        own = {place: fmean(finite) for place, it in figures.items() if len(finite := it[np.isfinite(it)])}
         metrics: Metrics = {key: fmean(own[it] for it in own if it[1] == key) for _, key in own}
         return metrics | {f"roles/{name}/{key}": it for (name, key), it in own.items() if len(reports) > 1}
 
     def _save(self) -> None:
         if self._folder.is_trial:
             return
-        school = self._school
-        if not all(it.isfinite().all() for it in school.squad.state().values()):
+        school, policy = self._school, self._school.policy()
+        if not all(it.isfinite().all() for it in policy.state().values()):
             raise Fatal(DIVERGING, f"Training has diverged: a weight is not finite. {LOWER_LR}.")
         checkpoint = self._folder.checkpoints.begin(self._step)
-        school.policy().save(checkpoint.path, replay=not school.breeding)
+        policy.save(checkpoint.path, replay=not school.breeding)
         school.course.save(checkpoint.path)
         school.world.save(checkpoint.path)
         write_record(checkpoint.path / POSITION, {"done": self._done})

@@ -62,9 +62,10 @@ class Squad:
         self.activations: list[str] = [manifest.network.activation] * len(members)
         self.members, self.device = len(members), _device(manifest.train.device, has_images(teams))
         self.agents: dict[str, Agent[Any]] = {}
+        is_bred = manifest.population is not None
         with self.device:
             for name in teams:
-                spec = Spec(name, teams, members, manifest.network, self.device, self.agents)
+                spec = Spec(name, teams, members, manifest.network, self.device, self.agents, is_bred)
                 self.agents[name] = _KINDS[manifest.algorithm.name](spec)
 
     def players(self, deterministic: bool, random_share: float = 0.0) -> dict[str, Player]:
@@ -102,6 +103,11 @@ class Squad:
         for key, it in self.state().items():
             if not is_shared(key):
                 self._rows(it, member).copy_(self._rows(it, parent))
+
+    def diverged(self) -> list[int]:
+        """The members whose weights, or what trails them, are no longer finite."""
+        own = [it for key, it in self.state().items() if not is_shared(key)]
+        return [n for n in range(self.members) if not all(self._rows(it, n).isfinite().all() for it in own)]
 
     def _rows(self, tensor: torch.Tensor, member: int) -> torch.Tensor:
         return tensor.chunk(self.members)[member]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sapwood.classic.agent import Agent
 from sapwood.classic.envs.actions import Actions
-from sapwood.classic.envs.spaces import Array
+from sapwood.classic.envs.spaces import Array, quietly
 
 _STATES = 128
 _ALIKE = 0.02
@@ -20,6 +20,7 @@ def largest(reward: Tensor | Array) -> Tensor | Array:
     return found
 
 
+@quietly
 def sameness(rows: Array, actions: Actions) -> float:
     """The share of actions, [n, width], that are like their median. If most are one action, it is that."""
     if not len(rows):

@@ -103,7 +103,9 @@ class Search:
         """That each member is to play. Picking the winner takes more, and a replay none."""
         return 0 if self._script else self.population.episodes * (3 if done >= self._length else 1)
 
-    def advance(self, done: int, scores: Sequence[Scores], cost: int = 0) -> list[Birth]:
+    def advance(
+        self, done: int, scores: Sequence[Scores], cost: int = 0, diverged: Collection[int] = ()
+    ) -> list[Birth]:
         """The births are to be carried out in their order. `cost` is the steps that the scores took."""
         state, chance, before = self._state, Random(self.seed), self.settings
         state.done, state.cost = done, cost
@@ -111,8 +113,12 @@ class Search:
             due = [it["settings"] for it in self._script if round(it["progress"] * self._length) <= done]
             births = [Birth(0, 0, before[0], due[-1])] if due[-1] != before[0] else []
         else:
+            scores = [[] if member in diverged else it for member, it in enumerate(scores)]
             order = ranking(scores, state.leader)
-            state.leader, rules = order[0], (self.population.tournament, self.population.margin, chance)
+            state.leader = order[0]
+            rules = (self.population.tournament, self.population.margin, chance, diverged)
+            for member in diverged:
+                log.warning("Member %d has diverged, and is out of the comparison.", member)
             births = [
                 Birth(member, it, before[it], self._vary(mutated(self._genes, before[it], chance), chance))
                 for member, it in (parents(scores, order, *rules) if done < self._length else {}).items()
@@ -123,6 +129,14 @@ class Search:
             state.histories[birth.member] = [*state.histories[birth.parent], turn]
         self._record(done, [*map(mean, scores)] or [None], {it.member: it.parent for it in births})
         return births
+
+    def pass_the_lead(self, diverged: Collection[int]) -> None:
+        """Between generations, to the best of the last that has not diverged."""
+        state = self._state
+        scores = [[it["score"]] for it in state.lineage[-len(state.histories) :]]
+        heir = next(it for it in ranking(scores, state.leader) if it not in diverged)
+        log.warning("Member %d has diverged, and %d takes the lead.", state.leader, heir)
+        state.leader = heir
 
     def save(self, checkpoint: Path) -> None:
         write_record(checkpoint / STATE, {"state": asdict(self._state)})

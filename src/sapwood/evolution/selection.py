@@ -1,7 +1,7 @@
 """Who replaces whom, from scores on the same episodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from random import Random
 from statistics import fmean, stdev
 
@@ -27,15 +27,22 @@ def is_clearly_better(one: Scores, other: Scores, margin: float) -> bool:
 
 
 def parents(
-    scores: Sequence[Scores], order: Sequence[int], tournament: int, margin: float, chance: Random
+    scores: Sequence[Scores],
+    order: Sequence[int],
+    tournament: int,
+    margin: float,
+    chance: Random,
+    diverged: Collection[int] = (),
 ) -> dict[int, int]:
-    """Who beats each of the worse half that loses its tournament. Worst first, as they must be copied."""
-    found = {}
-    for member in order[: (len(order) - 1) // 2 : -1]:
-        others = [it for it in order if it != member]
+    """Who beats each of the worse half that loses its tournament. Worst first, as they must be copied.
+
+    Those that have diverged are last in the order, and all lose.
+    """
+    found, sound = {}, [it for it in order if it not in diverged]
+    for member in reversed(order[min((len(order) + 1) // 2, len(sound)) :]):
+        others = [it for it in sound if it != member]
         rival = min(chance.sample(others, min(tournament, len(others))), key=order.index)
-        if order.index(rival) < order.index(member) and is_clearly_better(
-            scores[rival], scores[member], margin
-        ):
+        is_ahead = order.index(rival) < order.index(member)
+        if member in diverged or (is_ahead and is_clearly_better(scores[rival], scores[member], margin)):
             found[member] = rival
     return found
