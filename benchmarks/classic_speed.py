@@ -18,6 +18,7 @@ import torch
 from measuring import machine
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
+from threadpoolctl import threadpool_limits
 
 from sapwood.classic.algorithms.ppo import Ppo
 from sapwood.classic.envs.arena import Copies
@@ -173,7 +174,8 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=1, help="of Stable-Baselines3")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, and one thread")
     arguments = parser.parse_args()
-    torch.set_flush_denormal(True)  # as a run does, and here for both
+    torch.set_flush_denormal(True)  # both as a run does, and here for both libraries
+    threadpool_limits(1, "blas")
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     print(f"{machine()}, torch {torch.__version__}, Stable-Baselines3 {sb3.__version__}", flush=True)
     compared = [compare(name, arguments.turns, arguments.threads, clock) for name in arguments.names]

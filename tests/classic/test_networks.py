@@ -41,14 +41,14 @@ def test_adam_is_torchs_with_each_members_own_rate_and_clip():
 
 @pytest.mark.parametrize(
     "network",
-    [{"hidden": [5, 3], "activation": "tanh"}, {"hidden": [4]}, {"hidden": []}, {"hidden": [300, 300]}],
+    [{"hidden": [5, 3], "activation": "tanh"}, {"hidden": [4]}, {"hidden": []}],
 )
 def test_acting_in_numpy_follows_the_weights_as_they_are_trained(network):
     algorithm = {
         "name": "dqn",
         "learning_starts": 8,
         "normalize_observations": True,
-        "lr": 0.1 if max(network["hidden"], default=0) < 9 else 1e-3,
+        "lr": 0.1,
     }
     agent = trained(algorithm, Match, 40, [{}, {}], network=network).agents["agent"]
     seen = shown(agent, -1, 0.3, 1)

@@ -1,13 +1,11 @@
 """The algorithms that work out their own slopes, against their losses in torch and autograd's gradients."""
 
-import copy
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 import gymnasium
-import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -31,7 +29,6 @@ NETWORKS = {
     "relu": ({"hidden": [7, 5, 6]}, Plain),
     "tanh": ({"hidden": [6, 1], "activation": "tanh"}, Plain),
     "linear": ({"hidden": []}, Plain),
-    "wide": ({"hidden": [150, 150], "activation": "tanh"}, Plain),
     "gelu": ({"hidden": [6], "activation": "gelu"}, Taped),
     "simba": ({"name": "simba", "hidden": [6]}, Taped),
 }
@@ -134,7 +131,8 @@ def test_ddpg_and_td3(network, kind, more):
     batches, batch, weights = fixed(agent)
     actions = agent.actor_target.network(batch.ahead).tanh()
     if is_td3:
-        noise = torch.from_numpy(copy.deepcopy(agent.chance).standard_normal(actions.shape, np.float32))
+        with torch.random.fork_rng():
+            noise = torch.randn_like(actions)
         actions = (actions + (noise * agent.tuned.target_noise[..., None]).clamp(-0.5, 0.5)).clamp(-1, 1)
     targets = batch.reward + batch.discount * agent.target.network(batch.ahead, actions).amin(1)
     agent.learn(batches)

@@ -61,9 +61,9 @@ class Replay:
         if self.priorities:
             return self.priorities.draw(count, chance)
         size = min(self.written, self.capacity)
-        rows = (chance.random(count) * size).astype(np.int64)  # in half the time of `integers`
+        rows = chance.integers(size, size=count)
         while len(missed := (self.following[rows] == NOWHERE).nonzero()[0]):
-            rows[missed] = chance.random(len(missed)) * size
+            rows[missed] = chance.integers(size, size=len(missed))
         return rows
 
     def returns(self, rows: Array, steps: Array | float, gamma: Array | float) -> tuple[Array, Array, Array]:

@@ -10,6 +10,7 @@ from typing import Any
 import safetensors.numpy
 import safetensors.torch
 import torch
+from threadpoolctl import threadpool_limits
 
 from sapwood.classic.agent import Agent, Player, Spec
 from sapwood.classic.algorithms.bandits import Bandit
@@ -154,14 +155,15 @@ class Squad:
 def open_squad(
     manifest: ClassicManifest, teams: Mapping[str, Team], seed: int, checkpoint: Path | None, training: bool
 ) -> Iterator[Squad]:
-    """Sets torch up for it, and leaves torch as it was found."""
+    """Sets torch and numpy up for it, and leaves them as they were found."""
     check_fit(manifest.algorithm, teams)
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng())
         undo.callback(torch.set_num_threads, usual := torch.get_num_threads())
         undo.callback(torch.set_flush_denormal, False)
         torch.manual_seed(seed)
-        torch.set_num_threads(manifest.train.threads or (usual if has_images(teams) else 1))
+        torch.set_num_threads(threads := manifest.train.threads or (usual if has_images(teams) else 1))
+        undo.enter_context(threadpool_limits(threads, "blas"))
         torch.set_flush_denormal(True)  # Adam's moments decay into them, and they are many times slower
         members = manifest.population.members if training and manifest.population else 1
         squad = Squad(manifest, teams, [manifest.algorithm] * members)

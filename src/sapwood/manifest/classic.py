@@ -149,7 +149,7 @@ class ClassicTrain(Section):
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")
     """auto, cpu, mps, cuda or cuda:N; auto is CUDA for images if there is one, and otherwise the CPU."""
     threads: int | None = Field(default=None, ge=1, le=1024)
-    """torch's threads; null is its own choice for images, and otherwise 1, which small networks like best."""
+    """Threads for arithmetic; null is torch's choice for images, and otherwise 1, which is quickest."""
 
 
 class ClassicEval(Section):

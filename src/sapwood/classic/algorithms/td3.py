@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from sapwood.classic.agent import Agent, Spec
 from sapwood.classic.envs.observations import Seen
@@ -76,6 +77,6 @@ def explored(agent: Agent[Any], numbers: Array, chance: Chance | None) -> Array:
 
 def smoothed(agent: Agent[Any], numbers: Array) -> Array:
     """A target's next actions, [members, ...], with TD3's noise."""
-    noise = agent.chance.standard_normal((agent.members, numbers[0].size), np.float32)
+    noise = torch.randn(agent.members, numbers[0].size).numpy()
     noise = _within(noise * agent.each("target_noise"), agent.each("target_noise_clip"))
     return _within(numbers + noise.reshape(numbers.shape), 1)

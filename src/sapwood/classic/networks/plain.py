@@ -5,18 +5,15 @@ a list of calls that is made once for a batch size, on arrays that it keeps.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
-import torch
 
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array, quietly
 
 PLAIN_ACTIVATIONS = ("relu", "tanh")
-_MOST_IN_NUMPY = 2**18
-"""Multiplications in a product of matrices. Beyond that numpy would start threads of its own."""
 _MOST_SIZES = 8
 _ZERO = np.zeros((), np.float32)
 _Call = Callable[[], object]
@@ -28,18 +25,16 @@ class Plain:
     def __init__(self, layers: Sequence[Array], gradients: Sequence[Array], activation: str) -> None:
         """Each layer is a view of [members, inputs + 1, outputs], whose last row is the bias."""
         self.layers, self.gradients, self.activation = layers, gradients, activation
-        self._most_lanes = min(_MOST_IN_NUMPY // it[0, 1:].size for it in layers)
         self._parts = [(it[:, :-1], it[:, -1:]) for it in layers]
         self._passes: dict[int, _Pass] = {}
 
     @quietly
     def act(self, x: Array) -> Array:
         """The outputs for vectors. It keeps nothing, so threads may share it."""
-        is_small = x.shape[1] <= self._most_lanes
         for number, (weight, bias) in enumerate(self._parts):
             if number:
                 x = np.maximum(x, _ZERO) if self.activation == "relu" else np.tanh(x)
-            x = x @ weight if is_small else torch.bmm(torch.from_numpy(x), torch.from_numpy(weight)).numpy()
+            x = x @ weight
             x += bias
         return x
 
@@ -114,17 +109,19 @@ def _activation(name: str, values: Array, slopes: Array) -> tuple[_Call, list[_C
             partial(np.multiply, values, slopes, values),
             partial(np.subtract, slopes, values, slopes),
         ]
-    # Against one number, numpy's maximum is several times slower than against an array.
-    zeros, is_open = np.zeros_like(values[0]), np.empty(values.shape, bool)
-    return partial(np.maximum, values, zeros, out=values), [
+    is_open = np.empty(values.shape, bool)
+    return partial(np.maximum, values, _zeros(values.shape[1:]), out=values), [
         partial(np.greater, values, _ZERO, is_open),
         partial(np.multiply, slopes, is_open, slopes),
     ]
 
 
 def _product(left: Array, right: Array, out: Array) -> _Call:
-    if left.shape[2] == 1:  # which numpy's matmul does without BLAS
-        return partial(np.multiply, left, right, out)
-    if out[0].size * left.shape[2] <= _MOST_IN_NUMPY:
-        return partial(np.matmul, left, right, out)
-    return partial(torch.bmm, torch.from_numpy(left), torch.from_numpy(right), out=torch.from_numpy(out))
+    is_outer = left.shape[2] == 1  # which numpy's matmul does without BLAS
+    return partial(np.multiply if is_outer else np.matmul, left, right, out)
+
+
+@lru_cache(4 * _MOST_SIZES)
+def _zeros(shape: tuple[int, ...]) -> Array:
+    """Against one number, numpy's maximum is several times slower. Shared, they stay in the cache."""
+    return np.zeros(shape, np.float32)

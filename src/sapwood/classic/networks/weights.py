@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sapwood.classic.envs.spaces import Array
+from sapwood.classic.envs.spaces import Array, quietly
 
 M = TypeVar("M", bound=nn.Module)
 # The kernel of `torch.optim.Adam(fused=True)`, whose bookkeeping takes longer than a small network's step.
@@ -46,6 +47,12 @@ def _split(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     return [own.view_as(it) for it, own in zip(weights, parts, strict=True)]
 
 
+@quietly
+def _norms(rows: Tensor) -> list[float]:
+    found = np.sqrt(np.vecdot(own := rows.numpy(), own)) if rows.is_cpu else rows.norm(dim=1)
+    return [*found.tolist()]
+
+
 class Adam(nn.Module):
     """With a learning rate and a clipped gradient for each member."""
 
@@ -79,7 +86,7 @@ class Adam(nn.Module):
         self._count[()] = count = self.count + 1
         steps, rows = self._by_member
         steps.fill_(count)
-        norms: list[float] = torch.linalg.vector_norm(self.gradient, dim=1).tolist()
+        norms = _norms(self.gradient)
         for member, (weights, gradient, mean, square) in enumerate(rows):
             norm, most = norms[member], max_norms[member]
             if not math.isfinite(norm):
