@@ -62,7 +62,7 @@ def agent_of(algorithm, actions, members, network, steps=40):
     ]
     for flat in (it.flat for it in agent.children() if hasattr(it, "flat")):
         flat.add_(torch.randn_like(flat), alpha=0.1)
-    agent.report()
+    agent.notes.take()
     return agent
 
 
@@ -73,13 +73,13 @@ def fixed(agent):
     return batches, Batches.draw(batches), torch.as_tensor(sample.ranking.weights if sample.ranking else 1)
 
 
-def check(agent, optimizer, losses, name="loss"):
-    """`losses` are [members], and the agent has just taken the same update."""
+def check(optimizer, noted, losses):
+    """`losses` are [members], and the optimizer has just taken the same update."""
     weights = weights_of(optimizer.networks[0])
     for weight, naive in zip(weights, torch.autograd.grad(losses.sum(), weights), strict=True):
         torch.testing.assert_close(weight.grad, naive, atol=1e-5, rtol=1e-4)
     assert optimizer.gradient.any(1).all()
-    assert agent._notes[name][0][-1] == pytest.approx(losses.detach().numpy(), abs=1e-5, rel=1e-4)
+    assert noted == pytest.approx(losses.detach().numpy(), abs=1e-5, rel=1e-4)
 
 
 def naive_dqn(agent, batch):
@@ -107,7 +107,7 @@ def test_dqn(network, kind, more):
     losses, _ = naive_dqn(agent, batch)
     agent.learn(batches)
     assert isinstance(agent.network.arrays, kind)
-    check(agent, agent.optimizer, (losses * weights).mean(1))
+    check(agent.optimizer, agent.notes.take()["loss"], (losses * weights).mean(1))
 
 
 @pytest.mark.parametrize("penalties", [[2.0], [0.5, 3.0]])
@@ -118,7 +118,7 @@ def test_discrete_cql(penalties):
     batches, batch, _ = fixed(player)
     losses, excess = naive_dqn(agent, batch)
     agent.learn(batches)
-    check(agent, agent.optimizer, (losses + agent.tuned.penalty * excess).mean(1))
+    check(agent.optimizer, agent.notes.take()["loss"], (losses + agent.tuned.penalty * excess).mean(1))
 
 
 @networks
@@ -138,9 +138,10 @@ def test_ddpg_and_td3(network, kind, more):
     agent.learn(batches)
     squares = (agent.critics(batch.seen, batch.actions) - targets[:, None]).square()
     assert isinstance(agent.actor.arrays, kind) and isinstance(agent.critics.network.arrays, kind)
-    check(agent, agent.optimizer, (squares.mean(1) * weights).mean(1))
+    notes = agent.notes.take()
+    check(agent.optimizer, notes["loss"], (squares.mean(1) * weights).mean(1))
     values = agent.critics(batch.seen, agent.actor(batch.seen).tanh())[:, 0]
-    check(agent, agent.actor_optimizer, -values.mean(1), "actor_loss")
+    check(agent.actor_optimizer, notes["actor_loss"], -values.mean(1))
 
 
 @pytest.mark.parametrize(("network", "kind"), [*NETWORKS.values(), ("lstm", Taped)], ids=[*NETWORKS, "lstm"])
@@ -162,7 +163,7 @@ def test_ppo(network, kind):
         losses = naive_ppo(
             agent, outputs, values[..., 0], seen["mask"], *map(torch.from_numpy, (actions, columns))
         )
-        check(agent, agent.optimizer, losses)
+        check(agent.optimizer, agent.notes.take()["loss"], losses)
         updates.append(losses)
 
     agent._update = update

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sapwood.classic.agent import Player
 from sapwood.classic.envs.observations import MASK_KEY, check_finite
 from sapwood.classic.envs.seats import Board, Seat
 from sapwood.classic.envs.ticks import Team, Tick
+from sapwood.classic.player import Player
 from sapwood.classic.skills import Dispatch, Repertoire
 from sapwood.classic.squad import load_squad
 from sapwood.classic.world import read_columns

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.classic.envs.observations import Seen
-from sapwood.classic.envs.spaces import Array, Chance, has_false, quietly
+from sapwood.classic.envs.spaces import Array, Chance, has_false
 from sapwood.classic.envs.ticks import Move, Team, Tick
 from sapwood.classic.experience import Batches, Experience
 from sapwood.classic.networks.encoders import Inputs, as_tensors
 from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.plain import Plain
 from sapwood.classic.networks.weights import Adam
+from sapwood.classic.notes import Notes
 from sapwood.classic.scaling import ObservationScale, RewardScale
 from sapwood.manifest import classic
 from sapwood.manifest.classic_algorithms import Buffered, ClassicAlgorithm, Sequential
 
 A = TypeVar("A", bound=ClassicAlgorithm, covariant=True)
-_MOST_NOTES = 256
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class Agent(nn.Module, Generic[A]):
     """Arrays have a row for each lane, member by member. Tensors are [members, lanes or batch, ...].
 
     An off-policy algorithm only has to `decide` and `learn`. An on-policy one also explores and observes.
+    It may write its loss in tensors and leave the rest to autograd. Or, which is several times quicker for a
+    small network, it works in arrays through `Network.arrays`, and hands that the slopes of its outputs.
     """
 
     memory_size = 0
@@ -72,7 +74,7 @@ class Agent(nn.Module, Generic[A]):
         self.reward_scale = None
         if isinstance(settings, Sequential) and settings.normalize_rewards:
             self.reward_scale = RewardScale(settings.gamma)
-        self._notes: dict[str, tuple[list[Array], int]] = {}
+        self.notes = Notes()
         self._each: dict[tuple[str, int], Array | float] = {}
 
     def decide(self, seen: Seen, chance: Chance | None) -> Array:
@@ -192,26 +194,7 @@ class Agent(nn.Module, Generic[A]):
             optimizer.differentiate(losses)
         members, decay = self.spec.members, 1 - self.progress if self.settings.schedule == "linear" else 1
         norms = optimizer.step([it.lr * decay for it in members], [it.max_grad_norm for it in members])
-        self.note(**{f"{name}_loss": losses} if name else {"loss": losses, "grad_norm": np.array(norms)})
-
-    def note(self, **figures: Tensor | Array) -> None:
-        """Each is [members]."""
-        for name, value in figures.items():
-            own = value if isinstance(value, np.ndarray) else value.detach().cpu().numpy()
-            recent, count = self._notes.get(name, ([], 0))
-            recent.append(own)
-            self._notes[name] = (recent if len(recent) < _MOST_NOTES else [_total(recent)], count + 1)
-
-    def report(self) -> dict[str, Array]:
-        """The mean of each note since the last report."""
-        notes, self._notes = self._notes, {}
-        return {name: _total(own) / count for name, (own, count) in notes.items()}
-
-
-@quietly
-def _total(figures: Sequence[Array]) -> Array:
-    total: Array = np.array(figures, np.float64).sum(0)
-    return total
+        self.notes.add(**{f"{name}_loss": losses} if name else {"loss": losses, "grad_norm": np.array(norms)})
 
 
 def new_chance() -> Chance:
@@ -221,30 +204,3 @@ def new_chance() -> Chance:
 
 def as_rows(actions: Tensor) -> Array:
     return actions.flatten(0, 1).cpu().numpy()
-
-
-class Player:
-    """Plays an agent's policy on some lanes, and keeps their memory."""
-
-    def __init__(self, agent: Agent[Any], deterministic: bool, random_share: float = 0.0) -> None:
-        self._agent, self.deterministic, self._random_share = agent, deterministic, random_share
-        self._chance = new_chance()
-        self.memory = torch.zeros(agent.members, 1, agent.memory_size, device=agent.spec.device)
-
-    def recall(self, tick: Tick) -> Tensor:
-        """The memory that the lanes have at a tick."""
-        if not self._agent.memory_size:
-            return self.memory
-        return self.memory * ~self._agent.tensor(tick.ended)[..., None]
-
-    def act(self, tick: Tick) -> Array:
-        agent, chance = self._agent, None if self.deterministic else self._chance
-        if agent.memory_size:
-            actions, after = agent.remember(tick.seen, before := self.recall(tick), chance)
-            # A diverged member's memory must not spoil the copy that takes its place.
-            self.memory = torch.where(agent.tensor(tick.acting)[..., None], after.nan_to_num(), before)
-        else:
-            actions = agent.decide(tick.seen, chance)
-        if self._random_share:
-            actions = agent.team.actions.strayed(actions, tick.seen, self._random_share, self._chance)
-        return agent.playable(actions)

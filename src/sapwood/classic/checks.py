@@ -42,9 +42,10 @@ def validate(manifest: ClassicManifest) -> None:
     if manifest.skills:
         untrained = untrained_skills(manifest)
         for name, source in manifest.skills.policies.items():
-            validate(untrained[name]) if name in untrained else find_trained(
-                source, f"skills.policies.{name}"
-            )
+            if name in untrained:
+                validate(untrained[name])
+            else:
+                find_trained(source, f"skills.policies.{name}")
         teams = selectors(teams, len(manifest.skills.policies))
     if manifest.self_play:
         check_self_play(manifest, teams)

@@ -38,7 +38,7 @@ class Ranking:
         sizes = np.abs(errors, dtype=np.float64)
         is_sound = np.isfinite(largest := sizes.max(1))
         if is_sound.any():
-            sizes = np.minimum(sizes[is_sound], _MOST_OVER_THE_CALMEST * largest[is_sound].min())
+            sizes = np.minimum(sizes[is_sound], _MOST_OVER_THE_CALMEST * max(largest[is_sound].min(), 1))
             self.priorities.set(self.rows[is_sound].ravel(), (sizes.ravel() + _LEAST_ERROR) ** self.alpha)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from sapwood.classic.assembly import School
 from sapwood.classic.evaluation import Stopped
-from sapwood.classic.vitals import replayed_sameness
+from sapwood.classic.vitals import learning_figures
 from sapwood.contracts.errors import LOWER_LR
 from sapwood.diagnosis.watching import Watch
 from sapwood.manifest.classic import ClassicManifest
@@ -93,7 +93,7 @@ class Loop:
     def _learning(self) -> Metrics:
         """Means over teams and over the members that have not diverged, and each of several teams' own."""
         agents = self._school.squad.agents
-        reports = {name: agent.report() | replayed_sameness(agent) for name, agent in agents.items()}
+        reports = {name: learning_figures(agent) for name, agent in agents.items()}
         figures = {(name, key): it for name, report in reports.items() for key, it in report.items()}
         if not (self._school.breeding or all(np.isfinite(it).all() for it in figures.values())):
             raise Fatal(DIVERGING, f"Training has diverged: the loss is not finite. {LOWER_LR}.")

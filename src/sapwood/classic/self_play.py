@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from sapwood.classic.agent import Player
 from sapwood.classic.play import Course
+from sapwood.classic.player import Player
 from sapwood.classic.squad import Squad, load_squad
 from sapwood.manifest.classic import ClassicManifest
 from sapwood.runs.results import Metrics

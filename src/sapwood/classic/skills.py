@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from sapwood.classic.agent import Player
 from sapwood.classic.checks import selectors
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array
 from sapwood.classic.envs.ticks import Arena, Frame, Team, Tick, described
+from sapwood.classic.player import Player
 from sapwood.classic.squad import Squad, load_squad
 from sapwood.classic.trained import find_trained
 from sapwood.contracts.errors import InputError

@@ -6,7 +6,6 @@ The run's own squad has every member, and is what is compared, copied, mutated a
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,54 +18,18 @@ from sapwood.classic.envs.spaces import Array
 from sapwood.classic.evaluation import Examination
 from sapwood.classic.play import Play
 from sapwood.classic.scores import Score
-from sapwood.classic.squad import Squad, is_shared, open_squad
-from sapwood.classic.vitals import replayed_sameness
+from sapwood.classic.squad import Members, Squad, is_shared, open_squad
+from sapwood.classic.vitals import learning_figures
 from sapwood.classic.world import World
 from sapwood.contracts.holding import Holder
 from sapwood.contracts.seeds import derive_seed
 from sapwood.manifest.classic import ClassicManifest
-from sapwood.manifest.classic_algorithms import ClassicAlgorithm
 from sapwood.runs.results import Metrics
 
 log = logging.getLogger(__name__)
 FOLDER = "learners"
 _MEETINGS, _LONGEST_STRIDE = 100, 100_000  # a run can stop only where the shares meet
 Buffers = dict[str, Mapping[str, Array]]
-
-
-@dataclass(frozen=True)
-class _Members:
-    """Some members, as they go between processes."""
-
-    state: Mapping[str, Array]
-    masked: Sequence[str]
-    settings: Sequence[ClassicAlgorithm]
-    room: Mapping[str, int]
-    activations: Sequence[str]
-
-    @classmethod
-    def of(cls, squad: Squad, members: range) -> "_Members":
-        state = {
-            key: (it if is_shared(key) else torch.cat(it.chunk(squad.members)[members.start : members.stop]))
-            for key, it in squad.state().items()
-        }
-        masked = [name for name, agent in squad.agents.items() if agent.has_seen_masks]
-        settings, activations = (
-            [squad.settings[it] for it in members],
-            [squad.activations[it] for it in members],
-        )
-        return cls(
-            {key: it.cpu().numpy() for key, it in state.items()}, masked, settings, squad.room(), activations
-        )
-
-    def become(self, squad: Squad) -> None:
-        squad.settings[:] = self.settings
-        squad.shape_as(self.room, self.activations)
-        for key, it in squad.state().items():
-            it.copy_(torch.tensor(self.state[key]))
-        for name, agent in squad.agents.items():
-            agent.has_seen_masks |= name in self.masked
-            agent.retune()
 
 
 class Share:
@@ -83,25 +46,25 @@ class Share:
             self._squad.agents[name].experience.replay.restore(state)
         self._play = Play(self._squad, arena, seed)
 
-    def train(self, members: _Members, steps: int, most: int, progress: range) -> tuple[_Members, int]:
+    def train(self, members: Members, steps: int, most: int, progress: range) -> tuple[Members, int]:
         """Past `steps`, it goes on to where its weights may be replaced. `progress` is the whole run's."""
-        members.become(squad := self._squad)
+        (squad := self._squad).become(members)
         done, agents = 0, squad.agents.values()
         while done < most and (done < steps or not all(it.is_settled for it in agents)):
             for agent in agents:
                 agent.progress = min((progress.start + done * progress.step) / progress.stop, 1.0)
             done += self._play.step()
-        return _Members.of(squad, range(squad.members)), done
+        return squad.extract(range(squad.members)), done
 
-    def compare(self, members: _Members, episodes: int, seed: int) -> list[list[Score]]:
-        members.become(self._squad)
+    def compare(self, members: Members, episodes: int, seed: int) -> list[list[Score]]:
+        self._squad.become(members)
         assert self._manifest.population
         with closing(self._world.for_comparison(self._manifest.population.episodes, None)) as arena:
             return Examination(self._manifest, arena, episodes).play(self._squad, seed)
 
     def report(self) -> tuple[Metrics, dict[str, dict[str, Array]]]:
         agents = self._squad.agents.items()
-        return self._play.report(), {name: it.report() | replayed_sameness(it) for name, it in agents}
+        return self._play.report(), {name: learning_figures(it) for name, it in agents}
 
     def buffers(self) -> Buffers:
         return {
@@ -151,7 +114,7 @@ class Spread:
         def order(members: range) -> tuple[Any, ...]:
             steps, most = (max(round(it * len(members) / count), 1) for it in (stride, left))
             return (
-                _Members.of(self._squad, members),
+                self._squad.extract(members),
                 steps,
                 most,
                 range(self._done, length, len(self._ranges)),
@@ -163,14 +126,14 @@ class Spread:
         return int(sum(steps))
 
     def compare(self, episodes: int, seed: int) -> list[list[Score]]:
-        played = self._everywhere(Share.compare, lambda it: (_Members.of(self._squad, it), episodes, seed))
+        played = self._everywhere(Share.compare, lambda it: (self._squad.extract(it), episodes, seed))
         return [own for share in played for own in share]
 
     def report(self) -> Metrics:
         reports, notes = zip(*self._everywhere(Share.report), strict=True)
         for name, agent in self._squad.agents.items():
             keys = [key for key in notes[0][name] if all(key in it[name] for it in notes)]
-            agent.note(**{key: np.concatenate([it[name][key] for it in notes]) for key in keys})
+            agent.notes.add(**{key: np.concatenate([it[name][key] for it in notes]) for key in keys})
         metrics: Metrics = {"episodes": sum(it["episodes"] for it in reports)}
         for key in (key for key in reports[0] if key != "episodes" and not key.startswith("members/")):
             known = [(it[key], it["episodes"]) for it in reports if it[key] is not None]
@@ -196,7 +159,7 @@ class Spread:
         waits = [holder.call(method, *it) for holder, it in zip(self._others, rest, strict=True)]
         return [method(self._own, *first), *(wait() for wait in waits)]
 
-    def _gather(self, shares: Sequence[_Members]) -> None:
+    def _gather(self, shares: Sequence[Members]) -> None:
         for key, it in self._squad.state().items():
             own = [torch.tensor(share.state[key]) for share in shares]
             it.copy_(_pooled(key, own) if is_shared(key) else torch.cat(own))

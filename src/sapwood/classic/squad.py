@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import safetensors.torch
 import torch
 from threadpoolctl import threadpool_limits
 
-from sapwood.classic.agent import Agent, Player, Spec
+from sapwood.classic.agent import Agent, Spec
 from sapwood.classic.algorithms.bandits import Bandit
 from sapwood.classic.algorithms.cql import cql
 from sapwood.classic.algorithms.dqn import Dqn
@@ -24,10 +25,11 @@ from sapwood.classic.algorithms.td3 import Td3
 from sapwood.classic.checks import check_fit
 from sapwood.classic.envs.actions import Actions
 from sapwood.classic.envs.observations import Observations
-from sapwood.classic.envs.spaces import from_json
+from sapwood.classic.envs.spaces import Array, from_json
 from sapwood.classic.envs.ticks import Team, described
 from sapwood.classic.networks import growth
 from sapwood.classic.networks.weights import Adam
+from sapwood.classic.player import Player
 from sapwood.classic.replay import Replay
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.classic import ClassicManifest
@@ -51,6 +53,17 @@ _KINDS: Mapping[str, Callable[[Spec[Any]], Agent[Any]]] = {
     "neural_ucb": Bandit,
     "neural_ts": Bandit,
 }
+
+
+@dataclass(frozen=True)
+class Members:
+    """Some of a squad's members, without their replay buffers. It can be sent to another process."""
+
+    state: Mapping[str, Array]
+    masked: Sequence[str]
+    settings: Sequence[ClassicAlgorithm]
+    room: growth.Shape
+    activations: Sequence[str]
 
 
 class Squad:
@@ -88,16 +101,27 @@ class Squad:
             growth.make_room(optimizer, room)
             growth.activate(optimizer, activations)
 
+    def extract(self, members: Sequence[int]) -> Members:
+        state = {
+            key: (it if is_shared(key) else torch.cat([self._rows(it, n) for n in members])).cpu().numpy()
+            for key, it in self.state().items()
+        }
+        settings, activations = [self.settings[n] for n in members], [self.activations[n] for n in members]
+        return Members(state, self._masked(), settings, self.room(), activations)
+
+    def become(self, members: Members) -> None:
+        self.settings[:] = members.settings
+        self.shape_as(members.room, members.activations)
+        for key, it in self.state().items():
+            it.copy_(torch.tensor(members.state[key]))
+        for name, agent in self.agents.items():
+            agent.has_seen_masks |= name in members.masked
+            agent.retune()
+
     def copy(self, members: Sequence[int]) -> "Squad":
-        """Some of its members, without their replay buffers."""
         with torch.random.fork_rng():
             squad = Squad(self._manifest, self.teams, [self.settings[it] for it in members])
-        squad.shape_as(self.room(), [self.activations[it] for it in members])
-        for name, agent in self.agents.items():
-            squad.agents[name].has_seen_masks = agent.has_seen_masks
-        ours = self.state()
-        for key, it in squad.state().items():
-            it.copy_(ours[key] if is_shared(key) else torch.cat([self._rows(ours[key], n) for n in members]))
+        squad.become(self.extract(members))
         return squad
 
     def overwrite(self, member: int, parent: int) -> None:
@@ -107,8 +131,12 @@ class Squad:
 
     def diverged(self) -> list[int]:
         """The members whose weights, or what trails them, are no longer finite."""
-        own = [it for key, it in self.state().items() if not is_shared(key)]
-        return [n for n in range(self.members) if not all(self._rows(it, n).isfinite().all() for it in own)]
+        own = (it.isfinite().flatten(1).all(1) for key, it in self.state().items() if not is_shared(key))
+        is_sound = torch.cat([it.view(self.members, -1) for it in own], 1).all(1)
+        return [member for member, it in enumerate(is_sound.tolist()) if not it]
+
+    def _masked(self) -> list[str]:
+        return [name for name, agent in self.agents.items() if agent.has_seen_masks]
 
     def _rows(self, tensor: torch.Tensor, member: int) -> torch.Tensor:
         return tensor.chunk(self.members)[member]
@@ -120,8 +148,7 @@ class Squad:
 
     def save(self, folder: Path, *, replay: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        masked = [name for name, agent in self.agents.items() if agent.has_seen_masks]
-        write_record(folder / TEAMS, {"teams": described(self.teams), "masked": masked})
+        write_record(folder / TEAMS, {"teams": described(self.teams), "masked": self._masked()})
         write_record(folder / SHAPE, {"room": self.room(), "activations": self.activations})
         copies = {
             key: it.cpu().clone(memory_format=torch.contiguous_format) for key, it in self.state().items()

@@ -35,10 +35,8 @@ class Versus:
 
     def reset(self, seeds: Sequence[int], once: bool = False) -> Frame:
         self._seat = np.array(seeds) % self._seats
-        self._once, self._opponents = (
-            once,
-            [self._draw()] * len(seeds) if once else [self._draw() for _ in seeds],
-        )
+        self._once = once
+        self._opponents = [self._draw()] * len(seeds) if once else [self._draw() for _ in seeds]
         return self._shown(self._arena.reset(seeds, once))
 
     def step(self, actions: Mapping[str, Array]) -> Frame:

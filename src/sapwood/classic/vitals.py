@@ -31,7 +31,12 @@ def sameness(rows: Array, actions: Actions) -> float:
     return float((np.abs(rows - median) <= _ALIKE).all(1).mean())
 
 
-def replayed_sameness(agent: Agent[Any]) -> dict[str, Array]:
+def learning_figures(agent: Agent[Any]) -> dict[str, Array]:
+    """Each member's, since the last time."""
+    return agent.notes.take() | _replayed_sameness(agent)
+
+
+def _replayed_sameness(agent: Agent[Any]) -> dict[str, Array]:
     """Of each member's best actions in states from all over the buffer. It draws on no source of chance."""
     if not (agent.has_replay and agent.experience.is_warm):
         return {}

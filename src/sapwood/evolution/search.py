@@ -56,12 +56,8 @@ class Search:
     ) -> None:
         """`traits` are what members have besides numeric settings, and `vary` mutates those."""
         assert manifest.population
-        self.population, self._seed, self._length, self._vary = (
-            manifest.population,
-            manifest.seed,
-            length,
-            vary,
-        )
+        self.population, self._seed = manifest.population, manifest.seed
+        self._length, self._vary = length, vary
         homes, ranges = manifest.tunable, self.population.tune.items()
         self._genes = [Gene(name, *it, is_whole(homes[name], name)) for name, it in ranges if it]
         self._script = _script(self.population.replay, homes, traits or {}) if self.population.replay else []

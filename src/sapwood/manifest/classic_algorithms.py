@@ -243,24 +243,9 @@ USUAL_RANGES = {
 }
 """Where a population searches, for those of them that the algorithm has."""
 SHARED_BY_MEMBERS = (
-    *(
-        "rollout_steps",
-        "sequence_length",
-        "buffer_size",
-        "learning_starts",
-        "exploration_share",
-        "policy_delay",
-    ),
-    *(
-        "priority_alpha",
-        "priority_beta",
-        "atoms",
-        "lowest_value",
-        "highest_value",
-        "noise",
-        "penalty_samples",
-        "ridge",
-    ),
+    *("rollout_steps", "sequence_length", "buffer_size", "learning_starts", "exploration_share"),
+    *("policy_delay", "priority_alpha", "priority_beta", "penalty_samples", "ridge"),
+    *("atoms", "lowest_value", "highest_value", "noise"),
 )
 CLASSIC = Family([ClassicPpo, Dqn, Rainbow, Ddpg, Td3, Sac, Cql, Ippo, Maddpg, Matd3, NeuralUcb, NeuralTs])
 AnyClassicAlgorithm = Annotated[SerializeAsAny[ClassicAlgorithm], CLASSIC.validator()]

@@ -31,7 +31,7 @@ class DiscreteCql(Dqn):
         total = log_sum_exp(scores)
         is_taken, weight = self.choices.marked(sample.actions), self.each("penalty") / targets.shape[1]
         excess = total[..., 0] - (values * is_taken).sum(-1)
-        self.note(penalty=excess.mean(1))
+        self.notes.add(penalty=excess.mean(1))
         slopes += np.asarray(weight, np.float32)[..., None] * (np.exp(scores - total) - is_taken)
         return losses + (weight * excess).sum(1), slopes
 
@@ -49,7 +49,7 @@ class ContinuousCql(Sac):
         excess = (weighted.logsumexp(2) - math.log(times - 1) - taken).mean(1)
         losses = (taken - targets[:, None]).square().mean(1) + self.tuned.penalty * excess
         self.descend(self.optimizer, losses.mean(1))
-        self.note(value=targets.mean(1), penalty=excess.mean(1), largest_reward=largest(batch.reward))
+        self.notes.add(value=targets.mean(1), penalty=excess.mean(1), largest_reward=largest(batch.reward))
         self.improve(batch.seen)
 
     @torch.no_grad()

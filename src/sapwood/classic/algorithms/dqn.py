@@ -76,4 +76,4 @@ class Dqn(Agent[settings.Dqn]):
         network.backward(slopes)
         self.descend(self.optimizer, losses)
         self.target.follow(self.tuned.tau)
-        self.note(value=targets.sum(1) / targets.shape[1], largest_reward=largest(sample.reward))
+        self.notes.add(value=targets.sum(1) / targets.shape[1], largest_reward=largest(sample.reward))

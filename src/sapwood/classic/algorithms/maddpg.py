@@ -128,7 +128,7 @@ class Maddpg(Agent[settings.Maddpg]):
         self.descend(self.actor_optimizer, losses.mean(1), name="actor")
         self.actor_target.follow(self.tuned.tau)
         self.target.follow(self.tuned.tau)
-        self.note(value=targets.mean(1), largest_reward=largest(batch.reward))
+        self.notes.add(value=targets.mean(1), largest_reward=largest(batch.reward))
 
 
 def _parts(team: Team, outputs: Tensor, seen: Inputs, drawn: bool) -> tuple[Sequence[Tensor], Tensor]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sapwood.classic.agent import Agent, Player, Spec, as_rows
+from sapwood.classic.agent import Agent, Spec, as_rows
 from sapwood.classic.envs.observations import Seen
 from sapwood.classic.envs.spaces import Array, Chance, quietly
 from sapwood.classic.envs.ticks import Move, Tick
@@ -16,6 +16,7 @@ from sapwood.classic.networks.encoders import Inputs
 from sapwood.classic.networks.layers import Linear
 from sapwood.classic.networks.network import Network
 from sapwood.classic.networks.weights import Adam
+from sapwood.classic.player import Player
 from sapwood.classic.rollouts import advantages, minibatches, rounds
 from sapwood.classic.vitals import largest, sameness
 from sapwood.manifest.classic_algorithms import ClassicPpo
@@ -139,7 +140,7 @@ class Ppo(Agent[ClassicPpo]):
             it.swapaxes(0, 1).reshape(self.members, -1, *it.shape[2:]) for it in columns
         )
         same = [sameness(own[acted], self.team.actions) for own, acted in zip(actions, acting, strict=True)]
-        self.note(
+        self.notes.add(
             value=(values * acting).sum(1) / acting.sum(1).clip(min=1),
             largest_reward=largest(reward),
             same_action=np.array(same),
@@ -172,7 +173,7 @@ class Ppo(Agent[ClassicPpo]):
         figures = np.array([losses, error, policy.entropy, ratio - 1 - drift, np.abs(ratio - 1) > clip])
         loss, value_loss, entropy, kl, clipped = np.vecdot(figures, shares)
         self.descend(self.optimizer, loss)
-        self.note(value_loss=value_loss, entropy=entropy, kl=kl, clipped=clipped)
+        self.notes.add(value_loss=value_loss, entropy=entropy, kl=kl, clipped=clipped)
 
     def _judgement(self, outputs: Array, seen: Seen, actions: Array) -> Judgement:
         log_std = self.networks.log_std.detach().cpu().numpy()

@@ -72,7 +72,7 @@ class Rainbow(Agent[settings.Rainbow]):
         divergence = (torch.xlogy(targets, targets) - targets * logs).sum(-1)
         self.descend(self.optimizer, batch.mean(divergence, divergence))
         self.target.follow(self.tuned.tau)
-        self.note(value=(targets @ self.atoms).mean(1))
+        self.notes.add(value=(targets @ self.atoms).mean(1))
 
 
 def projected(chances: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:

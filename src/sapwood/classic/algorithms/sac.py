@@ -49,7 +49,7 @@ class Sac(Agent[Soft]):
         batch = batches.draw()
         targets = self.targets(batch, self.temperature)
         self.descend(self.optimizer, batch.regression(self.critics(batch.seen, batch.actions), targets))
-        self.note(value=targets.mean(1), largest_reward=largest(batch.reward))
+        self.notes.add(value=targets.mean(1), largest_reward=largest(batch.reward))
         self.improve(batch.seen)
 
     def improve(self, seen: Inputs) -> None:
@@ -63,4 +63,4 @@ class Sac(Agent[Soft]):
             self.warming_optimizer.gradient.copy_(excess)
             self.warming_optimizer.step([it.lr for it in self.spec.members], [None] * self.members)
         self.target.follow(self.tuned.tau)
-        self.note(entropy=entropy, temperature=temperature[:, 0])
+        self.notes.add(entropy=entropy, temperature=temperature[:, 0])

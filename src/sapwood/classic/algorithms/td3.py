@@ -60,7 +60,7 @@ class Td3(Agent[settings.Ddpg]):
         self.descend(self.actor_optimizer, values[::twins].sum((1, 2)) / -size, name="actor")
         self.actor_target.follow(self.tuned.tau)
         self.target.follow(self.tuned.tau)
-        self.note(value=targets.sum(1) / size, largest_reward=largest(sample.reward))
+        self.notes.add(value=targets.sum(1) / size, largest_reward=largest(sample.reward))
 
 
 def _within(numbers: Array, bound: Array | float) -> Array:

@@ -45,9 +45,8 @@ class Workers:
                         command, pass_fds=[theirs.fileno()], stdout=2, start_new_session=True
                     )
                 self._workers.append((process, ours))
-            self.teams: Mapping[str, Team] = self._ask([(sys.path, packed, b - a) for a, b in self._shares])[
-                0
-            ]
+            orders = [(sys.path, packed, stop - start) for start, stop in self._shares]
+            self.teams: Mapping[str, Team] = self._ask(orders)[0]
         except BaseException:
             self.close()
             raise
