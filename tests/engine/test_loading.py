@@ -31,7 +31,7 @@ def test_the_log_says_which_path_was_chosen(name, settings, said, models, caplog
 
 
 def test_the_comparison_at_load_catches_what_the_config_hides(models, monkeypatch):
-    monkeypatch.setattr("sapwood.engine.tree_fit._check_config", lambda *_: None)
+    monkeypatch.setattr("sapwood.engine.tree_fit.check_config", lambda *_: None)
     with pytest.raises(InputError, match="differ from its own"):
         make_engine(models("hybrid"), attention="tree")
 

@@ -62,7 +62,7 @@ def judge(source: str) -> Verdict:
     import transformers as hf
 
     from sapwood.engine.loading import cannot_load, has_vision
-    from sapwood.engine.tree_fit import Misfit, _check_config
+    from sapwood.engine.tree_fit import Misfit, check_config
     from sapwood.engine.weights import decoder_of
 
     try:
@@ -82,7 +82,7 @@ def judge(source: str) -> Verdict:
         raise InputError(cannot_load(model, error).problems[0].message) from None
     text, misfit = config.get_text_config(), None
     try:
-        _check_config(decoder_of(empty), text, model.context or getattr(text, "max_position_embeddings", 0))
+        check_config(decoder_of(empty), text, model.context or getattr(text, "max_position_embeddings", 0))
     except Misfit as found:
         misfit = str(found)
     family = next((it.name for it in FAMILIES if kind in it.model_types), None)

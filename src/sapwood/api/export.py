@@ -29,7 +29,7 @@ async def export(run: Path, folder: Path, overrides: Overrides, *, merge: bool, 
     manifest = weights.manifest
     if not isinstance(manifest.backend, Tinker):
         weights.check()
-    if not role and any(it.adapter == "own" and not it.frozen for it in manifest.roles.values()):
+    if not role and any(it.trains_alone for it in manifest.roles.values()):
         known = ", ".join(manifest.roles)
         raise InputError(f"the roles of {run} have different weights. Choose one with --role: {known}.")
     role = role or next((name for name, it in manifest.roles.items() if not it.frozen), DEFAULT_ROLE)

@@ -27,7 +27,7 @@ class Replica:
         else:
             gateway = Gateway(model)
             gateway.open_to(await find_weights(checkpoint, overrides).open_chat(), key)
-            self._app = gateway._handle
+            self._app = gateway.handle
 
     async def __call__(self, request: Request) -> Response:
         return _Relay(self._app)

@@ -51,7 +51,7 @@ class Weights:
     async def open(self) -> tuple["Engine", SampledChat]:
         """Loads the model. The chat records nothing, and takes the manifest's sampling as its defaults."""
         manifest = self.manifest
-        own = [name for name, role in manifest.roles.items() if role.adapter == "own" and not role.frozen]
+        own = [name for name, role in manifest.roles.items() if role.trains_alone]
         if own and not _has_learned(self.checkpoint or manifest.model.adapter):
             hint = "Name one with --role, llm.role(NAME) or the URL /roles/NAME/v1."
             log.warning("Only these roles were trained: %s. %s", ", ".join(own), hint)
@@ -65,18 +65,15 @@ class Weights:
         from sapwood.engine.loading import open_model
         from sapwood.engine.thread import compute
 
-        manifest, sampling = self.manifest, self.manifest.sampling
+        manifest = self.manifest
         if training and manifest.parallel:
             log.warning("A server learns in one process, so parallel does nothing here.")
         files = await compute(open_model, manifest.model)
         engine = await start_engine(manifest, files, self.checkpoint, resume=training, training=training)
-        settings = ChatSettings(
-            manifest.seed,
-            sampling.max_tokens,
-            sampling.temperature,
-            tuple(sampling.stop),
+        settings = ChatSettings.of(
+            manifest,
+            max_turns=None,
             adapters=engine.adapters,
-            history=manifest.rollout.history,
             serving=True,
             top_logprobs=manifest.rl.top_logprobs if training and manifest.rl.score_centering else 0,
         )

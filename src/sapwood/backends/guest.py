@@ -79,14 +79,7 @@ class Guest:
     ) -> Rollout:
         """`row` is what the launch wrote of a task."""
         manifest, split = self.manifest, row["split"]
-        settings = ChatSettings(
-            secrets.randbits(63),
-            manifest.sampling.max_tokens,
-            temperature,
-            tuple(manifest.sampling.stop),
-            manifest.rollout.max_turns,
-            history=manifest.rollout.history,
-        )
+        settings = ChatSettings.of(manifest, seed=secrets.randbits(63), temperature=temperature)
         task, index = json.loads(row["task"]), int(row["index"])
         open_chat = partial(_Chat, complete, self.files)
         rollout = await self._runner.play(Assignment(task, index, 0, split, step, settings, open_chat))

@@ -183,7 +183,7 @@ class Footprint:
             return each * (shapes.weights - sharded)
         adapted = (shapes.adaptable.shapes[it] for it in shapes.adaptable.targeted(model.lora.targets))
         count = model.lora.rank * sum(math.prod(it[:-2]) * sum(it[-2:]) for it in adapted)
-        own = sum(it.adapter == "own" and not it.frozen for it in manifest.roles.values())
+        own = sum(it.trains_alone for it in manifest.roles.values())
         adapters = (1 + own) * (2 if manifest.algorithm.name == "llm_ppo" else 1)
         return count * (4 + each + self._size(model)) * adapters * getattr(manifest.population, "size", 1)
 

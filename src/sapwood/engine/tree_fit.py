@@ -40,7 +40,7 @@ def check_head(model: PreTrainedModel, decoder: PreTrainedModel, head: Head) -> 
 def switch_to_tree(model: PreTrainedModel, head: Head, context: int, expected: Tensor) -> int:
     """Returns the cache's bytes for each token, or raises Misfit and leaves the decoder as it was."""
     config = model.config.get_text_config()
-    _check_config(model, config, context)
+    check_config(model, config, context)
     before = model.config._attn_implementation
     model.set_attn_implementation(TREE_ATTENTION)
     try:
@@ -59,7 +59,7 @@ def switch_to_tree(model: PreTrainedModel, head: Head, context: int, expected: T
     return sum(layer.bytes_per_token for layer in tree_pass.layers) + int(hidden[0].nbytes)
 
 
-def _check_config(model: PreTrainedModel, config: Any, context: int) -> None:
+def check_config(model: PreTrainedModel, config: Any, context: int) -> None:
     """Finds what a short comparison could miss, because it shows only in long sequences."""
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if kinds or getattr(model, "_is_stateful", False):

@@ -57,7 +57,7 @@ class Gateway:
     @asynccontextmanager
     async def serving(self, host: str = "127.0.0.1", port: int = 0) -> AsyncIterator[None]:
         """Listens, by default on a free loopback port."""
-        async with listening(self._handle, host, port) as url:
+        async with listening(self.handle, host, port) as url:
             self.base_url = f"{url}/v1"
             try:
                 yield
@@ -112,7 +112,7 @@ class Gateway:
         if self._broken:
             raise RunError(f"Sampling failed: {self._broken!r}") from self._broken
 
-    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, delivery = Request(scope, receive), Delivery(send)
         if (request.method, scope["path"]) == ("GET", "/health"):
             await delivery.json({"status": "ok"})

@@ -1,11 +1,15 @@
 """What a run decides for an episode's calls, whichever model answers them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from sapwood.contracts.errors import Refused, suggest
 from sapwood.gateway.calls import Ask
 from sapwood.trace.bridge import History
+
+if TYPE_CHECKING:
+    from sapwood.manifest.schema import Manifest
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ class ChatSettings:
     """A trace keeps the experts that each token was sent to."""
     is_trained: bool = False
     """Its episodes are for a training step."""
+
+    @classmethod
+    def of(cls, manifest: "Manifest", **changes: Any) -> "ChatSettings":
+        sampling, rollout = manifest.sampling, manifest.rollout
+        settings = cls(manifest.seed, sampling.max_tokens, sampling.temperature, tuple(sampling.stop))
+        return replace(settings, **{"max_turns": rollout.max_turns, "history": rollout.history} | changes)
 
     def overruled(self, ask: Ask) -> Iterator[str]:
         if ask.temperature not in (None, self.temperature):

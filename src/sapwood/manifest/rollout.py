@@ -21,6 +21,10 @@ class Role(Section):
     frozen: bool = False
     """Answer with the weights that the run began with, and never train."""
 
+    @property
+    def trains_alone(self) -> bool:
+        return self.adapter == "own" and not self.frozen
+
 
 class Sampling(Section):
     max_tokens: int = Field(default=256, ge=1)

@@ -95,15 +95,11 @@ class Collector:
         """As in evaluation."""
         manifest, sampling = self._manifest, self._manifest.sampling
         temperature = manifest.eval.temperature
-        return ChatSettings(
-            seed=manifest.seed,
-            max_tokens=sampling.max_tokens,
+        return ChatSettings.of(
+            manifest,
             temperature=sampling.temperature if temperature is None else temperature,
-            stop=tuple(sampling.stop),
-            max_turns=manifest.rollout.max_turns,
             adapters=self._adapters,
             aliases=team.aliases if team else {},
-            history=manifest.rollout.history,
         )
 
     async def _play(

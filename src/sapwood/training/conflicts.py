@@ -82,6 +82,6 @@ def _supervised_problems(manifest: Manifest) -> Iterator[Problem]:
     if manifest.model.base_url and not manifest.plays("eval"):
         yield Problem("model.base_url", "a loss takes local weights. An endpoint is judged by a reward.")
     for role, settings in manifest.roles.items():
-        if settings.adapter == "own" and not settings.frozen:
+        if settings.trains_alone:
             problem = f"{name} trains only the shared adapter. Give the role its own in a later stage."
             yield Problem(f"roles.{role}.adapter", problem)

@@ -31,7 +31,7 @@ def _trained(run: Run) -> Model:
     manifest, checkpoint = load_manifest(run.path / RUN_MANIFEST), run.checkpoint
     if checkpoint is None:
         raise InputError(f"{run.path} has no checkpoint yet.")
-    if any(role.adapter == "own" and not role.frozen for role in manifest.roles.values()):
+    if any(role.trains_alone for role in manifest.roles.values()):
         fix = "Name what `sapwood export --merge --role` writes for one of them."
         raise InputError(f"the roles of {run.path} have different weights. {fix}")
     weights = (
