@@ -36,8 +36,8 @@ class ChatSettings:
     @classmethod
     def of(cls, manifest: "Manifest", **changes: Any) -> "ChatSettings":
         sampling, rollout = manifest.sampling, manifest.rollout
-        settings = cls(manifest.seed, sampling.max_tokens, sampling.temperature, tuple(sampling.stop))
-        return replace(settings, **{"max_turns": rollout.max_turns, "history": rollout.history} | changes)
+        limits = sampling.max_tokens, sampling.temperature, tuple(sampling.stop), rollout.max_turns
+        return replace(cls(manifest.seed, *limits, history=rollout.history), **changes)
 
     def overruled(self, ask: Ask) -> Iterator[str]:
         if ask.temperature not in (None, self.temperature):
