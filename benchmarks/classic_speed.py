@@ -55,20 +55,20 @@ WORKLOADS = {
     "PPO": Workload(
         "CartPole-v1",
         64,
-        8192,
+        4096,
         {"name": "ppo", "rollout_steps": 128, "batch_size": 256, "epochs": 4},
         {"n_steps": 128, "batch_size": 256, "n_epochs": 4},
         copies=8,
     ),
-    "DQN": Workload("LunarLander-v3", 128, 1600, *DQN),
+    "DQN": Workload("LunarLander-v3", 128, 800, *DQN),
     "TD3": Workload(
         "Pendulum-v1",
         64,
-        400,
+        200,
         {"name": "td3", "max_grad_norm": None, **REPLAY},
         {"action_noise": NormalActionNoise([0], [0.1]), **REPLAY},
     ),
-    "DQN x 8": Workload("LunarLander-v3", 128, 1600, *DQN, members=8),
+    "DQN x 8": Workload("LunarLander-v3", 128, 800, *DQN, members=8),
 }
 
 
@@ -153,7 +153,7 @@ def compare(name: str, turns: int, threads: int, clock: Clock) -> tuple[list[str
     peer, speed, ceiling = map(median, rates)
     ratios = [new / old for old, new in zip(*rates[:2], strict=True)]
     spread = [f"{median(ratios):.1f}x", f"{min(ratios):.1f} to {max(ratios):.1f}"]
-    parts = own.breakdown(4 * work.steps, clock).values()
+    parts = own.breakdown(8 * work.steps, clock).values()
     shares = [f"{it * 1e6:,.1f} ({it / sum(parts):.0%})" for it in parts]
     title = f"{name}, {work.env}"
     return (
@@ -170,7 +170,7 @@ def show(head: list[str], rows: tuple[list[str], ...]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(WORKLOADS))
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--threads", type=int, default=1, help="of Stable-Baselines3")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, and one thread")
     arguments = parser.parse_args()
