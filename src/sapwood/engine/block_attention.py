@@ -9,8 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sapwood.engine.layout import Block, Layout
 from sapwood.engine.matmul import is_large, product
+from sapwood.engine.room import keep_tight
 
-_ALL_HEADS, _MANY_ROWS = slice(None), 64
+_ALL_HEADS, _MANY_ROWS, _MANY_SCORES = slice(None), 64, 1 << 20
 _Operands = tuple[Block, slice, Tensor, Tensor, Tensor, Tensor]
 """A block and some kv heads, with queries [heads, rows, D], keys and values [heads, K, D], mask [rows, K]."""
 
@@ -32,6 +33,8 @@ class BlockAttention:
             if len(mask) < _MANY_ROWS or not is_large(query, mask.numel() * query.shape[-1]):
                 yield block, _ALL_HEADS, queries, keys, values, mask
                 continue
+            if mask.numel() > _MANY_SCORES:  # oneDNN's kernels land in the holes that these leave
+                keep_tight()
             for heads in (slice(it, it + 1) for it in range(len(keys))):  # which is how oneDNN takes them
                 yield block, heads, queries[heads], keys[heads], values[heads], mask
 
