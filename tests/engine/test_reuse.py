@@ -82,6 +82,23 @@ def test_products_that_are_large_enough_for_onednn_give_the_same_gradient(
     assert learns_by_reuse(engine, model, tmp_path, play(engine, is_reused), products) == is_reused
 
 
+def test_layers_below_the_first_adapted_one_are_not_differentiated(model, tmp_path, products):
+    engine = make_engine(model, lora={"rank": 4, "targets": ["layers.1.mlp.down_proj"]})
+    examples, seen = play(engine), []
+    for number, layer in enumerate(engine.backbone.decoder.layers):
+        layer.mlp.register_forward_hook(lambda *_, number=number: seen.append(number))
+    assert learns_by_reuse(engine, model, tmp_path, examples, products)
+    assert seen == [1]
+
+
+def test_without_checkpointing_what_was_evicted_is_computed_within_the_budget(model, monkeypatch):
+    engine = make_engine(model, sampler={"cache_gb": 2e-5}, micro_batch_tokens=16, checkpointing=False)
+    examples, sizes, hidden = play(engine), [], engine.backbone.hidden
+    monkeypatch.setattr(engine.backbone, "hidden", lambda *it: sizes.append(len(it[0])) or hidden(*it))
+    asyncio.run(engine.learner.accumulate(examples, episode_level_loss))
+    assert 0 < max(sizes) <= 16
+
+
 def test_nothing_is_reused_once_the_weights_have_moved(model, tmp_path, products):
     engine = make_engine(model)
     examples = play(engine)

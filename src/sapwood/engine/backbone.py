@@ -115,7 +115,7 @@ class Backbone:
         if numbers and self._is_dense and self.ranks.count == 1:
             room = free_memory(self.device) / 8 if gigabytes is None else gigabytes * 2**30
             each = 4 * (numbers + 2 * len(layers_of(self.decoder)) * self.head.weight.shape[1])
-            self.kept = Kept(self.decoder, int(room / each)) if room else None
+            self.kept = Kept(self.model, self.decoder, int(room / each)) if room else None
 
     def together(self, for_sampling: bool = False) -> AbstractContextManager[Any]:
         """For the passes of a job that every rank runs."""

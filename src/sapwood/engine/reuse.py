@@ -27,12 +27,13 @@ log = logging.getLogger(__name__)
 class Kept:
     """A row in each table for each token. Once a step does not fit, it keeps nothing any more."""
 
-    def __init__(self, decoder: nn.Module, capacity: int) -> None:
+    def __init__(self, model: nn.Module, decoder: nn.Module, capacity: int) -> None:
         self.capacity, self._used = capacity, 0
         self.tables: dict[Hashable, Tensor] = {}
         self._roots: dict[Adapter, Node] = {}
-        for number, layer in enumerate(layers_of(decoder)):
-            layer.forward = partial(_layer, number, layer.forward)
+        names = {module: name for name, module in model.named_modules()}
+        for layer in layers_of(decoder):
+            layer.forward = partial(_layer, f"{names[layer]}.", layer.forward)
 
     def begin(self, adapter: Adapter, root: Node, published: list[Adapter | None]) -> None:
         """With a new tree of the sampler's cache. The rows of an earlier step's trees are written over."""
@@ -105,22 +106,26 @@ class Recall:
         return self.tables[key].index_select(0, self.rows)
 
 
-def _layer(number: int, forward: Callable[..., Any], *args: Any, **named: Any) -> Any:
+def _layer(prefix: str, forward: Callable[..., Any], *args: Any, **named: Any) -> Any:
     if (memo := (now := current()).memo) is None:
         return forward(*args, **named)
     hidden, *rest = args or [named.pop("hidden_states")]
     if isinstance(memo, Recording):
         if any(isinstance(it, Mapping) for it in (*rest, *named.values())):
             memo.kept.give_up("the model's layers pass more than their output to one another")
-        return memo.through(number, partial(forward, hidden, *rest, **named))
+        return memo.through(prefix, partial(forward, hidden, *rest, **named))
 
     def once_more(hidden: Tensor) -> Any:
         """A reentrant checkpoint calls this without gradients going forward, and with them going back."""
         with now.entered():
             compute = partial(forward, hidden, *rest, **named)
-            return compute() if torch.is_grad_enabled() else memo.through(number, compute).view_as(hidden)
+            return compute() if torch.is_grad_enabled() else memo.through(prefix, compute).view_as(hidden)
 
-    if not torch.is_grad_enabled():
-        return once_more(hidden)
+    adapted = (name for _, adapter in now.routes for name in adapter.layers)
+    if not (
+        torch.is_grad_enabled() and (hidden.requires_grad or any(it.startswith(prefix) for it in adapted))
+    ):
+        with torch.no_grad():
+            return once_more(hidden)
     hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
     return checkpoint(once_more, hidden, use_reentrant=True, preserve_rng_state=False)
