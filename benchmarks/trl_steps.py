@@ -32,8 +32,8 @@ from workloads import ALL, LEARNING_RATE, MODEL, TEXTS_A_STEP, UNSHARED, WORKLOA
 
 Messages = list[dict[str, str]]
 
-# On CPU, sizes from 1 to 8 differ by about 10%. Two rows were fastest, and need little memory.
-MICRO_BATCH = 2
+# The fastest on a CPU of sizes from 1 to 8: two short rows, or one long one. They also need little memory.
+MICRO_BATCH = {"single": 2, "agent": 2, "long": 1, "unshared": 1}
 
 
 @dataclass
@@ -209,9 +209,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, required=True, help="steps to run")
     parser.add_argument("--adapter", type=Path, help="folder of a PEFT adapter to start from")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="torch threads")
-    parser.add_argument("--micro-batch", type=int, default=MICRO_BATCH, help="rows in a backward pass")
+    parser.add_argument("--micro-batch", type=int, help="rows in a backward pass")
     parser.add_argument("--patch-head", action="store_true", help="skip prompt tokens in TRL's output head")
     arguments = parser.parse_args()
+    arguments.micro_batch = arguments.micro_batch or MICRO_BATCH[arguments.workload]
 
     if min(arguments.steps, arguments.threads, arguments.micro_batch) < 1:
         parser.error("--steps, --threads and --micro-batch must be at least 1")
