@@ -5,6 +5,8 @@ import json
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,24 +44,29 @@ def manifest(name: str, adapter: Path | None = None) -> dict[str, Any]:
 
 
 def count_work() -> list[Counter[str]]:
-    """For each step, the tokens, passes and large products of its sampling and of its learning."""
+    """For each step, the tokens, passes and matrix products of its sampling and of its learning."""
     import torch
 
-    from sapwood.engine import matmul
+    from sapwood.engine import block_attention, lora, matmul
     from sapwood.engine.backbone import Backbone
     from sapwood.engine.optimizer import Optimizer
 
     steps: list[Counter[str]] = [Counter()]
-    product, hidden, step = matmul._linear, Backbone.tree_hidden, Optimizer.step
+    hidden, step = Backbone.tree_hidden, Optimizer.step
+    linear, product = matmul._linear, matmul.product
 
     def add(**amounts: float) -> None:
         phase = "sampling" if torch.is_inference_mode_enabled() else "learning"
         steps[-1].update({f"{phase}_{key}": it for key, it in amounts.items()})
 
-    def timed_product(rows: Any, weight: Any, *rest: Any) -> Any:
-        started, found = time.perf_counter(), product(rows, weight, *rest)
-        add(flop=2 * len(rows) * weight.numel(), in_products=time.perf_counter() - started)
+    def timed(multiply: Callable[..., Any], rows: Any, *rest: Any) -> Any:
+        started, found = time.perf_counter(), multiply(rows, *rest)
+        add(flop=2 * rows.numel() * found.shape[-1], in_products=time.perf_counter() - started)
         return found
+
+    def timed_if_packed(rows: Any, weight: Any, *rest: Any) -> Any:
+        """The rest come through `product`."""
+        return (partial(timed, linear) if weight.is_mkldnn else linear)(rows, weight, *rest)
 
     def counted_pass(backbone: Backbone, tokens: Any, *rest: Any) -> Any:
         add(tokens=len(tokens), passes=1)
@@ -69,7 +76,8 @@ def count_work() -> list[Counter[str]]:
         steps.append(Counter())
         return step(*arguments)
 
-    matmul._linear, Backbone.tree_hidden, Optimizer.step = timed_product, counted_pass, last_of_step
+    matmul._linear, Backbone.tree_hidden, Optimizer.step = timed_if_packed, counted_pass, last_of_step
+    matmul.product = lora.product = block_attention.product = partial(timed, product)
     return steps
 
 

@@ -87,7 +87,7 @@ def show_step(run: Timed, baseline: Timed, key: str = "seconds") -> None:
 def show_phases(run: Timed) -> None:
     cells = []
     for phase, key in (("sampling", "rollout_seconds"), ("learning", "learn_seconds")):
-        tokens, seconds = run.mean(f"{phase}_tokens"), run.mean(key)
+        tokens, seconds = run.mean(f"{phase}_tokens"), run.mean(key) or run.mean("seconds")  # SFT only learns
         share = run.mean(f"{phase}_flop") / 1e9 / run.rate / seconds if tokens else 0
         inside = run.mean(f"{phase}_in_products") / seconds if tokens else 0
         cells += [f"{tokens:.0f}", f"{seconds:.1f}", f"{share:.0%}", f"{inside:.0%}"] if tokens else [""] * 4

@@ -1,5 +1,6 @@
 """Multiplying matrices quickly on a CPU."""
 
+import math
 import os
 import platform
 from collections.abc import Callable
@@ -10,7 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-_TYPICAL_ROWS, _FEW_ROWS, _LARGE_CELLS = 32, 4, 1 << 21
+_TYPICAL_ROWS, _FEW_ROWS = 32, 4
+# On matrices that are not packed, oneDNN is up to twice as fast as the MKL behind `@` with AVX-512, which MKL
+# does not use on AMD's CPUs. With AVX2 it is a third slower.
+_LARGE_CELLS = 1 << 21 if torch.backends.cpu.get_cpu_capability() == "AVX512" else math.inf
 _HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
 _ONEDNN = torch.ops.mkldnn
 
@@ -31,7 +35,7 @@ def is_large(like: Tensor, cells: int) -> bool:
 def product(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
     """left [M, K] @ right [K, N] + plus [M, N], without gradients. The first two may lead with a batch.
 
-    oneDNN takes one large pair of matrices. On AMD's CPUs it is twice as fast as the MKL behind `@`.
+    oneDNN takes one large pair of matrices.
     """
     shape = left.shape
     if not is_large(left, left.numel() * right.shape[-1]) or shape[:-2].numel() > 1:
