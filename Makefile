@@ -3,6 +3,8 @@ NEWER_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# Tests start hundreds of processes, and with this set each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-outside test-cluster test-agents test-verl test-install test-vllm lint bench constraints
 

@@ -1,7 +1,9 @@
 import json
 from types import SimpleNamespace as Stub
 
+import httpx
 import pytest
+from openai import AsyncOpenAI
 
 import sapwood
 from sapwood.rollout.prompt_agent import send_prompt
@@ -33,13 +35,15 @@ def test_a_run_on_a_generator_with_other_field_names_resumes_from_its_folder(pro
 
 
 async def test_without_an_agent_a_rows_prompt_and_tools_are_sent_but_not_its_reply():
-    async def create(**request):
-        return Stub(choices=[Stub(message=Stub(content=request))])
+    def echo(request):
+        return httpx.Response(200, json={"choices": [{"message": {"content": request.content.decode()}}]})
 
-    llm = Stub(model="m", async_openai=lambda: Stub(chat=Stub(completions=Stub(create=create))))
+    http = httpx.AsyncClient(transport=httpx.MockTransport(echo))
+    client = AsyncOpenAI(base_url="http://127.0.0.1:9", api_key="key", http_client=http)
+    llm = Stub(model="m", async_openai=lambda: client)
     ask, reply = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
     sent = await send_prompt({"messages": [ask, reply], "tools": '[{"name": "f"}]'}, llm)
-    assert sent == {
+    assert json.loads(sent) == {
         "model": "m",
         "messages": [ask],
         "tools": [{"type": "function", "function": {"name": "f"}}],

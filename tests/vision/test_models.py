@@ -137,13 +137,13 @@ def test_the_encoder_runs_once_an_image_and_its_cache_is_bounded(seers):
     assert len(backbone.vision._features) <= 4
 
 
-def test_a_placeholder_that_is_sampled_or_typed_is_no_image(seers):
+def test_a_placeholder_that_is_sampled_or_typed_is_no_image(seers, monkeypatch):
     engine, files = engine_of(seers("qwen3_vl"))
     placeholder, prompt = files.config.image_token_id, prompt_of(files, [user(0, "<|image_pad|>")])
     assert placeholder not in prompt.ids
     chat = SampledChat(engine.sampler, files.template, ChatSettings(0, 3))
     force = f"start: <[{placeholder}]> <[{placeholder}]> /a/"
-    chat._grammar = lambda *_: force
+    monkeypatch.setattr("sapwood.gateway.chat.grammar_for", lambda *_: force)
     [call] = asyncio.run(complete(chat, Ask([user(0)])))
     asyncio.run(complete(chat, Ask([user(0), call.message, user(1)])))
     trace = chat.traces()["agent"]
