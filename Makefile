@@ -67,5 +67,5 @@ $(VENV)-verl/.installed: pyproject.toml constraints.txt
 	@touch $@
 
 $(VENV)/.outside: $(VENV)/.installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,outside]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,outside]'
 	@touch $@

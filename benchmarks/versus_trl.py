@@ -111,7 +111,7 @@ def main() -> None:
         for name in arguments.workload or ALL:
             options, runs = [name, "--steps", steps], {}
             if name == "agent":
-                options += ["--adapter", arguments.adapter or half_trained_adapter(Path(scratch))]
+                options += ["--adapter", arguments.adapter or half_trained_adapter(Path(scratch, "run"))]
             for trainer, (script, *flags) in contenders(name, arguments.patched).items():
                 runs[trainer] = timed(name, trainer, HERE / script, *options, *flags)
                 show_step(runs[trainer], runs["TRL"])

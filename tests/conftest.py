@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -24,6 +25,7 @@ STATE = tempfile.TemporaryDirectory()
 os.environ["XDG_STATE_HOME"] = STATE.name  # or runs here would stop the sessions that real ones left
 # Tiny models gain nothing from a second thread, and workers need the core.
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # or the collector scans the loaded modules and tests again and again
 
 
 @pytest.fixture(scope="session")
