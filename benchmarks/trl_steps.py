@@ -212,7 +212,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--micro-batch", type=int, help="rows in a backward pass")
     parser.add_argument("--patch-head", action="store_true", help="skip prompt tokens in TRL's output head")
     arguments = parser.parse_args()
-    arguments.micro_batch = arguments.micro_batch or MICRO_BATCH[arguments.workload]
+    if arguments.micro_batch is None:
+        arguments.micro_batch = MICRO_BATCH[arguments.workload]
 
     if min(arguments.steps, arguments.threads, arguments.micro_batch) < 1:
         parser.error("--steps, --threads and --micro-batch must be at least 1")
