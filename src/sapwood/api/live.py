@@ -21,7 +21,8 @@ from sapwood.runs.folder import LOG, RunFolder, claim, numbered_folder
 from sapwood.runs.origins import weights_after, with_origin
 from sapwood.runs.progress import Display
 from sapwood.runs.results import Run, is_run
-from sapwood.runs.saved_manifest import check_resumable, save_manifest
+from sapwood.runs.resuming import check_resumable
+from sapwood.runs.saved_manifest import save_manifest
 from sapwood.runs.trackers import tracking
 from sapwood.training.conflicts import role_problems
 from sapwood.training.plugins import load_plugins

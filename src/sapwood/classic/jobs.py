@@ -22,7 +22,8 @@ from sapwood.runs.files import drafted, read_record
 from sapwood.runs.folder import LOG, RunFolder
 from sapwood.runs.progress import Display
 from sapwood.runs.results import Evaluation
-from sapwood.runs.saved_manifest import check_classic_resumable, save_classic
+from sapwood.runs.resuming import check_classic_resumable
+from sapwood.runs.saved_manifest import save_classic
 
 log = logging.getLogger(__name__)
 

@@ -192,8 +192,13 @@ class BuiltinLearner:
             raise ValueError(f"A trace has a token outside the model's vocabulary of {vocabulary}.")
         episodes = [branches_of(trace, number) for number, trace in enumerate(traces)]
         is_tree, ranks = self.backbone.is_tree, self._ranks.count
-        widths = [False] if not (is_tree and self.backbone.adapts) else [bool(order.sampled), True]
-        orders = [replace(order, is_wide=it) for it in dict.fromkeys(widths)]
+        wide = replace(order, is_wide=True)
+        if not (is_tree and self.backbone.adapts):
+            orders = [order]
+        elif order.sampled:  # its layers are looked up, and not recomputed
+            orders = [wide]
+        else:
+            orders = [order, wide]
         plans = [(it, deal(episodes, it.reach if is_tree else 0, ranks)) for it in orders]
 
         def cost(batches: Sequence[Sequence[Branch]]) -> float:

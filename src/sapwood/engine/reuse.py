@@ -122,10 +122,8 @@ def _layer(prefix: str, forward: Callable[..., Any], *args: Any, **named: Any) -
             return compute() if torch.is_grad_enabled() else memo.through(prefix, compute).view_as(hidden)
 
     adapted = (name for _, adapter in now.routes for name in adapter.layers)
-    if not (
-        torch.is_grad_enabled() and (hidden.requires_grad or any(it.startswith(prefix) for it in adapted))
-    ):
-        with torch.no_grad():
-            return once_more(hidden)
-    hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
-    return checkpoint(once_more, hidden, use_reentrant=True, preserve_rng_state=False)
+    if torch.is_grad_enabled() and (hidden.requires_grad or any(it.startswith(prefix) for it in adapted)):
+        hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
+        return checkpoint(once_more, hidden, use_reentrant=True, preserve_rng_state=False)
+    with torch.no_grad():
+        return once_more(hidden)

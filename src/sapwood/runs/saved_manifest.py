@@ -1,8 +1,6 @@
-"""The manifest as a run folder keeps it, and what may change in it when the run resumes."""
+"""The manifest as a run folder keeps it."""
 
-import filecmp
 import inspect
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,29 +8,14 @@ from typing import Any
 
 from sapwood.contracts.errors import InputError
 from sapwood.manifest.classic import ClassicManifest
-from sapwood.manifest.loading import RUN_MANIFEST, load_classic, load_plan
+from sapwood.manifest.loading import RUN_MANIFEST
 from sapwood.manifest.schema import Manifest
 from sapwood.manifest.section import Section
 from sapwood.manifest.strict_yaml import dump_yaml
 from sapwood.manifest.tasks import is_given_in_python
 from sapwood.runs.files import json_lines, write_atomically
 
-log = logging.getLogger(__name__)
 FROM_PYTHON = "<given in Python>"
-# With another value for one of these, the checkpoint would not be that of the run which is asked for.
-_FIXED = (
-    *("seed", "model.name", "model.lora", "algorithm.name", "backend.name"),
-    *("roles", "train.tasks_per_step", "population"),
-)
-_FIXED_IN_CLASSIC = (
-    "seed",
-    *(f"network.{key}" for key in ("name", "hidden", "activation", "channels")),
-    *(f"algorithm.{key}" for key in ("name", "buffer_size", "prioritized", "normalize", "dueling")),
-    *(f"algorithm.{key}" for key in ("atoms", "lowest_value", "highest_value", "ridge")),
-    *(f"data.{key}" for key in ("label", "ignore", "held_out")),
-    "skills.policies",
-    "population",
-)
 
 
 def save_manifest(manifest: Manifest, run: Path, root: Path) -> None:
@@ -49,7 +32,7 @@ def save_stages(manifests: Sequence[Manifest], run: Path) -> None:
 
 
 def _with_tasks_saved(manifest: Manifest, run: Path, suffix: str = "") -> dict[str, Any]:
-    settings = _settings(manifest)
+    settings = as_saved(manifest)
     for split in ("train", "eval"):
         if is_given_in_python(rows := getattr(manifest.tasks, split)):
             (run / "tasks").mkdir(exist_ok=True)
@@ -63,21 +46,8 @@ def _with_tasks_saved(manifest: Manifest, run: Path, suffix: str = "") -> dict[s
     return settings
 
 
-def check_resumable(manifest: Manifest, run: Path, also_fixed: tuple[str, ...] = ()) -> None:
-    """Refuses a change that would make it another run, and mentions every other."""
-    if (saved := load_plan(run / RUN_MANIFEST)).has_stages:
-        raise InputError(f"{run} was trained in stages, and cannot resume without.", "stages")
-    _check_changes(_settings(saved.manifests[0]), _settings(manifest), _FIXED + also_fixed, run)
-
-
 def save_classic(manifest: ClassicManifest, run: Path) -> None:
-    write_atomically(run / RUN_MANIFEST, dump_yaml(_plain(manifest)))
-
-
-def check_classic_resumable(manifest: ClassicManifest, run: Path) -> None:
-    if (saved := load_classic(run / RUN_MANIFEST)) is None:
-        raise InputError(f"{run} is a language model's run. Choose another --out.")
-    _check_changes(_plain(saved), _plain(manifest), _FIXED_IN_CLASSIC, run)
+    write_atomically(run / RUN_MANIFEST, dump_yaml(as_plain(manifest)))
 
 
 def check_nothing_from_python(manifest: Section, within: str | tuple[str, ...] = "") -> None:
@@ -89,7 +59,7 @@ def check_nothing_from_python(manifest: Section, within: str | tuple[str, ...] =
 
 def check_nameable(manifest: Manifest, who: str) -> None:
     """For a run whose code is loaded from its saved manifest."""
-    saved = _settings(manifest)
+    saved = as_saved(manifest)
     for key, value in _values({key: saved[key] for key in ("agent", "env", "reward")}):
         if isinstance(value, str) and value == FROM_PYTHON:
             raise InputError(f"{who} must be able to import it. Name it as file.py:name.", key)
@@ -103,12 +73,12 @@ def _values(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _plain(value: Any, is_option: bool = False) -> Any:
+def as_plain(value: Any, is_option: bool = False) -> Any:
     """An environment's option is kept only if it would be read back the same, as a tuple would not."""
     if isinstance(value, Section | dict):
-        return {key: _plain(it, is_option or key == "options") for key, it in dict(value).items()}
+        return {key: as_plain(it, is_option or key == "options") for key, it in dict(value).items()}
     if isinstance(value, list) or (isinstance(value, tuple) and not is_option):
-        return [_plain(it, is_option) for it in value]
+        return [as_plain(it, is_option) for it in value]
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     if type(value) in (str, int, float, bool, type(None)):
@@ -116,37 +86,13 @@ def _plain(value: Any, is_option: bool = False) -> Any:
     return _name(value) if callable(value) and not is_option else FROM_PYTHON
 
 
-def _check_changes(saved: dict[str, Any], asked: dict[str, Any], fixed: tuple[str, ...], run: Path) -> None:
-    tuned = [name for name, it in (saved.get("population") or {}).get("tune", {}).items() if it]
-    fixed += tuple(f"{section}.{name}" for section in ("algorithm", "sampling") for name in tuned)
-    for key, old, new in _changes(saved, asked):
-        if key.startswith(fixed) and not _has_moved(old, new):
-            raise InputError(f"{run} was trained with {old!r}, and cannot resume with {new!r}.", key)
-        if FROM_PYTHON not in (old, new):
-            log.info("%s changes from %r to %r.", key, old, new)
-
-
-def _has_moved(old: Any, new: Any) -> bool:
-    """As files do on another machine. What is gone from its old place is known only by its name."""
-    if not all(isinstance(it, str) and Path(it).is_absolute() for it in (old, new)):
-        return False
-    old, new = Path(old), Path(new)
-    return bool(old.name == new.name and (not old.exists() or _is_copy(old, new)))
-
-
-def _is_copy(one: Path, other: Path) -> bool:
-    if one.is_dir():
-        return all(_is_copy(it, other / it.name) for it in one.iterdir() if not it.name.startswith("."))
-    return other.is_file() and filecmp.cmp(one, other)
-
-
-def _settings(manifest: Manifest) -> dict[str, Any]:
+def as_saved(manifest: Manifest) -> dict[str, Any]:
     given: dict[str, Any] = dict.fromkeys(code := ("agent", "env", "reward"))
     own = {key: _name(value) for key, value in manifest.algorithm}
     given["algorithm"] = manifest.algorithm.model_copy(update=own)
     tasks = {it: FROM_PYTHON for it in ("train", "eval") if is_given_in_python(getattr(manifest.tasks, it))}
     named = manifest.model_copy(update={**given, "tasks": manifest.tasks.model_copy(update=tasks)})
-    return named.model_dump(mode="json") | {key: _plain(getattr(manifest, key)) for key in code}
+    return named.model_dump(mode="json") | {key: as_plain(getattr(manifest, key)) for key in code}
 
 
 def _name(function: Any) -> Any:
@@ -158,11 +104,3 @@ def _name(function: Any) -> Any:
     if module and file and module.__name__ != "__main__" and vars(module).get(name) is function:
         return f"{file}:{name}"
     return FROM_PYTHON
-
-
-def _changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in new | old:
-            yield from _changes(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
-    elif old != new:
-        yield key, old, new

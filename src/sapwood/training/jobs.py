@@ -14,7 +14,8 @@ from sapwood.runs.checkpoints import Checkpoint
 from sapwood.runs.folder import LOG, TRAINER, RunFolder
 from sapwood.runs.progress import Display
 from sapwood.runs.results import METRICS, STAGES, Evaluation, Run
-from sapwood.runs.saved_manifest import check_resumable, save_manifest
+from sapwood.runs.resuming import check_resumable
+from sapwood.runs.saved_manifest import save_manifest
 from sapwood.training.evaluation import summarise
 from sapwood.training.groups import Group
 from sapwood.training.inputs import Inputs

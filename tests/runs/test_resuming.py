@@ -4,7 +4,8 @@ import pytest
 
 from sapwood import InputError
 from sapwood.manifest.loading import load_manifest
-from sapwood.runs.saved_manifest import check_resumable, save_manifest
+from sapwood.runs.resuming import check_resumable
+from sapwood.runs.saved_manifest import save_manifest
 
 
 def test_a_run_resumes_with_a_model_that_has_moved_and_with_no_other(tmp_path):

@@ -1,0 +1,74 @@
+"""What may change in a run's manifest when the run resumes."""
+
+import filecmp
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sapwood.contracts.errors import InputError
+from sapwood.manifest.classic import ClassicManifest
+from sapwood.manifest.loading import RUN_MANIFEST, load_classic, load_plan
+from sapwood.manifest.schema import Manifest
+from sapwood.runs.saved_manifest import FROM_PYTHON, as_plain, as_saved
+
+log = logging.getLogger(__name__)
+# With another value for one of these, the checkpoint would not be that of the run which is asked for.
+_FIXED = (
+    *("seed", "model.name", "model.lora", "algorithm.name", "backend.name"),
+    *("roles", "train.tasks_per_step", "population"),
+)
+_FIXED_IN_CLASSIC = (
+    "seed",
+    *(f"network.{key}" for key in ("name", "hidden", "activation", "channels")),
+    *(f"algorithm.{key}" for key in ("name", "buffer_size", "prioritized", "normalize", "dueling")),
+    *(f"algorithm.{key}" for key in ("atoms", "lowest_value", "highest_value", "ridge")),
+    *(f"data.{key}" for key in ("label", "ignore", "held_out")),
+    "skills.policies",
+    "population",
+)
+
+
+def check_resumable(manifest: Manifest, run: Path, also_fixed: tuple[str, ...] = ()) -> None:
+    """Refuses a change that would make it another run, and mentions every other."""
+    if (saved := load_plan(run / RUN_MANIFEST)).has_stages:
+        raise InputError(f"{run} was trained in stages, and cannot resume without.", "stages")
+    _check_changes(as_saved(saved.manifests[0]), as_saved(manifest), _FIXED + also_fixed, run)
+
+
+def check_classic_resumable(manifest: ClassicManifest, run: Path) -> None:
+    if (saved := load_classic(run / RUN_MANIFEST)) is None:
+        raise InputError(f"{run} is a language model's run. Choose another --out.")
+    _check_changes(as_plain(saved), as_plain(manifest), _FIXED_IN_CLASSIC, run)
+
+
+def _check_changes(saved: dict[str, Any], asked: dict[str, Any], fixed: tuple[str, ...], run: Path) -> None:
+    tuned = [name for name, it in (saved.get("population") or {}).get("tune", {}).items() if it]
+    fixed += tuple(f"{section}.{name}" for section in ("algorithm", "sampling") for name in tuned)
+    for key, old, new in _changes(saved, asked):
+        if key.startswith(fixed) and not _has_moved(old, new):
+            raise InputError(f"{run} was trained with {old!r}, and cannot resume with {new!r}.", key)
+        if FROM_PYTHON not in (old, new):
+            log.info("%s changes from %r to %r.", key, old, new)
+
+
+def _changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in new | old:
+            yield from _changes(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield key, old, new
+
+
+def _has_moved(old: Any, new: Any) -> bool:
+    """As files do on another machine. What is gone from its old place is known only by its name."""
+    if not all(isinstance(it, str) and Path(it).is_absolute() for it in (old, new)):
+        return False
+    old, new = Path(old), Path(new)
+    return bool(old.name == new.name and (not old.exists() or _is_copy(old, new)))
+
+
+def _is_copy(one: Path, other: Path) -> bool:
+    if one.is_dir():
+        return all(_is_copy(it, other / it.name) for it in one.iterdir() if not it.name.startswith("."))
+    return other.is_file() and filecmp.cmp(one, other)
