@@ -25,6 +25,8 @@ async def a_sweep():
 @pytest.fixture(autouse=True)
 def often(monkeypatch):
     monkeypatch.setattr(garbage, "SWEEP_SECONDS", 0.01)
+    yield
+    gc.freeze()  # as conftest.py has it
 
 
 async def test_dead_cycles_are_freed_and_what_outlives_the_first_sweep_is_not_scanned_again():
@@ -43,3 +45,11 @@ async def test_servers_that_overlap_leave_the_collector_as_they_found_it():
     for it in servers:
         await it.__aexit__(None, None, None)
     assert gc.get_threshold() == before
+
+
+async def test_a_server_that_froze_nothing_thaws_nothing(monkeypatch):
+    monkeypatch.setattr(garbage, "SWEEP_SECONDS", 300)
+    gc.freeze()
+    async with server():
+        pass
+    assert gc.get_freeze_count()

@@ -18,22 +18,24 @@ def collecting_seldom() -> Iterator[None]:
     if not 0 < before[0] < _THRESHOLD:  # another server of this process sees to it, or the user does
         yield
         return
-    sweeping = asyncio.create_task(_sweep())
+    sweeping = asyncio.create_task(_sweep(froze := asyncio.Event()))
     gc.set_threshold(_THRESHOLD, *before[1:])
     try:
         yield
     finally:
         sweeping.cancel()
         gc.set_threshold(*before)
-        gc.unfreeze()
+        if froze.is_set():
+            gc.unfreeze()
 
 
-async def _sweep() -> None:
+async def _sweep(froze: asyncio.Event) -> None:
     """Under that threshold, dead cycles and the buffers that they hold could stay for hundreds of steps."""
     await asyncio.sleep(SWEEP_SECONDS)
     if gc.isenabled():
         gc.collect()
         gc.freeze()  # what is left is nearly all modules and the model, which take 0.35 s to scan
+        froze.set()
     seconds = 0.0
     while gc.isenabled():
         await asyncio.sleep(max(SWEEP_SECONDS, seconds / _SWEEP_SHARE))

@@ -43,6 +43,7 @@ async def train_stages(stages: Sequence[Inputs], whole: RunFolder, resume: bool,
         run = Run(Path(os.path.normpath(folder.path.absolute())))
         results.append(run.result)
         if number + 1 < len(stages):
+            gc.collect()  # a model refers to itself, and would stay while the next one loads
             inputs = _following(stages[number + 1], inputs, run)
 
 
@@ -59,7 +60,6 @@ async def _train(
             else:
                 whole.update(status="failed", error=str(error) or repr(error))
         raise
-    gc.collect()  # a model refers to itself, and would stay while the next one loads
 
 
 def _begun(stages: Sequence[Inputs], whole: RunFolder, resume: bool) -> int:
