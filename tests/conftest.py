@@ -17,20 +17,35 @@ os.environ["AWS_ACCESS_KEY_ID"] = os.environ["AWS_SECRET_ACCESS_KEY"] = "testing
 os.environ["AWS_DEFAULT_REGION"] = "us-west-2"
 
 import pytest
-import tiny
-import torch
 from places import apps, aws, podman  # noqa: F401
 
 STATE = tempfile.TemporaryDirectory()
 os.environ["XDG_STATE_HOME"] = STATE.name  # or runs here would stop the sessions that real ones left
-# Tiny models gain nothing from a second thread, and workers need the core.
-torch.set_num_threads(1)
-gc.set_threshold(50_000)  # or the collector scans the loaded modules and tests again and again
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """Only processes that run tests get here, so the one that deals them out never imports torch."""
+    gc.disable()  # imports make no garbage, and would be searched for it again and again
+    try:
+        import torch
+
+        torch.set_num_threads(1)  # tiny models gain nothing from a second thread, and workers need the core
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or leaving would search all that the tests imported, several times over
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """models("llama") is the folder of a tiny random model, built on first use."""
+    import tiny
+
     root = tmp_path_factory.mktemp("models")
     return lambda name: root / name if (root / name).exists() else tiny.save_model(name, root / name)
 
@@ -43,5 +58,7 @@ def model(models):
 @pytest.fixture
 def project(tmp_path, model, monkeypatch):
     """A folder, which is also the working one, with a project that trains the tiny model."""
+    import tiny
+
     monkeypatch.chdir(tmp_path)
     return tiny.write_project(tmp_path, model)

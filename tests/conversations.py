@@ -148,7 +148,11 @@ class Player:
 
     def check_contexts(self):
         [trace] = self.chat.traces().values()
-        assert sorted(path(trace, node) for node in trace.sampled) == sorted(self.contexts)
+        paths = {}
+        for node in trace.sampled:
+            parent = trace.parents[node]
+            paths[node] = (*(paths.get(parent) or path(trace, parent)), trace.tokens[node])
+        assert set(paths.values()) == self.contexts and len(trace.sampled) == len(self.contexts)
         return trace
 
 

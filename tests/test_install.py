@@ -31,7 +31,8 @@ def test_init_then_train_works_after_installing(source, environment, tmp_path):
         run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", CHECKOUT)
         [package] = (tmp_path / "dist").glob("*.whl")
     run(environment / "pip", "uninstall", "--quiet", "--yes", "sapwood")
-    run(environment / "pip", "install", "--quiet", "--constraint", CHECKOUT / "constraints.txt", package)
+    tested = ["--constraint", CHECKOUT / "constraints.txt"]
+    run(environment / "pip", "install", "--quiet", "--no-compile", *tested, package)
 
     run(environment / "sapwood", "init", cwd=tmp_path)
     (tmp_path / "few.jsonl").write_text("".join((tmp_path / "eval.jsonl").read_text().splitlines(True)[:4]))

@@ -25,7 +25,10 @@ def digits(task, result):
         {},
         {"model": {"lora": None}, "algorithm": {"lr": 5e-3}},
         {"train": {"max_staleness": 2}},
-        {"model": {"attention": "plain"}, "algorithm": {"scale_by_std": True, "normalize": "episodes"}},
+        pytest.param(
+            {"model": {"attention": "plain"}, "algorithm": {"scale_by_std": True, "normalize": "episodes"}},
+            marks=pytest.mark.outside,
+        ),
     ],
     ids=["lora", "full", "stale", "plain"],
 )

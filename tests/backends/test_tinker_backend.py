@@ -36,6 +36,12 @@ def server(model, tmp_path_factory, monkeypatch):
         yield server
 
 
+@pytest.fixture
+def service(server):
+    with connect(server) as service:
+        yield service
+
+
 def branched(chance, top):
     tree = TokenTree()
     nodes = [tree.extend(ROOT, [1, 5, chance.randrange(9)])]
@@ -64,18 +70,16 @@ def steep(batch):
         (steep, ["forward_backward"] * 2),
     ],
 )
-async def test_scores_losses_and_steps_are_the_built_in_learners(loss, passes, server, model, monkeypatch):
+async def test_scores_losses_and_steps_are_the_built_in_learners(
+    loss, passes, server, service, model, monkeypatch
+):
     def prepare():
-        client = (
-            (service := connect(server))
-            .create_lora_training_client(str(model), 4, train_unembed=False)
-            .result()
-        )
+        client = service.create_lora_training_client(str(model), 4, train_unembed=False).result()
         teach(client, [1, 5, 9, 13], 2)
         client.save_state("start").result()
-        return service, client, tiny.make_engine(model, lora={"rank": 4, "alpha": 32}).learner
+        return client, tiny.make_engine(model, lora={"rank": 4, "alpha": 32}).learner
 
-    service, client, near = await asyncio.to_thread(prepare)
+    client, near = await asyncio.to_thread(prepare)
     await near.load(*server.state.glob("checkpoints/start-*"))
     far, chance, made = TinkerLearner(service, client), random.Random(0), []
     top = 2 * bool(getattr(loss, "keywords", None) and loss.keywords["algorithm"].score_centering)

@@ -1,12 +1,12 @@
 """Whole runs: the command line, resuming, faults of the environment, and videos."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import imageio.v2 as imageio
 import numpy as np
@@ -21,24 +21,7 @@ import sapwood
 from sapwood.cli.app import app
 
 DQN = {"name": "dqn", "learning_starts": 8, "batch_size": 8}
-
-
-class Faulty(Counter):
-    """All goes well for its first 40 steps."""
-
-    def __init__(self, fault):
-        super().__init__()
-        self.fault, self.total = fault, 0
-
-    def step(self, action):
-        observation, reward, *rest = super().step(action)
-        self.total += 1
-        if self.total > 40:
-            if self.fault == "dies":
-                os.kill(os.getpid(), signal.SIGKILL)
-            observation = {"shape": np.zeros(2), "nan": observation * np.nan}.get(self.fault, observation)
-            reward = 1 / 0 if self.fault == "raises" else np.inf if self.fault == "reward" else reward
-        return observation, reward, *rest
+FAULTY = f"{Path(__file__).parent}/faulty.py:Faulty"
 
 
 def command(*words):
@@ -156,7 +139,7 @@ def test_several_agents_act_by_name(tmp_path):
     ],
 )
 def test_a_fault_of_the_environment_stops_the_run_and_leaves_its_last_checkpoint(fault, cause, tmp_path):
-    env = {"name": f"{__file__}:Faulty", "options": {"fault": fault}, "workers": int(fault == "dies")}
+    env = {"name": FAULTY, "options": {"fault": fault}, "workers": int(fault == "dies")}
     with pytest.raises(sapwood.RunError, match=cause):
         sapwood.train(QUICK, algorithm=DQN, env=env, train={"checkpoint_every": 32}, out=tmp_path, quiet=True)
     assert sapwood.Run(tmp_path).result.status == "failed" and sapwood.load(tmp_path).act([1]) in (0, 1)

@@ -10,11 +10,14 @@ def test_what_a_module_makes_is_not_searched_and_collecting_goes_on(tmp_path, mo
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "a_large_one.py").write_text("import gc\nwas_collecting = gc.isenabled()\n")
     (tmp_path / "a_broken_one.py").write_text("1 / 0\n")
-    frozen = gc.get_freeze_count()
+    gc.unfreeze()
     import_quickly("a_large_one")
     module = sys.modules.pop("a_large_one")
     assert not module.was_collecting
-    assert frozen or any(it is module for it in gc.get_objects(generation=2))
+    assert any(it is module for it in gc.get_objects(generation=2))
     with pytest.raises(ZeroDivisionError):
         import_quickly("a_broken_one")
-    assert gc.isenabled() and bool(gc.get_freeze_count()) == bool(frozen)
+    assert gc.isenabled() and not gc.get_freeze_count()
+    gc.freeze()
+    import_quickly("a_large_one")
+    assert gc.get_freeze_count()

@@ -133,7 +133,7 @@ def test_curves_are_sent_once_and_anew_after_a_resume(tmp_path):
 
 def test_a_real_runs_stages_are_counted_through_and_its_tokens_spell_its_replies(project):
     stages = [{"train": {"steps": 1}}, {"train": {"steps": 1}, "population": {"size": 2, "episodes": 2}}]
-    run = sapwood.train(project, stages=stages, tasks={"eval": None}, quiet=True)
+    run = sapwood.train(project, stages=stages, tasks={"eval": None}, rollout={"mode": "inline"}, quiet=True)
     listed = all_found(ask := asker(run.path))
     assert [it["step"] for it in listed] == [2] * 16 + [1] * 8
     assert [len(it) for it in ask("details")["lineages"]] == [0, 4]

@@ -127,7 +127,7 @@ def test_a_running_request_keeps_its_cache_when_weights_change_and_old_caches_ar
 
     async def straddle(version):
         versions = []
-        async for token in engine.sampler.stream(SampleRequest((5, 6, 7), 200, seed=version)):
+        async for token in engine.sampler.stream(SampleRequest((5, 6, 7) * 55, 38, seed=version)):
             versions.append(token.version)
             if len(versions) == 3:
                 await engine.learner.publish(version)

@@ -15,7 +15,7 @@ GAMES = Path(__file__).with_name("games.py")
 ALONE = {"agent": None, "reward": None, "quiet": True}
 
 
-@pytest.mark.parametrize("history", ["all", "fresh"])
+@pytest.mark.parametrize("history", ["all", pytest.param("fresh", marks=pytest.mark.outside)])
 def test_a_model_learns_from_an_environments_rewards_on_generated_tasks(project, history):
     env, tasks = {"name": f"{GAMES}:Digits", "history": history}, {"train": 50, "eval": 16}
     run = sapwood.train(project, env=env, tasks=tasks, train={"steps": 12}, out="run", **ALONE)

@@ -41,7 +41,7 @@ def test_a_population_learns_where_its_first_settings_cannot_and_its_schedule_re
     assert torch.allclose(weights(again.checkpoint), weights(run.checkpoint), atol=1e-2)
 
 
-@pytest.mark.parametrize("name", ["grpo", "llm_ppo"])
+@pytest.mark.parametrize("name", ["grpo", pytest.param("llm_ppo", marks=pytest.mark.outside)])
 def test_a_copy_has_its_parents_weights_and_optimizer_and_the_whole_population_resumes(project, name):
     tune = {"lr": [3e-3, 1e-1], "group_size": [2, 8], "kl": [1e-3, 1e-1], "clip_high": [0.1, 0.3]}
     own = {"algorithm": name, "population": POPULATION | {"margin": 0, "tune": tune}}

@@ -45,6 +45,7 @@ def train(settings, path, resume=False):
     return classic.train(settings, path, Near, resume=resume, overwrite=False, quiet=True)
 
 
+@pytest.mark.outside
 def test_a_spread_population_learns_and_its_winner_is_what_the_run_holds(tmp_path):
     ppo = {"name": "ppo", "rollout_steps": 32, "normalize_observations": True}
     run = train(manifest(ppo, 24_000, episodes=4, architecture=1.0, margin=0), tmp_path)

@@ -19,10 +19,13 @@ TOOLS = {
 }
 
 
-@pytest.mark.parametrize("template", TOOLS)
-def test_an_episode_calls_a_tool_and_a_step_trains_on_it(template, tmp_path):
+# With the first two, the model seldom earns a reward, and one task's episodes may all score the same.
+@pytest.mark.parametrize(
+    ("template", "tasks"), [("strands", 3), ("langgraph", 3), ("smolagents", 1), ("openai_agents", 1)]
+)
+def test_an_episode_calls_a_tool_and_a_step_trains_on_it(template, tasks, tmp_path):
     assert CliRunner().invoke(app, ["init", template, str(tmp_path)]).exit_code == 0
-    step = {"steps": 1, "tasks_per_step": 3}
+    step = {"steps": 1, "tasks_per_step": tasks}
     run = sapwood.train(tmp_path, out=tmp_path / "run", tasks={"eval": None}, train=step, quiet=True)
     [metrics] = run.metrics
     print(template, metrics)  # the figures in docs/frameworks.md

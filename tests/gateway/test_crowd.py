@@ -4,6 +4,7 @@ import asyncio
 import random
 from contextlib import ExitStack
 
+import pytest
 from conversations import path
 from scripted import FULL, Script, serving
 
@@ -43,6 +44,7 @@ async def play(llm, number):
     return messages
 
 
+@pytest.mark.outside
 async def test_500_episodes_at_once_are_neither_mixed_up_nor_lost():
     sampler = Crowd()
     chats = [SampledChat(sampler, FULL, ChatSettings(number, 20)) for number in range(EPISODES)]

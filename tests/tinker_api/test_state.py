@@ -29,6 +29,7 @@ def killed_afterwards(model, folder):
             process.kill()
 
 
+@pytest.mark.outside
 def test_after_a_kill_checkpoints_are_listed_and_training_goes_on_exactly(model, tmp_path):
     with killed_afterwards(model, tmp_path) as first, connect(first) as service:
         assert not (tmp_path / "tinker-state").exists()

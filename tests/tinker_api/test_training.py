@@ -51,10 +51,10 @@ def naive(name, now, it, config):
         ("dro", {"beta": 0.3}),
     ],
 )
-def test_each_loss_and_its_steps_are_those_of_peft_and_torch(name, config, new_client, server, model):
+def test_each_loss_and_its_steps_match_peft_and_torch(name, config, new_client, service, server, model):
     client, chance = new_client(), random.Random(name)
     teach(client, TOKENS, 2)
-    client = client_without_history(client, server)
+    client = service.create_training_client_from_state(client.save_state("start").result().path).result()
     theirs, data = reference(client, server, model), []
     for length in (9, 4, 9, 6, 11):
         tokens = [*TOKENS[:3], *chance.choices(range(VOCABULARY), k=length - 3)]
@@ -89,12 +89,6 @@ def test_each_loss_and_its_steps_are_those_of_peft_and_torch(name, config, new_c
         adam.zero_grad()
     for ours, wanted in zip(reference(client, server, model).parameters(), theirs.parameters(), strict=True):
         torch.testing.assert_close(ours, wanted, atol=1e-4, rtol=0)
-
-
-def client_without_history(client, server):
-    return (
-        connect(server).create_training_client_from_state(client.save_state("start").result().path).result()
-    )
 
 
 def test_shared_prefixes_are_computed_once(new_client):

@@ -61,6 +61,7 @@ def test_two_roles_learn_opposite_replies_to_one_prompt_on_their_own_adapters(pr
     assert sapwood.evaluate(run, **INLINE) == run.result.final
 
 
+@pytest.mark.outside
 def test_two_roles_learn_on_one_shared_adapter(project):
     run = train(project, 24, own_prompts, algorithm={"group_size": 8, "lr": 1e-2})
     # A policy that answers both roles alike cannot have shares that add up to more than 1.
