@@ -5,15 +5,18 @@ add entries and optional words, and may take none away.
 """
 
 import ast
+import asyncio
 import dataclasses
 import inspect
 import json
 import re
 import sys
+import tempfile
 import textwrap
 import tomllib
 from collections import defaultdict
 from pathlib import Path
+from unittest.mock import MagicMock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -25,6 +28,7 @@ from typer.testing import CliRunner
 
 import sapwood
 from sapwood.cli.app import app
+from sapwood.tinker_api.routes import open_routes
 
 ROOT, LISTING = Path(__file__).parents[2], Path(__file__).with_name("surface.txt")
 HEADER = """\
@@ -178,6 +182,19 @@ def documented():
     yield "findings", re.findall(r"`(\w+)`", "".join(re.findall(r"\n\|([^|]*)", table)))
 
 
+def tinker():
+    """Under /api/v1. tests/tinker_api calls them through the SDK."""
+
+    async def listed(state):
+        routes, service = open_routes(MagicMock(), Path(state))
+        await service.close()
+        return routes
+
+    with tempfile.TemporaryDirectory() as state:
+        for method, path in map(str.split, asyncio.run(listed(state))):
+            yield f"tinker routes {method}", [path]
+
+
 def package():
     yield "templates", sorted(it.parent.name for it in ROOT.glob("src/sapwood/examples/*/sapwood.yaml"))
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -197,7 +214,7 @@ def run_folder():
 
 def present():
     found = defaultdict(dict)
-    for part in (python, commands, manifest, documented, package, run_folder):
+    for part in (python, commands, manifest, documented, tinker, package, run_folder):
         for subject, words in part():
             found[subject] |= dict.fromkeys(words)
     return {subject: list(words) for subject, words in found.items()}
