@@ -229,6 +229,18 @@ def test_a_second_writer_is_refused_here_and_elsewhere(store, move_to):
                 pass
 
 
+def test_a_run_that_begins_during_the_check_is_not_taken_for_other_files(store, monkeypatch):
+    listing = storage.Bucket.listing
+
+    def just_after_it_began(bucket, **options):
+        store.write("result.json", b"{}")
+        return listing(bucket, **options)
+
+    monkeypatch.setattr(storage.Bucket, "listing", just_after_it_began)
+    with pytest.raises(InputError, match="already holds a run"), running(store.url):
+        pass
+
+
 def test_a_dead_writers_lock_runs_out_and_its_half_checkpoint_is_dropped(store, move_to, monkeypatch):
     with running(store.url) as first:
         take(first, 1)

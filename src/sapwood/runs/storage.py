@@ -141,8 +141,10 @@ class _Copy:
             self._finish(push)
 
     def _check_free(self, may_hold_run: bool) -> None:
+        # In this order, since a run that begins meanwhile writes its result before any other file.
+        has_files = bool(self.bucket.listing(most=100))
         if not self.bucket.has(RESULT):
-            if self.bucket.listing(most=100):
+            if has_files:
                 raise not_a_run(self.bucket.url)
         elif not may_hold_run:
             raise holds_a_run(self.bucket.url)
