@@ -1,5 +1,6 @@
 """What a run asks of an inference server, whichever it is, and the connection that it asks on."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -73,6 +74,7 @@ class Declined(Exception):
 class Connection:
     def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
         self.url, self._session = url, session
+        self._asking: set[asyncio.Timeout] = set()
 
     async def ask(self, path: str, body: Any = None, *, seconds: float | None = None) -> Any:
         """Posts the body, if there is one. An answer that is not JSON comes as text."""
@@ -80,13 +82,30 @@ class Connection:
             raise Down("it was given up")
         method, limit = "GET" if body is None else "POST", aiohttp.ClientTimeout(seconds, _CONNECT_SECONDS)
         try:
-            async with self._session.request(method, self.url + path, json=body, timeout=limit) as answer:
+            async with (
+                self._until_given_up(),
+                self._session.request(method, self.url + path, json=body, timeout=limit) as answer,
+            ):
                 text = await answer.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Down(str(error) or "it did not answer in time") from None
         if answer.status >= 400:
             raise Declined(answer.status, text)
         return json.loads(text) if text and answer.content_type == "application/json" else text
+
+    def give_up(self) -> None:
+        """In a session that is only closed, a request that has half its answer would wait for ever."""
+        for deadline in self._asking:
+            deadline.reschedule(0)
+
+    @asynccontextmanager
+    async def _until_given_up(self) -> AsyncIterator[None]:
+        async with asyncio.timeout(None) as deadline:
+            self._asking.add(deadline)
+            try:
+                yield
+            finally:
+                self._asking.remove(deadline)
 
     @asynccontextmanager
     async def explaining(self, doing: str, fix: str, **clues: str) -> AsyncIterator[None]:
@@ -112,7 +131,11 @@ async def open_connection(url: str, key: str | None) -> AsyncIterator[Connection
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS)
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
-        yield Connection(url.rstrip("/").removesuffix("/v1"), session)
+        connection = Connection(url.rstrip("/").removesuffix("/v1"), session)
+        try:
+            yield connection
+        finally:
+            connection.give_up()
 
 
 def sharing_fix(path: str) -> str:
