@@ -59,8 +59,9 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/versus_trl.py
 
 # Records what is installed as the tested set, without the build tag that ties torch to one kind of machine.
+# Triton is left out, since each build of torch pins its own.
 constraints:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+	$(BIN)/pip freeze --exclude-editable --exclude triton | sed 's/+.*//' > constraints.txt
 
 # Sapwood and its required dependencies, which is all that the demo needs.
 $(VENV)/.runtime: pyproject.toml constraints.txt

@@ -14,6 +14,7 @@ from sapwood.engine.attention import flex
 from sapwood.engine.attention.blockwise import BlockwiseAttention
 from sapwood.engine.attention.kv_cache import KVCache
 from sapwood.engine.attention.layout import BatchLayout
+from sapwood.engine.attention.state_cache import StateBatch
 
 TREE_ATTENTION = "sapwood_tree"
 
@@ -47,6 +48,8 @@ class AttentionMetadata:
     use_flex: bool = False
     """Without a KV cache, use FlexAttention wherever its kernel fits."""
     layer_cache: LayerCache | None = None
+    states: StateBatch | None = None
+    """With a KV cache, where a hybrid's recurrent layers keep their states."""
     _masks: dict[int | None, BlockMask] = field(default_factory=dict, init=False, repr=False)
 
     def flex_mask(self, window: int | None) -> BlockMask:

@@ -14,6 +14,7 @@ from sapwood.config.model import ModelSettings
 from sapwood.core.errors import InputError
 from sapwood.engine.attention.kv_cache import KVCache
 from sapwood.engine.attention.layout import BatchLayout, Segment
+from sapwood.engine.attention.state_cache import StateBatch
 from sapwood.engine.attention.tree_attention import AttentionMetadata
 from sapwood.engine.distributed.ranks import SINGLE_RANK, Ranks
 from sapwood.engine.memory import available_memory, retain_freed_pages, trim_heap
@@ -99,6 +100,8 @@ class Backbone:
         self.lora_layers = LoraLayers(self.model, self.decoder, prepack) if settings.lora else None
 
         self.uses_tree_attention, self.kv_bytes_per_token = False, 0
+        self.state_bytes = 0
+        """The size of one sequence's recurrent state on the tree path, which only a hybrid has."""
         self._is_mixed_precision = self.dtype != self.model.dtype
         is_cuda = self.device.type == "cuda"
         self._uses_flex = settings.attention == "flex" or (settings.attention == "auto" and is_cuda)
@@ -170,11 +173,12 @@ class Backbone:
         paths: Iterable[TokenPath],
         context: ForwardContext,
         kv_cache: KVCache | None = None,
+        states: StateBatch | None = None,
     ) -> Tensor:
         """Compute the last hidden states [T, H] of a flat batch, with tree attention."""
         options = {"position_ids": layout.positions[None], **self._positions(paths, context)}
         metadata = AttentionMetadata(
-            layout, kv_cache, use_flex=self._uses_flex, layer_cache=context.layer_cache
+            layout, kv_cache, use_flex=self._uses_flex, layer_cache=context.layer_cache, states=states
         )
         output = self._forward(tokens, context, attn_metadata=metadata, use_cache=False, **options)
         return output.last_hidden_state[0]  # type: ignore[no-any-return]
