@@ -20,9 +20,11 @@ docs: $(VENV)-docs/.installed
 
 test: $(VENV)/.installed
 	$(PYTEST)
+	$(BIN)/pytest --second-device
 
 test-outside: $(VENV)/.outside
 	$(PYTEST) -m outside
+	$(PYTEST) -m outside --second-device
 
 test-cluster: $(VENV)/.installed
 	$(BIN)/pytest -m cluster tests/cluster

@@ -21,6 +21,32 @@ from support.runtime_fixtures import apps, aws, podman  # noqa: F401
 
 STATE = tempfile.TemporaryDirectory()
 os.environ["XDG_STATE_HOME"] = STATE.name  # or runs here would stop the sessions that real ones left
+DEVICE_FIXTURES = {"accelerator", "second_device"}
+
+
+def pytest_addoption(parser):
+    help = "run the tests that need an accelerator, and only those, on tests/support/second_device.py"
+    parser.addoption("--second-device", action="store_true", help=help)
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_test_file = collection_path.match("test_*.py")
+    if (
+        config.getoption("--second-device") and is_test_file
+    ):  # importing the others would take most of the time
+        return not any(name in collection_path.read_text() for name in DEVICE_FIXTURES) or None
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "accelerator" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+    if config.getoption("--second-device"):
+        items[:] = [item for item in items if DEVICE_FIXTURES.intersection(item.fixturenames)]
+    else:
+        items[:] = [item for item in items if "second_device" not in item.fixturenames]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -39,6 +65,26 @@ def pytest_make_collect_report():
 
 def pytest_sessionfinish():
     gc.freeze()  # or leaving would search all that the tests imported, several times over
+
+
+@pytest.fixture(scope="session")
+def second_device():
+    """The second device, which stands in wherever a manifest says `cuda`."""
+    from support.second_device import stand_in_for_cuda
+
+    return stand_in_for_cuda()
+
+
+@pytest.fixture(scope="session")
+def accelerator(request):
+    """What a manifest calls this machine's GPU, or the second device under --second-device."""
+    import torch
+
+    if request.config.getoption("--second-device"):
+        request.getfixturevalue("second_device")
+    elif not torch.cuda.is_available():
+        pytest.skip("needs CUDA, or --second-device")
+    return "cuda"
 
 
 @pytest.fixture(scope="session")

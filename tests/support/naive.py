@@ -38,8 +38,7 @@ def random_examples(seed):
 
 def episode_level_loss(batch):
     """Compute a loss that needs each episode whole, as GSPO and DPO do."""
-    totals = torch.zeros(int(batch.episodes.max()) + 1).index_add(0, batch.episodes, batch.logprobs)
-    return LossOutput(-batch.advantages * batch.logprobs * torch.cos(totals / 10)[batch.episodes])
+    return LossOutput(-batch.advantages * batch.logprobs * torch.cos(batch.episode_sum(batch.logprobs) / 10))
 
 
 def naive_logprobs(reference, trace, temperature):
@@ -49,7 +48,7 @@ def naive_logprobs(reference, trace, temperature):
         context, at = [], trace.parents[node]
         while at != ROOT:
             context, at = [trace.tokens[at], *context], trace.parents[at]
-        logits = reference(torch.tensor([context])).logits[0, -1]
+        logits = reference(torch.tensor([context], device=reference.device)).logits[0, -1]
         actual.append((logits / temperature).log_softmax(-1)[trace.tokens[node]])
     return torch.stack(actual)
 
@@ -66,13 +65,13 @@ def assert_matches_reference(engine, reference, seeds):
         )
         expected_loss.backward()
         report = asyncio.run(engine.learner.accumulate(examples, episode_level_loss, temperature))
-        actual = take_gradient(engine.learner.parameters.items())
-        expected = take_gradient(reference.named_parameters())
+        actual = take_gradient(engine.learner.parameters.items()).cpu()
+        expected = take_gradient(reference.named_parameters()).cpu()
         errors.append(float((actual - expected).norm() / expected.norm()))
         assert errors[-1] < 1e-4, seed
         assert report.loss == pytest.approx(expected_loss.item(), rel=1e-4, abs=1e-4)
         scores = asyncio.run(engine.learner.score([example.trace for example in examples], temperature))
         for values, expected_values in zip(scores, logprobs, strict=True):
-            gaps.append(float((torch.tensor(values) - expected_values.detach()).abs().max()))
+            gaps.append(float((torch.tensor(values) - expected_values.detach().cpu()).abs().max()))
             assert gaps[-1] < 1e-4
     return max(errors), max(gaps)
