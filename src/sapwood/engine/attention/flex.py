@@ -16,6 +16,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.functional import pad
 
 from sapwood.engine.attention.layout import Segment
+from sapwood.engine.transfers import to_device
 from sapwood.torch_compat import compile_fullgraph, has_triton
 
 TILE = 128
@@ -61,17 +62,18 @@ def _max_head_bytes(device: torch.device) -> int:
 
 
 def tree_mask(segments: Sequence[Segment], window: int | None, device: torch.device) -> BlockMask:
-    """Build the block mask of a batch that holds its own keys.
+    """Build the block mask of a batch whose keys are its own, and then any that it inherits.
 
-    It is padded to whole tiles with tokens that see only themselves.
+    Queries and keys are each padded to whole tiles, and a padding query sees at least its own key.
     """
     # With one tile, torch would compile anew: it treats a size of 1 as a constant.
-    tiles = max(math.ceil(sum(segment.num_new for segment in segments) / TILE), 2)
+    query_tiles = max(math.ceil(sum(segment.num_new for segment in segments) / TILE), 2)
+    tiles = max(max(int(segment.path.max()) for segment in segments) // TILE + 1, 2)
     table = _mask_table(segments, tiles * TILE, window)
-    full = _full_tiles(table.reshape(5, tiles, TILE))
-    partial = _nonempty_tiles(segments, tiles, window) & ~full
+    full = _full_tiles(table.reshape(5, tiles, TILE), query_tiles)
+    partial = _nonempty_tiles(segments, full.shape, window) & ~full
     padding = 0, -table.shape[1] % _TABLE_ROWS
-    rank, first, last, position, earliest = (pad(torch.tensor(row, device=device), padding) for row in table)
+    rank, first, last, position, earliest = (pad(row, padding) for row in to_device(table, device))
 
     def visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         on_path = (first[key] <= rank[query]) & (rank[query] <= last[key])
@@ -90,29 +92,35 @@ def _mask_table(segments: Sequence[Segment], length: int, window: int | None) ->
     """
     table = np.zeros((5, length), dtype=np.int32)
     rank, first, last, position, earliest = table
-    table[:3] = len(segments) + np.arange(length)
+    table[1:3] = len(segments) + np.arange(length)
     depth_first = sorted(segments, key=lambda segment: segment.path.astype(">u4").tobytes())
     for number, segment in enumerate(depth_first):
-        slots = segment.path[segment.positions]
-        rank[slots], position[slots] = number, segment.positions
-        first[segment.path], last[segment.path] = np.minimum(first[segment.path], number), number
+        path = segment.path
+        first[path], last[path] = np.minimum(first[path], number), number
+        position[path] = np.arange(len(path))
+    rank[:] = first  # also for inherited tokens, whose slots may be those of padding queries
+    for number, segment in enumerate(depth_first):
+        rank[segment.path[-segment.num_new :]] = number
     earliest[:] = np.maximum(position - window + 1, 0) if window else 0
     return table
 
 
-def _full_tiles(table: NDArray[np.int32]) -> NDArray[np.bool_]:
+def _full_tiles(table: NDArray[np.int32], query_tiles: int) -> NDArray[np.bool_]:
     """Return [query tiles, key tiles]: where every query sees every key. The table is [5, tiles, TILE]."""
-    rank, first, last, position, earliest = table
+    _, first, last, position, _ = table
+    rank, _, _, query_position, earliest = table[:, :query_tiles]
     on_path = (first.max(-1) <= rank.min(-1)[:, None]) & (rank.max(-1)[:, None] <= last.min(-1))
-    is_before = position.max(-1) <= position.min(-1)[:, None]
+    is_before = position.max(-1) <= query_position.min(-1)[:, None]
     in_window = earliest.max(-1)[:, None] <= position.min(-1)
     full: NDArray[np.bool_] = on_path & is_before & in_window
     return full
 
 
-def _nonempty_tiles(segments: Sequence[Segment], tiles: int, window: int | None) -> NDArray[np.bool_]:
+def _nonempty_tiles(
+    segments: Sequence[Segment], shape: tuple[int, ...], window: int | None
+) -> NDArray[np.bool_]:
     """Return [query tiles, key tiles]: where some query sees some key."""
-    touched = np.eye(tiles, dtype=np.bool_)
+    touched = np.eye(shape[0], shape[1], dtype=np.bool_)
     for segment in segments:
         path, start = segment.path // TILE, len(segment.path) - segment.num_new
         for end in (*(start + 1 + np.flatnonzero(np.diff(path[start:]))), len(path)):
@@ -122,10 +130,10 @@ def _nonempty_tiles(segments: Sequence[Segment], tiles: int, window: int | None)
 
 
 def _tile_indices(tiles: NDArray[np.bool_], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return how many tiles each row has [1, 1, N], and their columns, before all the others [1, 1, N, N]."""
+    """Return how many tiles each row has [1, 1, Q], and their columns, before all the others [1, 1, Q, K]."""
     counts, columns = (
-        torch.tensor(tensor, dtype=torch.int32, device=device)[None, None]
-        for tensor in (tiles.sum(-1), np.argsort(~tiles, kind="stable"))
+        to_device(array.astype(np.int32)[None, None], device)
+        for array in (tiles.sum(-1), np.argsort(~tiles, kind="stable"))
     )
     return counts, columns
 
@@ -141,12 +149,13 @@ def attend(
 ) -> Tensor:
     """Compute attention [T, heads, E] with the compiled kernel.
 
-    query is [T, heads, D], key [T, kv heads, D], value [T, kv heads, E] and sinks [heads].
+    query is [T, heads, D], key [K, kv heads, D], value [K, kv heads, E] and sinks [heads].
     """
-    tokens = len(query)
-    padding = 0, 0, 0, mask.shape[-1] - tokens
-    padded = [pad(tensor.transpose(0, 1)[None], padding).contiguous() for tensor in (query, key, value)]
-    return _compiled()(*padded, sinks, mask, scale, softcap)[0, :, :tokens].transpose(0, 1)
+    padded = [
+        pad(tensor.transpose(0, 1)[None], (0, 0, 0, length - len(tensor))).contiguous()
+        for tensor, length in ((query, mask.shape[-2]), (key, mask.shape[-1]), (value, mask.shape[-1]))
+    ]
+    return _compiled()(*padded, sinks, mask, scale, softcap)[0, :, : len(query)].transpose(0, 1)
 
 
 @cache

@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sapwood.engine.transfers import to_device
+
 IntArray = NDArray[np.int64]
 BLOCK_QUERIES = 192
 # Costs, in units of one query meeting one key: of fetching a key, and of having one more block at all.
@@ -66,8 +68,8 @@ class BatchLayout:
         self.segments, self.device = segments, device
         positions = [segment.positions for segment in segments]
         slots = [segment.path[-segment.num_new :] for segment in segments]
-        self.positions = torch.from_numpy(np.concatenate(positions)).to(device)
-        self.slots = torch.from_numpy(np.concatenate(slots)).to(device)
+        self.positions = to_device(np.concatenate(positions), device)
+        self.slots = to_device(np.concatenate(slots), device)
 
     @cached_property
     def blocks(self) -> list[AttentionBlock]:
@@ -83,8 +85,8 @@ class BatchLayout:
         ]
 
     def _to_device(self, arrays: Sequence[NDArray[Any]], axis: int) -> Sequence[Tensor]:
-        """Move arrays to the device in one copy, since each copy makes the host wait for an accelerator."""
-        joined = torch.from_numpy(np.concatenate(arrays, axis)).to(self.device)
+        """Move arrays to the device in one copy."""
+        joined = to_device(np.concatenate(arrays, axis), self.device)
         return joined.split_with_sizes([array.shape[axis] for array in arrays], axis)
 
     @cached_property

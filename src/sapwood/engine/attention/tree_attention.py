@@ -14,6 +14,7 @@ from sapwood.engine.attention import flex
 from sapwood.engine.attention.blockwise import BlockwiseAttention
 from sapwood.engine.attention.kv_cache import KVCache
 from sapwood.engine.attention.layout import BatchLayout
+from sapwood.engine.attention.pass_boundary import Link, PassBoundary
 from sapwood.engine.attention.state_cache import StateBatch
 
 TREE_ATTENTION = "sapwood_tree"
@@ -38,7 +39,8 @@ class AttentionLayerInfo:
 class AttentionMetadata:
     """What attention needs to know of one forward pass.
 
-    Keys and values go to and come from the KV cache. Without one, they are the batch's own.
+    Keys and values go to and come from the KV cache. Without one, they are the batch's own, and any that it
+    inherits over its boundary.
     """
 
     layout: BatchLayout
@@ -50,6 +52,7 @@ class AttentionMetadata:
     layer_cache: LayerCache | None = None
     states: StateBatch | None = None
     """With a KV cache, where a hybrid's recurrent layers keep their states."""
+    boundary: PassBoundary | None = None
     _masks: dict[int | None, BlockMask] = field(default_factory=dict, init=False, repr=False)
 
     def flex_mask(self, window: int | None) -> BlockMask:
@@ -62,22 +65,29 @@ class AttentionMetadata:
 class _RecomputedAttention(torch.autograd.Function):
     """Blockwise attention that recomputes its scores in the backward pass.
 
-    Autograd would keep every block's keys and mask, which grow with the square of the length.
+    Autograd would keep every block's keys and mask, which grow with the square of the length, and a copy of
+    the inherited keys and values.
     """
 
     @staticmethod
-    def forward(ctx: Any, attend: Callable[..., Tensor], layer: BlockwiseAttention, *inputs: Any) -> Tensor:
-        ctx.layer = layer
+    def forward(
+        ctx: Any, attend: Callable[..., Tensor], layer: BlockwiseAttention, links: list[Link], *inputs: Any
+    ) -> Tensor:
+        ctx.layer, ctx.links = layer, links
         ctx.save_for_backward(*inputs)
         return attend(*inputs)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         # Autograd casts each gradient back to its input's dtype.
-        saved: list[Any] = [None if tensor is None else tensor.float() for tensor in ctx.saved_tensors]
+        (query, key, value, sinks), (keys, values) = ctx.saved_tensors, ctx.links
+        inputs = query, keys.join(key), values.join(value), sinks
+        saved: list[Any] = [None if tensor is None else tensor.float() for tensor in inputs]
         grad_output = grad_output.float().reshape(*saved[0].shape[:-1], -1)
         with _no_autocast(grad_output.device):
-            return None, None, *ctx.layer.backward(grad_output, *saved)
+            grad_query, grad_key, grad_value, grad_sinks = ctx.layer.backward(grad_output, *saved)
+        grad_key, grad_value = keys.split_gradient(grad_key), values.split_gradient(grad_value)
+        return None, None, None, grad_query, grad_key, grad_value, grad_sinks
 
 
 def _no_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -116,11 +126,12 @@ def tree_attention(
     attn_metadata.layers.append(AttentionLayerInfo(sliding_window, (key.nbytes + value.nbytes) // tokens))
     layer = BlockwiseAttention(attn_metadata.layout, scaling or head_dim**-0.5, sliding_window, softcap)
     sinks = None if s_aux is None else s_aux.view(key.shape[1], -1)
-    layer_cache = attn_metadata.layer_cache
+    layer_cache, boundary = attn_metadata.layer_cache, attn_metadata.boundary
+    keys, values = links = [boundary.link(module, own) if boundary else Link() for own in (key, value)]
 
-    def attend(*inputs: Any) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         def compute() -> Tensor:
-            return layer.attend(*inputs).flatten(1)
+            return layer.attend(query, keys.join(key), values.join(value), sinks).flatten(1)
 
         return layer_cache.layer_output(module, compute) if layer_cache else compute()
 
@@ -131,10 +142,11 @@ def tree_attention(
             output = attend(grouped, key, value, sinks)
         elif attn_metadata.use_flex and flex.supports(query, key, value, s_aux):
             mask = attn_metadata.flex_mask(sliding_window)
+            key, value = keys.extend(key), values.extend(value)
             output = flex.attend(query, key, value, s_aux, mask, layer.scale, softcap)
         else:
             key, value = key.contiguous(), value.contiguous()
-            output = _RecomputedAttention.apply(attend, layer, grouped, key, value, sinks)
+            output = _RecomputedAttention.apply(attend, layer, links, grouped, key, value, sinks)
     return output.reshape(1, tokens, heads, -1), None
 
 

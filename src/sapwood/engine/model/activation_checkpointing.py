@@ -4,6 +4,7 @@ See Chen et al., 2016, https://arxiv.org/abs/1604.06174.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -68,8 +69,12 @@ def _checkpointed(
     if not torch.is_grad_enabled() or (context := get_forward_context()).stored_fraction >= threshold:
         return forward(*args, **kwargs)
 
+    calls = context.boundary.calls.copy() if context.boundary else Counter()
+
     def run_layer(hidden: Any) -> Any:
         trim_heap_if_grown()
+        if context.boundary:
+            context.boundary.calls = calls.copy()
         with context.activate():
             return forward(hidden, *rest, **kwargs)
 

@@ -35,6 +35,7 @@ from sapwood.engine.model.tree_support import TreeAttentionUnsupported, check_he
 from sapwood.engine.model.value_heads import ValueGuidance
 from sapwood.engine.model.vision import load_vision_tower
 from sapwood.engine.model.weights import compute_dtype, load_weights, text_decoder
+from sapwood.engine.transfers import to_device
 
 log = logging.getLogger(__name__)
 
@@ -159,12 +160,14 @@ class Backbone:
     ) -> Tensor:
         """Compute the last hidden states [T, H] of a tree, with no KV cache.
 
-        On the plain path it has one segment.
+        `tokens` has the T tokens of the segments, and then any that are inherited from earlier passes. On the
+        plain path there is one segment.
         """
         if not self.uses_tree_attention:
             return self.forward_sequence(tokens, len(tokens), context, use_cache=False).last_hidden_state[0]  # type: ignore[no-any-return]
         paths = ((np.take(tokens, segment.path).tolist(), segment.num_new) for segment in segments)
-        return self.forward_tree(tokens, BatchLayout(segments, self.device), paths, context)
+        own = tokens[: sum(segment.num_new for segment in segments)]
+        return self.forward_tree(own, BatchLayout(segments, self.device), paths, context)
 
     def forward_tree(
         self,
@@ -178,7 +181,12 @@ class Backbone:
         """Compute the last hidden states [T, H] of a flat batch, with tree attention."""
         options = {"position_ids": layout.positions[None], **self._positions(paths, context)}
         metadata = AttentionMetadata(
-            layout, kv_cache, use_flex=self._uses_flex, layer_cache=context.layer_cache, states=states
+            layout,
+            kv_cache,
+            use_flex=self._uses_flex,
+            layer_cache=context.layer_cache,
+            boundary=context.boundary,
+            states=states,
         )
         output = self._forward(tokens, context, attn_metadata=metadata, use_cache=False, **options)
         return output.last_hidden_state[0]  # type: ignore[no-any-return]
@@ -199,7 +207,7 @@ class Backbone:
             if (path_positions := self.vision.positions(path, context.images)) is None:
                 return {}
             positions.append(path_positions[:, -num_new:])
-        return {"position_ids": torch.from_numpy(np.hstack(positions))[:, None].to(self.device)}
+        return {"position_ids": to_device(np.hstack(positions), self.device)[:, None]}
 
     def _forward(self, tokens: Sequence[int], context: ForwardContext, **options: Any) -> Any:
         if self._fsdp:
@@ -207,7 +215,7 @@ class Backbone:
         if context.images and self.vision:
             options |= self.vision.inputs(tokens, context.images)
         else:
-            options["input_ids"] = torch.tensor([tokens], device=self.device)
+            options["input_ids"] = to_device(np.array([tokens], np.int64), self.device)
         with (
             context.activate(),
             torch.autocast(self.device.type, self.dtype) if self._is_mixed_precision else nullcontext(),

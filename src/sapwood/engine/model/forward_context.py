@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from sapwood.core.images import Image
+from sapwood.engine.attention.pass_boundary import PassBoundary
 from sapwood.engine.attention.tree_attention import LayerCache
 from sapwood.engine.model.adapter import AdapterSpan
 from sapwood.engine.offload import OffloadStore
@@ -20,7 +21,7 @@ class ExpertRouting:
     replayed: Tensor | None = None
     """[T, layers, k]: each token's experts, or -1 where its router is to choose."""
     sequence_weights: Tensor | None = None
-    """[S, T]: each token's weight in each of the sequences whose balance is wanted."""
+    """[S, T + inherited]: each token's weight in each of the sequences whose balance is wanted."""
     chosen: dict[int, Tensor] = field(default_factory=dict)
     """By layer, the experts [T, k] that the tokens went to."""
     balance_losses: dict[int, Tensor] = field(default_factory=dict)
@@ -37,6 +38,8 @@ class ForwardContext:
     stored_fraction: float = 1.0
     """The fraction of the layers whose activations are stored. The others are checkpointed."""
     layer_cache: LayerCache | None = None
+    boundary: PassBoundary | None = None
+    """Set if the pass is one of several over a tree."""
     offload_store: OffloadStore = field(default_factory=OffloadStore)
 
     @contextmanager

@@ -104,6 +104,9 @@ class _TopkInterceptor(TorchFunctionMode):
             with torch.autocast(logits.device.type, enabled=False):
                 probs = logits.float().softmax(-1)
                 load = torch.zeros_like(probs).scatter_(1, chosen, 1.0)
+                if boundary := get_forward_context().boundary:
+                    both = torch.stack([probs, load], 1)
+                    probs, load = boundary.link(("balance", self._layer), both).extend(both).unbind(1)
                 products = (routing.sequence_weights @ probs) * (routing.sequence_weights @ load)
             routing.balance_losses.setdefault(self._layer, products.sum(-1) * self._num_experts)
         return chosen
