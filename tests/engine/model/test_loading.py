@@ -20,7 +20,7 @@ from sapwood.engine.model.forward_context import ForwardContext
     ("name", "settings", "said"),
     [
         ("llama", {}, "the tree path"),
-        ("hybrid", {}, "the plain path, one sequence at a time (it has conv layers)"),
+        ("hybrid", {"attention": "tree"}, "the tree path"),
         ("alibi", {}, "attention interface"),
         ("longrope", {}, "positions change past 16 tokens"),
         ("longrope", {"context": 16}, "the tree path"),
@@ -34,6 +34,7 @@ def test_the_log_says_which_path_was_chosen(name, settings, said, models, caplog
 
 def test_the_comparison_at_load_catches_what_the_config_hides(models, monkeypatch):
     monkeypatch.setattr("sapwood.engine.model.tree_support.check_tree_support", lambda *_: None)
+    monkeypatch.setattr("sapwood.engine.model.recurrent_layers.find_mixers", lambda _: {})
     with pytest.raises(InputError, match="differ from its own"):
         make_engine(models("hybrid"), attention="tree")
 

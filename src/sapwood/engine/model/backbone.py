@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -30,6 +30,7 @@ from sapwood.engine.model.forward_context import ForwardContext
 from sapwood.engine.model.fused_kernels import apply_liger_kernels
 from sapwood.engine.model.lm_head import LMHead
 from sapwood.engine.model.lora import LoraLayers
+from sapwood.engine.model.recurrent_layers import RecurrentLayers
 from sapwood.engine.model.routing_replay import ExpertRouters
 from sapwood.engine.model.tree_support import TreeAttentionUnsupported, check_head, enable_tree_attention
 from sapwood.engine.model.value_heads import ValueGuidance
@@ -86,6 +87,7 @@ class Backbone:
         prepack = may_prepack(settings) and not is_sharded and available_memory(self.device) > 4 * model_bytes
         if fused := apply_liger_kernels(self.decoder, self.device):
             log.info("Fused kernels compute %s.", ", ".join(fused))
+        self._recurrent_layers = RecurrentLayers(self.decoder)
         routers = ExpertRouters(self.decoder)
         apply_checkpointing_and_offload(self.decoder, settings, self.device)
         layers = decoder_layers(self.decoder)
@@ -188,6 +190,7 @@ class Backbone:
             boundary=context.boundary,
             states=states,
         )
+        context = replace(context, recurrent=self._recurrent_layers.batch(metadata))
         output = self._forward(tokens, context, attn_metadata=metadata, use_cache=False, **options)
         return output.last_hidden_state[0]  # type: ignore[no-any-return]
 
@@ -242,16 +245,21 @@ class Backbone:
     def _choose_attention(self) -> str:
         """Switch to tree attention if the model and the settings allow it, and describe the choice."""
         expected, requested = check_head(self.model, self.decoder, self.head), self.files.settings.attention
-        context = self.files.context
+        context, recurrent = self.files.context, self._recurrent_layers
         try:
             if requested == "plain":
                 raise TreeAttentionUnsupported("model.attention asks for it")
-            self.kv_bytes_per_token = enable_tree_attention(self.decoder, self.head, context, expected)
+            if requested == "auto" and recurrent.state_bytes:
+                raise TreeAttentionUnsupported("the scheduler keeps no recurrent states")
+            self.kv_bytes_per_token = enable_tree_attention(
+                self.decoder, self.head, context, expected, recurrent
+            )
         except TreeAttentionUnsupported as reason:
             if requested in ("tree", "flex"):
                 raise InputError(f"the tree path does not fit: {reason}.", "model.attention") from None
             return f"the plain path, one sequence at a time ({reason})"
-        self.uses_tree_attention = True
+        self.uses_tree_attention, self.state_bytes = True, recurrent.state_bytes
+        recurrent.use_fused_kernels(self.dtype, self.device)
         return "the tree path"
 
 

@@ -12,6 +12,7 @@ from sapwood.engine.attention.pass_boundary import PassBoundary
 from sapwood.engine.attention.tree_attention import LayerCache
 from sapwood.engine.model.adapter import AdapterSpan
 from sapwood.engine.offload import OffloadStore
+from sapwood.engine.recurrent.mixers import RecurrentBatch
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class ForwardContext:
     boundary: PassBoundary | None = None
     """Set if the pass is one of several over a tree."""
     offload_store: OffloadStore = field(default_factory=OffloadStore)
+    recurrent: RecurrentBatch | None = None
+    """The sequences that a hybrid's recurrent layers follow. The backbone sets it on the tree path."""
 
     @contextmanager
     def activate(self) -> Iterator[None]:

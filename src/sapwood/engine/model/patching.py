@@ -17,6 +17,8 @@ class Patch(IntEnum):
     FSDP works by hooks, which run outside all of them.
     """
 
+    RECURRENT = 0
+    """On a hybrid's recurrent layers, which have no other patch."""
     FUSED_KERNEL = 1
     """On norms and MLPs. It never calls the earlier `forward`, so nothing can be inside it."""
     LORA = 2

@@ -4,16 +4,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from sapwood.core.errors import InputError
 from sapwood.engine.attention.layout import BatchLayout, Segment
+from sapwood.engine.attention.state_cache import INITIAL_STATE, NUM_RESERVED_STATES, StateBatch, StateCache
 from sapwood.engine.attention.tree_attention import TREE_ATTENTION, AttentionLayerInfo, AttentionMetadata
+from sapwood.engine.model.forward_context import ForwardContext
 from sapwood.engine.model.lm_head import LMHead
+from sapwood.engine.model.recurrent_layers import RecurrentLayers
+from sapwood.engine.recurrent.mixers import RecurrentBatch, find_mixers
+from sapwood.engine.recurrent.sampling import SplitBatch
 
 # Two sequences that share their first three tokens, as places in the flat tree.
 _PATHS = np.array([[0, 1, 2, 3, 4, 5], [0, 1, 2, 6, 7, 8]])
+_ATTENTION_KINDS = {"full_attention", "sliding_attention"}
+# What hybrids' configs call their layers, in any supported release of transformers.
+_HYBRID_KINDS = {"linear_attention", "mamba", "conv", "attention", "mlp", "moe"}
 
 
 class TreeAttentionUnsupported(Exception):
@@ -37,7 +45,9 @@ def check_head(model: PreTrainedModel, decoder: PreTrainedModel, head: LMHead) -
 
 
 @torch.no_grad()
-def enable_tree_attention(model: PreTrainedModel, head: LMHead, context: int, expected: Tensor) -> int:
+def enable_tree_attention(
+    model: PreTrainedModel, head: LMHead, context: int, expected: Tensor, recurrent: RecurrentLayers
+) -> int:
     """Switch the decoder to tree attention, and return the KV cache's bytes for each token.
 
     If that fails, raise TreeAttentionUnsupported and leave the decoder as it was.
@@ -48,14 +58,20 @@ def enable_tree_attention(model: PreTrainedModel, head: LMHead, context: int, ex
     model.set_attn_implementation(TREE_ATTENTION)
     try:
         layout = BatchLayout([Segment(_PATHS[0], 6), Segment(_PATHS[1], 3)], model.device)
-        attn_metadata = AttentionMetadata(layout)
         inputs = {"input_ids": _probe_tokens(model)[None], "position_ids": layout.positions[None]}
-        try:
-            hidden = model(**inputs, attn_metadata=attn_metadata, use_cache=False).last_hidden_state[0]
-        except Exception as error:
-            raise TreeAttentionUnsupported(f"its attention cannot be replaced: {error}") from None
-        if _differ(head.logits(hidden)[_PATHS], expected, model):
-            raise TreeAttentionUnsupported("its outputs on a small tree differ from its own")
+        batches = [recurrent.batch(AttentionMetadata(layout))]
+        if recurrent.state_bytes:
+            batches.append(_sampled_probe(recurrent, layout))
+        for batch in batches:
+            attn_metadata = AttentionMetadata(layout)
+            try:
+                with ForwardContext(recurrent=batch).activate():
+                    output = model(**inputs, attn_metadata=attn_metadata, use_cache=False)
+            except Exception as error:
+                raise TreeAttentionUnsupported(f"its attention cannot be replaced: {error}") from None
+            hidden = output.last_hidden_state[0]
+            if _differ(head.logits(hidden)[_PATHS], expected, model):
+                raise TreeAttentionUnsupported("its outputs on a small tree differ from its own")
         _check_windows(config, attn_metadata.layers, context)
     except TreeAttentionUnsupported:
         model.set_attn_implementation(before)
@@ -63,12 +79,36 @@ def enable_tree_attention(model: PreTrainedModel, head: LMHead, context: int, ex
     return sum(layer.bytes_per_token for layer in attn_metadata.layers) + int(hidden[0].nbytes)
 
 
+def _sampled_probe(recurrent: RecurrentLayers, layout: BatchLayout) -> RecurrentBatch:
+    """Return the probe's tree as a sampler's passes compute it: a prefill, a fork, and two more prefills."""
+    cache, parts = StateCache(3, layout.device), []
+    prefix, left, right = range(NUM_RESERVED_STATES, NUM_RESERVED_STATES + 3)
+    for segments, *slots in (
+        (_PATHS[:1, :3], [INITIAL_STATE], [prefix]),
+        (_PATHS[:, 3:4], [prefix, prefix], [left, right]),
+        (_PATHS[:, 4:], [left, right], [left, right]),
+    ):
+        sources, targets = torch.tensor(slots, device=layout.device)
+        states = StateBatch(cache, sources, targets, [*map(len, segments)])
+        batch = recurrent.batch(AttentionMetadata(layout, states=states))
+        assert batch
+        parts.append((batch, torch.tensor(segments.ravel(), device=layout.device)))
+    return SplitBatch(parts, torch.cat([rows for _, rows in parts]).argsort())
+
+
 def check_tree_support(model: PreTrainedModel, config: Any, context: int) -> None:
     """Raise for what a short comparison could miss, because it shows only in long sequences."""
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds or getattr(model, "_is_stateful", False):
+    kinds = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_KINDS
+    is_recurrent = getattr(model, "_is_stateful", False)
+    if mixers := find_mixers(model):
+        known = {child for mixer in mixers for child in mixer.children()}
+        kinds -= _HYBRID_KINDS
+        is_recurrent = any(isinstance(part, nn.Conv1d) and part not in known for part in model.modules())
+    if kinds or is_recurrent:
         raise TreeAttentionUnsupported(f"it has {', '.join(sorted(kinds)) or 'recurrent'} layers")
-    if not model.is_backend_compatible():
+    # Some hybrids use the interface without declaring it, which the comparison then shows.
+    is_hybrid = mixers and any(type(part).__name__.endswith("Attention") for part in model.modules())
+    if not (model.is_backend_compatible() or is_hybrid):
         raise TreeAttentionUnsupported("it does not use transformers' attention interface")
     if getattr(config, "attn_temperature_tuning", False) or getattr(config, "index_topk", None):
         raise TreeAttentionUnsupported("its attention depends on the length of the batch")
@@ -85,7 +125,9 @@ def _check_windows(config: Any, layers: list[AttentionLayerInfo], context: int) 
     """Raise if the model puts its sliding window only into the mask, which tree attention does not use."""
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)
-    configured = [window if kind == "sliding_attention" else None for kind in kinds]
+    configured = [
+        window if kind == "sliding_attention" else None for kind in kinds if kind in _ATTENTION_KINDS
+    ]
     passed = [layer.window for layer in layers]
     has_window = any(size and size < context for size in (*configured, *passed))
     if has_window and configured != passed:

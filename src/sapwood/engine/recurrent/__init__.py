@@ -1,0 +1,1 @@
+"""The recurrent layers of hybrid models, computed on flat batches of token trees."""
