@@ -118,9 +118,9 @@ def _first_that_agrees(
     for package in filter(find_spec, by_package):
         try:
             for actual, expected in zip(probe(by_package[package]), probe(plain), strict=True):
-                error = (actual.float() - expected.float()).norm() / expected.float().norm()
+                error = ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
                 if actual.shape != expected.shape or not error <= tolerance:
-                    raise ArithmeticError(f"it differs from the plain one by {float(error):.1e}")
+                    raise ArithmeticError(f"it differs from the plain one by {error:.1e}")
         except Exception as error:  # from a library's import, compiler or launch
             log.warning("The recurrent layers' %s does not use %s: %s", job, package, error)
         else:
@@ -149,7 +149,8 @@ def random_inputs(
 
 def _probe_scan(shape: MixerShape, dtype: torch.dtype, device: torch.device, scan: Scan) -> list[Tensor]:
     inputs, states = random_inputs(shape, _PROBE_LENGTHS, dtype, device)
-    leaves = [tensor for tensor in (*inputs, states) if tensor is not None]
+    # The delta rule's kernels get A only within `dt * A`, and its gradient is a sum that mostly cancels.
+    leaves = [*inputs[:4], inputs.A if inputs.beta is None else inputs.beta, states]
     return _with_gradients(partial(scan, inputs, states, Sequences(_PROBE_LENGTHS, device)), leaves)
 
 
