@@ -83,7 +83,7 @@ def driver_seconds(tokens: int, episodes: int) -> float:
 
     from sapwood.config.loading import load_manifest
     from sapwood.core.sampling import SampleRequest, Token
-    from sapwood.engine.learner.packing import plan_micro_steps, split_into_branches
+    from sapwood.engine.learner.packing import divide_among_ranks, split_into_branches
     from sapwood.training.batches import make_batch
 
     class Talkative:
@@ -106,10 +106,10 @@ def driver_seconds(tokens: int, episodes: int) -> float:
 
     def dealt(*arguments: Any) -> Any:
         examples = (batch := make_batch(*arguments)).examples["policy"]
-        micro_steps = plan_micro_steps(
-            [split_into_branches(example.trace, number) for number, example in enumerate(examples)], 8192, 4
+        shares = divide_among_ranks(
+            [split_into_branches(example.trace, number) for number, example in enumerate(examples)], 4
         )
-        for rank_batch in (batch for batches in micro_steps for batch in batches):
+        for rank_batch in shares:
             pickle.dumps((rank_batch, [examples[item.trace_index] for item in rank_batch]))
         return batch
 

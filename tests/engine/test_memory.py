@@ -71,8 +71,9 @@ def test_offloading_changes_no_update(name, lora, offload, device, models, tmp_p
     ("checkpointing", "budget", "again"),
     [("auto", 20, 0), ("auto", 15, 1), ("auto", 14, 2), (True, 20, 2), (False, 1, 0)],
 )
-def test_as_many_layers_are_checkpointed_as_the_budget_needs(checkpointing, budget, again, model):
-    engine, calls = make_engine(model, checkpointing=checkpointing, micro_batch_tokens=budget), []
+def test_the_plain_path_checkpoints_as_many_layers_as_the_budget_needs(checkpointing, budget, again, model):
+    settings = {"checkpointing": checkpointing, "micro_batch_tokens": budget, "attention": "plain"}
+    engine, calls = make_engine(model, **settings), []
     for layer in decoder_layers(engine.backbone.decoder):
         layer.self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
     gradient(engine, [Example(chain(21))])
@@ -106,8 +107,16 @@ def test_a_step_that_runs_out_of_memory_gets_the_same_gradient_in_smaller_micro_
     torch.testing.assert_close(*actual, atol=1e-4, rtol=1e-4)
 
 
-def test_a_sequence_that_can_never_fit_is_named_and_leaves_no_gradient(model):
-    engine = with_memory_limit(30, make_engine(model))
+def test_a_sequence_that_runs_out_of_memory_is_cut_into_passes(model):
+    actual, expected = (
+        gradient(with_memory_limit(limit, make_engine(model)), [Example(chain(41))]) for limit in (7, 40)
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("attention", "limit"), [("plain", 30), ("tree", 0)])
+def test_a_sequence_that_can_never_fit_is_named_and_leaves_no_gradient(attention, limit, model):
+    engine = with_memory_limit(limit, make_engine(model, attention=attention))
     with pytest.raises(RunError, match=r"40 tokens ran out of memory.*sapwood estimate"):
         gradient(engine, [Example(chain(41))])
     assert all(parameter.grad is None for parameter in engine.learner.parameters.values())

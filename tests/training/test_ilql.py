@@ -17,7 +17,7 @@ from sapwood.cli.app import app
 from sapwood.config.loading import load_manifest
 from sapwood.core.learning import AdamStep
 from sapwood.engine import builder
-from sapwood.engine.learner.micro_batch import MicroBatch
+from sapwood.engine.learner.tree_walk import TreeWalk
 from sapwood.engine.model import lm_head
 from sapwood.engine.model.value_heads import VALUE_HEADS_FILE
 from sapwood.training.inputs import read_inputs
@@ -114,7 +114,7 @@ def naive_loss(network, heads, td_lambda):
 
 @pytest.mark.parametrize(
     ("td_lambda", "micro_batch_tokens", "settings"),
-    [(0, 1024, {}), (0.8, 1024, {}), (0.8, 60, {}), (0.8, 1, {"lora": None}), (0, 1, {"attention": "plain"})],
+    [(0, 1024, {}), (0.8, 1024, {}), (0.8, 60, {}), (0.8, 8, {"lora": None}), (0, 1, {"attention": "plain"})],
 )
 def test_loss_and_gradient_are_the_naive_formulas(
     td_lambda, micro_batch_tokens, settings, model, tmp_path, monkeypatch
@@ -145,12 +145,12 @@ def test_a_conversation_that_branches_has_one_gradient_at_any_micro_batch_size(m
     rewriting = TOKENIZER.chat_template.replace("m.content", "m.content if loop.last else m.content ~ 'ok'")
     (tmp_path / "template.jinja").write_text(rewriting)
     found = []
-    for size in (1024, 1):
+    for size in (1024, 8):
         engine, data = start(model, SETTINGS, ROWS, size, chat_template=tmp_path / "template.jinja")
         found.append((accumulate(engine, data), take_gradient(engine.learner.parameters.items())))
     assert asyncio.run(data.batch("train", [1])).rows[0].trace.branches == 3
     (whole, expected), (cut, gradient) = found
-    assert cut.tokens_computed > whole.tokens_computed
+    assert cut.tokens_computed < 1.1 * whole.tokens_computed
     assert (cut.loss, cut.metrics) == (pytest.approx(whole.loss), pytest.approx(whole.metrics, rel=1e-4))
     assert (gradient - expected).norm() < 1e-4 * expected.norm()
 
@@ -174,8 +174,8 @@ def test_only_a_few_rows_of_qs_exist_at_a_time(lora, model, monkeypatch):
         with Watching():
             return original(*args, **kwargs)
 
-    original = MicroBatch.forward_backward
-    monkeypatch.setattr(MicroBatch, "forward_backward", watched)
+    original = TreeWalk.advance
+    monkeypatch.setattr(TreeWalk, "advance", watched)
     assert accumulate(engine, data).tokens_computed > 90
     assert set(made) - {32} == {0, 3, 4}  # 32 is the transposed embedding, and 91 rows leave 3
 

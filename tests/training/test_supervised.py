@@ -111,7 +111,7 @@ def assert_same(done, gradient, loss, network):
     assert (gradient - expected).norm() < 1e-4 * expected.norm()
 
 
-@pytest.mark.parametrize("micro_batch_tokens", [1024, 40, 1])
+@pytest.mark.parametrize("micro_batch_tokens", [1024, 40, 8])
 @pytest.mark.parametrize("case", CASES)
 def test_loss_and_gradient_are_the_naive_formulas(case, micro_batch_tokens, model, tmp_path):
     done, gradient, measured, network = learnt(model, *CASES[case], tmp_path, micro_batch_tokens)

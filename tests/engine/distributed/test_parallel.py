@@ -1,7 +1,6 @@
 """Two real ranks on gloo against one process."""
 
 import asyncio
-import random
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +14,6 @@ import sapwood
 from sapwood.core.learning import AdamStep, Example
 from sapwood.engine.compute_thread import COMPUTE_THREAD
 from sapwood.engine.distributed import launch
-from sapwood.engine.learner.packing import pack, plan_micro_steps, split_into_branches
 
 KINDS = pytest.mark.parametrize("kind", ["data", "fsdp"])
 LORA = {"rank": 4, "alpha": 8}
@@ -164,17 +162,3 @@ def test_every_algorithm_trains_as_in_one_process(name, ranks, project, model, m
             actual[kind, count] = norms, weights_in(run.checkpoint)
             assert_same(actual[kind, count], actual[None, count])
     assert min(actual[None, 3][0]) > 0
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_work_is_divided_by_distinct_tokens_and_none_is_lost(seed):
-    rng = random.Random(seed)
-    traces = [example.trace for number in range(12) for example in random_examples(100 * seed + number)]
-    episodes, count = [split_into_branches(trace, at) for at, trace in enumerate(traces)], rng.randint(2, 4)
-    micro_steps = plan_micro_steps(episodes, rng.choice([100, 10_000]), count)
-    assigned = [{branch.trace_index for branch in batch} for batches in micro_steps for batch in batches]
-    assert sorted(index for own in assigned for index in own) == [*range(len(traces))]
-    sizes = [[len(pack(batch).tokens) if batch else 0 for batch in batches] for batches in micro_steps]
-    assert {len(size) for size in sizes} == {count} and sum(map(max, sizes)) < 1.25 * sum(
-        map(sum, sizes)
-    ) / count

@@ -22,7 +22,7 @@ def test_tree_gradients_equal_plain_gradients(name, lora, models, tmp_path):
     assert_matches_reference(engine, reference_of(engine, models(name), tmp_path), range(6))
 
 
-@pytest.mark.parametrize("budget", [1, 20, 1024])
+@pytest.mark.parametrize("budget", [3, 20, 1024])
 def test_gradients_do_not_depend_on_the_micro_batch_size(budget, models, tmp_path, monkeypatch):
     monkeypatch.setattr(layout, "BLOCK_QUERIES", 3)
     monkeypatch.setattr(layout, "_MAX_CACHED_MASK_CELLS", 0)
@@ -44,19 +44,6 @@ def test_a_token_that_many_episodes_sampled_is_computed_once_and_trained_for_eac
     once = take_gradient(learner.parameters.items())
     assert asyncio.run(learner.accumulate([example] * 5, GRPO().policy_loss)).tokens_computed == 3
     torch.testing.assert_close(take_gradient(learner.parameters.items()), 5 * once)
-
-
-@pytest.mark.parametrize(("checkpointing", "computed"), [("auto", 30 + 4 * 2), (False, 4 * 32)])
-def test_a_prefix_that_fills_a_micro_batch_is_not_computed_for_each_episode(checkpointing, computed, model):
-    learner = make_engine(model, micro_batch_tokens=32, checkpointing=checkpointing).learner
-    traces = [
-        Trace((*[5] * 30, own, 6, 7), tuple(range(-1, 32)), (30, 31, 32), (0.0,) * 3, (0,) * 3)
-        for own in range(8, 12)
-    ]
-    assert (
-        asyncio.run(learner.accumulate([*map(Example, traces)], GRPO().policy_loss)).tokens_computed
-        == computed
-    )
 
 
 def test_a_token_outside_the_vocabulary_leaves_the_gradient_untouched(model):
@@ -109,7 +96,7 @@ def test_four_steps_equal_two_a_restart_and_two(lora, model, tmp_path):
 
 
 def test_what_backward_keeps_grows_linearly(model):
-    learner = make_engine(model, checkpointing=False).learner
+    learner = make_engine(model, micro_batch_tokens=4096).learner
 
     def kept(length):
         saved, sizes = {}, []

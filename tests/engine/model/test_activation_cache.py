@@ -64,7 +64,7 @@ def reuses_activations(engine, model, folder, examples, products):
 
 
 @pytest.mark.parametrize(
-    ("name", "budget"), [("llama", 1024), ("gpt2", 1024), ("softcap", 5), ("sliding", 1)]
+    ("name", "budget"), [("llama", 1024), ("gpt2", 1024), ("softcap", 5), ("sliding", 3)]
 )
 def test_each_step_reuses_its_own_sampling_for_the_same_gradient(name, budget, models, tmp_path, products):
     engine = make_engine(models(name), micro_batch_tokens=budget)
@@ -97,7 +97,7 @@ def test_without_checkpointing_what_was_evicted_is_computed_within_the_budget(mo
     engine = make_engine(model, sampler={"cache_gb": 2e-5}, micro_batch_tokens=16, checkpointing=False)
     examples, sizes, hidden = rollout(engine), [], engine.backbone.hidden_states
     monkeypatch.setattr(
-        engine.backbone, "hidden_states", lambda *args: sizes.append(len(args[0])) or hidden(*args)
+        engine.backbone, "hidden_states", lambda *args: sizes.append(len(states := hidden(*args))) or states
     )
     asyncio.run(engine.learner.accumulate(examples, episode_level_loss))
     assert 0 < max(sizes) <= 16

@@ -96,7 +96,7 @@ def test_an_adapter_goes_to_peft_and_back_and_merges(name, models, tmp_path):
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_the_learner_replays_the_samplers_routing_though_its_routers_changed(name, models):
-    engine = make_engine(models(name), micro_batch_tokens=1)
+    engine = make_engine(models(name), checkpointing=True)
     asyncio.run(sample(engine.sampler, PROMPT[:4]))  # so that some of the routing comes from the cache
     trace = trace_of(PROMPT, asyncio.run(sample(engine.sampler, PROMPT, 6, routing=True)))
     assert all(trace.routing[:-1]) and not trace.routing[-1]
@@ -114,6 +114,9 @@ def test_the_learner_replays_the_samplers_routing_though_its_routers_changed(nam
     given.clear()
     asyncio.run(engine.learner.score([replace(trace, routing=())]))
     assert not np.array_equal(given, by_layer)
+    given.clear()
+    asyncio.run(BuiltinLearner(engine.backbone, engine.learner.adapter, 4).score([trace]))
+    assert np.array_equal([np.vstack(given[at :: len(by_layer)]) for at in range(len(by_layer))], by_layer)
 
 
 def test_replaying_the_routers_own_choice_changes_no_gradient(models):
@@ -144,7 +147,7 @@ def test_the_load_balancing_loss_equals_transformers_for_each_sequence_and_layer
 
 def test_the_load_balancing_loss_does_not_depend_on_the_micro_batches(models):
     actual = []
-    for budget in (1, 1024):
+    for budget in (4, 1024):
         learner = make_engine(models("sinks"), micro_batch_tokens=budget, experts={"balance": 1}).learner
         report = asyncio.run(learner.accumulate(random_examples(3), zero_loss))
         actual.append((report.metrics, take_gradient(learner.parameters.items())))

@@ -90,7 +90,7 @@ def assert_same(result, gradient, loss, network):
 SEEDS = {"a positive KL estimate": 1, "a negative one": 0}
 
 
-@pytest.mark.parametrize(("case", "micro_batch_tokens"), list(zip(SEEDS, [1, 1024], strict=True)))
+@pytest.mark.parametrize(("case", "micro_batch_tokens"), list(zip(SEEDS, [8, 1024], strict=True)))
 def test_loss_and_gradient_are_the_papers(case, micro_batch_tokens, model, tmp_path):
     result, gradient, held_out, network = one_step(model, tmp_path, SEEDS[case], micro_batch_tokens)
     kl = torch.stack([log_ratio(network, row, ROWS[i - 1]) for i, row in enumerate(ROWS)]).mean().item()

@@ -7,10 +7,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sapwood.engine.learner.learner import BuiltinLearner
-from sapwood.engine.learner.packing import PackedBatch
+from sapwood.engine.learner.pass_plan import PackedBatch
 from sapwood.engine.learner.token_outputs import TokenOutputs
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.backbone import Backbone
+from sapwood.engine.transfers import to_device
 
 VALUE_HEAD_FILE = "value_head.safetensors"
 
@@ -36,7 +37,7 @@ class CriticLearner(BuiltinLearner):
 
     def _token_outputs(self, hidden: Tensor, packed: PackedBatch, outputs: TokenOutputs) -> Tensor:
         weight, bias = self._head.values()
-        rows = torch.from_numpy(packed.logits_indices).to(weight.device)
+        rows = to_device(packed.logits_indices, weight.device)
         return hidden[rows].float() @ weight[:, None] + bias
 
     def _save(self, folder: Path) -> None:

@@ -1,20 +1,22 @@
 """The built-in learner: one adapter, or the whole model, trained on merged token trees."""
 
+import itertools
 import logging
 import math
 import os
-from collections import Counter
+from asyncio import CancelledError
+from collections import ChainMap, Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sapwood.core.episodes import Trace
+from sapwood.core.errors import RunError
 from sapwood.core.images import are_valid_tokens
 from sapwood.core.learning import Accumulated, AdamStep, Example, LossFunction
 from sapwood.core.sampling import DEFAULT_ADAPTER
@@ -23,17 +25,12 @@ from sapwood.engine.distributed.file_transfer import FolderJob, read_on_all_rank
 from sapwood.engine.distributed.ranks import Ranks
 from sapwood.engine.learner.micro_batch import MicroBatch, MicroBatchOptions
 from sapwood.engine.learner.optimizer import DistributedAdamW, GradientTransaction
-from sapwood.engine.learner.packing import (
-    Branch,
-    PackedBatch,
-    count_distinct_tokens,
-    plan_micro_steps,
-    split_into_branches,
-)
+from sapwood.engine.learner.packing import Branch, divide_among_ranks, split_into_branches
+from sapwood.engine.learner.pass_plan import PackedBatch, PassPlan
 from sapwood.engine.learner.saving import save_into
 from sapwood.engine.learner.token_outputs import TokenOutputs
+from sapwood.engine.learner.tree_walk import Objective, TreeWalk, WalkResult
 from sapwood.engine.memory import OutOfMemory
-from sapwood.engine.model.activation_checkpointing import stored_layer_fraction
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.adapter_files import load_adapter, save_adapter
 from sapwood.engine.model.backbone import Backbone, PublishedWeights
@@ -43,13 +40,15 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 # float16 would round small gradients to 0, so the loss is scaled by a power of 2 that does not overflow.
 _MAX_LOG2_SCALE, _MIN_LOG2_SCALE, _SCALE_BACKOFF, _SCALE_GROWTH = 16, -16, 3, 0.1
+# Ranks wait for the slowest whenever they meet, and over several passes their work evens out.
+_PASSES_BETWEEN_RANK_SYNCS = 8
 
 
 class BuiltinLearner:
     """The `Learner` of the built-in engine.
 
-    It packs episodes into micro-batches, runs them on all ranks, and retries with smaller ones if memory runs
-    out.
+    It divides episodes among the ranks, which compute them in micro-batches, and retries with smaller ones if
+    memory runs out.
     """
 
     def __init__(
@@ -70,19 +69,16 @@ class BuiltinLearner:
         self._transaction = GradientTransaction(self.parameters.values())
         self._budget, self.name, self._version = micro_batch_tokens, name, 0
         self._log2_loss_scale: float = _MAX_LOG2_SCALE
+        self._walks: dict[int, TreeWalk] = {}
+        self._walk_keys = itertools.count()
         self.num_weight_updates = 0
         """Counts loads and optimizer steps, even skipped ones. While it is the same, so are the weights."""
 
     async def score(self, traces: Sequence[Trace], temperature: float = 1.0) -> list[list[float]]:
         """Compute the log-probs of each trace's sampled tokens, without gradients."""
-        scores = [np.empty(len(trace.sampled)) for trace in traces]
-        examples = [Example(trace) for trace in traces]
-        run = partial(self._run_micro_batches, MicroBatch.score, examples, temperature)
-        for batch, logprobs in await self._retry_on_oom(run):
-            ends = np.cumsum([len(branch.sampled_indices) for branch in batch])
-            for branch, values in zip(batch, np.split(np.array(logprobs), ends[:-1]), strict=True):
-                scores[branch.trace_index][branch.sampled_indices] = values
-        return [values.tolist() for values in scores]
+        run = partial(self._walk, [Example(trace) for trace in traces], Objective(), temperature)
+        scores = ChainMap(*(result.scores for result in await self._retry_on_oom(run)))
+        return [scores.get(number, []) for number in range(len(traces))]
 
     async def accumulate(
         self,
@@ -96,24 +92,21 @@ class BuiltinLearner:
 
         async def forward_backward(scale: float | None) -> Accumulated | None:
             """Try once. With a loss scale, a gradient that is not finite is dropped, and None returned."""
-            job = partial(MicroBatch.forward_backward, loss=loss, scale=scale or 1.0)
-            num_top_logprobs = _num_top_logprobs(examples)
             await self._on_all_ranks(self._begin_gradient)
             try:
-                results = await self._run_micro_batches(job, examples, temperature, num_top_logprobs, entropy)
+                results = await self._walk(examples, Objective(loss, scale or 1.0), temperature, entropy)
             except Exception:
                 await self._on_all_ranks(self._rollback_gradient)
                 raise
             is_kept = await self._on_all_ranks(self._commit_gradient, scale)
-            return _sum_reports([report for _, report in results], examples) if is_kept else None
+            return _sum_reports(results, examples) if is_kept else None
 
         return await self._retry_on_oom(partial(self._with_loss_scaling, forward_backward))
 
     async def measure(self, examples: Sequence[Example], loss: LossFunction) -> Accumulated:
         """Compute what `accumulate` would report, without gradients."""
-        job = partial(MicroBatch.measure, loss=loss)
-        run = partial(self._run_micro_batches, job, examples, 1.0, _num_top_logprobs(examples))
-        return _sum_reports([report for _, report in await self._retry_on_oom(run)], examples)
+        run = partial(self._walk, examples, Objective(loss), 1.0)
+        return _sum_reports(await self._retry_on_oom(run), examples)
 
     async def step(self, adam: AdamStep) -> float:
         """Take an optimizer step, clear the gradient and return its norm. One not finite is not applied."""
@@ -198,77 +191,66 @@ class BuiltinLearner:
         assert report
         return report
 
-    async def _run_micro_batches(
-        self,
-        job: Callable[..., T],
-        examples: Sequence[Example],
-        temperature: float,
-        num_top_logprobs: int = 0,
-        entropy: bool = False,
-    ) -> list[tuple[Sequence[Branch], T]]:
-        """Run a job on every micro-batch, and return each micro-batch with its result.
-
-        In a micro-step each rank takes one micro-batch. Sampling can go on between micro-steps.
-        """
-        cache = self.backbone.activation_cache
+    async def _walk(
+        self, examples: Sequence[Example], objective: Objective, temperature: float, entropy: bool = False
+    ) -> list[WalkResult]:
+        """Have each rank walk the tree of its share of the examples. Sampling can go on between passes."""
+        cache, is_policy = self.backbone.activation_cache, self.name in self.backbone.published
+        balances = is_policy and objective.gradient_scale is not None
         options = MicroBatchOptions(
             self._budget,
             temperature,
-            num_top_logprobs,
+            _num_top_logprobs(examples) if objective.loss else 0,
             entropy,
-            replay_routing=self.name in self.backbone.published,
+            replay_routing=is_policy,
+            balance=self.backbone.files.settings.experts.balance if balances else 0.0,
             activation_cache_root=await on_compute_thread(cache.root_of, self.adapter) if cache else None,
         )
-        traces = [example.trace for example in examples]
-        options, micro_steps = await on_compute_thread(self._plan_micro_batches, traces, options)
-        results: list[tuple[Sequence[Branch], T | None]] = []
-        for batches in micro_steps:
-            jobs = []
-            for batch in batches:
-                own_examples = {branch.trace_index: examples[branch.trace_index] for branch in batch}
-                jobs.append(partial(self._run_micro_batch, job, batch, own_examples, options))
-            by_rank = await time_slicer().run_learner_job(self._ranks.run_each, jobs)
-            results += zip(batches, by_rank, strict=True)
-        return [(batch, result) for batch, result in results if result is not None]
+        key, jobs = next(self._walk_keys), []
+        for share in await on_compute_thread(self._divide, [example.trace for example in examples]):
+            own_examples = {branch.trace_index: examples[branch.trace_index] for branch in share}
+            jobs.append(partial(self._begin_walk, key, share, own_examples, options, objective))
+        advance = [partial(self._advance_walk, key)] * len(jobs)
+        try:
+            await on_compute_thread(self._ranks.run_each, jobs)
+            while not all(await time_slicer().run_learner_job(self._ranks.run_each, advance)):
+                pass
+        except (Exception, CancelledError):
+            with suppress(RunError):  # the ranks may be lost
+                await self._on_all_ranks(self._drop_walk, key)
+            raise
+        return await on_compute_thread(self._ranks.run_each, [partial(self._end_walk, key)] * len(jobs))
 
-    def _plan_micro_batches(
-        self, traces: Sequence[Trace], options: MicroBatchOptions
-    ) -> tuple[MicroBatchOptions, list[list[list[Branch]]]]:
-        """Divide the traces into micro-steps, whatever order their episodes finished in.
-
-        Small micro-batches each compute a shared prefix again, and large ones need gradient checkpointing.
-        The cheaper plan is returned, with its options.
-        """
+    def _divide(self, traces: Sequence[Trace]) -> list[list[Branch]]:
         vocab_size = self.backbone.vocab_size
         if not all(are_valid_tokens(trace.tokens, vocab_size, trace.images) for trace in traces):
             raise ValueError(f"A trace has a token outside the model's vocabulary of {vocab_size}.")
         episodes = [split_into_branches(trace, number) for number, trace in enumerate(traces)]
-        is_tree, world_size = self.backbone.uses_tree_attention, self._ranks.world_size
-        candidates = [options]
-        if is_tree and self.backbone.has_adaptive_checkpointing:
-            large = replace(options, large_batches=True)
-            # With the activation cache, layers are looked up, so large micro-batches cost nothing more.
-            candidates = [large] if options.activation_cache_root else [options, large]
-        plans = [
-            (options, plan_micro_steps(episodes, options.max_tokens if is_tree else 0, world_size))
-            for options in candidates
-        ]
+        return divide_among_ranks(episodes, self._ranks.world_size, self.backbone.uses_tree_attention)
 
-        def cost(batches: Sequence[Sequence[Branch]]) -> float:
-            """Return a micro-step's cost. A token costs 1 forward, 1 backward, and up to 1 to recompute."""
-            size = max(map(count_distinct_tokens, batches))
-            return size * (3 - stored_layer_fraction(max(size, 1), options.token_budget))
-
-        return min(plans, key=lambda plan: sum(map(cost, plan[1])))
-
-    def _run_micro_batch(
+    def _begin_walk(
         self,
-        job: Callable[..., T],
-        batch: Sequence[Branch],
+        key: int,
+        branches: Sequence[Branch],
         examples: Mapping[int, Example],
         options: MicroBatchOptions,
-    ) -> T | None:
-        return MicroBatch(self.backbone, self.adapter, self._token_outputs, batch, examples, options).run(job)
+        objective: Objective,
+    ) -> None:
+        plan = PassPlan(branches, options.token_budget if self.backbone.uses_tree_attention else None)
+        make_batch = partial(MicroBatch, self.backbone, self.adapter, self._token_outputs, examples, options)
+        self._walks[key] = TreeWalk(plan, make_batch, examples, options, objective)
+
+    def _advance_walk(self, key: int) -> bool:
+        """Run the next passes, and return whether that was all. A rank without any lends its shards."""
+        with self.backbone.fsdp_lockstep():
+            self._walks[key].advance(1 if self._ranks.world_size == 1 else _PASSES_BETWEEN_RANK_SYNCS)
+        return self._walks[key].is_done
+
+    def _end_walk(self, key: int) -> WalkResult:
+        return self._walks.pop(key).result()
+
+    def _drop_walk(self, key: int) -> None:
+        self._walks.pop(key, None)
 
     def _token_outputs(self, hidden: Tensor, packed: PackedBatch, outputs: TokenOutputs) -> Tensor:
         return outputs.compute(self.backbone.head.with_adapter(self.adapter), hidden, packed)
@@ -320,8 +302,9 @@ def _num_top_logprobs(examples: Sequence[Example]) -> int:
     return max((len(top) for example in examples for top in example.trace.tops), default=0)
 
 
-def _sum_reports(reports: Sequence[Accumulated], examples: Sequence[Example]) -> Accumulated:
-    """Add up the micro-batches' reports, and turn their metrics' sums into means over tokens."""
+def _sum_reports(results: Sequence[WalkResult], examples: Sequence[Example]) -> Accumulated:
+    """Add up the ranks' reports, and turn their metrics' sums into means over tokens."""
+    reports = [result.report for result in results]
     sums: Counter[str] = Counter()
     for report in reports:
         sums.update(report.metrics)

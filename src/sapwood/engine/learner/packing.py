@@ -1,15 +1,17 @@
-"""Sequence packing: merging episodes' token trees into micro-batches, with each distinct token once."""
+"""Sequence packing: splitting episodes' token trees into branches, and dividing the episodes among ranks."""
 
-import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 
 import numpy as np
 
 from sapwood.core.episodes import Trace
-from sapwood.engine.attention.layout import IntArray, Segment, common_prefix_length
+from sapwood.engine.attention.layout import IntArray, common_prefix_length
+
+# Ranks that split a group each compute its prompt, which must pay off by at least this factor in time.
+_MIN_SPEEDUP_OF_SPLITTING = 1.1
 
 
 @dataclass(frozen=True)
@@ -35,19 +37,21 @@ class Branch:
         """A key by which branches sort depth first."""
         return self.inputs.astype(">u8").tobytes()
 
+    def part(self, start: int, stop: int) -> "Branch":
+        """Return the inputs from `start` to `stop`, with the assigned tokens that they predict."""
+        assigned = slice(*np.searchsorted(self.positions, [start, stop]))
+        return replace(
+            self,
+            inputs=self.inputs[start:stop],
+            positions=self.positions[assigned] - start,
+            targets=self.targets[assigned],
+            sampled_indices=self.sampled_indices[assigned],
+            nodes=self.nodes[start:stop],
+        )
 
-@dataclass(frozen=True)
-class PackedBatch:
-    """Branches merged into one flat tree, which is the input of one forward pass."""
 
-    tokens: list[int]
-    segments: list[Segment]
-    logits_indices: IntArray
-    """For each assigned token of each branch in turn, the index in `tokens` that predicts it."""
-    targets: IntArray
-    branches: Sequence[Branch]
-    paths: Sequence[IntArray]
-    """For each branch, where its inputs are in `tokens`."""
+Episode = Sequence[Branch]
+"""One trace's branches, in depth-first order."""
 
 
 def split_into_branches(trace: Trace, trace_index: int) -> list[Branch]:
@@ -55,84 +59,74 @@ def split_into_branches(trace: Trace, trace_index: int) -> list[Branch]:
 
     Tokens that no sampled token comes after are on no branch, and are never computed.
     """
-    tokens = np.array(trace.tokens, dtype=np.int64)
-    unassigned = {node: index for index, node in enumerate(trace.sampled)}
+    tokens, parents = np.array(trace.tokens, np.int64), np.array(trace.parents, np.int64)
+    numbers = np.arange(len(tokens))
+    # Most nodes follow their parent, so a path is a few runs of consecutive nodes.
+    run_starts = np.maximum.accumulate(np.where(parents == numbers - 1, 0, numbers))
+    unassigned = np.full(len(tokens), -1)
+    unassigned[[*trace.sampled]] = np.arange(len(trace.sampled))
     branches = []
-    for leaf in sorted(unassigned, reverse=True):
-        if leaf not in unassigned:
+    for node in sorted(trace.sampled, reverse=True):
+        if unassigned[node] < 0:
             continue
-        path = [leaf]
-        while trace.parents[path[-1]] >= 0:
-            path.append(trace.parents[path[-1]])
-        path.reverse()
-        if path[0] in unassigned:
+        runs = []
+        while node >= 0:
+            runs.append(numbers[run_starts[node] : node + 1])
+            node = parents[run_starts[node]]
+        path = np.concatenate(runs[::-1])
+        ids, indices = tokens[path], unassigned[path]
+        depths = np.flatnonzero(indices >= 0)
+        if depths[0] == 0:
             raise ValueError("A trace's first token cannot be a sampled one: nothing predicts it.")
-        assigned = [(depth, unassigned.pop(node)) for depth, node in enumerate(path) if node in unassigned]
-        depths, indices = np.array(assigned, dtype=np.int64).T
-        nodes, ids = np.array(path), tokens[path]
-        branches.append(Branch(trace_index, ids[:-1], depths - 1, ids[depths], indices, nodes[:-1]))
+        unassigned[path[depths]] = -1
+        branches.append(Branch(trace_index, ids[:-1], depths - 1, ids[depths], indices[depths], path[:-1]))
     return sorted(branches, key=lambda branch: branch.sort_key)
 
 
-def group_by_budget(units: Sequence[Sequence[Branch]], budget: int) -> Iterator[list[Branch]]:
-    """Join neighbouring units up to `budget` distinct tokens. A unit is never split, however large."""
-    batch: list[Branch] = []
-    size = 0
-    for unit in sorted(filter(None, units), key=lambda unit: unit[0].sort_key):
-        # Counting against the branch before can only overestimate.
-        added = count_distinct_tokens([*batch[-1:], *unit]) - count_distinct_tokens(batch[-1:])
-        if batch and added and size + added > budget:
-            yield sorted(batch, key=lambda branch: branch.sort_key)
-            batch, size, added = [], 0, count_distinct_tokens(unit)
-        batch += unit
-        size += added
-    if batch:
-        yield sorted(batch, key=lambda branch: branch.sort_key)
-
-
-def plan_micro_steps(
-    episodes: Sequence[Sequence[Branch]], budget: int, world_size: int
-) -> list[list[list[Branch]]]:
-    """Divide episodes into micro-steps: a micro-batch for every rank, about equal in distinct tokens.
-
-    A budget of 0 joins nothing.
-    """
-
-    def batches(limit: int) -> list[list[Branch]]:
-        if not budget:
-            return [list(episode) for episode in episodes if episode]
-        return list(group_by_budget(episodes, limit))
-
-    micro_batches = batches(budget)
-    if world_size > 1:
-        # The smallest budget that needs no more micro-steps spreads the work most evenly.
-        slots = math.ceil(len(micro_batches) / world_size) * world_size
-        smallest_budget = bisect_left(range(budget), True, key=lambda limit: len(batches(limit)) <= slots)
-        micro_batches = sorted(batches(smallest_budget), key=count_distinct_tokens, reverse=True)
-        micro_batches += [[]] * (-len(micro_batches) % world_size)
-    return [micro_batches[start : start + world_size] for start in range(0, len(micro_batches), world_size)]
-
-
-def pack(branches: Sequence[Branch]) -> PackedBatch:
-    """Merge branches that are in depth-first order into one flat tree."""
-    tokens: list[int] = []
-    segments, rows, paths = [], [], []
-    previous = path = np.empty(0, dtype=np.int64)
-    for branch in branches:
-        shared = common_prefix_length(previous, branch.inputs)
-        num_new = len(branch.inputs) - shared
-        path = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + num_new)])
-        if num_new:
-            tokens += branch.inputs[shared:].tolist()
-            segments.append(Segment(path, num_new))
-        rows.append(path[branch.positions])
-        paths.append(path)
-        previous = branch.inputs
-    targets = np.concatenate([branch.targets for branch in branches])
-    return PackedBatch(tokens, segments, np.concatenate(rows), targets, branches, paths)
-
-
 def count_distinct_tokens(branches: Sequence[Branch]) -> int:
-    """Count the tokens of branches that are in depth-first order, with shared prefixes counted once."""
-    shared = sum(common_prefix_length(left.inputs, right.inputs) for left, right in pairwise(branches))
+    """Count the branches' tokens, with shared prefixes counted once."""
+    ordered = sorted(branches, key=lambda branch: branch.sort_key)
+    shared = sum(common_prefix_length(left.inputs, right.inputs) for left, right in pairwise(ordered))
     return sum(len(branch.inputs) for branch in branches) - shared
+
+
+def divide_among_ranks(
+    episodes: Sequence[Episode], world_size: int, shares_prefixes: bool = True
+) -> list[list[Branch]]:
+    """Give each rank whole episodes, about equal in the tokens to compute, with similar episodes adjacent.
+
+    The result does not depend on the order in which the episodes finished.
+    """
+    ordered = sorted(filter(None, episodes), key=lambda episode: episode[0].sort_key)
+    starts = _balanced_starts(ordered, world_size, shares_prefixes) if world_size > 1 and ordered else [0]
+    shares = [[*chain(*ordered[start:stop])] for start, stop in pairwise([*starts, len(ordered)])]
+    return shares + [[] for _ in range(world_size - len(shares))]
+
+
+def _balanced_starts(episodes: Sequence[Episode], world_size: int, shares_prefixes: bool) -> list[int]:
+    """Return the first episode of each rank, such that the busiest rank has the fewest tokens."""
+    sizes = added = [sum(len(branch.inputs) for branch in episode) for episode in episodes]
+    if shares_prefixes:  # counting against only the episode before can only overestimate
+        sizes = [*map(count_distinct_tokens, episodes)]
+        pairs = (count_distinct_tokens([*left, *right]) for left, right in pairwise(episodes))
+        added = [sizes[0], *(both - size for both, size in zip(pairs, sizes, strict=False))]
+
+    def divide(cuts: Sequence[int]) -> tuple[int, list[int]]:
+        """Return the least load that is possible if ranks start only at these episodes, and the starts."""
+        units = [(start, sum(added[start + 1 : stop])) for start, stop in pairwise([*cuts, len(sizes)])]
+
+        def fill(limit: int) -> list[int]:
+            starts, load = [], limit + 1
+            for start, rest in units:
+                if (load := load + added[start] + rest) > limit:
+                    starts.append(start)
+                    load = sizes[start] + rest
+            return starts
+
+        least = max(sizes[start] + rest for start, rest in units)
+        limit = bisect_left(range(sum(sizes)), True, least, key=lambda limit: len(fill(limit)) <= world_size)
+        return limit, fill(limit)
+
+    split_load, split = divide(range(len(sizes)))
+    whole_load, whole = divide([index for index, size in enumerate(sizes) if 2 * added[index] >= size])
+    return split if whole_load > _MIN_SPEEDUP_OF_SPLITTING * split_load else whole

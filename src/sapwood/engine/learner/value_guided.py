@@ -10,11 +10,12 @@ from torch import Tensor
 from sapwood.config.algorithms import ValueHeadSettings
 from sapwood.core.learning import AdamStep
 from sapwood.engine.learner.learner import BuiltinLearner
-from sapwood.engine.learner.packing import PackedBatch
+from sapwood.engine.learner.pass_plan import PackedBatch
 from sapwood.engine.learner.token_outputs import TokenOutputs
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.backbone import Backbone
 from sapwood.engine.model.value_heads import VALUE_HEADS_FILE, ValueHeads
+from sapwood.engine.transfers import to_device
 
 
 class ValueGuidedLearner(BuiltinLearner):
@@ -45,7 +46,7 @@ class ValueGuidedLearner(BuiltinLearner):
 
     def _token_outputs(self, hidden: Tensor, packed: PackedBatch, outputs: TokenOutputs) -> Tensor:
         arrays = packed.logits_indices, packed.targets
-        rows, tokens = (torch.from_numpy(array).to(hidden.device) for array in arrays)
+        rows, tokens = (to_device(array, hidden.device) for array in arrays)
         policy_outputs = super()._token_outputs(hidden, packed, outputs)
         return torch.cat([policy_outputs, self.heads.forward(hidden, rows, tokens)], 1)
 

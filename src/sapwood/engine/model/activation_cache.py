@@ -6,6 +6,7 @@ goes a layer at a time, redoing only the cheap steps between them.
 """
 
 import logging
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -78,15 +79,17 @@ class ActivationCache:
         """Return the reader for a learner's pass, unless the prefix cache has evicted one of its tokens."""
         if root not in self._roots.values():
             return None
-        nodes: list[PrefixNode] = []
+        nodes: dict[int, PrefixNode] = {}
         for segment in segments:
-            node = nodes[segment.path[-segment.num_new - 1]] if segment.num_new < len(segment.path) else root
-            for token in tokens[len(nodes) : len(nodes) + segment.num_new]:
-                if (child := node.children.get(token)) is None:
+            path = segment.path.tolist()
+            known = bisect_left(path, True, key=lambda slot: slot not in nodes)
+            node = nodes[path[known - 1]] if known else root
+            for slot in path[known:]:  # the segment's own tokens, after any inherited ones
+                if (child := node.children.get(tokens[slot])) is None:
                     return None
-                node = child
-                nodes.append(node)
-        return ActivationReader(self.tables, torch.tensor([node.row for node in nodes]))
+                nodes[slot] = node = child
+        rows = [nodes[slot].row for slot in range(sum(segment.num_new for segment in segments))]
+        return ActivationReader(self.tables, torch.tensor(rows))
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,8 @@ def _cached_layer_forward(prefix: str, forward: Callable[..., Any], *args: Any, 
         if any(isinstance(argument, Mapping) for argument in (*rest, *kwargs.values())):
             layer_cache.cache.disable("the model's layers pass more than their output to one another")
         return layer_cache.layer_output(prefix, partial(forward, hidden, *rest, **kwargs))
+    if context.boundary and context.boundary.store:  # its keys are needed, and take only the cheap steps
+        return forward(hidden, *rest, **kwargs)
 
     def lookup_or_recompute(hidden: Tensor) -> Any:
         """Look the output up in the forward pass, and compute it with gradients in the backward pass."""
