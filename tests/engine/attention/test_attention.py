@@ -136,9 +136,7 @@ def test_scores_beyond_float16_have_the_right_gradients(autocast):
 
 
 def test_a_layer_reports_the_bytes_that_the_kv_cache_holds():
-    segments, kv_cache = [Segment(np.arange(10), 10)], KVCache(10)
-    for _ in range(10):
-        kv_cache.allocate()
+    segments, kv_cache = [Segment(np.arange(10), 10)], KVCache(9)
     attn_metadata = AttentionMetadata(BatchLayout(segments, CPU), kv_cache, use_flex=True)
     query, key, value = operands(segments)
     with torch.autocast("cpu", torch.bfloat16):

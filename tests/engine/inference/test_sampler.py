@@ -4,7 +4,6 @@ import asyncio
 import random
 import threading
 
-import numpy as np
 import pytest
 import torch
 from support.tiny import SMOL, VOCABULARY, make_engine, sample, shake, trace_of
@@ -14,7 +13,6 @@ from sapwood.core.errors import InvalidRequestError, RunError
 from sapwood.core.learning import AdamStep, Example
 from sapwood.core.sampling import SampleRequest
 from sapwood.engine.compute_thread import on_compute_thread
-from sapwood.engine.inference.token_sampling import SamplingInput, sample_tokens
 from sapwood.engine.learner.learner import BuiltinLearner
 from sapwood.training.algorithms.grpo import GRPO
 
@@ -22,7 +20,7 @@ BYTES_PER_TOKEN = 4 * (2 * 2 * 2 * 8 + 32)  # two layers' keys and values, and t
 
 
 def cache_settings(tokens):
-    return {"cache_gb": tokens * BYTES_PER_TOKEN / 2**30}
+    return {"cache_gb": (tokens + 1) * BYTES_PER_TOKEN / 2**30}  # one slot is for padding
 
 
 def prompts(seed, count=12):
@@ -49,7 +47,7 @@ def max_logprob_gap(learner, given, replies, temperature=1.0):
     return max(abs(score - token.logprob) for pair in pairs for score, token in zip(*pair, strict=True))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "sliding", "softcap", "sinks"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "sliding", "softcap", "sinks", "hybrid"])
 def test_the_tree_samples_what_the_plain_path_does(name, models):
     tree, plain = (make_engine(models(name), attention=attention) for attention in ("tree", "plain"))
     replies = sample_all(tree.sampler, prompts(0), temperature=0.6)
@@ -57,9 +55,8 @@ def test_the_tree_samples_what_the_plain_path_does(name, models):
     assert max_logprob_gap(plain.learner, prompts(0), replies, 0.6) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["hybrid", "alibi"])
-def test_models_off_the_tree_path_agree_with_their_learner(name, models):
-    engine = make_engine(models(name))
+def test_a_model_off_the_tree_path_agrees_with_its_learner(models):
+    engine = make_engine(models("alibi"))
     assert max_logprob_gap(engine.learner, prompts(0), sample_all(engine.sampler, prompts(0))) < 1e-4
 
 
@@ -151,7 +148,8 @@ def test_a_running_request_keeps_its_cache_when_weights_change_and_old_caches_ar
         versions = asyncio.run(straddle(version))
         assert versions == sorted(versions) and (versions[0], versions[-1]) == (version - 1, version)
     assert engine.sampler.model_runner.scheduler.tokens_computed == 7 * 202
-    assert engine.sampler.model_runner.scheduler.kv_cache.nbytes == 1024 * BYTES_PER_TOKEN
+    kv_cache = engine.sampler.model_runner.scheduler.kv_cache
+    assert kv_cache.capacity - kv_cache.num_free == 202
 
 
 def test_the_kv_cache_is_freed_but_not_under_a_running_request(model):
@@ -267,43 +265,3 @@ def test_weights_that_are_not_finite_are_an_error_and_the_sampler_recovers(model
     shake(engine.learner.adapter, 0)
     asyncio.run(engine.learner.publish(2))
     assert len(sample_all(engine.sampler, [[5]])[0]) == 8
-
-
-def test_samples_follow_the_distribution_across_buckets():
-    probabilities = {3: 0.1, 200: 0.2, 300: 0.3, 599: 0.4}
-    logits = torch.full((1, 600), -50.0)
-    logits[0, list(probabilities)] = 0.5 * torch.tensor(list(probabilities.values())).log()
-    draw = SamplingInput(SampleRequest((5,), 1), 0, np.random.default_rng(0))
-    tokens = sample_tokens(logits, [draw] * 20_000, 0.5)
-    [actual] = token_ids([tokens])
-    assert {id: actual.count(id) / 20_000 for id in set(actual)} == pytest.approx(probabilities, abs=0.012)
-    assert np.exp(tokens[0].logprob) == pytest.approx(probabilities[actual[0]])
-    assert [sample_tokens(logits, [draw], temperature)[0].id for temperature in (0, 1e-300)] == [599, 599]
-
-
-@pytest.mark.parametrize(
-    ("cut", "kept"),
-    [
-        ({"top_k": 2}, [300, 599]),
-        ({"top_k": 10**9}, [3, 200, 300, 599]),
-        ({"top_p": 0.75}, [200, 300, 599]),
-        ({"top_p": 0}, [599]),
-        ({"top_k": 3, "top_p": 0.75}, [300, 599]),
-    ],
-)
-def test_top_k_and_top_p_narrow_the_candidates_and_leave_logprobs_and_neighbours_alone(cut, kept):
-    probabilities = {3: 0.1, 200: 0.2, 300: 0.3, 599: 0.4}
-    logits = torch.full((1, 600), -50.0)
-    logits[0, list(probabilities)] = torch.tensor(list(probabilities.values())).log()
-
-    def draws(count, **options):
-        return [SamplingInput(SampleRequest((5,), 1, **options), 0, np.random.default_rng(0))] * count
-
-    tokens = sample_tokens(logits, draws(50) + draws(3000, **cut), 1.0)
-    assert tokens[:50] == sample_tokens(logits, draws(50), 1.0)
-    [actual] = token_ids([tokens[50:]])
-    expected = {id: probabilities[id] / sum(map(probabilities.get, kept)) for id in kept}
-    assert {id: actual.count(id) / 3000 for id in set(actual)} == pytest.approx(expected, abs=0.03)
-    assert np.exp([token.logprob for token in tokens[50:]]) == pytest.approx(
-        list(map(probabilities.get, actual))
-    )

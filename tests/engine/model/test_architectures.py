@@ -31,7 +31,7 @@ TREES = [
 def test_samples_logprobs_and_gradients_are_the_plain_models(name, lora, models, tmp_path):
     engine = make_engine(models(name), lora=lora, micro_batch_tokens=16)
     reference = reference_of(engine, models(name), tmp_path)
-    assert engine.backbone.uses_tree_attention == (name in TREES)
+    assert engine.backbone.uses_tree_attention
     prompts = [[5, 6, 7, 8, 9, 10, 11], [5, 6, 7, 20], [30]]
 
     async def together():

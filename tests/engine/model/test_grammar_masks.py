@@ -112,7 +112,7 @@ def test_a_reply_does_not_depend_on_its_neighbours_grammars_or_on_preemption(cac
     expected = [
         asyncio.run(sample_with_grammar(alone, seed, grammar)) for seed, grammar in enumerate(GRAMMARS)
     ]
-    gigabytes = cache_tokens * alone._backbone.kv_bytes_per_token / 2**30
+    gigabytes = (cache_tokens + 1) * alone._backbone.kv_bytes_per_token / 2**30
     sampler = make_engine(model, sampler={"cache_gb": gigabytes}).sampler
     assert list(map(ids, sample_all(sampler))) == list(map(ids, expected))
     was_preempted = (

@@ -97,7 +97,7 @@ def compare(model, conversations, folder, tolerance, **settings):
         ("qwen2_5_vl", {}, True),
         ("qwen3_vl", {"checkpointing": True}, True),
         ("qwen3_vl", {"attention": "plain"}, False),
-        ("qwen3_5", {}, False),
+        ("qwen3_5", {}, True),
     ],
 )
 def test_log_probs_and_gradients_are_those_of_the_models_own_forward(

@@ -3,42 +3,44 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
-_FIRST_ROWS = 1024
+PADDING_SLOT = 0
+"""The slot that no token has, which a batch's padding writes to."""
 
 
 class KVCache:
-    """Tensor memory for cached tokens: each token has one slot, which is its row in every tensor.
+    """Tensor memory for cached tokens, in `capacity` slots. A slot is one row of every tensor.
 
-    Memory is taken as slots come into use, up to `capacity` of them.
+    A tensor is allocated whole when it is first written, and never moves. On a CPU, the operating system
+    gives its pages memory only as they come into use.
     """
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._used = 0
-        self._free: list[int] = []
+        self.capacity = self.num_free = capacity
+        self._highest = PADDING_SLOT
+        self._freed: list[int] = []
         self._tensors: dict[Hashable, Tensor] = {}
 
     @property
     def nbytes(self) -> int:
-        """The bytes that its tensors hold now."""
+        """The size of its tensors."""
         return sum(tensor.nbytes for tensor in self._tensors.values())
 
-    def allocate(self) -> int | None:
-        """Return a free slot, or None if all are in use."""
-        if self._free:
-            return self._free.pop()
-        if self._used == self.capacity:
-            return None
-        self._used += 1
-        return self._used - 1
+    def allocate(self) -> int:
+        """Take a slot. The caller sees to it that one is free."""
+        self.num_free -= 1
+        if self._freed:
+            return self._freed.pop()
+        self._highest += 1
+        return self._highest
 
-    def free(self, slot: int) -> None:
-        """Make a slot available again."""
-        self._free.append(slot)
+    def free(self, slots: Sequence[int]) -> None:
+        """Make slots available again."""
+        self.num_free += len(slots)
+        self._freed += slots
 
     def read(self, name: Hashable) -> Tensor:
         """Return a whole tensor [slots, ...]."""
@@ -46,11 +48,8 @@ class KVCache:
 
     def write(self, name: Hashable, slots: Tensor, rows: Tensor) -> Tensor:
         """Put rows [T, ...] into slots [T], and return the whole tensor."""
-        old = self._tensors.get(name, rows[:0])
-        if len(old) < self._used:
-            size = min(max(self._used, 2 * len(old), _FIRST_ROWS), self.capacity)
-            self._tensors[name] = rows.new_empty((size, *rows.shape[1:]))
-            self._tensors[name][: len(old)] = old
+        if name not in self._tensors:
+            self._tensors[name] = rows.new_empty((1 + self.capacity, *rows.shape[1:]))
         return self._tensors[name].index_copy_(0, slots, rows)
 
 
@@ -84,8 +83,9 @@ class PrefixCache:
     Only leaves are evicted, so a pin on a node keeps its whole path.
     """
 
-    def __init__(self, kv_cache: KVCache) -> None:
-        self._kv_cache = kv_cache
+    def __init__(self, kv_cache: KVCache, on_remove: Sequence[Callable[[PrefixNode], None]] = ()) -> None:
+        """`on_remove` frees whatever else a node holds."""
+        self._kv_cache, self._on_remove = kv_cache, on_remove
         self._evictable: OrderedDict[PrefixNode, None] = OrderedDict()
 
     def pin(self, node: PrefixNode) -> None:
@@ -101,17 +101,23 @@ class PrefixCache:
             if node.root.retired:
                 self._remove_branch(node)
 
-    def append(self, node: PrefixNode, token: int, version: int) -> PrefixNode | None:
-        """Add a child to a pinned node and move the pin to it. Return None if every slot is pinned."""
-        slot = self._kv_cache.allocate()
-        if slot is None and self._evictable:
-            self._remove(next(iter(self._evictable)))
-            slot = self._kv_cache.allocate()
-        if slot is None:
-            return None
-        child = node.children[token] = PrefixNode(node, token, slot, version)
-        node.pins, child.pins = node.pins - 1, 1
+    def append(self, node: PrefixNode, token: int, version: int) -> PrefixNode:
+        """Move a node's pin to its child, which is about to be computed. A new child takes a free slot."""
+        if child := node.children.get(token):
+            child.version = version
+            self.pin(child)
+        else:
+            child = node.children[token] = PrefixNode(node, token, self._kv_cache.allocate(), version)
+            child.pins = 1
+        node.pins -= 1
         return child
+
+    def evict(self) -> bool:
+        """Remove the least recently used leaf that is not pinned, and return whether there was one."""
+        if not self._evictable:
+            return False
+        self._remove(next(iter(self._evictable)))
+        return True
 
     def retire(self, root: PrefixNode) -> None:
         """Free a tree that no new request will use: now, or as running requests let go of it."""
@@ -127,7 +133,9 @@ class PrefixCache:
         parent = leaf.parent
         assert parent
         del self._evictable[leaf], parent.children[leaf.token]
-        self._kv_cache.free(leaf.slot)
+        self._kv_cache.free([leaf.slot])
+        for free in self._on_remove:
+            free(leaf)
         if _is_evictable(parent):
             self._evictable[parent] = None
             self._evictable.move_to_end(parent, last=False)

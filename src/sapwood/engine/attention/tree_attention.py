@@ -14,6 +14,7 @@ from sapwood.engine.attention import flex
 from sapwood.engine.attention.blockwise import BlockwiseAttention
 from sapwood.engine.attention.kv_cache import KVCache
 from sapwood.engine.attention.layout import BatchLayout
+from sapwood.engine.attention.paged import PagedLayout
 from sapwood.engine.attention.pass_boundary import Link, PassBoundary
 from sapwood.engine.attention.state_cache import StateBatch
 
@@ -136,9 +137,13 @@ def tree_attention(
         return layer_cache.layer_output(module, compute) if layer_cache else compute()
 
     with _no_autocast(device):
-        if kv_cache := attn_metadata.kv_cache:
-            key = kv_cache.write(("key", layer_index), attn_metadata.layout.slots, key)
-            value = kv_cache.write(("value", layer_index), attn_metadata.layout.slots, value)
+        kv_cache, layout = attn_metadata.kv_cache, attn_metadata.layout
+        if kv_cache and isinstance(layout, PagedLayout):
+            options = layer.scale, sliding_window, softcap, s_aux
+            output = layout.attend(kv_cache, layer_index, query, key, value, *options)
+        elif kv_cache:
+            key = kv_cache.write(("key", layer_index), layout.slots, key)
+            value = kv_cache.write(("value", layer_index), layout.slots, value)
             output = attend(grouped, key, value, sinks)
         elif attn_metadata.use_flex and flex.supports(query, key, value, s_aux):
             mask = attn_metadata.flex_mask(sliding_window)

@@ -2,146 +2,217 @@
 
 import math
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sapwood.config.samplers import BuiltinSamplerSettings
-from sapwood.core.errors import LOWER_LR_HINT, InputError, InvalidRequestError, RunError
+from sapwood.core.errors import LOWER_LR_HINT, InvalidRequestError, RunError
 from sapwood.core.sampling import SampleRequest, Token
-from sapwood.engine.inference.scheduler import (
-    ReadySequence,
-    RunningSequence,
-    Scheduler,
-    SequentialScheduler,
-    TreeScheduler,
-)
-from sapwood.engine.inference.token_sampling import SamplingInput, sample_tokens
+from sapwood.engine.inference.cuda_graphs import padded_size
+from sapwood.engine.inference.decode_path import choose_decode_path
+from sapwood.engine.inference.scheduler import Scheduler, TreeScheduler
+from sapwood.engine.inference.sequence import ForwardOutput, ReadySequence, RunningSequence
+from sapwood.engine.inference.sequential import SequentialScheduler
+from sapwood.engine.inference.token_sampling import SamplingInput, sample_tokens, top_logprobs
 from sapwood.engine.memory import available_memory
 from sapwood.engine.model.backbone import Backbone, PublishedWeights
 from sapwood.engine.model.grammar_masks import GrammarState
+from sapwood.engine.transfers import to_device, to_host
 
-SequenceUpdate = tuple[int, SampleRequest | None, int, int]
-"""A sequence's number, its request the first time, how many tokens it has, and the last of them."""
+SequenceUpdate = tuple[int, tuple[SampleRequest, list[int]] | None]
+"""A sequence's number and, the first time, its request and the reply so far."""
 StepOutput = tuple[RunningSequence, Token | InvalidRequestError]
 """A sequence with its next token, or with the error that ends it alone."""
 
 
+@dataclass(frozen=True)
+class _Launched:
+    """A pass that the device may still be running."""
+
+    output: ForwardOutput
+    samples: list[tuple[Sequence[ReadySequence], list[Tensor]]]
+    """For each call of the LM head, its sequences and what `sample_tokens` returned."""
+
+
 class ModelRunner:
-    """Sizes the KV cache, runs the scheduler's forward passes, and samples from their hidden states."""
+    """Runs the scheduler's forward passes, samples from their hidden states, and extends the sequences."""
 
     def __init__(self, backbone: Backbone, settings: BuiltinSamplerSettings) -> None:
-        self._backbone, self._settings = backbone, settings
+        self._backbone, self._batch_tokens = backbone, settings.batch_tokens
         self._replicas: dict[int, RunningSequence] = {}
         self.fastest_step_seconds = 0.1
-        self.capacity = self._kv_cache_capacity() if backbone.uses_tree_attention else backbone.files.context
+        self.decode_path = choose_decode_path(backbone, _cache_bytes(backbone, settings))
         self.free_kv_cache()
 
     def free_kv_cache(self) -> None:
-        """Free the KV cache, by starting a new scheduler."""
+        """Free the KV cache and any CUDA graphs that point into it, by starting a new scheduler."""
+        self._launched: _Launched | None = None
         self.scheduler: Scheduler = SequentialScheduler(self._backbone)
-        if self._backbone.uses_tree_attention:
-            self.scheduler = TreeScheduler(self._backbone, self.capacity, self._settings.batch_tokens)
+        if new_executor := self.decode_path.new_executor:
+            self.scheduler = TreeScheduler(self._backbone, new_executor(), self._batch_tokens)
 
     def step_replicas(
-        self, running: Sequence[SequenceUpdate], ended: Sequence[int]
+        self, running: Sequence[SequenceUpdate], ended: Sequence[int], overlap: bool
     ) -> list[tuple[int, Token | InvalidRequestError]]:
         """Run one step for sequences that rank 0 holds, and of which this rank keeps copies."""
         for number in ended:
             self._replicas.pop(number, None)
-        for number, request, length, last in running:
-            if request:
-                self._replicas[number] = RunningSequence(request)
-            if len(tokens := self._replicas[number].tokens) < length:
-                tokens.append(last)
-        numbers = {self._replicas[number]: number for number, *_ in running}
-        return [(numbers[sequence], token) for sequence, token in self.step([*numbers])]
+        self._replicas |= {number: RunningSequence(*start) for number, start in running if start}
+        numbers = {self._replicas[number]: number for number, _ in running}
+        outputs = self.step([*numbers], overlap)
+        return [(numbers[sequence], token) for sequence, token in outputs if sequence in numbers]
 
-    def _kv_cache_capacity(self) -> int:
-        """Return how many tokens the KV cache can hold on every rank."""
-        backbone, gigabytes = self._backbone, self._settings.cache_gb
-        ranks_per_device = 1 if backbone.device.type == "cuda" else backbone.ranks.world_size
-        budget = gigabytes * 2**30 if gigabytes else available_memory(backbone.device) / 4 / ranks_per_device
-        bytes_per_token = backbone.kv_bytes_per_token
-        capacity = backbone.ranks.all_reduce_min([int(budget) // bytes_per_token])[0]
-        if capacity < 2:
-            raise InputError(f"too small: each token takes {bytes_per_token:,} bytes.", "sampler.cache_gb")
-        return capacity
+    def step(self, running: Sequence[RunningSequence], overlap: bool = False) -> list[StepOutput]:
+        """Run one forward pass, and return the sequences' new tokens.
 
-    def step(self, running: Sequence[RunningSequence]) -> list[StepOutput]:
-        """Run one forward pass, and return an output for each sequence that was ready."""
+        With `overlap`, it returns as soon as the pass is launched, with the tokens of the pass before. The
+        caller can then hand those on while the device runs.
+        """
         try:
-            return self._step(running)
-        except Exception:
+            outputs = self._step(running, overlap)
+        except Exception as error:
             self.free_kv_cache()  # its tree may list tokens that were never computed
+            traceback.clear_frames(error.__traceback__)  # which would keep the old cache alive
+            for sequence in running:
+                sequence.roll_back()
             raise
+        for sequence, _ in outputs:
+            sequence.num_returned = len(sequence.tokens) - sequence.num_forced
+        return outputs
 
     @torch.inference_mode()
-    def _step(self, running: Sequence[RunningSequence]) -> list[StepOutput]:
+    def _step(self, running: Sequence[RunningSequence], overlap: bool) -> list[StepOutput]:
         started, computed = time.perf_counter(), self.scheduler.tokens_computed
-        with self._backbone.fsdp_lockstep(for_sampling=True):
-            ready, hidden = self.scheduler.step(running) if running else ([], torch.empty(0))
-        chunk_rows = self._backbone.head.chunk_rows
-        # Sequences share a call of the LM head if they have the same temperature and the same head.
-        by_head: dict[tuple[float, PublishedWeights | None], list[ReadySequence]] = defaultdict(list)
-        for entry in sorted(ready, key=lambda entry: entry.row):
-            request = entry.sequence.request
-            weights = self._backbone.published[request.adapter]
-            has_own_head = weights.guidance or (weights.adapter and weights.adapter.head)
-            by_head[request.temperature, weights if has_own_head else None].append(entry)
-        sampled: list[StepOutput] = []
-        for (temperature, head_weights), entries in by_head.items():
-            for start in range(0, len(entries), chunk_rows):
-                chunk = entries[start : start + chunk_rows]
-                sampled += self._sample(chunk, hidden, temperature, head_weights)
+        outputs = self._collect()
+        outputs += self._follow_grammars(running)
+        self._launch([sequence for sequence in running if not sequence.has_ended])
+        if not overlap:
+            outputs += self._collect()
         if self.scheduler.tokens_computed > computed:
             self.fastest_step_seconds = min(self.fastest_step_seconds, time.perf_counter() - started)
-        return sampled
+        return outputs
+
+    def _follow_grammars(self, running: Sequence[RunningSequence]) -> list[StepOutput]:
+        """Bring each sequence's grammar up to date, and return the errors of those that cannot go on."""
+        backbone, template = self._backbone, self._backbone.files.template
+        start = partial(GrammarState, template, size=backbone.head.vocab_size)
+        errors: list[StepOutput] = []
+        for sequence in running:
+            if sequence.request.grammar is not None and sequence.allowed is None and not sequence.has_ended:
+                try:
+                    # Some models' own caches take only one token at a time.
+                    sequence.follow_grammar(start, template.decode, skips=backbone.uses_tree_attention)
+                except InvalidRequestError as error:
+                    sequence.has_ended = True
+                    errors.append((sequence, error))
+        return errors
+
+    def _launch(self, running: Sequence[RunningSequence]) -> None:
+        """Queue a forward pass and its sampling on the device."""
+        backbone = self._backbone
+        with backbone.fsdp_lockstep(for_sampling=True):
+            if not running:
+                return
+            output = self.scheduler.step(running)
+        # Sequences share a call of the LM head if they have the same temperature and the same head.
+        own_heads = {
+            name: weights
+            for name, weights in backbone.published.items()
+            if weights.guidance or (weights.adapter and weights.adapter.head)
+        }
+        by_head: dict[tuple[float, PublishedWeights | None], list[ReadySequence]] = defaultdict(list)
+        for entry in output.ready:
+            request = entry.sequence.request
+            by_head[request.temperature, own_heads.get(request.adapter)].append(entry)
+        chunk_rows, samples = backbone.head.chunk_rows, []
+        for (temperature, weights), entries in by_head.items():
+            if len(entries) > chunk_rows:
+                entries.sort(key=lambda entry: entry.row)
+            for start in range(0, len(entries), chunk_rows):
+                chunk = entries[start : start + chunk_rows]
+                samples.append((chunk, self._sample(chunk, output.hidden, temperature, weights)))
+        self._launched = _Launched(output, samples)
 
     def _sample(
         self,
-        entries: Sequence[ReadySequence],
+        entries: list[ReadySequence],
         hidden: Tensor,
         temperature: float,
         weights: PublishedWeights | None,
-    ) -> Iterator[StepOutput]:
+    ) -> list[Tensor]:
         """Sample each ready sequence's next token from its row of hidden states [rows, H]."""
-        distinct_rows: dict[int, int] = {}
-        accepted, inputs = [], []
-        for entry in entries:
-            sequence = entry.sequence
-            try:
-                allowed = self._grammar_mask(sequence)
-            except InvalidRequestError as error:
-                yield sequence, error
-                continue
-            row = distinct_rows.setdefault(entry.row, len(distinct_rows))
-            accepted.append(entry)
-            inputs.append(SamplingInput(sequence.request, row, sequence.rng, entry.version, allowed))
-        if not inputs:
-            return
-        states = hidden[list(distinct_rows)]
+        rows = np.array([entry.row for entry in entries])
+        places = np.arange(len(rows))
+        if not self.decode_path.has_fixed_shapes:
+            rows, places = np.unique(rows, return_inverse=True)
+        inputs = [
+            SamplingInput(each.request, place, len(each.tokens) - len(each.request.prompt), each.allowed)
+            for (each, _, _), place in zip(entries, places.tolist(), strict=True)
+        ]
+        if self.decode_path.has_fixed_shapes:
+            size = padded_size(len(rows))
+            rows, inputs = np.resize(rows, size), inputs + inputs[:1] * (size - len(rows))
+        states = hidden.index_select(0, to_device(rows, hidden.device))
         logits = self._backbone.head.with_adapter(weights.adapter if weights else None).logits(states)
         if weights and weights.guidance:
             logits += weights.guidance.logit_bias(states)
-        tokens = sample_tokens(logits, inputs, temperature)
-        if not all(math.isfinite(token.logprob) for token in tokens):
-            raise RunError(f"The model's outputs are not finite. {LOWER_LR_HINT}, or float32.")
-        for entry, token in zip(accepted, tokens, strict=True):
-            yield entry.sequence, replace(token, routing=entry.routing) if entry.routing else token
+        return sample_tokens(logits, inputs, temperature)
 
-    def _grammar_mask(self, sequence: RunningSequence) -> NDArray[np.bool_] | None:
-        request, template = sequence.request, self._backbone.files.template
-        if request.grammar is None:
-            return None
-        if sequence.grammar_state is None:
-            sequence.grammar_state = GrammarState(template, request.grammar, self._backbone.head.vocab_size)
-        allowed = sequence.grammar_state.allowed(sequence.tokens, len(request.prompt), len(sequence.tokens))
-        if not allowed.any():
-            raise InvalidRequestError("The grammar allows none of the model's tokens here.")
-        return allowed
+    def _collect(self) -> list[StepOutput]:
+        """Wait for the launched pass, if there is one, and append its tokens to their sequences."""
+        launched, self._launched = self._launched, None
+        if launched is None:
+            return []
+        routing = launched.output.routing
+        tensors = [tensor for _, sampled in launched.samples for tensor in sampled]
+        arrays = iter(to_host(tensors if routing is None else [routing, *tensors]))
+        routings = {}
+        if routing is not None:
+            rows = map(np.ndarray.tobytes, next(arrays))
+            for sequence, _, _ in launched.output.ready:
+                routings[sequence] = tuple(islice(rows, sequence.num_unreported_routing))
+        decode = self._backbone.files.template.decode
+        outputs: list[StepOutput] = []
+        for entries, sampled in launched.samples:
+            ids, logprobs, *top = islice(arrays, len(sampled))
+            if not math.isfinite(logprobs.sum()):
+                raise RunError(f"The model's outputs are not finite. {LOWER_LR_HINT}, or float32.")
+            drawn = zip(entries, ids.tolist(), logprobs.tolist(), strict=False)  # the rest is padding
+            for place, ((sequence, _, version), id, logprob) in enumerate(drawn):
+                request, tokens, chosen = sequence.request, sequence.tokens, routings.get(sequence, ())
+                if sequence.num_forced:
+                    outputs += _forced_tokens(sequence, version, chosen)
+                    sequence.num_forced, chosen = 0, chosen[-1:]
+                tokens.append(id)
+                finish = request.finish_reason(tokens, decode)
+                sequence.has_ended, sequence.allowed = finish is not None, None
+                likeliest = top_logprobs(top[0][place], top[1][place], request.top_logprobs) if top else ()
+                outputs.append((sequence, Token(id, logprob, version, finish, likeliest, chosen)))
+        return outputs
+
+
+def _cache_bytes(backbone: Backbone, settings: BuiltinSamplerSettings) -> int:
+    """Return the memory for the KV cache and any recurrent states, which is the same on every rank."""
+    gigabytes = settings.cache_gb
+    ranks_per_device = 1 if backbone.device.type == "cuda" else backbone.ranks.world_size
+    budget = gigabytes * 2**30 if gigabytes else available_memory(backbone.device) / 4 / ranks_per_device
+    return backbone.ranks.all_reduce_min([int(budget)])[0]
+
+
+def _forced_tokens(
+    sequence: RunningSequence, version: int, routing: tuple[bytes, ...]
+) -> Iterator[StepOutput]:
+    """Yield the tokens that a grammar forced, each with the routing of the tokens just before it."""
+    forced, start = sequence.tokens[-sequence.num_forced :], 0
+    for end, id in enumerate(forced, len(routing) - len(forced)):
+        top = ((id, 0.0),) if sequence.request.top_logprobs else ()
+        yield sequence, Token(id, 0.0, version, top=top, routing=routing[start:end])
+        start = end

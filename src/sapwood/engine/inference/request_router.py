@@ -6,9 +6,10 @@ from functools import partial
 from itertools import count
 from weakref import WeakKeyDictionary, finalize
 
+from sapwood.core.sampling import Token
 from sapwood.engine.distributed.ranks import Ranks
 from sapwood.engine.inference.model_runner import ModelRunner, SequenceUpdate, StepOutput
-from sapwood.engine.inference.scheduler import RunningSequence
+from sapwood.engine.inference.sequence import RunningSequence
 
 _PROMPTS_REMEMBERED = 1024
 _MAX_LOAD_IMBALANCE = 16
@@ -25,25 +26,33 @@ class RequestRouter:
         self._recent: deque[tuple[tuple[int, ...], int]] = deque(maxlen=_PROMPTS_REMEMBERED)
         self._ended: list[int] = []
 
-    def step(self, running: Sequence[RunningSequence]) -> list[StepOutput]:
-        """Run one forward pass on every rank, and return an output for each sequence that was ready."""
+    def step(self, running: Sequence[RunningSequence], overlap: bool = False) -> list[StepOutput]:
+        """Run `ModelRunner.step` on every rank, and extend the sequences with what comes back."""
         loads = Counter(self._assignments[seq][0] for seq in running if seq in self._assignments)
         updates: list[list[SequenceUpdate]] = [[] for _ in range(self._ranks.world_size)]
         for sequence in running:
-            is_new = sequence not in self._assignments
-            if is_new:
-                rank, number = self._choose_rank(sequence.request.prompt, loads), next(self._numbers)
+            request, start = sequence.request, None
+            if sequence not in self._assignments:
+                rank, number = self._choose_rank(request.prompt, loads), next(self._numbers)
                 self._assignments[sequence] = rank, number
                 finalize(sequence, self._ended.append, number)
                 loads[rank] += 1
+                start = request, sequence.tokens[len(request.prompt) :]
             rank, number = self._assignments[sequence]
-            request = sequence.request if is_new else None
-            updates[rank].append((number, request, len(sequence.tokens), sequence.tokens[-1]))
+            updates[rank].append((number, start))
         ended = [self._ended.pop() for _ in range(len(self._ended))]
-        jobs = [partial(self._model_runner.step_replicas, entries, ended) for entries in updates]
+        jobs = [partial(self._model_runner.step_replicas, entries, ended, overlap) for entries in updates]
         by_number = {self._assignments[sequence][1]: sequence for sequence in running}
-        results = self._ranks.run_each(jobs)
-        return [(by_number[number], token) for entries in results for number, token in entries]
+        try:
+            results = self._ranks.run_each(jobs)
+        except Exception:
+            self._assignments.clear()  # the other ranks' copies have tokens that never arrived
+            raise
+        outputs = [(by_number[number], token) for entries in results for number, token in entries]
+        for sequence, token in outputs:
+            if isinstance(token, Token):
+                sequence.tokens.append(token.id)
+        return outputs
 
     def _choose_rank(self, prompt: tuple[int, ...], loads: Counter[int]) -> int:
         """Return the rank that last had a prefix of this prompt, or else the one with the fewest requests."""

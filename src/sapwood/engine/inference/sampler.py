@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 
@@ -14,13 +15,31 @@ from sapwood.core.sampling import SampleRequest, Token
 from sapwood.engine.compute_thread import COMPUTE_THREAD, on_compute_thread, time_slicer
 from sapwood.engine.inference.model_runner import ModelRunner, StepOutput
 from sapwood.engine.inference.request_router import RequestRouter
-from sapwood.engine.inference.scheduler import RunningSequence
+from sapwood.engine.inference.sequence import RunningSequence
 from sapwood.engine.model.backbone import Backbone
 
 log = logging.getLogger(__name__)
 # A pass costs much the same for one row as for ten. So an idle sampler waits while requests keep coming:
 # each time for this share of its quickest pass, and at most this many times.
 _WAIT_FRACTION, _MAX_WAITS = 0.25, 16
+# Waking a stream's reader costs the host more than the rest of a token does. So about this many are woken
+# in a pass, and in a larger batch each gets several tokens at a time.
+_WAKES_PER_PASS = 32
+
+
+class _Stream:
+    """The tokens that a request's reader has yet to take, and a future that it waits on."""
+
+    __slots__ = ("items", "waiter")
+
+    def __init__(self) -> None:
+        self.items: deque[Token | Exception] = deque()
+        self.waiter: asyncio.Future[None] | None = None
+
+    def wake(self) -> None:
+        """Let the reader go on, if it is waiting."""
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)
 
 
 class BuiltinSampler:
@@ -29,15 +48,15 @@ class BuiltinSampler:
     def __init__(self, backbone: Backbone, settings: BuiltinSamplerSettings) -> None:
         self._backbone, self._ranks = backbone, backbone.ranks
         self.model_runner = self._ranks.create(ModelRunner, backbone, settings)
-        self._run_step: Callable[[Sequence[RunningSequence]], list[StepOutput]] = self.model_runner.step
+        self._run_step: Callable[[Sequence[RunningSequence], bool], list[StepOutput]] = self.model_runner.step
         if self._ranks.world_size > 1:
             self._run_step = RequestRouter(self.model_runner, self._ranks).step
-        self.context = min(backbone.files.context, self.model_runner.capacity)
+        self.context = min(backbone.files.context, self.model_runner.decode_path.max_tokens)
         if self.context < backbone.files.context:
             log.warning(
                 "The KV cache holds %d tokens, which limits the context (sampler.cache_gb).", self.context
             )
-        self._running: dict[RunningSequence, asyncio.Queue[Token | Exception]] = {}
+        self._running: dict[RunningSequence, _Stream] = {}
         self._loop_task: asyncio.Task[None] | None = None
 
     async def stream(self, request: SampleRequest) -> AsyncGenerator[Token, None]:
@@ -45,12 +64,15 @@ class BuiltinSampler:
         self.check(request)
         remaining = self.context - len(request.prompt)
         sequence = RunningSequence(replace(request, max_tokens=min(request.max_tokens, remaining)))
-        queue = self._running[sequence] = asyncio.Queue()
+        stream = self._running[sequence] = _Stream()
         if self._loop_task is None or self._loop_task.done():
             self._loop_task = time_slicer().start_sampling(self._engine_loop())
         try:
             while True:
-                token = await queue.get()
+                if not stream.items:
+                    stream.waiter = asyncio.get_running_loop().create_future()
+                    await stream.waiter
+                token = stream.items.popleft()
                 if isinstance(token, Exception):
                     raise token
                 yield token
@@ -58,6 +80,11 @@ class BuiltinSampler:
                     return
         finally:
             self._running.pop(sequence, None)
+
+    @property
+    def decode_path(self) -> str:
+        """How a forward pass is run, and why any faster way gave way."""
+        return self.model_runner.decode_path.description
 
     async def update_weights(self, learner: Learner, version: int) -> None:
         """Sync a learner's weights. It shares this sampler's model, so nothing but an adapter is copied."""
@@ -96,20 +123,20 @@ class BuiltinSampler:
         while running := list(self._running):
             if adapters_to_retry:
                 running = [seq for seq in running if seq.request.adapter == adapters_to_retry[-1]]
+            # On an accelerator, one pass's tokens are handed on while the device runs the next.
+            overlap = self._backbone.device.type != "cpu" and not adapters_to_retry
             try:
-                sampled = await on_compute_thread(self._run_step, running) if running else []
+                sampled = await on_compute_thread(self._run_step, running, overlap) if running else []
             except Exception as error:
                 # One adapter's NaN spoils all who share its pass, so each is tried alone.
                 if len(adapters := {sequence.request.adapter for sequence in running}) > 1:
                     adapters_to_retry = [*adapters]
-                    continue
-                for sequence in self._running.keys() & running:
-                    self._running.pop(sequence).put_nowait(error)
+                else:
+                    self._deliver([(sequence, error) for sequence in running])
                 continue
             if sampled or not running:
                 del adapters_to_retry[-1:]
-            for sequence, token in sampled:
-                self._deliver(sequence, token)
+            self._deliver(sampled)
 
     async def _wait_for_arrivals(self) -> None:
         for _ in range(_MAX_WAITS):
@@ -118,15 +145,14 @@ class BuiltinSampler:
             if len(self._running) == before:
                 return
 
-    def _deliver(self, sequence: RunningSequence, token: Token | InvalidRequestError) -> None:
-        """Append a token to its sequence and stream it, unless the request has been cancelled."""
-        if (queue := self._running.get(sequence)) is None:
-            return
-        if isinstance(token, InvalidRequestError):
-            self._running.pop(sequence).put_nowait(token)
-            return
-        sequence.tokens.append(token.id)
-        finish = sequence.request.finish_reason(sequence.tokens, self._backbone.files.template.decode)
-        queue.put_nowait(replace(token, finish=finish))
-        if finish:
-            del self._running[sequence]
+    def _deliver(self, outputs: Sequence[tuple[RunningSequence, Token | Exception]]) -> None:
+        """Hand tokens and errors to the streams of the requests that have not been cancelled."""
+        tokens_per_wake = math.ceil(len(outputs) / _WAKES_PER_PASS)
+        for sequence, item in outputs:
+            if stream := self._running.get(sequence):
+                stream.items.append(item)
+                if isinstance(item, Exception) or item.finish:
+                    del self._running[sequence]
+                elif len(stream.items) < tokens_per_wake:
+                    continue
+                stream.wake()

@@ -1,58 +1,22 @@
-"""Scheduling running sequences into forward passes: batched on a shared prefix tree, or one by one."""
+"""Continuous batching: which tokens of the running sequences each forward pass computes."""
 
-import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from sapwood.core.sampling import SampleRequest
 from sapwood.engine.attention.kv_cache import KVCache, PrefixCache, PrefixNode
-from sapwood.engine.attention.layout import BatchLayout, IntArray, Segment
-from sapwood.engine.model.adapter import AdapterSpan, spans_for_all_rows
+from sapwood.engine.attention.layout import IntArray
+from sapwood.engine.attention.state_cache import StateCache
+from sapwood.engine.inference.sequence import Cursor, ForwardOutput, ReadySequence, RunningSequence
+from sapwood.engine.inference.state_slots import PromptForks, StateSlots
+from sapwood.engine.inference.window_slots import WindowSlots
 from sapwood.engine.model.backbone import Backbone, PublishedWeights
-from sapwood.engine.model.forward_context import ExpertRouting, ForwardContext
-from sapwood.engine.model.grammar_masks import GrammarState
-from sapwood.engine.model.routing_replay import routing_to_bytes, stack_routing
+from sapwood.engine.transfers import to_device
 
-_MAX_PLAIN_SEQUENCES = 8
-
-
-@dataclass(eq=False)
-class RunningSequence:
-    """A running request, with its tokens so far and its random generator."""
-
-    request: SampleRequest
-    tokens: list[int] = field(init=False)
-    """The prompt, and what has been sampled."""
-    rng: np.random.Generator = field(init=False)
-    grammar_state: GrammarState | None = None
-    """Its state in its grammar. Like the random generator, this survives preemption."""
-
-    def __post_init__(self) -> None:
-        self.tokens = list(self.request.prompt)
-        self.rng = np.random.default_rng(self.request.seed)
-
-    @property
-    def num_unreported_routing(self) -> int:
-        """How many of its last tokens' expert choices are reported with its next token."""
-        if not self.request.routing:
-            return 0
-        is_first_token = len(self.tokens) == len(self.request.prompt)
-        return len(self.tokens) if is_first_token else 1
-
-
-@dataclass(frozen=True)
-class ReadySequence:
-    """A sequence whose tokens are all computed. Its next is sampled from this row of hidden states."""
-
-    sequence: RunningSequence
-    row: int
-    version: int
-    routing: tuple[bytes, ...] = ()
+# Trimming sliding windows walks every running sequence, so it is done this seldom while leaves can go.
+_PASSES_BETWEEN_TRIMS = 64
 
 
 class Scheduler(Protocol):
@@ -60,192 +24,224 @@ class Scheduler(Protocol):
 
     tokens_computed: int
 
-    def step(self, running: Sequence[RunningSequence]) -> tuple[list[ReadySequence], Tensor]:
-        """Run one forward pass, oldest sequence first, and return the ready ones with the hidden states.
+    def step(self, running: Sequence[RunningSequence]) -> ForwardOutput:
+        """Run one forward pass for sequences that are listed oldest first.
 
         The memory of any sequence that is no longer listed is freed.
         """
 
 
-@dataclass
-class _Cursor:
-    """How far a sequence has been computed, and the KV cache's slots along its path."""
+class Executor(Protocol):
+    """Runs the forward passes that a `TreeScheduler` plans, and holds the memory that they write."""
 
-    node: PrefixNode
-    """The last computed token, which is pinned."""
-    slots: IntArray
-    depth: int = 0
+    kv_cache: KVCache
+    state_cache: StateCache | None
+    windows: WindowSlots | None
+    max_sequences: int
+
+    def execute(self, cursors: Sequence[Cursor]) -> None:
+        """Compute each cursor's new tokens. Their last hidden states and routing go into the KV cache too."""
 
 
 class TreeScheduler:
     """Continuous batching with chunked prefill, prefix caching and preemption.
 
-    A distinct token is computed once, whichever sequences contain it.
+    A distinct token is computed once, whichever sequences contain it. Memory goes to the oldest sequences
+    first, and half of each pass is reserved for those that have the fewest tokens to compute.
     """
 
-    def __init__(self, backbone: Backbone, capacity: int, batch_tokens: int) -> None:
+    def __init__(self, backbone: Backbone, executor: Executor, batch_tokens: int) -> None:
         self.tokens_computed = 0
-        self.kv_cache = KVCache(capacity)
-        self._backbone = backbone
-        self._batch_tokens = batch_tokens
-        self._prefix_cache = PrefixCache(self.kv_cache)
+        self.executor, self.kv_cache = executor, executor.kv_cache
+        self._backbone, self._batch_tokens = backbone, batch_tokens
+        self._windows = executor.windows
+        self._states = StateSlots(executor.state_cache.capacity) if executor.state_cache else None
+        self._slots_per_token = 1 + (self._windows.num_groups if self._windows else 0)
+        on_remove = [slots.free for slots in (self._windows, self._states) if slots]
+        self._prefix_cache = PrefixCache(self.kv_cache, on_remove)
         self._roots: dict[tuple[PublishedWeights, bool], PrefixNode] = {}
-        self._cursors: dict[RunningSequence, _Cursor] = {}
+        self._cursors: dict[RunningSequence, Cursor] = {}
+        self._free_rows = [*reversed(range(executor.max_sequences))]
+        self._unscheduled: deque[RunningSequence] = deque()
+        self._is_full = False
+        """Whether memory has run out since a sequence last ended. Another would only be preempted."""
+        self._passes_since_trim, self._has_trimmed_prompts = 0, False
 
-    def step(self, running: Sequence[RunningSequence]) -> tuple[list[ReadySequence], Tensor]:
-        """Schedule up to the token budget, oldest sequence first, and run the forward pass."""
-        for ended in self._cursors.keys() - set(running):
+    def step(self, running: Sequence[RunningSequence]) -> ForwardOutput:
+        """Schedule up to the token budget, and run the forward pass."""
+        for ended in self._cursors.keys() - running:
             self._release(ended)
+            self._is_full = False
         for replaced in [root for root in self._roots if root[0] not in self._backbone.published.values()]:
             self._prefix_cache.retire(self._roots.pop(replaced))
-        budget = self._batch_tokens
-        scheduled: list[tuple[RunningSequence, int]] = []
-        ready = []
-        for index, sequence in enumerate(running):
-            cursor = self._match_prefix(sequence)
-            num_tokens = min(budget, len(sequence.tokens) - cursor.depth)
-            younger = itertools.islice(reversed(running), len(running) - index - 1)
-            num_new = self._allocate(sequence, num_tokens, younger)
-            budget -= num_new
-            if num_new:
-                scheduled.append((sequence, num_new))
-            if cursor.depth < len(sequence.tokens):
-                break  # out of budget or of memory: younger requests wait their turn
-            ready.append(ReadySequence(sequence, cursor.node.slot, cursor.node.version))
+        scheduled, ready = self._schedule(running[: self.executor.max_sequences])
         if scheduled:
-            self._forward(scheduled)
-        return self._with_routing(ready), self.kv_cache.read("hidden")
+            self.executor.execute(scheduled)
+            self.tokens_computed += sum(cursor.num_new for cursor in scheduled)
+            for cursor in scheduled:
+                cursor.num_new = 0
+        routing = None
+        if self._backbone.routers and (slots := self._unreported_routing(ready)):
+            index = to_device(np.concatenate(slots), self._backbone.device)
+            routing = self.kv_cache.read("routing")[index]
+        return ForwardOutput(ready, self.kv_cache.read("hidden"), routing)
 
-    def _with_routing(self, ready: list[ReadySequence]) -> list[ReadySequence]:
-        """Attach the expert choices that each ready sequence has yet to report."""
-        if not (self._backbone.routers and any(entry.sequence.request.routing for entry in ready)):
-            return ready
-        ends = [(self._cursors[entry.sequence], entry.sequence.num_unreported_routing) for entry in ready]
-        slots = np.concatenate([cursor.slots[cursor.depth - count : cursor.depth] for cursor, count in ends])
-        choices = iter(routing_to_bytes(self.kv_cache.read("routing")[torch.from_numpy(slots)]))
-        return [
-            replace(entry, routing=(*itertools.islice(choices, entry.sequence.num_unreported_routing),))
-            for entry in ready
-        ]
+    def _schedule(self, running: Sequence[RunningSequence]) -> tuple[list[Cursor], list[ReadySequence]]:
+        """Return the cursors that have new tokens in this pass, and the sequences that are ready after it."""
+        self._passes_since_trim, self._has_trimmed_prompts = self._passes_since_trim + 1, False
+        cursors, published, states = self._cursors, self._backbone.published, self._states
+        depths = [cursor.depth if (cursor := cursors.get(sequence)) else 0 for sequence in running]
+        reserved = self._reserve(running, depths)
+        budget, forks = self._batch_tokens - sum(reserved.values()), None
+        if states:
+            states.begin_pass()
+            pairs = zip(running, depths, strict=True)
+            forks = PromptForks(
+                [sequence for sequence, depth in pairs if depth < len(sequence.request.prompt)]
+            )
+        scheduled, ready = [], []
+        self._unscheduled = unscheduled = deque(running)
+        while unscheduled:
+            sequence = unscheduled.popleft()
+            if not (cursor := cursors.get(sequence) or self._admit(sequence)):
+                break
+            cursor.weights, length = published[sequence.request.adapter], len(sequence.tokens)
+            cached_depth = self._match_prefix(cursor) if cursor.node.children else cursor.depth
+            if reserved:
+                budget += reserved.get(sequence, 0)
+            end = min(cursor.depth + budget, length)
+            if states and forks:
+                self._advance_hybrid(cursor, end, cached_depth, states, forks)
+            else:
+                self._advance(cursor, end)
+            if cursor.num_new:
+                budget -= cursor.num_new
+                scheduled.append(cursor)
+            if cursor.depth == length:
+                ready.append(ReadySequence(sequence, cursor.node.slot, cursor.node.version))
+        return scheduled, ready
 
-    def _weights(self, sequence: RunningSequence) -> PublishedWeights:
-        return self._backbone.published[sequence.request.adapter]
+    def _reserve(self, running: Sequence[RunningSequence], depths: list[int]) -> dict[RunningSequence, int]:
+        """Share out half of the budget, shortest first, so that nothing short waits for a long prefill."""
+        remaining = [len(sequence.tokens) - depth for sequence, depth in zip(running, depths, strict=True)]
+        if sum(remaining) <= self._batch_tokens:
+            return {}
+        reserved, left = {}, self._batch_tokens // 2
+        for index in sorted(range(len(running)), key=remaining.__getitem__):
+            if not left:
+                break
+            if running[index] in self._cursors or not self._is_full:
+                reserved[running[index]] = share = min(remaining[index], left)
+                left -= share
+        return reserved
 
-    def _root(self, sequence: RunningSequence) -> PrefixNode:
-        """Return the root of the sequence's prefix tree.
+    def _admit(self, sequence: RunningSequence) -> Cursor | None:
+        """Give a sequence a cursor at the root of its prefix tree, unless memory is full.
 
         Tokens whose activations are cached for the learner have a tree of their own, so that a path is cached
         whole.
         """
-        weights, activation_cache = self._weights(sequence), self._backbone.activation_cache
-        caches_activations = bool(activation_cache and sequence.request.cache_activations)
-        key = weights, caches_activations
-        if key not in self._roots:
-            self._roots[key] = PrefixNode()
+        if self._is_full or not self._free_rows:
+            return None
+        request, activation_cache = sequence.request, self._backbone.activation_cache
+        weights = self._backbone.published[request.adapter]
+        caches_activations = bool(activation_cache and request.cache_activations)
+        if not (root := self._roots.get((weights, caches_activations))):
+            root = self._roots[weights, caches_activations] = PrefixNode()
             if activation_cache and caches_activations and weights.adapter:
                 published = [other.adapter for other in self._backbone.published.values()]
-                activation_cache.begin(weights.adapter, self._roots[key], published)
-        return self._roots[key]
-
-    def _match_prefix(self, sequence: RunningSequence) -> _Cursor:
-        """Advance the cursor along what is cached, or is about to be computed for another request."""
-        tokens, request = sequence.tokens, sequence.request
-        if sequence not in self._cursors:
-            root = self._root(sequence)
-            self._prefix_cache.pin(root)
-            slots = np.empty(len(request.prompt) + request.max_tokens, dtype=np.int64)
-            self._cursors[sequence] = _Cursor(root, slots)
-        cursor = self._cursors[sequence]
-        start = cursor.node
-        while cursor.depth < len(tokens) and (child := cursor.node.children.get(tokens[cursor.depth])):
-            _move_cursor(cursor, child)
-        self._prefix_cache.pin(cursor.node)
-        self._prefix_cache.unpin(start)
+                activation_cache.begin(weights.adapter, root, published)
+        self._prefix_cache.pin(root)
+        slots = np.empty(len(request.prompt) + request.max_tokens, dtype=np.int64)
+        cursor = self._cursors[sequence] = Cursor(sequence, root, slots, self._free_rows.pop(), weights)
         return cursor
 
-    def _allocate(self, sequence: RunningSequence, wanted: int, younger: Iterable[RunningSequence]) -> int:
-        """Allocate slots for new tokens, and return how many.
-
-        If need be, the youngest sequences are preempted.
-        """
-        cursor, version = self._cursors[sequence], self._weights(sequence).version
-        preemptible = (other for other in younger if other in self._cursors)
-        for count in range(wanted):
-            token = sequence.tokens[cursor.depth]
-            while not (child := self._prefix_cache.append(cursor.node, token, version)):
-                if (other := next(preemptible, None)) is None:
-                    return count
-                self._release(other)
-            _move_cursor(cursor, child)
-        return wanted
-
     def _release(self, sequence: RunningSequence) -> None:
-        self._prefix_cache.unpin(self._cursors.pop(sequence).node)
+        cursor = self._cursors.pop(sequence)
+        self._prefix_cache.unpin(cursor.node)
+        self._free_rows.append(cursor.row)
 
-    def _forward(self, scheduled: list[tuple[RunningSequence, int]]) -> None:
-        """Compute the scheduled number of tokens for each sequence, as one flat batch, into the KV cache."""
-        scheduled.sort(key=lambda pair: (pair[0].request.adapter or "", pair[0].tokens))  # depth first
-        tokens: list[int] = []
-        segments = []
-        spans: list[AdapterSpan] = []
-        for weights, same in itertools.groupby(scheduled, key=lambda pair: self._weights(pair[0])):
-            start = len(tokens)
-            for sequence, num_new in same:
-                cursor = self._cursors[sequence]
-                tokens += sequence.tokens[cursor.depth - num_new : cursor.depth]
-                segments.append(Segment(cursor.slots[: cursor.depth], num_new))
-            if weights.adapter:
-                spans.append((slice(start, len(tokens)), weights.adapter))
-        if len(spans) == 1 and spans[0][0] == slice(0, len(tokens)):
-            spans = spans_for_all_rows(spans[0][1])
-        layout = BatchLayout(segments, self._backbone.device)
-        images = dict.fromkeys(image for sequence, _ in scheduled for image in sequence.request.images)
-        writer = None
-        if activation_cache := self._backbone.activation_cache:
-            tails = (self._cursors[sequence].node.last(num_new) for sequence, num_new in scheduled)
-            writer = activation_cache.writer([node for tail in tails for node in tail])
-        routing = ExpertRouting() if self._backbone.routers else None
-        context = ForwardContext(spans, list(images), routing, layer_cache=writer)
-        paths = ((seq.tokens[: self._cursors[seq].depth], num_new) for seq, num_new in scheduled)
-        hidden = self._backbone.forward_tree(tokens, layout, paths, context, self.kv_cache)
-        if context.routing:
-            self.kv_cache.write("routing", layout.slots, stack_routing(context.routing))
-        # Kept so that a request which reaches a cached token can go on from it with no forward pass.
-        self.kv_cache.write("hidden", layout.slots, hidden)
-        self.tokens_computed += len(tokens)
+    def _match_prefix(self, cursor: Cursor) -> int:
+        """Advance the cursor along what is cached, or is about to be computed for another request.
 
+        It stops at the last token that can be continued from. Returns the depth to which the tree matches.
+        """
+        tokens, start, node = cursor.sequence.tokens, cursor.depth, cursor.node
+        nodes = []
+        for depth in range(start, len(tokens)):
+            if not (child := node.children.get(tokens[depth])):
+                break
+            nodes.append(node := child)
+        if not nodes:
+            return start
+        end, count = start + len(nodes), len(nodes)
+        cursor.slots[start:end] = [node.slot for node in nodes]
+        if self._states:
+            count = self._states.num_resumable(nodes)
+        elif self._windows:
+            count = self._windows.resumable_depth(cursor.slots[:end], start) - start
+        if count:
+            self._prefix_cache.pin(nodes[count - 1])
+            self._prefix_cache.unpin(cursor.node)
+            cursor.node, cursor.depth = nodes[count - 1], start + count
+        return end
 
-def _move_cursor(cursor: _Cursor, child: PrefixNode) -> None:
-    cursor.node, cursor.slots[cursor.depth] = child, child.slot
-    cursor.depth += 1
+    def _advance(self, cursor: Cursor, end: int) -> None:
+        """Allocate slots for the cursor's tokens up to depth `end`, or for as many as memory allows."""
+        tokens, version = cursor.sequence.tokens, cursor.weights.version
+        for depth in range(cursor.depth, end):
+            while self.kv_cache.num_free < self._slots_per_token:
+                if not self._make_room():
+                    return
+            cursor.node = node = self._prefix_cache.append(cursor.node, tokens[depth], version)
+            cursor.slots[depth], cursor.depth = node.slot, depth + 1
+            cursor.num_new += 1
+            if self._windows:
+                self._windows.allocate(node.slot)
 
+    def _advance_hybrid(
+        self, cursor: Cursor, end: int, cached_depth: int, states: StateSlots, forks: PromptForks
+    ) -> None:
+        """Advance a cursor from one recurrent state to the next, which is at the first fork on its way."""
+        start = cursor.node
+        if cursor.depth == end or states.is_pending(start):
+            return
+        if end > cursor.depth + 1:
+            end = min(end, forks.next_after(cursor.sequence, cursor.depth))
+            if cursor.depth < cached_depth < len(cursor.sequence.request.prompt):
+                end = min(end, cached_depth)
+        while (slot := states.take(cursor)) is None:
+            if not self._preempt():
+                return
+        self._advance(cursor, end)
+        states.assign(cursor, start, slot)
 
-class SequentialScheduler:
-    """A scheduler that runs one sequence in each forward pass, with the model's own attention and cache."""
+    def _make_room(self) -> bool:
+        """Free some memory in the way that loses least, and return False if there is no way left."""
+        if self._windows and self._passes_since_trim >= _PASSES_BETWEEN_TRIMS:
+            self._windows.trim(self._cursors.values(), keeps_prompts=True)
+            self._passes_since_trim = 0
+            return True
+        if self._prefix_cache.evict():
+            return True
+        if self._windows and not self._has_trimmed_prompts:
+            self._windows.trim(self._cursors.values(), keeps_prompts=False)
+            self._has_trimmed_prompts = True
+            return True
+        return self._preempt()
 
-    def __init__(self, backbone: Backbone) -> None:
-        self.tokens_computed = 0
-        self._backbone = backbone
-        self._caches: dict[RunningSequence, dict[str, Any]] = {}
+    def _preempt(self) -> bool:
+        """Release the youngest sequence that is still unscheduled, and return whether there was one."""
+        self._is_full = True
+        while self._unscheduled:
+            if (youngest := self._unscheduled.pop()) in self._cursors:
+                self._release(youngest)
+                return True
+        return False
 
-    def step(self, running: Sequence[RunningSequence]) -> tuple[list[ReadySequence], Tensor]:
-        """Run a forward pass for each of the oldest few sequences."""
-        earlier_caches, self._caches = self._caches, {}
-        ready, hidden = [], []
-        for row, sequence in enumerate(running[:_MAX_PLAIN_SEQUENCES]):
-            request, cache = sequence.request, earlier_caches.get(sequence, {})
-            weights = self._backbone.published[request.adapter]
-            num_new = 1 if cache else len(sequence.tokens)
-            routing = ExpertRouting() if self._backbone.routers and request.routing else None
-            context = ForwardContext(spans_for_all_rows(weights.adapter), request.images, routing)
-            output = self._backbone.forward_sequence(
-                sequence.tokens, num_new, context, use_cache=True, **cache
-            )
-            names = [name for name in ("cache", "past_key_values", "cache_params") if name in output]
-            self._caches[sequence] = {name: output[name] for name in names[:1]}
-            self.tokens_computed += num_new
-            unreported = sequence.num_unreported_routing
-            chosen = routing_to_bytes(stack_routing(routing)[-unreported:]) if routing else ()
-            ready.append(ReadySequence(sequence, row, weights.version, chosen))
-            hidden.append(output.last_hidden_state[0, -1])
-        return ready, torch.stack(hidden)
+    def _unreported_routing(self, ready: Sequence[ReadySequence]) -> list[IntArray]:
+        """Return the slots of the tokens whose expert choices the ready sequences have yet to report."""
+        cursors = (self._cursors[entry.sequence] for entry in ready if entry.sequence.request.routing)
+        return [
+            each.slots[each.depth - each.sequence.num_unreported_routing : each.depth] for each in cursors
+        ]

@@ -1,9 +1,13 @@
-"""Sampling tokens from logits, so that a request's token does not depend on what else is in the batch."""
+"""Sampling tokens from logits, so that a request's token does not depend on what else is in the batch.
+
+On an accelerator, nothing here waits for the device, and no shape depends on the logits.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,65 +15,95 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sapwood.core.sampling import SampleRequest, Token
+from sapwood.core.sampling import SampleRequest
+from sapwood.engine.transfers import to_device
 
 _BUCKET = 256
 _MIN_TEMPERATURE = 1e-30  # below this, logits over the temperature overflow
-# Where sorting too much of a row costs more than a call for each row does.
+# Where sorting too much of a row costs more than a call for each row does, and reading a count is free.
 _TOPK_PER_ROW_DEVICES = {"cpu"}
+# SplitMix64's constants (Steele et al., 2014, https://doi.org/10.1145/2660193.2660195), as signed numbers.
+_GAMMA, _MIX_1, _MIX_2 = (x - 2**64 for x in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_Integers = TypeVar("_Integers", Tensor, NDArray[np.int64])
+TopLogprobs = tuple[tuple[int, float], ...]
 
 
-@dataclass(frozen=True)
-class SamplingInput:
-    """What sampling needs of one sequence: its request, row of logits and random generator."""
+class SamplingInput(NamedTuple):
+    """What sampling needs of one sequence: its request, its row of logits, and its place in the reply."""
 
     request: SampleRequest
     row: int
-    rng: np.random.Generator
-    version: int = 0
-    allowed: NDArray[np.bool_] | None = None
-    """[V]: what the request's grammar allows next."""
-
-    @property
-    def has_top_k_or_p(self) -> bool:
-        """Whether top-k or top-p narrows the tokens that may be sampled."""
-        return self.request.top_p < 1 or self.request.top_k is not None
+    position: int
+    """How many tokens the reply has so far. With the request's seed, this decides the noise."""
+    allowed: NDArray[np.uint8] | None = None
+    """What the request's grammar allows next, at a bit for each token, lowest bit first."""
 
 
-def sample_tokens(logits: Tensor, inputs: Sequence[SamplingInput], temperature: float) -> list[Token]:
+def sample_tokens(logits: Tensor, inputs: Sequence[SamplingInput], temperature: float) -> list[Tensor]:
     """Sample a token for each input, from its row of logits [R, V].
 
-    The host syncs with the device the same few times, however many inputs there are.
+    Returns their ids [N] and log-probs [N]. If any input asks for top log-probs, the likeliest ids [N, K] and
+    their log-probs [N, K] follow, for `top_logprobs` to read.
     """
-    rows = [entry.row for entry in inputs]
+    requests, rows, positions, masks = zip(*inputs, strict=True)
+    is_narrowed = any(request.top_p < 1 or request.top_k is not None for request in requests)
+    has_grammar = any(mask is not None for mask in masks)
+    seeds = np.array([request.seed % 2**64 for request in requests], dtype=np.uint64).view(np.int64)
+    keys = _mix(_mix(seeds) + np.array(positions, dtype=np.int64) * _GAMMA)
+    index, keys_there = to_device(np.stack([np.array(rows, dtype=np.int64), keys]), logits.device)
     logits = logits if temperature in (0, 1) else logits / max(temperature, _MIN_TEMPERATURE)
-    if any(entry.has_top_k_or_p or entry.allowed is not None for entry in inputs):
+    if is_narrowed or has_grammar:
         # Sequences that share a row may not share a grammar, so each gets a copy.
-        logits, rows = _select_rows(logits, rows), list(range(len(inputs)))
-        _apply_grammar_masks(logits, inputs)
-    index = torch.tensor(rows, device=logits.device)
-    logprobs = logits.log_softmax(-1)
-    candidates = logprobs
-    if any(entry.has_top_k_or_p for entry in inputs):
-        candidates = _apply_top_k_top_p(logprobs, inputs, out=logits)  # the copy is no longer needed
-    ids = _gumbel_max(candidates, index, inputs) if temperature else candidates.argmax(-1)[index]
-    tops = _top_logprobs(logprobs, rows, inputs)
-    chosen = zip(inputs, ids.tolist(), logprobs[index, ids].tolist(), tops, strict=True)
-    return [Token(id, logprob, entry.version, top=top) for entry, id, logprob, top in chosen]
+        logits, index = logits.index_select(0, index), torch.arange(len(inputs), device=logits.device)
+    if has_grammar:
+        _apply_grammar_masks(logits, masks)
+    candidates = logprobs = logits.log_softmax(-1)
+    if is_narrowed:
+        candidates = _apply_top_k_top_p(logprobs, requests, out=logits)  # the copy is no longer needed
+    ids = _gumbel_max(candidates, index, keys_there) if temperature else candidates.argmax(-1)[index]
+    sampled = [ids, logprobs[index, ids]]
+    if num_top := max(request.top_logprobs for request in requests):
+        top = logprobs.topk(min(num_top, logprobs.shape[1]))
+        sampled += top.indices[index], top.values[index]
+    return sampled
 
 
-def _select_rows(table: Tensor, rows: list[int]) -> Tensor:
-    return table.index_select(0, torch.tensor(rows, device=table.device))
+def top_logprobs(ids: NDArray[Any], logprobs: NDArray[Any], count: int) -> TopLogprobs:
+    """Pair one input's likeliest ids [K] and log-probs [K], without those that its grammar forbids."""
+    pairs = zip(ids[:count].tolist(), logprobs[:count].tolist(), strict=True)
+    return tuple(pair for pair in pairs if pair[1] > -math.inf)
 
 
-def _apply_grammar_masks(logits: Tensor, inputs: Sequence[SamplingInput]) -> None:
-    if allowed := {row: entry.allowed for row, entry in enumerate(inputs) if entry.allowed is not None}:
-        forbidden = torch.from_numpy(np.stack([*allowed.values()])).to(logits.device).logical_not_()
-        for row, row_mask in zip(allowed, forbidden, strict=True):
-            logits[row].masked_fill_(row_mask, -torch.inf)
+def _apply_grammar_masks(logits: Tensor, masks: Sequence[NDArray[np.uint8] | None]) -> None:
+    """Set to -inf the logits [N, V] of the tokens that each row's mask forbids."""
+    everything = np.full(math.ceil(logits.shape[1] / 8), 255, dtype=np.uint8)
+    bits = to_device(np.stack([everything if mask is None else mask for mask in masks]), logits.device)
+    each_bit = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    is_forbidden = (bits[..., None] & each_bit).logical_not().flatten(1)
+    logits.masked_fill_(is_forbidden[:, : logits.shape[1]], -torch.inf)
 
 
-def _gumbel_max(logprobs: Tensor, index: Tensor, inputs: Sequence[SamplingInput]) -> Tensor:
+def _mix(state: _Integers) -> _Integers:
+    """Apply SplitMix64's output function. The masks make the signed shifts logical ones."""
+    state = (state ^ (state >> 30) & (1 << 34) - 1) * _MIX_1
+    state = (state ^ (state >> 27) & (1 << 37) - 1) * _MIX_2
+    return state ^ (state >> 31) & (1 << 33) - 1
+
+
+@cache
+def _counters(count: int, device: torch.device) -> Tensor:
+    return to_device(np.arange(1, count + 1, dtype=np.int64) * _GAMMA, device)
+
+
+def gumbel_noise(keys: Tensor, count: int) -> Tensor:
+    """Make standard Gumbel noise [N, count] from keys [N] alone, which is the same on every device."""
+    bits = _mix(keys[:, None] + _counters(count, keys.device)) & (1 << 63) - 1
+    # A float32 is finest near 0, so that end makes the large values, on which unlikely tokens depend.
+    uniform = (bits.float() * 2.0**-63).clamp_(2.0**-64, 1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def _gumbel_max(logprobs: Tensor, index: Tensor, keys: Tensor) -> Tensor:
     """Sample with the Gumbel-max trick, which is exact and all but blind to rounding.
 
     Sampling by cumulative sums is not. Drawing a bucket and then a token in it takes hundreds of random
@@ -80,68 +114,44 @@ def _gumbel_max(logprobs: Tensor, index: Tensor, inputs: Sequence[SamplingInput]
         logprobs = pad(logprobs, (0, padding), value=-torch.inf)
     buckets = torch.unflatten(logprobs, 1, (-1, _BUCKET))
     count = buckets.shape[1]
-    noise = np.stack([entry.rng.gumbel(size=count + _BUCKET) for entry in inputs]).astype(np.float32)
-    outer, inner = torch.from_numpy(noise).to(logprobs.device).split([count, _BUCKET], dim=1)
+    outer, inner = gumbel_noise(keys, count + _BUCKET).split([count, _BUCKET], dim=1)
     bucket = (buckets.exp().sum(-1).log()[index] + outer).argmax(-1)
     ids: Tensor = bucket * _BUCKET + (buckets[index, bucket] + inner).argmax(-1)
     return ids
 
 
-def _apply_top_k_top_p(logprobs: Tensor, inputs: Sequence[SamplingInput], out: Tensor) -> Tensor:
-    """Write to `out` the log-probs [R, V] with -inf for all that top-k, and then top-p, leave out."""
-    device, requests = logprobs.device, [entry.request for entry in inputs]
-    widths = _candidate_counts(logprobs, inputs)
-    groups: dict[tuple[bool, int], list[int]] = defaultdict(list)
-    for row, width in widths.items():
-        groups[bool(requests[row].top_k), width if device.type in _TOPK_PER_ROW_DEVICES else 0].append(row)
-    if len(widths) < len(inputs):
-        out.copy_(logprobs)
-    for (has_top_k, _), rows in groups.items():
-        row_widths = [widths[row] for row in rows]
-        values, ids = _topk_of_rows(logprobs, rows, max(row_widths))
-        if min(row_widths) < max(row_widths):
-            columns = torch.arange(max(row_widths), device=device)
-            is_padding = columns >= torch.tensor(row_widths, device=device)[:, None]
-            values.masked_fill_(is_padding, -torch.inf)
-        masses = [[requests[row].top_p if requests[row].top_p < 1 else math.inf] for row in rows]
-        cumulative = (values.softmax(-1) if has_top_k else values.exp()).cumsum(-1)
-        values[:, 1:].masked_fill_(cumulative[:, :-1] >= torch.tensor(masses, device=device), -torch.inf)
-        index = torch.tensor(rows, device=device)
-        out.index_fill_(0, index, -torch.inf)[index[:, None], ids] = values
+def _apply_top_k_top_p(logprobs: Tensor, requests: Sequence[SampleRequest], out: Tensor) -> Tensor:
+    """Write to `out` the log-probs [N, V] with -inf for all that top-k, and then top-p, leave out."""
+    vocab_size = logprobs.shape[1]
+    widths = [min(request.top_k or vocab_size, vocab_size) for request in requests]
+    if logprobs.device.type not in _TOPK_PER_ROW_DEVICES:
+        return _narrow(logprobs, requests, widths, out)
+    groups = defaultdict(list)
+    for row, request in enumerate(requests):
+        if request.top_k is None and request.top_p < 1:
+            # All the tokens under this bound together hold less than 1 - top_p, so they need no sorting.
+            bound = math.log((1 - request.top_p) / vocab_size)
+            widths[row] = max(int((logprobs[row] >= bound).count_nonzero()), 1)
+        if request.top_k is None and request.top_p == 1:
+            out[row] = logprobs[row]
+        else:
+            groups[widths[row]].append(row)
+    for width, rows in groups.items():
+        part = logprobs[rows]
+        out[rows] = _narrow(part, [requests[row] for row in rows], [width] * len(rows), part)
     return out
 
 
-def _candidate_counts(logprobs: Tensor, inputs: Sequence[SamplingInput]) -> dict[int, int]:
-    """Return, for each row with top-k or top-p, how many of its likeliest tokens may be kept."""
-    vocab_size = logprobs.shape[1]
-    filtered = {row: entry.request for row, entry in enumerate(inputs) if entry.has_top_k_or_p}
-    widths = {row: min(request.top_k, vocab_size) for row, request in filtered.items() if request.top_k}
-    # All the tokens under this bound together hold less than 1 - top_p, so they need no sorting.
-    nucleus = {row: request.top_p for row, request in filtered.items() if not request.top_k}
-    bounds = {row: math.log((1 - top_p) / vocab_size) for row, top_p in nucleus.items()}
-    if bounds:
-        counts = torch.stack([(logprobs[row] >= bound).count_nonzero() for row, bound in bounds.items()])
-        widths.update(zip(bounds, counts.clamp(min=1).tolist(), strict=True))
-    return widths
-
-
-def _topk_of_rows(table: Tensor, rows: list[int], count: int) -> tuple[Tensor, Tensor]:
-    """Return `topk` of some rows, which ascend. Consecutive ones are not copied."""
-    is_run = rows[-1] - rows[0] == len(rows) - 1
-    return (table[rows[0] : rows[-1] + 1] if is_run else _select_rows(table, rows)).topk(count)
-
-
-def _top_logprobs(
-    logprobs: Tensor, rows: list[int], inputs: Sequence[SamplingInput]
-) -> list[tuple[tuple[int, float], ...]]:
-    """Return each input's `top_logprobs`, from its row of logprobs [R, V]."""
-    counts = [entry.request.top_logprobs for entry in inputs]
-    requested_rows = sorted({row for row, count in zip(rows, counts, strict=True) if count})
-    if not requested_rows:
-        return [()] * len(inputs)
-    values, ids = _topk_of_rows(logprobs, requested_rows, min(max(counts), logprobs.shape[1]))
-    pairs = {
-        row: tuple(pair for pair in zip(row_ids, row_values, strict=True) if pair[1] > -math.inf)
-        for row, row_ids, row_values in zip(requested_rows, ids.tolist(), values.tolist(), strict=True)
-    }
-    return [pairs[row][:count] if count else () for row, count in zip(rows, counts, strict=True)]
+def _narrow(logprobs: Tensor, requests: Sequence[SampleRequest], widths: list[int], out: Tensor) -> Tensor:
+    """Keep, of each row's `widths` likeliest tokens, those within its top-p. `out` may be `logprobs`."""
+    limits = [
+        (width, request.top_p if request.top_p < 1 else math.inf, request.top_k is not None)
+        for request, width in zip(requests, widths, strict=True)
+    ]
+    width, top_p, has_top_k = to_device(np.array(limits, dtype=np.float32), logprobs.device).split(1, dim=1)
+    values, ids = logprobs.topk(max(widths))
+    values.masked_fill_(torch.arange(max(widths), device=logprobs.device) >= width, -torch.inf)
+    cumulative = values.exp().cumsum(-1)
+    mass = torch.where(has_top_k > 0, top_p * cumulative[:, -1:], top_p)  # of what top-k has left
+    values[:, 1:].masked_fill_(cumulative[:, :-1] >= mass, -torch.inf)
+    return out.fill_(-torch.inf).scatter_(1, ids, values)

@@ -94,7 +94,7 @@ class Backbone:
         is_auto = settings.checkpointing == "auto" and not checkpoints_all_layers(settings)
         self.has_adaptive_checkpointing = is_auto and bool(layers)
         """Whether a pass recomputes as many layers as it takes to stay within the budget."""
-        self._fsdp = None
+        self.is_sharded, self._fsdp = is_sharded, None
         if is_sharded:
             from sapwood.engine.distributed.fsdp import ShardedDecoder  # FSDP takes a second to import
 
@@ -173,14 +173,17 @@ class Backbone:
 
     def forward_tree(
         self,
-        tokens: Sequence[int],
+        tokens: Sequence[int] | Tensor,
         layout: BatchLayout,
         paths: Iterable[TokenPath],
         context: ForwardContext,
         kv_cache: KVCache | None = None,
         states: StateBatch | None = None,
     ) -> Tensor:
-        """Compute the last hidden states [T, H] of a flat batch, with tree attention."""
+        """Compute the last hidden states [T, H] of a flat batch, with tree attention.
+
+        Without images, its tokens may be on the device already.
+        """
         options = {"position_ids": layout.positions[None], **self._positions(paths, context)}
         metadata = AttentionMetadata(
             layout,
@@ -212,10 +215,12 @@ class Backbone:
             positions.append(path_positions[:, -num_new:])
         return {"position_ids": to_device(np.hstack(positions), self.device)[:, None]}
 
-    def _forward(self, tokens: Sequence[int], context: ForwardContext, **options: Any) -> Any:
+    def _forward(self, tokens: Sequence[int] | Tensor, context: ForwardContext, **options: Any) -> Any:
         if self._fsdp:
             self._fsdp.before_pass()
-        if context.images and self.vision:
+        if isinstance(tokens, Tensor):
+            options["input_ids"] = tokens[None]
+        elif context.images and self.vision:
             options |= self.vision.inputs(tokens, context.images)
         else:
             options["input_ids"] = to_device(np.array([tokens], np.int64), self.device)
@@ -249,8 +254,6 @@ class Backbone:
         try:
             if requested == "plain":
                 raise TreeAttentionUnsupported("model.attention asks for it")
-            if requested == "auto" and recurrent.state_bytes:
-                raise TreeAttentionUnsupported("the scheduler keeps no recurrent states")
             self.kv_bytes_per_token = enable_tree_attention(
                 self.decoder, self.head, context, expected, recurrent
             )
