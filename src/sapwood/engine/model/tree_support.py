@@ -143,5 +143,7 @@ def _differ(actual: Tensor, expected: Tensor, model: PreTrainedModel) -> bool:
     if actual.shape != expected.shape:
         return True
     tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+    if actual.is_cuda and find_mixers(model):  # transformers may run Triton kernels, which multiply in TF32
+        tolerance = max(tolerance, 0.02)
     actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))
     return not (actual - expected).norm() <= tolerance * expected.norm()

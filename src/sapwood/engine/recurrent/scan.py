@@ -20,7 +20,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import silu, threshold
-from torch.utils.checkpoint import checkpoint
 
 from sapwood.engine.transfers import to_device
 
@@ -131,18 +130,10 @@ Convolution = Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
 def chunked_scan(inputs: ScanInputs, states: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
     """Return the outputs [T, H, V] and final states of sequences that start from states [S, H, K, V].
 
-    The backward pass recomputes it, because its float32 intermediates outweigh the rest of the layer's.
+    Matrix products work within all chunks at once, and a loop then passes the states from chunk to chunk.
     """
-    if not torch.is_grad_enabled():
-        return _scan_chunks(sequences.chunks, states, *inputs)
-    return checkpoint(  # type: ignore[no-any-return]
-        _scan_chunks, sequences.chunks, states, *inputs, use_reentrant=False, preserve_rng_state=False
-    )
-
-
-def _scan_chunks(chunks: Chunks, states: Tensor, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Work within all chunks at once by matrix products, and then pass the states from chunk to chunk."""
-    inputs = ScanInputs(*tensors).select(chunks.tokens)  # type: ignore[arg-type]
+    chunks = sequences.chunks
+    inputs = inputs.select(chunks.tokens)
     heads, num_chunks = len(inputs.A), sum(chunks.counts)
 
     def by_chunk(tensor: Tensor) -> Tensor:

@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from sapwood.engine.attention.layout import IntArray, Segment
 from sapwood.engine.attention.pass_boundary import PassBoundary
@@ -108,8 +110,19 @@ class TreeBatch:
         return self._store.write(conv, table.index_select(0, stored).view(shape).float(), output)
 
     def scan(self, mixer: nn.Module, inputs: ScanInputs) -> Tensor:
-        """Run the recurrence level by level, from the roots to the leaves."""
-        states = dict(enumerate(self._store.read(mixer, inputs.state_shape).unbind()))
+        """Run the recurrence, which the backward pass recomputes.
+
+        Autograd would keep a state for each run and each chunk, and more than the rest of the layer keeps.
+        """
+        scan = self._scan_levels
+        if torch.is_grad_enabled():
+            scan = partial(checkpoint, scan, use_reentrant=False, preserve_rng_state=False)
+        output, stored = scan(self._store.read(mixer, inputs.state_shape), *inputs)
+        return output if stored is None else self._store.write(mixer, stored, output)
+
+    def _scan_levels(self, initial_states: Tensor, *tensors: Any) -> tuple[Tensor, Tensor | None]:
+        """Go from the roots to the leaves, and return the outputs and any states that are to be stored."""
+        inputs, states = ScanInputs(*tensors), dict(enumerate(initial_states.unbind()))
         ordered = inputs.select(self._order[0]) if self._order else inputs
         parts = ordered.split([sum(sequences.lengths) for sequences in self._sequences])
         outputs = []
@@ -121,7 +134,7 @@ class TreeBatch:
             outputs.append(output)
         output = torch.cat(outputs).index_select(0, self._order[1]) if self._order else torch.cat(outputs)
         stored = [states[self._num_initial + run] for run in self._stored_runs]
-        return self._store.write(mixer, torch.stack(stored), output) if stored else output
+        return output, torch.stack(stored) if stored else None
 
     def _conv_indices(self, tail_length: int) -> tuple[IntArray, IntArray, IntArray]:
         """Return the table's rows for the long sequence, each token's output, and the rows to store."""
