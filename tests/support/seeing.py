@@ -39,11 +39,14 @@ HYBRID = {
     **{f"linear_num_{kind}_heads": 2 for kind in ("key", "value")},
     **{f"linear_{kind}_head_dim": 8 for kind in ("key", "value")},
 }
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
 QWEN = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 QWENS = {
     "qwen2_5_vl": ({}, {"fullatt_block_indexes": [1], "window_size": 56}),
     "qwen3_vl": ({}, {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}),
     "qwen3_5": (HYBRID, {"num_position_embeddings": 16}),
+    "qwen3_5_moe": (HYBRID | EXPERTS, {"num_position_embeddings": 16}),
 }
 SIGLIP = {
     "hidden_size": 16,

@@ -46,6 +46,10 @@ LATENT = {"kv_lora_rank": 8, "q_lora_rank": 12, "qk_rope_head_dim": 8, "qk_nope_
 DELTA = {f"linear_{kind}_head_dim": 8 for kind in ("key", "value")}
 DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 MAMBA = {"ssm_state_size": 8, "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "chunk_size": 4}
+DELTA_LAYERS = {**DELTA, "layer_types": ["linear_attention", "full_attention"]}
+DELTA_EXPERTS = {**EXPERTS, **DELTA_LAYERS, "num_experts": 4, "shared_expert_intermediate_size": 16}
+BAMBA = {**SIZES, "mamba_n_heads": 8, "mamba_d_head": 8, "mamba_n_groups": 2, "mamba_d_state": 6}
+BAMBA |= {"mamba_chunk_size": 4}
 ARCHITECTURES = {
     "llama": ("llama", SIZES),
     "qwen3": ("qwen3", {**SIZES, "tie_word_embeddings": True}),
@@ -65,7 +69,23 @@ ARCHITECTURES = {
     ),
     "qwen2": ("qwen2", SIZES),
     "qwen3_moe": ("qwen3_moe", {**EXPERTS, "num_experts": 5, "norm_topk_prob": True}),
-    "qwen3_5": ("qwen3_5_text", {**SIZES, **DELTA, "layer_types": ["linear_attention", "full_attention"]}),
+    "qwen3_5": ("qwen3_5_text", {**SIZES, **DELTA_LAYERS}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_EXPERTS),
+    "qwen3_next": ("qwen3_next", DELTA_EXPERTS),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {**EXPERTS, "num_experts": 4, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
+    ),
+    "bamba": ("bamba", {**BAMBA, "attn_layer_indices": [1]}),
+    "granite_hybrid": (
+        "granitemoehybrid",
+        {
+            **BAMBA,
+            "num_local_experts": 4,
+            "shared_intermediate_size": 16,
+            "layer_types": ["mamba", "attention"],
+        },
+    ),
     "gemma3": (
         "gemma3_text",
         {**SIZES, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
@@ -109,7 +129,12 @@ def save_model(name, folder):
         kind, vocab_size=VOCABULARY, initializer_range=0.15, **ids, **sizes
     )
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # As initialized, recurrent layers forget at once or hardly write, which would hide a wrong state.
+    for key, parameter in model.named_parameters():
+        if key.endswith(("A_log", "dt_bias", ".D", "conv1d.bias")):
+            parameter.data = torch.linspace(-2, 0.5, len(parameter))
+    model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 

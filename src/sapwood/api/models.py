@@ -31,9 +31,11 @@ TESTED_FAMILIES = (
     ModelFamily("GPT-2", ("gpt2",)),
     ModelFamily("SmolVLM, Idefics3", ("idefics3",), images=True),
     ModelFamily("Qwen2.5-VL, Qwen3-VL", ("qwen2_5_vl", "qwen3_vl"), images=True),
-    ModelFamily("Qwen3.5", ("qwen3_5", "qwen3_5_text"), "plain", images=True),
-    ModelFamily("Nemotron-H", ("nemotron_h",), "plain"),
-    ModelFamily("LFM2", ("lfm2",), "plain"),
+    ModelFamily("Qwen3.5", ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), images=True),
+    ModelFamily("Qwen3-Next", ("qwen3_next",)),
+    ModelFamily("Nemotron-H", ("nemotron_h",)),
+    ModelFamily("Granite 4.0-H, Bamba", ("granitemoehybrid", "bamba")),
+    ModelFamily("LFM2", ("lfm2", "lfm2_moe")),
     ModelFamily("BLOOM", ("bloom",), "plain"),
 )
 
