@@ -58,7 +58,10 @@ class NeuralUCB(OffPolicyAlgorithm[NeuralUCBSettings]):
 
     Settings = NeuralUCBSettings
     covariance: Tensor
-    """[members, arms, features, features]. In float64, since it is only ever subtracted from."""
+    """[members, arms, features, features]. In float64, since it is only ever subtracted from.
+
+    It stays on the CPU: MPS has no float64, and its updates are too small for any GPU.
+    """
 
     def __init__(self, spec: AlgorithmSpec[NeuralUCBSettings]) -> None:
         super().__init__(spec)
@@ -66,7 +69,9 @@ class NeuralUCB(OffPolicyAlgorithm[NeuralUCBSettings]):
         self.network = self.make_network(self.flat_actions.count)
         self.network.has_fixed_width = True  # that of the covariance
         self.optimizer = self.make_optimizer(self.network)
-        prior = torch.eye(self.network.trunk.width + 1, dtype=torch.float64) / self.settings.ridge
+        prior = (
+            torch.eye(self.network.trunk.width + 1, dtype=torch.float64, device="cpu") / self.settings.ridge
+        )
         self.register_buffer("covariance", prior.repeat(self.num_members, self.flat_actions.count, 1, 1))
 
     @torch.no_grad()
@@ -85,7 +90,7 @@ class NeuralUCB(OffPolicyAlgorithm[NeuralUCBSettings]):
         """Compute each arm's standard deviation, [members, slots, arms], from the last layer's inputs."""
         rows = _with_bias(features)[:, None]
         variance = ((rows @ self.covariance) * rows).sum(-1)
-        return variance.clamp(min=0).sqrt().transpose(1, 2).float()
+        return variance.clamp(min=0).sqrt().transpose(1, 2).float().to(features.device)
 
     def store_and_train(self, transitions: Mapping[str, Transition]) -> None:
         self._update_covariance(transitions[self.spec.name])
@@ -103,8 +108,8 @@ class NeuralUCB(OffPolicyAlgorithm[NeuralUCBSettings]):
     def _update_covariance(self, transition: Transition) -> None:
         """Apply the Sherman-Morrison formula to the covariance of each slot's arm, one slot at a time."""
         rows = _with_bias(self.network.features(self.obs_to_tensors(transition.before.obs)))
-        rows *= self.to_tensor(transition.before.acting)[..., None]
-        arms = self.flat_actions.index(self.to_tensor(transition.actions)).squeeze(-1)
+        rows *= self.to_tensor(transition.before.acting)[..., None].cpu()
+        arms = self.flat_actions.index(self.to_tensor(transition.actions)).squeeze(-1).cpu()
         members = range(self.num_members)
         for row, arm in zip(rows[..., None].unbind(1), arms.unbind(1), strict=True):
             shift = self.covariance[members, arm] @ row
@@ -129,4 +134,4 @@ class NeuralTS(NeuralUCB):
 
 
 def _with_bias(features: Tensor) -> Tensor:
-    return functional.pad(features, (0, 1), value=1).double()
+    return functional.pad(features, (0, 1), value=1).cpu().double()
