@@ -147,7 +147,9 @@ def test_the_engine_has_the_right_gradients_without_any_private_operator(
 ):
     replace_operators(missing)
     monkeypatch.setattr("sapwood.engine.cpu.matmul._LARGE_CELLS", 0)
-    monkeypatch.setattr("sapwood.engine.model.experts.supports_grouped_mm", lambda *_: True)
+    monkeypatch.setattr(
+        "sapwood.engine.model.experts.choose_kernel", lambda *_: torch_compat.grouped_mm_kernel(CPU)
+    )
     engine = make_engine(models(name))
     assert engine.backbone.lora_layers.prepacked_output_width == 0
     assert_matches_reference(engine, reference_of(engine, models(name), tmp_path), [0])

@@ -59,5 +59,5 @@ def test_a_rank_that_is_killed_ends_the_run_with_its_checkpoint_whole(kind, proj
         ]
         other.kill()
         stderr = trainer.communicate(timeout=60)[1]
-    assert trainer.returncode == 1 and "Another rank has ended" in stderr and "Traceback" not in stderr
+    assert trainer.returncode == 1 and "Rank 1 was killed by SIGKILL" in stderr and "Traceback" not in stderr
     assert sapwood.evaluate("run", quiet=True).episodes == 8

@@ -13,6 +13,7 @@ _MAX_GROWTH_BYTES = 128 << 20
 # mallopt's M_TRIM_THRESHOLD, M_TOP_PAD (a thread's whole heap) and M_MMAP_THRESHOLD (the most it allows).
 _MALLOPT_OPTIONS = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
 _OUT_OF_MEMORY_MESSAGES = ("can't allocate memory", "out of memory")
+ESTIMATE_HINT = "`sapwood estimate` names the settings that would make it fit."
 _baseline_rss = 0
 
 
@@ -24,8 +25,12 @@ class OutOfMemory(RunError):
         self.tokens, self.can_shrink = tokens, can_shrink
 
     def __str__(self) -> str:
-        fix = "`sapwood estimate` names the settings that would make it fit."
-        return f"A pass over {self.tokens:,} tokens ran out of memory. {fix}"
+        return f"A pass over {self.tokens:,} tokens ran out of memory. {ESTIMATE_HINT}"
+
+
+def weights_do_not_fit(name: str, device: torch.device) -> RunError:
+    """Return the error for a model that ran out of memory while it loaded."""
+    return RunError(f"The weights of {name} do not fit on {device}. {ESTIMATE_HINT}")
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -35,12 +40,21 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY_MESSAGES)
 
 
+def accelerator_memory(device: torch.device) -> int:
+    """Return all the bytes that an accelerator offers, or 0 for a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory  # type: ignore[no-any-return]
+    return torch.mps.recommended_max_memory() if device.type == "mps" else 0
+
+
 def available_memory(device: torch.device) -> int:
     """Return the bytes that can still be allocated on the device."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     available = psutil.virtual_memory().available
+    if device.type == "mps":  # it shares the host's memory, of which Metal may take only a part
+        return min(available, accelerator_memory(device) - torch.mps.current_allocated_memory())
     limit = Path("/sys/fs/cgroup/memory.max")  # in a container, psutil sees the host's memory
     if limit.exists() and (text := limit.read_text().strip()).isdecimal():
         return min(available, max(int(text) - psutil.Process().memory_info().rss, 0))

@@ -229,7 +229,7 @@ class MemoryEstimate:
             if itemsize < 4:  # autocast's copies of the stored layers' weights
                 total += itemsize * fraction * sizes.layer_params
         scores = 0 if self.is_gpu else sizes.num_heads * BLOCK_QUERIES * self.tokens
-        logits = min(max_chunk_logits(self.is_gpu), tokens * sizes.vocab_size)
+        logits = min(max_chunk_logits(self.device_bytes if self.is_gpu else 0), tokens * sizes.vocab_size)
         return total + 3 * 4 * (scores + logits)
 
     def _kv_cache(self, weights: float) -> float:

@@ -18,7 +18,7 @@ class TwoRanks:
             lambda folder: {} if self.rank and folder == hidden else list_files(folder),
         )
 
-    def run_each(self, jobs):
+    def run_each(self, jobs, together=False):
         results = []
         for self.rank, job in enumerate(jobs):
             results.append(job())

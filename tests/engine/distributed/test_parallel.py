@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from support import seeing
 from support.naive import chain, episode_level_loss, random_examples
 from support.tiny import make_engine, sample
 
@@ -79,6 +80,30 @@ def test_ranks_with_unequal_work_or_none_take_one_process_steps(
         asyncio.run(train_and_save(two, batches, tmp_path / "2")),
         asyncio.run(train_and_save(one, batches, tmp_path / "1")),
     )
+
+
+def test_sharded_layers_are_gathered_in_half_precision_and_reduced_in_float32(ranks, models):
+    settings, seen = {"lora": None, "dtype": "bfloat16"}, set()
+    one, two = (
+        make_engine(models("gpt2"), **settings),
+        make_engine(models("gpt2"), parallel="fsdp", ranks=ranks, **settings),
+    )
+    layer = two.backbone.decoder.h[0].mlp.c_fc
+    layer.register_forward_pre_hook(lambda own, _: seen.add((own.weight.dtype, own.bias.dtype)))
+    norms = []
+    for engine in (one, two):
+        asyncio.run(engine.learner.accumulate(random_examples(0), episode_level_loss))
+        assert engine.backbone.decoder.h[0].mlp.c_fc.weight.grad.dtype == torch.float32
+        norms.append(asyncio.run(engine.learner.step(ADAM)))
+    assert seen == {(torch.bfloat16, torch.float32)} and norms[1] == pytest.approx(norms[0], rel=0.02)
+
+
+def test_a_vision_model_loads_into_shards_beside_a_whole_encoder(ranks, tmp_path):
+    folder, traces = seeing.save_model("qwen3_vl", tmp_path), [chain(9)]
+    one, two = make_engine(folder), make_engine(folder, parallel="fsdp", ranks=ranks)
+    sharded = [name for name, weight in two.backbone.model.named_parameters() if hasattr(weight, "to_local")]
+    assert two.backbone.vision and sharded and all("language_model.layers" in name for name in sharded)
+    assert_same(*(asyncio.run(engine.learner.score(traces)) for engine in (two, one)))
 
 
 def test_weights_that_do_not_fit_on_a_rank_stay_sharded_while_sampling(ranks, model, tmp_path, monkeypatch):

@@ -136,7 +136,7 @@ def test_logits_exist_only_a_chunk_at_a_time(lora, model, monkeypatch):
         return actual
 
     monkeypatch.setattr(head, "logits", watched)
-    hidden, rows = torch.randn(200, 32, requires_grad=True), torch.arange(200)
+    hidden, rows = torch.randn(200, 32, requires_grad=True), torch.arange(200).numpy()
     head.logprobs(hidden, rows, rows % VOCABULARY, 1.0).sum().backward()
     assert max(most) == 10 * VOCABULARY * 4
 

@@ -17,8 +17,10 @@ from sapwood import InputError
 from sapwood.core.learning import Example, LossOutput
 from sapwood.engine.learner.learner import BuiltinLearner
 from sapwood.engine.model.adapter import spans_for_all_rows
+from sapwood.engine.model.experts import passes_check
 from sapwood.engine.model.export import write_export
 from sapwood.engine.model.forward_context import ForwardContext
+from sapwood.torch_compat import grouped_mm_kernel
 from sapwood.training.algorithms.sft import SFT
 
 MIXTURES = ["qwen3_moe", "sinks", "deepseek_v3", "nemotron_h"]
@@ -47,11 +49,30 @@ def test_no_tensor_of_an_experts_size_is_made_in_either_direction(models):
     )
 
 
-def test_the_grouped_kernel_gives_the_same(models, tmp_path, monkeypatch):
-    monkeypatch.setattr("sapwood.engine.model.experts.supports_grouped_mm", lambda *_: True)
-    for name in ("qwen3_moe", "sinks"):
-        engine = make_engine(models(name))
-        assert_matches_reference(engine, reference_of(engine, models(name), tmp_path), [2])
+@pytest.mark.parametrize(
+    ("name", "lora"), [("qwen3_moe", {"rank": 4}), ("sinks", {"rank": 4}), ("qwen3_moe", None)]
+)
+def test_the_grouped_kernel_gives_the_same(name, lora, models, tmp_path, monkeypatch):
+    kernel = grouped_mm_kernel(torch.device("cpu"))
+    monkeypatch.setattr("sapwood.engine.model.experts.choose_kernel", lambda *_: kernel)
+    engine = make_engine(models(name), lora=lora)
+    assert "forward" in vars(engine.backbone.decoder.layers[0].mlp.experts)
+    assert_matches_reference(engine, reference_of(engine, models(name), tmp_path), [2])
+
+
+def test_a_grouped_kernel_that_is_wrong_only_in_its_gradient_or_that_fails_is_refused(caplog):
+    kernel = grouped_mm_kernel(cpu := torch.device("cpu"))
+
+    def wrong_gradient(rows, weights, offs):
+        return kernel(rows, 2 * weights - weights.detach(), offs=offs)
+
+    with torch.inference_mode():
+        assert [passes_check(each, cpu, torch.float32) for each in (kernel, wrong_gradient, None)] == [
+            True,
+            False,
+            False,
+        ]
+    assert caplog.text.count("is not used") == 2
 
 
 def test_adapters_in_one_batch_keep_to_their_own_rows(models):

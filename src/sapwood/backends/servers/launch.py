@@ -29,7 +29,6 @@ from sapwood.core.interrupts import uninterrupted
 from sapwood.core.sampling import Sampler
 from sapwood.engine.builder import Engine
 from sapwood.engine.model.files import ModelFiles
-from sapwood.engine.model.weights import compute_dtype
 from sapwood.rollout.placement import PYTHON, Machine, Placement
 
 log = logging.getLogger(__name__)
@@ -113,7 +112,7 @@ def _server_spec(manifest: Manifest, settings: InferenceServerSettings, files: M
     return ServerSpec(
         model=model.name,
         revision=model.revision,
-        dtype=str(compute_dtype(model, files.device)).removeprefix("torch."),
+        dtype=str(files.dtype).removeprefix("torch."),
         context=files.context,
         lora_rank=model.lora.rank if model.lora else None,
         adapters=members * (1 + role_adapters) * (2 if manifest.train.max_staleness else 1),

@@ -20,6 +20,10 @@ def local_rows(tensor: Any) -> slice:
     """Return which rows of the full tensor this rank holds."""
     if not is_sharded(tensor):
         return slice(0, len(tensor))
-    mesh = tensor.device_mesh
-    start = math.ceil(len(tensor) / mesh.size()) * mesh.get_local_rank()
-    return slice(start, start + len(local_shard(tensor)))
+    return shard_rows(len(tensor), tensor.device_mesh.get_local_rank(), tensor.device_mesh.size())
+
+
+def shard_rows(num_rows: int, rank: int, world_size: int) -> slice:
+    """Return the rows that FSDP gives a rank. The last ranks may get fewer, or none."""
+    each = math.ceil(num_rows / world_size)
+    return slice(min(each * rank, num_rows), min(each * (rank + 1), num_rows))

@@ -30,7 +30,7 @@ def write_on_all_ranks(ranks: Ranks, job: FolderJob, folder: Path) -> None:
     with tempfile.NamedTemporaryFile(dir=folder):  # or any empty folder would look like it
         rank_folders = _rank_folders(ranks, folder)
     try:
-        ranks.run_each([partial(job, rank_folder) for rank_folder in rank_folders])
+        ranks.run_each([partial(job, rank_folder) for rank_folder in rank_folders], together=True)
         for rank, chunks in enumerate(_on_copies(ranks, _plan_chunks, rank_folders, folder)):
             for chunk in chunks:
                 jobs: list[Callable[[], bytes]] = [bytes] * ranks.world_size  # the others do nothing

@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
 from sapwood.core.errors import InputError
-from sapwood.engine.distributed.ranks import Ranks, rank_lost_error
+from sapwood.engine.distributed.dtensor import shard_rows
+from sapwood.engine.distributed.ranks import Ranks
 from sapwood.engine.memory import available_memory
 
 log = logging.getLogger(__name__)
@@ -36,27 +38,56 @@ class ShardedDecoder:
 
     def __init__(
         self,
-        decoder: Any,
-        layers: list[Any],
         ranks: Ranks,
         device: torch.device,
+        storage_dtype: torch.dtype,
+        compute_dtype: torch.dtype,
         dummy_forward: Callable[[], Tensor],
     ) -> None:
-        """Shard the decoder's layers. Embeddings and head stay whole, since they are used outside a pass."""
+        """Prepare to take a model's weights through `keep_shard`, after which `shard` must be called."""
         self._ranks, self._device, self._dummy_forward = ranks, device, dummy_forward
+        self._storage_dtype, self._compute_dtype = storage_dtype, compute_dtype
         self._is_gathered = self._is_in_job = self._has_warned = False
+        self._loaded_shards: dict[Tensor, Tensor] = {}
+
+    def keep_shard(self, weight: Tensor) -> Tensor:
+        """Copy this rank's rows of a layer's weight to the device, and return an empty stand-in for it."""
+        if not self._is_shardable(weight):
+            return weight.to(self._device)
+        stand_in = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        rows = weight.detach()[shard_rows(len(weight), self._ranks.rank, self._ranks.world_size)]
+        self._loaded_shards[stand_in] = rows.to(
+            self._device, copy=True, memory_format=torch.contiguous_format
+        )
+        return stand_in
+
+    def _is_shardable(self, weight: Tensor) -> bool:
+        """Vectors stay whole: they are small, and so norms and biases keep float32 under mixed precision."""
+        return weight.ndim > 1 and weight.dtype == self._storage_dtype
+
+    def shard(self, decoder: Any, layers: list[Any]) -> None:
+        """Shard the decoder's layers. Embeddings and head stay whole, since they are used outside a pass."""
         if not layers:
             raise InputError(
                 f"transformers does not mark the layers of {type(decoder).__name__}.", "parallel"
             )
-        weights = (weight for layer in layers for weight in layer.parameters())
-        sharded = {weight for weight in weights if weight.ndim and weight.dtype == decoder.dtype}
+        sharded = {weight for layer in layers for weight in layer.parameters() if self._is_shardable(weight)}
         unsharded = set(decoder.parameters()) - sharded
-        self._bytes = sum(parameter.nbytes for parameter in sharded)
+        self._bytes = sum(weight.numel() for weight in sharded) * self._compute_dtype.itemsize
         self._modules = [*layers, decoder]
-        mesh = init_device_mesh(device.type, (ranks.world_size,))
+        mesh = init_device_mesh(self._device.type, (self._ranks.world_size,))
+        # Autocast would round the gathered weights in the same way, and leaves the residual stream as it is.
+        precision = MixedPrecisionPolicy(self._compute_dtype, torch.float32, cast_forward_inputs=False)
         for module in self._modules:
-            fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=unsharded)
+            shards = {
+                name: DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+                for name, whole in module.named_parameters()
+                if (rows := self._loaded_shards.pop(whole, None)) is not None
+            }
+            fully_shard(
+                module, mesh=mesh, reshard_after_forward=True, mp_policy=precision, ignored_params=unsharded
+            )
+            module.load_state_dict(shards, strict=False, assign=True)
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
         # Left alone, it would fetch by the order of earlier passes, and so differently on each rank.
@@ -96,7 +127,7 @@ class ShardedDecoder:
                 yield
                 self._wait_for(_PassKind.NOTHING)
         except Exception as error:
-            self._ranks.failure = rank_lost_error() if "gloo" in str(error) else error
+            self._ranks.fail(error)  # the others are waiting for this rank's shards
             raise
         finally:
             self._is_in_job = False

@@ -9,10 +9,8 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
-from datetime import timedelta
 from functools import cache
 from typing import Any, NoReturn
 
@@ -28,13 +26,12 @@ from sapwood.core.interrupts import uninterrupted
 from sapwood.core.processes import ChildProcess, python_module
 from sapwood.engine.compute_thread import on_compute_thread
 from sapwood.engine.distributed.ranks import SINGLE_RANK, Ranks
+from sapwood.engine.distributed.watchdog import Watchdog, abort_device_collectives, join_watchers
 from sapwood.rollout.placement import LOCAL_PLACEMENT, PYTHON, Placement
-from sapwood.torch_compat import abort_process_group
 
 log = logging.getLogger(__name__)
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-_NO_TIMEOUT = timedelta(days=365)
 
 
 def _local_world_size() -> int:
@@ -148,7 +145,7 @@ def _start_locally(world_size: int) -> Iterator[Ranks]:
             os.environ[name] = value
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
-        ranks = _join(0, world_size, 0, world_size, store=store)
+        ranks = _join(0, world_size, 0, world_size, others, store=store)
         cleanup.callback(_shutdown, ranks)
         yield ranks
 
@@ -160,13 +157,20 @@ def _restore(name: str, value: str | None) -> None:
         os.environ[name] = value
 
 
-def _join(rank: int, world_size: int, local_rank: int, local_world_size: int, **options: Any) -> Ranks:
+def _join(
+    rank: int,
+    world_size: int,
+    local_rank: int,
+    local_world_size: int,
+    children: Sequence[ChildProcess] = (),
+    **options: Any,
+) -> Ranks:
     """Initialize the process group. On any rank but 0, serve it and never return."""
     if has_gpus := local_world_size <= torch.cuda.device_count():
         torch.cuda.set_device(local_rank)
     backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"
     dist.init_process_group(backend, rank=rank, world_size=world_size, **options)
-    ranks = Ranks(dist.new_group(backend="gloo", timeout=_NO_TIMEOUT))
+    ranks = Ranks(Watchdog(children))
     return _serve_until_exit(ranks) if rank else ranks
 
 
@@ -178,21 +182,20 @@ def _serve_until_exit(ranks: Ranks) -> NoReturn:
     transformers.logging.set_verbosity_error()
     # It leaves by os._exit, since a group that has lost a member may hang while it is torn down.
     try:
-        if ranks.serve():
-            dist.destroy_process_group()
-    except Exception as error:
-        message = error if isinstance(error, InputError | RunError) else traceback.format_exc()
-        print(f"Rank {ranks.rank} failed: {message}", file=sys.stderr, flush=True)
-        os._exit(1)
+        ranks.serve()
+        dist.destroy_process_group()
+    except BaseException as error:  # rank 0 reports it
+        ranks.fail(error)
     os._exit(0)
 
 
 def _shutdown(ranks: Ranks) -> None:
     """Shut the ranks down. NCCL's group can be destroyed only by all ranks together, or else is aborted."""
-    if not ranks.shutdown() and "nccl" in dist.get_backend():
-        abort_process_group()
-    else:
+    if not ranks.shutdown():
+        abort_device_collectives()
+    if dist.is_initialized():
         dist.destroy_process_group()
+    join_watchers()
 
 
 def _main(address: str, rank: str, world_size: str, own_host: str = "") -> None:

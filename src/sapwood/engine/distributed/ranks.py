@@ -5,9 +5,9 @@ What `Ranks.create` builds exists on every rank, and in a job's arguments it sta
 
 import io
 import pickle
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any, ParamSpec, TypeVar
@@ -17,42 +17,58 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sapwood.core.errors import InputError, ProcessLostError, RunError
+from sapwood.core.errors import InputError, RunError
+from sapwood.engine.distributed.watchdog import Watchdog, new_host_group
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _BUCKET_CELLS = 1 << 24
+_GRACE_SECONDS = 3.0
+"""If all ranks raise or finish within this time of the first that raises, they are still in step."""
 
 
 class Ranks:
     """The process group, with remote calls from rank 0 and collectives for use inside them."""
 
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        """`group` carries jobs, and has no timeout. Without one, this process is the only rank."""
-        self.rank, self.world_size = (group.rank(), group.size()) if group else (0, 1)
-        self.failure: BaseException | None = None
-        """What left the ranks out of step, after which they can do nothing together."""
-        self._group = group
+    def __init__(self, watchdog: Watchdog | None = None) -> None:
+        """Join the default process group, which the watchdog guards. Without one, this is the only rank."""
+        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if watchdog else (0, 1)
+        self._watchdog = watchdog
+        # Two groups, since a rank whose job has raised reports that while the others may still be reducing.
+        self._group = new_host_group() if watchdog else None
+        self._reducing_group = new_host_group() if watchdog else None
         self._next_handle = count(1)
         self._handles: dict[int, int] = {id(self): 0}
         self._objects: dict[int, Any] = {0: self}
         self._released: list[int] = []
 
-    def run_each(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
-        """Run one job on each rank at once. If any raises, the lowest rank's error is raised here."""
+    @property
+    def failure(self) -> BaseException | None:
+        """What left the ranks out of step, after which they can do nothing together."""
+        return self._watchdog.failure if self._watchdog else None
+
+    def fail(self, error: BaseException) -> None:
+        """End all ranks because of this rank's error, unless they have already ended for another."""
+        if self._watchdog:
+            self._watchdog.fail(error)
+
+    def run_each(self, jobs: Sequence[Callable[[], T]], together: bool = False) -> list[T]:
+        """Run one job on each rank at once. If any raises, the lowest rank's error is raised here.
+
+        Jobs that may call collectives must run `together`. Then a rank that raises does not wait long for
+        the others, which may be waiting for it, and ends them all.
+        """
         if not self._group:
             return [jobs[0]()]
         if self.failure:
             raise self.failure
         pickled = {key: self._dumps(job) for key, job in {id(job): job for job in jobs[1:]}.items()}
         released = [self._released.pop() for _ in range(len(self._released))]
-        messages = [(released, pickled[id(job)]) for job in jobs[1:]]
+        messages = [(released, pickled[id(job)], together) for job in jobs[1:]]
         self._collective(dist.scatter_object_list, [None], [None, *messages])
         own_outcome = _call_catching(jobs[0])
-        if self.failure:
-            raise self.failure
         answers = [b""] * self.world_size
-        self._collective(dist.gather_object, None, answers)
+        self._gather(None, answers, own_outcome[1] if together else None)
         outcomes = [own_outcome, *map(pickle.loads, answers[1:])]
         for _, error in outcomes:
             if error:
@@ -61,7 +77,7 @@ class Ranks:
 
     def run_on_all(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run the same job on every rank, and return rank 0's result."""
-        return self.run_each([partial(job, *args, **kwargs)] * self.world_size)[0]
+        return self.run_each([partial(job, *args, **kwargs)] * self.world_size, together=True)[0]
 
     def create(self, factory: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Build an object on every rank, and return rank 0's."""
@@ -74,37 +90,33 @@ class Ranks:
             return build_here()
         handle = next(self._next_handle)
         register: Callable[[], Any] = partial(self._register, handle, build_elsewhere)
-        built = self.run_each([build_here] + [register] * (self.world_size - 1))[0]
+        built = self.run_each([build_here] + [register] * (self.world_size - 1), together=True)[0]
         self._handles[id(built)] = handle
         weakref.finalize(built, lambda key: self._released.append(self._handles.pop(key, -1)), id(built))
         return built
 
     def shutdown(self) -> bool:
         """Tell the other ranks to exit, and return whether they could be told."""
-        if self.failure:
+        if not (self._watchdog and self._watchdog.stand_down()):
             return False
-        with suppress(RunError):
-            self._collective(dist.scatter_object_list, [None], [None] * self.world_size)
-        is_told, self.failure = not self.failure, RunError("The ranks have been shut down.")
-        return is_told
+        try:
+            dist.scatter_object_list([None], [None] * self.world_size, 0, self._group)
+        except RuntimeError:
+            return False
+        return True
 
-    def serve(self) -> bool:
-        """Run rank 0's jobs. Return True when it shuts this rank down, and False if it has gone."""
-        while not self.failure:
+    def serve(self) -> None:
+        """Run rank 0's jobs until it shuts this rank down. If the ranks fail, the watchdog exits."""
+        while True:
             message: list[Any] = [None]
-            try:
-                dist.scatter_object_list(message, None, 0, self._group)
-            except RuntimeError:
-                return False
+            self._collective(dist.scatter_object_list, message, None)
             if message[0] is None:
-                return True
-            released, job = message[0]
+                return
+            released, job, together = message[0]
             for handle in released:
                 self._objects.pop(handle, None)
             result, error = _call_catching(partial(self._run, job))
-            if not self.failure:
-                dist.gather_object(_pickle_outcome(result, error, self.rank), None, 0, self._group)
-        raise self.failure
+            self._gather(_pickle_outcome(result, error, self.rank), None, error if together else None)
 
     def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:
         """Return the maximum of each number over the ranks. A job must call this on every rank."""
@@ -133,17 +145,30 @@ class Ranks:
         if not self._group:
             return list(numbers)
         tensor = torch.tensor(numbers, dtype=torch.int64)
-        dist.all_reduce(tensor, operation, self._group)
+        dist.all_reduce(tensor, operation, self._reducing_group)
         return tensor.tolist()
 
     def _register(self, handle: int, build: Callable[[], Any]) -> None:
         self._objects[handle] = build()
 
+    def _gather(self, answer: bytes | None, answers: list[bytes] | None, error: Exception | None) -> None:
+        """Gather the jobs' outcomes. With an error, end all ranks unless the others soon get here too."""
+        deadline = threading.Timer(_GRACE_SECONDS, self.fail, [error]) if error else None
+        if deadline:
+            deadline.start()
+        try:
+            self._collective(dist.gather_object, answer, answers)
+        finally:
+            if deadline:
+                deadline.cancel()
+
     def _collective(self, collective: Callable[..., Any], *objects: Any) -> None:
         try:
-            collective(*objects, 0, self._group)
-        except RuntimeError:
-            self.failure = rank_lost_error()
+            if not self.failure:
+                collective(*objects, 0, self._group)
+        except (RuntimeError, ValueError) as error:  # the latter once the group has been aborted
+            self.fail(error)
+        if self.failure:
             raise self.failure from None
 
     def _dumps(self, job: Callable[[], Any]) -> bytes:
@@ -160,12 +185,6 @@ class Ranks:
         unpickler = pickle.Unpickler(io.BytesIO(job))
         unpickler.persistent_load = self._objects.__getitem__  # type: ignore[method-assign]
         return unpickler.load()()
-
-
-def rank_lost_error() -> RunError:
-    """Return the error that says that another rank has died."""
-    fix = "Its own output says why, unless it was killed, as for want of memory. Go on with --resume."
-    return ProcessLostError(f"Another rank has ended. {fix}")
 
 
 def _call_catching(job: Callable[[], Any]) -> tuple[Any, Exception | None]:

@@ -36,9 +36,8 @@ class TokenOutputs:
         """Compute [N, columns] from the hidden states [T, H] of a packed batch."""
         masks = [self.masks.mask_ids[each.trace_index][each.sampled_indices] for each in packed.branches]
         ids = np.vstack([*map(self.target_ids, packed.branches)])
-        arrays = packed.logits_indices, ids, np.concatenate(masks)
-        rows, targets, mask_ids = (torch.from_numpy(array).to(hidden.device) for array in arrays)
-        logprobs = head.logprobs(hidden, rows, targets, self.temperature, self.masks, mask_ids)
+        rows, mask_ids = packed.logits_indices, np.concatenate(masks)
+        logprobs = head.logprobs(hidden, rows, ids, self.temperature, self.masks, mask_ids)
         if not self.entropy:
             return logprobs
         entropies = head.entropies(hidden, rows, self.temperature, self.masks, mask_ids)

@@ -15,7 +15,6 @@ from sapwood.engine.learner.token_outputs import TokenOutputs
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.backbone import Backbone
 from sapwood.engine.model.value_heads import VALUE_HEADS_FILE, ValueHeads
-from sapwood.engine.transfers import to_device
 
 
 class ValueGuidedLearner(BuiltinLearner):
@@ -45,10 +44,10 @@ class ValueGuidedLearner(BuiltinLearner):
         self.heads.load(folder)
 
     def _token_outputs(self, hidden: Tensor, packed: PackedBatch, outputs: TokenOutputs) -> Tensor:
-        arrays = packed.logits_indices, packed.targets
-        rows, tokens = (to_device(array, hidden.device) for array in arrays)
         policy_outputs = super()._token_outputs(hidden, packed, outputs)
-        return torch.cat([policy_outputs, self.heads.forward(hidden, rows, tokens)], 1)
+        return torch.cat(
+            [policy_outputs, self.heads.forward(hidden, packed.logits_indices, packed.targets)], 1
+        )
 
     def _step(self, adam: AdamStep, version: int) -> float:
         norm = super()._step(adam, version)

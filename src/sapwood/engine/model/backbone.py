@@ -25,6 +25,7 @@ from sapwood.engine.model.activation_checkpointing import (
     decoder_layers,
 )
 from sapwood.engine.model.adapter import LoraAdapter
+from sapwood.engine.model.experts import use_grouped_experts
 from sapwood.engine.model.files import ModelFiles
 from sapwood.engine.model.forward_context import ForwardContext
 from sapwood.engine.model.fused_kernels import apply_liger_kernels
@@ -35,7 +36,7 @@ from sapwood.engine.model.routing_replay import ExpertRouters
 from sapwood.engine.model.tree_support import TreeAttentionUnsupported, check_head, enable_tree_attention
 from sapwood.engine.model.value_heads import ValueGuidance
 from sapwood.engine.model.vision import load_vision_tower
-from sapwood.engine.model.weights import compute_dtype, load_weights, text_decoder
+from sapwood.engine.model.weights import load_weights, storage_dtype, text_decoder
 from sapwood.engine.transfers import to_device
 
 log = logging.getLogger(__name__)
@@ -72,8 +73,16 @@ class Backbone:
         """Load the weights, patch the layers (see `Patch`), and probe which fast paths the model supports."""
         settings = files.settings
         self.files, self.device, self.ranks = files, files.device, ranks
-        self.dtype = compute_dtype(settings, self.device)
-        self.model = load_weights(files)
+        self.dtype, self.is_sharded, self._fsdp = files.dtype, is_sharded, None
+        if self.device.type == "cuda" and self.device.index is not None:
+            torch.cuda.set_device(self.device)  # Triton and CUDA graphs use this thread's current device
+        if is_sharded:
+            from sapwood.engine.distributed.fsdp import ShardedDecoder  # FSDP takes a second to import
+
+            self._fsdp = ShardedDecoder(
+                ranks, self.device, storage_dtype(files), self.dtype, self._dummy_forward
+            )
+        self.model = load_weights(files, self._fsdp.keep_shard if self._fsdp else None)
         self.decoder = text_decoder(self.model)
         self.vocab_size: int = self.model.get_input_embeddings().weight.size(0)  # type: ignore[operator]
         self.published: dict[str | None, PublishedWeights] = {}
@@ -88,17 +97,15 @@ class Backbone:
         if fused := apply_liger_kernels(self.decoder, self.device):
             log.info("Fused kernels compute %s.", ", ".join(fused))
         self._recurrent_layers = RecurrentLayers(self.decoder)
+        use_grouped_experts(self.decoder, self.device, self.dtype)
         routers = ExpertRouters(self.decoder)
         apply_checkpointing_and_offload(self.decoder, settings, self.device)
         layers = decoder_layers(self.decoder)
         is_auto = settings.checkpointing == "auto" and not checkpoints_all_layers(settings)
         self.has_adaptive_checkpointing = is_auto and bool(layers)
         """Whether a pass recomputes as many layers as it takes to stay within the budget."""
-        self.is_sharded, self._fsdp = is_sharded, None
-        if is_sharded:
-            from sapwood.engine.distributed.fsdp import ShardedDecoder  # FSDP takes a second to import
-
-            self._fsdp = ShardedDecoder(self.decoder, layers, ranks, self.device, self._dummy_forward)
+        if self._fsdp:
+            self._fsdp.shard(self.decoder, layers)
         self.model.to(self.device)
         self.lora_layers = LoraLayers(self.model, self.decoder, prepack) if settings.lora else None
 
@@ -108,11 +115,11 @@ class Backbone:
         self._is_mixed_precision = self.dtype != self.model.dtype
         is_cuda = self.device.type == "cuda"
         self._uses_flex = settings.attention == "flex" or (settings.attention == "auto" and is_cuda)
-        with torch.no_grad():
+        self.head = LMHead(self.model, prepack, self.dtype)
+        with torch.no_grad(), self._autocast():
             self.vision = load_vision_tower(self.model, files)
             self.routers = self._replayable(routers)
-        self.head = LMHead(self.model, prepack)
-        path = self._choose_attention()
+            path = self._choose_attention()
         self._is_dense_tree = self.uses_tree_attention and not routers.has_experts
         if self.lora_layers and self._is_dense_tree:
             self.lora_layers.drop_unpacked(self._has_finite_outputs)
@@ -226,9 +233,16 @@ class Backbone:
             options["input_ids"] = to_device(np.array([tokens], np.int64), self.device)
         with (
             context.activate(),
-            torch.autocast(self.device.type, self.dtype) if self._is_mixed_precision else nullcontext(),
+            self._autocast(),
         ):
             return self.decoder(**options)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        """Return the context in which float32 weights compute in half precision, if they are to."""
+        if not self._is_mixed_precision:
+            return nullcontext()
+        # Its cache would hold a copy of every weight until the pass ends, though each is used once.
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def _replayable(self, routers: ExpertRouters) -> ExpertRouters | None:
         name, experts = self.files.settings.name, self.files.settings.experts

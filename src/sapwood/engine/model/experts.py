@@ -1,16 +1,23 @@
-"""LoRA on transformers' fused expert tensors: two thin products for each expert, and no weight delta."""
+"""Running all of a layer's experts at once, with LoRA as two thin products for each and no weight delta."""
 
+import logging
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from sapwood.engine.model.adapter import ALL_ROWS
+from sapwood.engine.attention.flex import can_compile
+from sapwood.engine.model.adapter import ALL_ROWS, AdapterSpan
 from sapwood.engine.model.forward_context import get_forward_context
+from sapwood.engine.model.patching import Patch, patch_forward
 from sapwood.torch_compat import grouped_mm_kernel
+
+log = logging.getLogger(__name__)
+GroupedKernel = Callable[..., Tensor]
+"""Takes rows [R, in], weights [experts, in, out], and as `offs` the end of each expert's rows."""
 
 
 def is_fused_experts(module: nn.Module) -> bool:
@@ -37,7 +44,10 @@ class ExpertGroups:
 
     def matmul(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Multiply each of rows [R, in] by its expert's of weights [experts, out, in], to [R, out]."""
-        if supports_grouped_mm(rows, weights) and (kernel := grouped_mm_kernel(rows.device)):
+        if torch.is_autocast_enabled(rows.device.type):  # which knows nothing of grouped products
+            rows, weights = (part.to(torch.get_autocast_dtype(rows.device.type)) for part in (rows, weights))
+        is_aligned = not any(size % 8 for size in weights.shape[1:])
+        if kernel := choose_kernel(rows.device, rows.dtype, is_aligned):
             return kernel(rows, weights.mT, offs=self._ends)
         return self.apply_per_expert(rows, [partial(linear, weight=weight) for weight in weights.unbind()])
 
@@ -51,28 +61,84 @@ class ExpertGroups:
         return self._ends.diff(prepend=self._ends.new_zeros(1)).tolist()
 
 
-def supports_grouped_mm(rows: Tensor, weights: Tensor) -> bool:
-    """Return whether the grouped kernel applies: to bfloat16 rows of whole 16 bytes, from Hopper on.
+@cache
+def choose_kernel(device: torch.device, dtype: torch.dtype, is_aligned: bool) -> GroupedKernel | None:
+    """Return a kernel that takes all experts at once and never waits for the host, if the device has one.
 
-    It takes all experts at once, and never waits for the host.
+    torch's own needs bfloat16, rows of whole 16 bytes, and Hopper or a data-center Blackwell.
     """
-    is_aligned = not any(size % 8 for size in weights.shape[1:])
-    is_supported = rows.is_cuda and rows.dtype == weights.dtype == torch.bfloat16 and is_aligned
-    return is_supported and torch.cuda.get_device_capability(rows.device) >= (9, 0)
+    if device.type != "cuda":
+        return None
+    is_native = (
+        dtype == torch.bfloat16 and is_aligned and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    )
+    if is_native and (kernel := grouped_mm_kernel(device)) and passes_check(kernel, device, dtype):
+        return kernel
+    if not can_compile(device):
+        log.warning("Experts are computed one at a time, which is slow. Install Triton and a C compiler.")
+        return None
+    from sapwood.engine.model.grouped_kernel import grouped_mm
+
+    return grouped_mm if passes_check(grouped_mm, device, dtype) else None
+
+
+def passes_check(kernel: GroupedKernel, device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether a kernel's results and gradients are right, for short, long and empty groups."""
+    generator = torch.Generator().manual_seed(0)
+    try:
+        # It may first be needed inside a checkpointed layer, which must not record these tensors.
+        own_tensors = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved)
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(device.type, enabled=False),
+            own_tensors,
+        ):
+            for sizes in ([3, 0, 17, 1], [70, 0, 5, 0]):
+                shapes = (sum(sizes), 72), (len(sizes), 136, 72), (sum(sizes), 136)
+                rows, weights, grad = (torch.randint(-1, 2, shape, generator=generator) for shape in shapes)
+                exact = [part.float().requires_grad_() for part in (rows, weights)]
+                expected = torch.cat([*map(linear, exact[0].split(sizes), exact[1])])
+                inputs = [part.to(device, dtype).requires_grad_() for part in (rows, weights)]
+                ends = torch.tensor(sizes).cumsum(0).to(device, torch.int32)
+                actual = kernel(inputs[0], inputs[1].mT, offs=ends)
+                torch.testing.assert_close(
+                    [
+                        part.cpu().float()
+                        for part in (actual, *torch.autograd.grad(actual, inputs, grad.to(actual)))
+                    ],
+                    [expected, *torch.autograd.grad(expected, exact, grad.float())],
+                )
+    except Exception as error:
+        log.warning("A grouped kernel for experts is not used: %s", str(error).partition("\n")[0])
+        return False
+    return True
+
+
+def use_grouped_experts(decoder: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Replace transformers' own experts, which on most GPUs wait for the device, if there is a kernel."""
+    modules = [*filter(is_fused_experts, decoder.modules())]
+    if modules and choose_kernel(device, dtype, True):
+        for module in modules:
+            patch_forward(module, Patch.FUSED_KERNEL, partial(_experts_forward, "", module, ()))
 
 
 def lora_experts_forward(
     name: str, module: Any, original: Callable[..., Tensor], hidden: Tensor, chosen: Tensor, gates: Tensor
 ) -> Tensor:
-    """Run the experts with the active adapters' updates, or call `original` if none adapts them.
+    """Run the experts with the active adapters' updates, or call `original` if none adapts them."""
+    spans, parts = get_forward_context().adapter_spans, expert_weights(module)
+    is_adapted = any(f"{name}.{part}" in adapter.layers for _, adapter in spans for part in parts)
+    if is_adapted or hasattr(module, "quantized"):
+        return _experts_forward(name, module, spans, hidden, chosen, gates)
+    return original(hidden, chosen, gates)
 
-    hidden is [T, H], and each token's chosen experts and their gates are [T, k].
-    """
-    weights = expert_weights(module)
-    spans = get_forward_context().adapter_spans
-    quantized = getattr(module, "quantized", None)
-    if not (quantized or any(f"{name}.{part}" in adapter.layers for _, adapter in spans for part in weights)):
-        return original(hidden, chosen, gates)
+
+def _experts_forward(
+    name: str, module: Any, spans: Sequence[AdapterSpan], hidden: Tensor, chosen: Tensor, gates: Tensor
+) -> Tensor:
+    """Compute [T, H] from hidden [T, H], where each token's chosen experts and their gates are [T, k]."""
+    weights, quantized = expert_weights(module), getattr(module, "quantized", None)
     groups = ExpertGroups(chosen, len(module.down_proj))
 
     def project(part: str, rows: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ from sapwood.gateway.templates.chat_template import ChatTemplate
 from sapwood.gateway.templates.export import with_preamble, without_preamble
 
 _UNLIMITED_CONTEXT = 1 << 20
+# Families whose activations exceed float16's range, by the start of their `model_type`.
+_OVERFLOW_FLOAT16 = ("gemma", "glm4", "gpt_oss", "plamo")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class ModelFiles:
     """The manifest's, laid over those that an exported template brought along."""
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     """How the run samples, which becomes the default of the models that it saves."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype to compute in."""
+        return compute_dtype(self.settings, self.config, half_dtype(self.device))
 
     def save(self, folder: Path) -> None:
         """Write all that a model's folder needs besides its weights and config."""
@@ -145,6 +152,27 @@ def choose_device(name: str) -> torch.device:
     if (device.type == "cuda" and (device.index or 0) >= gpus) or (device.type == "mps" and not has_mps):
         raise InputError(f"torch finds no {name} device here. Use auto or cpu.", "model.device")
     return device
+
+
+def half_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the half precision that the device is fast in, if there is one.
+
+    Before Ampere, as on a T4, torch accepts bfloat16 but emulates it.
+    """
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None
+    if device.type == "mps":
+        return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float16
+    return None
+
+
+def compute_dtype(settings: ModelSettings, config: Any, half: torch.dtype | None) -> torch.dtype:
+    """Resolve `model.dtype` for a device whose fast half precision is `half`."""
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)  # type: ignore[no-any-return]
+    overflows = half == torch.float16 and config.get_text_config().model_type.startswith(_OVERFLOW_FLOAT16)
+    return torch.float32 if half is None or overflows else half
 
 
 def base_stop_ids(settings: ModelSettings, config: Any) -> list[int]:

@@ -1,35 +1,45 @@
-"""The LM head, in float32 and in chunks of rows, so that the logits of a whole batch never exist."""
+"""The LM head, with float32 results and in chunks of rows, so that a whole batch's logits never exist."""
 
 import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from sapwood.engine.attention.layout import IntArray
 from sapwood.engine.cpu.matmul import PrepackedLinear, can_prepack
-from sapwood.engine.memory import trim_heap_if_grown
+from sapwood.engine.memory import accelerator_memory, trim_heap_if_grown
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.grammar_masks import UNCONSTRAINED, GrammarMasks
+from sapwood.engine.model.half_matmul import half_linear, supports_half_linear
+from sapwood.engine.transfers import to_device
 
 CHUNK_LOGITS = 6 << 20  # glibc maps a block of 32 MB or more afresh each time, a page fault at a time
 
 
-def max_chunk_logits(is_gpu: bool) -> int:
-    """Return how many logits may exist at once."""
-    return CHUNK_LOGITS * (8 if is_gpu else 1)
+def max_chunk_logits(accelerator_bytes: float) -> int:
+    """Return how many logits may exist at once on an accelerator of this size, where 0 is a CPU.
+
+    A chunk's product reads the whole weight, so a GPU needs several hundred rows to be busy.
+    """
+    return max(CHUNK_LOGITS, int(accelerator_bytes // 512))
 
 
 class LMHead:
     """A model's output projection, with its soft cap and scale, and any adapter's update to it."""
 
-    def __init__(self, model: PreTrainedModel, prepack: bool) -> None:
+    def __init__(self, model: PreTrainedModel, prepack: bool, dtype: torch.dtype = torch.float32) -> None:
+        """Multiply in `dtype` where the device gives float32 results for it, and otherwise in float32."""
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
-        self.weight: Tensor = layer.weight.float()
+        self._half = dtype if supports_half_linear(layer.weight.device, dtype) else None
+        self.weight: Tensor = layer.weight if self._half else layer.weight.float()
+        self._rounded_weight: Tensor | None = None
         self._bias: Tensor | None = None if getattr(layer, "bias", None) is None else layer.bias.float()
         self._is_frozen = not self.weight.requires_grad
         is_packed = prepack and self._is_frozen and can_prepack(self.weight)
@@ -39,7 +49,7 @@ class LMHead:
         multiplier = getattr(config, "logit_scale", None) or default_multiplier
         self._scale: float = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
         self.vocab_size = len(self.weight)
-        self.chunk_rows = max(max_chunk_logits(self.weight.is_cuda) // self.vocab_size, 1)
+        self.chunk_rows = max(max_chunk_logits(accelerator_memory(self.weight.device)) // self.vocab_size, 1)
         self._untrimmed_chunks = 8 if prepack else 0  # where there is memory to spare for speed
         self._lora: tuple[Tensor, Tensor] | None = None
 
@@ -53,15 +63,22 @@ class LMHead:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Compute logits [R, V] from hidden states [R, H]. The caller keeps R small."""
-        hidden = hidden.float()
-        logits = self._packed(hidden) if self._packed else linear(hidden, self.weight, self._bias)
+        if self._half:
+            logits = half_linear(hidden, self.weight, self._half_weight())
+            logits = logits if self._bias is None else logits + self._bias
+        elif self._packed:
+            logits = self._packed(hidden.float())
+        else:
+            logits = linear(hidden.float(), self.weight, self._bias)
         if self._lora:
             a, b = self._lora
-            logits = logits.addmm_(hidden @ a.T, b.T)
+            logits = logits.addmm_(hidden.float() @ a.T, b.T)
         return self._scale_and_cap(logits)
 
     def embedding_scores(self, vectors: Tensor) -> Tensor:
         """Multiply vectors [R, H] by each token's embedding, which gets no gradient. Returns [R, V]."""
+        if self._half:
+            return half_linear(vectors, self.weight.detach(), self._half_weight())
         if self._packed and self._bias is None:
             return self._packed(vectors)
         return linear(vectors, self.weight.detach())
@@ -80,62 +97,76 @@ class LMHead:
     def logprobs(
         self,
         hidden: Tensor,
-        rows: Tensor,
-        targets: Tensor,
+        rows: IntArray,
+        targets: IntArray,
         temperature: float,
         masks: GrammarMasks | None = None,
-        mask_ids: Tensor | int = UNCONSTRAINED,
+        mask_ids: IntArray | int = UNCONSTRAINED,
     ) -> Tensor:
         """Compute for each i the log-prob of targets[i] after hidden[rows[i]], under mask mask_ids[i].
 
         hidden is [T, H] and the others are [N], but targets may be [N, K].
         """
+        hidden = hidden.float()  # once, so that the two terms' gradients cancel before they are rounded
         reduce = partial(torch.logsumexp, dim=-1)
         logsumexp = self._reduce_logits(reduce, hidden, rows, temperature, masks, mask_ids)
-        target_ids = targets.view(len(rows), -1)
-        chosen = (hidden.float()[rows, None] * self.weight[target_ids]).sum(-1)
+        target_ids = to_device(targets.reshape(len(rows), -1), hidden.device)
+        states = hidden[to_device(rows, hidden.device), None]
+        chosen = (self._rounded(states) * self._rounded(self.weight[target_ids])).sum(-1)
         if self._lora:
             a, b = self._lora
-            chosen = chosen + ((hidden.float() @ a.T)[rows, None] * b[target_ids]).sum(-1)
+            chosen = chosen + ((states @ a.T) * b[target_ids]).sum(-1)
         chosen = chosen if self._bias is None else chosen + self._bias[target_ids]
         return (self._scale_and_cap(chosen) / temperature - logsumexp[:, None]).view(targets.shape)
 
     def entropies(
-        self, hidden: Tensor, rows: Tensor, temperature: float, masks: GrammarMasks, mask_ids: Tensor
+        self, hidden: Tensor, rows: IntArray, temperature: float, masks: GrammarMasks, mask_ids: IntArray
     ) -> Tensor:
         """Compute the entropy [N] of the token after each hidden[rows[i]], under mask mask_ids[i]."""
         return self._reduce_logits(_entropy, hidden, rows, temperature, masks, mask_ids)
+
+    def _half_weight(self) -> Tensor:
+        """Return the weight in half precision, which is a copy only if the weight is being trained."""
+        return self.weight.detach().to(self._half) if self._rounded_weight is None else self._rounded_weight
+
+    def _rounded(self, tensor: Tensor) -> Tensor:
+        """Return the values that the product multiplies, in float32 and with the gradient unrounded."""
+        if not self._half or tensor.dtype == self._half:
+            return tensor.float()
+        return tensor + (tensor.to(self._half) - tensor).detach()
 
     def _reduce_logits(
         self,
         reduce: Callable[[Tensor], Tensor],
         hidden: Tensor,
-        rows: Tensor,
+        rows: IntArray,
         temperature: float,
         masks: GrammarMasks | None,
-        mask_ids: Tensor | int,
+        mask_ids: IntArray | int,
     ) -> Tensor:
         """Reduce each row's logits to a number [N]. A row's logits are computed once for each mask."""
+        head, device = copy.copy(self), hidden.device
+        head._rounded_weight = self._half_weight() if self._half else None  # one copy for all chunks
 
         def reduce_chunk(mask_ids: list[int], hidden: Tensor) -> Tensor:
-            logits = self.logits(hidden)
+            logits = head.logits(hidden)
             logits = logits if temperature == 1 else logits / temperature
             # Unpacked in here, so that nothing keeps it for the backward pass.
             if masks and set(mask_ids) - {UNCONSTRAINED}:
-                logits = logits.masked_fill(masks.forbidden(mask_ids).to(logits.device), -torch.inf)
+                logits = logits.masked_fill(to_device(masks.forbidden(mask_ids).numpy(), device), -torch.inf)
             return reduce(logits)
 
         num_masks = len(masks.bits) if masks else 1
-        distinct, inverse = (rows * num_masks + mask_ids).unique(return_inverse=True)
-        hidden = hidden[distinct // num_masks].float()
+        distinct, inverse = np.unique(rows * num_masks + mask_ids, return_inverse=True)
+        hidden = hidden[to_device(distinct // num_masks, device)].float()
         distinct_mask_ids = (distinct % num_masks).tolist() if num_masks > 1 else []
         results = []
         for index, chunk in enumerate(hidden.split(self.chunk_rows)):
-            if index >= self._untrimmed_chunks:
+            if hidden.is_cpu and index >= self._untrimmed_chunks:
                 trim_heap_if_grown()
             chunk_mask_ids = distinct_mask_ids[index * self.chunk_rows : (index + 1) * self.chunk_rows]
             results.append(self._without_saving_logits(partial(reduce_chunk, chunk_mask_ids), chunk))
-        return torch.cat(results)[inverse]
+        return torch.cat(results)[to_device(inverse, device)]
 
     def _scale_and_cap(self, logits: Tensor) -> Tensor:
         logits = logits if self._scale == 1 else logits * self._scale

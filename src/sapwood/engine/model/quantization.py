@@ -3,29 +3,22 @@
 See Dettmers et al., 2023, https://arxiv.org/abs/2305.14314.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import BitsAndBytesConfig
 
 from sapwood.core.errors import InputError
-from sapwood.engine.memory import trim_heap_if_grown
 from sapwood.engine.model.experts import expert_weights, is_fused_experts
 from sapwood.engine.offload import placeholder_like
 
 
-@contextmanager
-def nf4_load_options(config: Any, dtype: torch.dtype, device: torch.device) -> Iterator[dict[str, Any]]:
-    """Yield the options with which transformers quantizes linear layers as it reads.
-
-    A mixture of experts waits on the CPU for `quantize_experts`.
-    """
+def nf4_load_options(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """Return the options with which transformers quantizes linear layers as it reads."""
     if not (find_spec("bitsandbytes") and find_spec("accelerate")):
         fix = "it needs Sapwood's qlora extra, or: pip install bitsandbytes accelerate"
         raise InputError(fix, "model.quantize")
@@ -38,24 +31,21 @@ def nf4_load_options(config: Any, dtype: torch.dtype, device: torch.device) -> I
         # The first Mamba reads this layer's weight itself.
         llm_int8_skip_modules=["lm_head", "dt_proj"] if is_first_mamba else None,
     )
+    # transformers would reserve the device's memory for whole experts, which it leaves to `quantize_experts`.
     has_experts = getattr(config.get_text_config(), "num_experts_per_tok", None)
-    # Each whole weight is freed between small tensors that live on, and leaves a hole in the heap.
-    with register_module_parameter_registration_hook(lambda *_: trim_heap_if_grown()):
-        device_map = {"": "cpu" if has_experts else device}
-        yield {"quantization_config": quantization_config, "device_map": device_map}
+    return {"quantization_config": quantization_config, "device_map": {"": "cpu" if has_experts else device}}
 
 
-def quantize_experts(decoder: nn.Module, device: torch.device) -> None:
-    """Quantize fused experts, which transformers leaves alone, into one 4-bit linear function each."""
-    for module in filter(is_fused_experts, decoder.modules()):
-        products = {
-            name: [_quantized_linear(weight, device) for weight in weights]
-            for name, weights in expert_weights(module).items()
-        }
-        for name in products:
-            placeholder = placeholder_like(getattr(module, name), device)
-            setattr(module, name, nn.Parameter(placeholder, requires_grad=False))
-        vars(module)["quantized"] = products
+def is_expert_weight(module: nn.Module, name: str) -> bool:
+    """Return whether the module's weight of this name holds a matrix for each expert."""
+    return is_fused_experts(module) and name in expert_weights(module)
+
+
+def quantize_experts(module: Any, name: str, weights: Tensor, device: torch.device) -> Tensor:
+    """Give the module one 4-bit linear function for each expert, and return a placeholder for the weights."""
+    matrices = weights.detach().mT if module.is_transposed else weights.detach()
+    vars(module).setdefault("quantized", {})[name] = [_quantized_linear(each, device) for each in matrices]
+    return placeholder_like(weights, device)
 
 
 def dequantize_experts(model: nn.Module) -> None:

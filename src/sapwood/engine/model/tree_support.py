@@ -35,9 +35,7 @@ def check_head(model: PreTrainedModel, decoder: PreTrainedModel, head: LMHead) -
     with decoder.register_forward_hook(lambda *call: outputs.append(call[2])):
         expected: Tensor = model(input_ids=_probe_tokens(model)[_PATHS], use_cache=False).logits.float()
     if not expected.isfinite().all():
-        raise InputError(
-            f"its outputs are not finite in {model.dtype}. Try bfloat16 or float32.", "model.dtype"
-        )
+        raise InputError("the outputs are not finite in it. Try bfloat16 or float32.", "model.dtype")
     if not outputs or _differ(head.logits(outputs[0][0].flatten(0, 1)).view(2, 6, -1), expected, model):
         reason = "computes its logits in a way that Sapwood does not know"
         raise InputError(f"{type(model).__name__} {reason}.", "model.name")
@@ -142,7 +140,8 @@ def _probe_tokens(model: PreTrainedModel) -> Tensor:
 def _differ(actual: Tensor, expected: Tensor, model: PreTrainedModel) -> bool:
     if actual.shape != expected.shape:
         return True
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+    is_exact = model.dtype == torch.float32 and not torch.is_autocast_enabled(actual.device.type)
+    tolerance = 1e-3 if is_exact else 0.1
     if actual.is_cuda and find_mixers(model):  # transformers may run Triton kernels, which multiply in TF32
         tolerance = max(tolerance, 0.02)
     actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
@@ -16,7 +17,9 @@ from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, linear
 
 from sapwood.core.errors import InputError
+from sapwood.engine.attention.layout import IntArray
 from sapwood.engine.model.lm_head import LMHead
+from sapwood.engine.transfers import to_device
 
 log = logging.getLogger(__name__)
 VALUE_HEADS_FILE = "ilql_heads.safetensors"
@@ -51,17 +54,17 @@ class ValueHeads:
         q_keys = [key for key in self.trained if key.startswith(_TWINS)]
         targets = {f"target_{key}": self.trained[key].detach().clone() for key in q_keys}
         # Models' embeddings differ in offset and size, which would make a learning rate suit only some.
-        spread, centre = torch.var_mean(embeddings, 0)
+        spread, centre = torch.var_mean(embeddings.float(), 0)
         scale = spread.sum().rsqrt()
         self.tensors = {**self.trained, **targets, "embeddings.centre": centre, "embeddings.scale": scale}
 
-    def forward(self, hidden: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, rows: IntArray, tokens: IntArray) -> Tensor:
         """Compute the fields of `ValueHeadOutputs` [N, 6], for each tokens[i] after hidden[rows[i]].
 
         hidden is [T, H].
         """
-        distinct, inverse = rows.unique(return_inverse=True)
-        states, embedded = hidden[distinct], self._head.weight.detach()[tokens]
+        distinct, inverse = (to_device(part, hidden.device) for part in np.unique(rows, return_inverse=True))
+        states, embedded = hidden[distinct], self._head.weight.detach()[to_device(tokens, hidden.device)]
 
         def parts(name: str) -> tuple[Tensor, Tensor, Tensor]:
             level, vector = _level_and_vector(self.tensors, name, states)

@@ -148,7 +148,7 @@ def load_vision_tower(model: PreTrainedModel, files: ModelFiles) -> VisionTower 
         return None
     vision = VisionTower(model, files.processor, files.device)
     try:
-        if vision.probe() < (1e-3 if model.dtype == torch.float32 else 3e-2):
+        if vision.probe() < (1e-3 if files.dtype == torch.float32 else 3e-2):
             return vision
         cause = "it does more with an image than put patches among the tokens, such as attend both ways in it"
     except Exception as error:  # models differ in every way in what their encoders take and give

@@ -1,48 +1,63 @@
-"""Loading a model's weights in the precision that was asked for, and saving them."""
+"""Loading a model's weights straight to their device, in the precision that suits it, and saving them."""
 
 import copy
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from sapwood.config.model import ModelSettings
 from sapwood.core.errors import InputError
 from sapwood.engine.distributed.dtensor import is_sharded, local_rows, local_shard
+from sapwood.engine.memory import is_out_of_memory, weights_do_not_fit
 from sapwood.engine.model import quantization
+from sapwood.engine.model.activation_checkpointing import decoder_layers
 from sapwood.engine.model.files import ModelFiles, auto_class, has_vision, load_error
+from sapwood.engine.model.streaming import LoadedWeight, intercept_weights
 
 # Their kernels have no backward pass.
 _DEQUANTIZED_FORMATS = ("mxfp4", "fp8")
 
 
-def compute_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
-    """Return the dtype to compute in.
+def storage_dtype(files: ModelFiles) -> torch.dtype:
+    """Return the weights' dtype. Trained ones stay float32, since a half would round small updates away."""
+    return files.dtype if files.settings.lora else torch.float32
 
-    Trained weights stay float32, since a half would round small updates away.
+
+def load_weights(files: ModelFiles, keep_shard: Callable[[Tensor], Tensor] | None = None) -> PreTrainedModel:
+    """Load the model, frozen unless it is fully fine-tuned. Each weight goes to the device as it is read.
+
+    `keep_shard` is given each weight of the decoder's layers, and returns what stands in its place.
     """
-    if settings.dtype != "auto":
-        return getattr(torch, settings.dtype)  # type: ignore[no-any-return]
-    return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
-
-
-def load_weights(files: ModelFiles) -> PreTrainedModel:
-    """Load the model, frozen unless it is fully fine-tuned. It is on the CPU, unless quantized."""
-    settings, config = files.settings, copy.deepcopy(files.config)
-    dtype = compute_dtype(settings, files.device) if settings.lora else torch.float32
+    settings, config, dtype = files.settings, copy.deepcopy(files.config), storage_dtype(files)
     stored = getattr(config, "quantization_config", None) or {}
-    if stored.get("quant_method") in _DEQUANTIZED_FORMATS:
-        stored["dequantize"] = True
-    elif stored and not settings.lora:
+    stays_quantized = bool(stored) and stored.get("quant_method") not in _DEQUANTIZED_FORMATS
+    if stays_quantized and not settings.lora:
         raise InputError(f"{settings.name} is quantized, so only an adapter can be trained.", "model.lora")
-    quantizing: AbstractContextManager[dict[str, Any]] = nullcontext({})
-    if settings.quantize:
-        quantizing = quantization.nf4_load_options(config, dtype, files.device)
+    if stored and not stays_quantized:
+        stored["dequantize"] = True
+    options = quantization.nf4_load_options(config, dtype, files.device) if settings.quantize else {}
+
+    def place(weight: LoadedWeight) -> Tensor:
+        if not weight.is_in_layer:
+            return weight.value.to(files.device)
+        if settings.quantize and quantization.is_expert_weight(weight.module, weight.attribute):
+            return quantization.quantize_experts(weight.module, weight.attribute, weight.value, files.device)
+        if keep_shard:
+            return keep_shard(weight.value)
+        return weight.value if "parameters" in settings.offload else weight.value.to(files.device)
+
     try:
-        with quantizing as options:
+        # A model that stays in its published quantization is placed by its own quantizer.
+        with (
+            nullcontext()
+            if stays_quantized and not settings.quantize
+            else intercept_weights(place, _text_layers)
+        ):
             model, report = auto_class(config).from_pretrained(
                 settings.name,
                 revision=settings.revision,
@@ -50,9 +65,12 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
                 dtype=dtype,
                 output_loading_info=True,
                 trust_remote_code=False,
+                use_kernels=False,  # or it takes the Hub's inference kernels, which may have no backward
                 **options,
             )
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise weights_do_not_fit(settings.name, files.device) from None
         raise load_error(settings, error) from None
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{settings.name} lacks {len(missing)} weights, such as {missing[0]}.", "model.name")
@@ -61,10 +79,8 @@ def load_weights(files: ModelFiles) -> PreTrainedModel:
     quantized = [module for module in model.modules() if hasattr(module, "quant_state")]
     for module in quantized:
         module.train()  # or on some CPUs, bitsandbytes repacks it in a form that has no backward pass
-    if settings.quantize:
-        if not quantized:
-            raise InputError(f"transformers can quantize none of {settings.name}'s layers.", "model.quantize")
-        quantization.quantize_experts(text_decoder(model), files.device)
+    if settings.quantize and not quantized:
+        raise InputError(f"transformers can quantize none of {settings.name}'s layers.", "model.quantize")
     if not settings.lora:
         text_decoder(model).requires_grad_()
         model.get_output_embeddings().requires_grad_()
@@ -87,10 +103,27 @@ def save_full_model(model: PreTrainedModel, files: ModelFiles, folder: Path, wri
 @torch.no_grad()
 def load_full_model(model: PreTrainedModel, folder: Path) -> None:
     """Copy a saved model's weights into this one, or into this rank's shards of it."""
+    own = model.state_dict()
+
+    def copy_in(name: str, saved: Tensor) -> None:
+        local_shard(own[name]).copy_(saved[local_rows(own[name])] if is_sharded(own[name]) else saved)
+
+    def place(weight: LoadedWeight) -> Tensor:
+        if not weight.is_in_layer:  # it may yet be tied to another
+            return weight.value
+        copy_in(weight.name, weight.value)
+        return weight.value.to("meta")
+
     # transformers renames and splits some weights when it saves, so let it read them too.
-    saved = type(model).from_pretrained(folder, dtype=model.dtype).state_dict()
-    for name, tensor in model.state_dict().items():
-        local_shard(tensor).copy_(saved[name][local_rows(tensor)] if is_sharded(tensor) else saved[name])
+    with intercept_weights(place, _text_layers):
+        rest = type(model).from_pretrained(folder, dtype=model.dtype, use_kernels=False).state_dict()
+    for name in own:
+        if not rest[name].is_meta:
+            copy_in(name, rest[name])
+
+
+def _text_layers(model: nn.Module) -> list[nn.Module]:
+    return decoder_layers(text_decoder(model))
 
 
 def text_decoder(model: Any) -> PreTrainedModel:
