@@ -64,7 +64,9 @@ def pytest_make_collect_report():
 
 
 def pytest_sessionfinish():
-    gc.freeze()  # or leaving would search all that the tests imported, several times over
+    from sapwood.cli.app import skip_last_collection
+
+    skip_last_collection()
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from collections.abc import Callable
 from typing import Annotated
 
@@ -46,7 +47,18 @@ def _options(
     """Train agents with reinforcement learning. Start with `sapwood init`."""
 
 
+def skip_last_collection() -> None:
+    """Spare the exit a scan of all that was imported, which takes a second with torch.
+
+    Triton prints a page of warnings about leaks if its objects are not collected, so with it the scan stays.
+    """
+    if "triton" in sys.modules:
+        gc.unfreeze()
+    else:
+        gc.freeze()
+
+
 def main() -> None:
     """Run the `sapwood` command."""
-    atexit.register(gc.freeze)  # or leaving would scan all that was imported, for a second with torch
+    atexit.register(skip_last_collection)
     app(prog_name="sapwood")

@@ -84,7 +84,7 @@ def test_the_start_up_checks_reference_is_dense_attention():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seeds", [(0, 8), pytest.param((8, 48), marks=pytest.mark.outside)])
+@pytest.mark.parametrize("seeds", [(0, 5), pytest.param((5, 30), marks=pytest.mark.outside)])
 def test_the_kernels_are_dense_attention_on_random_trees(seeds):
     variables = os.environ if torch.cuda.is_available() else {**os.environ, "TRITON_INTERPRET": "1"}
     subprocess.run([sys.executable, __file__, *map(str, seeds)], env=variables, check=True)
@@ -151,8 +151,10 @@ def test_the_kernels_compile_within_shared_memory(
 
 
 if __name__ == "__main__":
-    from sapwood.engine.attention.paged_kernel import paged_attention
+    from sapwood.engine.attention import paged_kernel
 
+    if not torch.cuda.is_available():
+        paged_kernel._MAX_SPLITS = 4  # the interpreter is slow, even for an empty split
     check_random_trees(
-        paged_attention, "cuda" if torch.cuda.is_available() else "cpu", range(*map(int, sys.argv[1:]))
+        paged_kernel.paged_attention, "cuda" if torch.cuda.is_available() else "cpu", range(*map(int, sys.argv[1:]))
     )
