@@ -156,5 +156,7 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         paged_kernel._MAX_SPLITS = 4  # the interpreter is slow, even for an empty split
     check_random_trees(
-        paged_kernel.paged_attention, "cuda" if torch.cuda.is_available() else "cpu", range(*map(int, sys.argv[1:]))
+        paged_kernel.paged_attention,
+        "cuda" if torch.cuda.is_available() else "cpu",
+        range(*map(int, sys.argv[1:])),
     )
