@@ -189,6 +189,11 @@ def compile_fullgraph(
     return with_higher_limit
 
 
+def is_compilation_error(error: Exception) -> bool:
+    """Return whether the error comes from `torch.compile` or from Triton. It has no public class."""
+    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor", "triton."))
+
+
 def abort_process_group() -> None:
     """Tear down the default process group without waiting for the other ranks."""
     if abort := _find("torch.distributed.distributed_c10d:_abort_process_group"):

@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import flex_attention as torch_flex
 from torch.utils.checkpoint import checkpoint
 
-from sapwood.engine.attention import flex
+from sapwood.engine.attention import checked_flex, flex
 from sapwood.engine.attention.kv_cache import KVCache
 from sapwood.engine.attention.layout import BatchLayout, Segment
 from sapwood.engine.attention.tree_attention import AttentionMetadata, tree_attention
@@ -90,6 +90,12 @@ def uncompiled(monkeypatch):
     monkeypatch.setattr(torch_flex, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
     monkeypatch.setattr(flex, "_compiled", lambda: flex._kernel)
     monkeypatch.setattr(flex, "can_compile", lambda device: True)
+    monkeypatch.setattr(checked_flex, "_TRIALS", ())
+
+
+@pytest.fixture(autouse=True)
+def forget_verdicts(monkeypatch):
+    monkeypatch.setattr(checked_flex, "verdicts", {})
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -268,7 +274,7 @@ def test_the_compiled_kernel_follows_the_lists_at_any_length():
         before, tile = again(), int(mask.full_kv_num_blocks.argmax())
         mask.full_kv_num_blocks[0, 0, tile] -= 1
         changed = (again() != before).flatten(2).any(-1)[0].nonzero() // flex.TILE
-    assert changed.unique().tolist() == [tile]
+    assert changed.unique().tolist() == [tile] and [*checked_flex.verdicts.values()] == [True]
 
 
 def check_flex_against_blocks(segments, options, tolerance, device, **kinds):

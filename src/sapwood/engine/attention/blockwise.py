@@ -1,10 +1,12 @@
 """Tree attention and its backward pass in plain torch, one block of queries at a time."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from sapwood.engine.attention.layout import AttentionBlock, BatchLayout
@@ -12,6 +14,8 @@ from sapwood.engine.cpu.matmul import is_worth_onednn, matmul
 from sapwood.engine.memory import trim_heap_if_grown
 
 _ALL_HEADS, _MANY_ROWS, _MANY_SCORES = slice(None), 64, 1 << 20
+# Not cuDNN, which torch prefers on Hopper: it plans each new shape, and nearly every block has one.
+_SDPA_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _Operands = tuple[AttentionBlock, slice, Tensor, Tensor, Tensor, Tensor]
 """A block and some kv heads, with queries [heads, rows, D], keys and values [heads, K, D], mask [rows, K]."""
 
@@ -49,9 +53,10 @@ class BlockwiseAttention:
         outputs = value.new_empty(*query.shape[:-1], value.shape[-1])
         for block, heads, queries, keys, values, mask in self.blocks(query, key, value):
             if self.softcap is None and sinks is None and heads is _ALL_HEADS:
-                [output] = scaled_dot_product_attention(
-                    queries[None], keys[None], values[None], mask, scale=self.scale
-                )
+                with sdpa_kernel(_SDPA_BACKENDS) if query.is_cuda else nullcontext():
+                    [output] = scaled_dot_product_attention(
+                        queries[None], keys[None], values[None], mask, scale=self.scale
+                    )
             else:
                 weights, _ = self.weights(queries, keys, mask, None if sinks is None else sinks[heads])
                 output = matmul(weights.to(values.dtype), values)

@@ -20,7 +20,7 @@ from sapwood.engine.transfers import to_device
 from sapwood.torch_compat import compile_fullgraph, has_triton
 
 TILE = 128
-# Each head shape, dtype and set of gradients needs a compilation of its own.
+# Each head shape and dtype needs a compilation with gradients, and one without.
 _MAX_COMPILATIONS = 64
 # The tables that a mask reads keep one size: torch writes invalid C++ for tables whose size varies.
 _TABLE_ROWS = 1 << 18
@@ -33,10 +33,14 @@ def supports(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) ->
         return False
     if device.type == "cpu":
         # The CPU's kernel has no backward pass, and does not return the log-sum-exp.
-        needs_grad = any(tensor.requires_grad for tensor in (query, key, value))
-        return sinks is None and not needs_grad and can_compile(device)
+        return sinks is None and not needs_grad(query, key, value) and can_compile(device)
     head_bytes = max(widths) * query.dtype.itemsize
     return can_compile(device) and min(widths) >= 16 and head_bytes <= _max_head_bytes(device)
+
+
+def needs_grad(*inputs: Tensor | None) -> bool:
+    """Return whether attention over these inputs will have a backward pass."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
 
 
 @cache
@@ -155,7 +159,14 @@ def attend(
         pad(tensor.transpose(0, 1)[None], (0, 0, 0, length - len(tensor))).contiguous()
         for tensor, length in ((query, mask.shape[-2]), (key, mask.shape[-1]), (value, mask.shape[-1]))
     ]
-    return _compiled()(*padded, sinks, mask, scale, softcap)[0, :, : len(query)].transpose(0, 1)
+    has_backward = needs_grad(query, key, value, sinks)
+    sinks = None if sinks is None else sinks.to(torch.float32, copy=True)
+    # Each set of inputs that need a gradient would be compiled anew, so it is all of them or none.
+    for tensor in (*padded, sinks):
+        if has_backward and tensor is not None:
+            tensor.requires_grad_()
+    with torch.set_grad_enabled(has_backward):
+        return _compiled()(*padded, sinks, mask, scale, softcap)[0, :, : len(query)].transpose(0, 1)
 
 
 @cache
@@ -183,5 +194,5 @@ def _kernel(
     output, aux = flex_attention(query, key, value, capped, mask, scale, enable_gqa=True, return_aux=wanted)
     if sinks is not None and aux.lse is not None:
         # A sink only adds to the softmax's total.
-        output = (output * torch.sigmoid(aux.lse - sinks.float()[:, None])[..., None]).to(value.dtype)
+        output = (output * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(value.dtype)
     return output

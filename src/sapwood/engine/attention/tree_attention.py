@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface
 
-from sapwood.engine.attention import flex
+from sapwood.engine.attention import checked_flex, flex
 from sapwood.engine.attention.blockwise import BlockwiseAttention
 from sapwood.engine.attention.kv_cache import KVCache
 from sapwood.engine.attention.layout import BatchLayout
@@ -136,6 +136,10 @@ def tree_attention(
 
         return layer_cache.layer_output(module, compute) if layer_cache else compute()
 
+    def attend_by_flex() -> Tensor:
+        mask = attn_metadata.flex_mask(sliding_window)
+        return flex.attend(query, keys.extend(key), values.extend(value), s_aux, mask, layer.scale, softcap)
+
     with _no_autocast(device):
         kv_cache, layout = attn_metadata.kv_cache, attn_metadata.layout
         if kv_cache and isinstance(layout, PagedLayout):
@@ -145,10 +149,10 @@ def tree_attention(
             key = kv_cache.write(("key", layer_index), layout.slots, key)
             value = kv_cache.write(("value", layer_index), layout.slots, value)
             output = attend(grouped, key, value, sinks)
-        elif attn_metadata.use_flex and flex.supports(query, key, value, s_aux):
-            mask = attn_metadata.flex_mask(sliding_window)
-            key, value = keys.extend(key), values.extend(value)
-            output = flex.attend(query, key, value, s_aux, mask, layer.scale, softcap)
+        elif attn_metadata.use_flex and (
+            (by_flex := checked_flex.attempt(layer, (query, key, value, s_aux), attend_by_flex)) is not None
+        ):
+            output = by_flex
         else:
             key, value = key.contiguous(), value.contiguous()
             output = _RecomputedAttention.apply(attend, layer, links, grouped, key, value, sinks)

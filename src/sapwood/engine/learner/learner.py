@@ -20,6 +20,7 @@ from sapwood.core.errors import RunError
 from sapwood.core.images import are_valid_tokens
 from sapwood.core.learning import Accumulated, AdamStep, Example, LossFunction
 from sapwood.core.sampling import DEFAULT_ADAPTER
+from sapwood.engine.attention import checked_flex
 from sapwood.engine.compute_thread import on_compute_thread, time_slicer
 from sapwood.engine.distributed.file_transfer import FolderJob, read_on_all_ranks, write_on_all_ranks
 from sapwood.engine.distributed.ranks import Ranks
@@ -77,7 +78,7 @@ class BuiltinLearner:
     async def score(self, traces: Sequence[Trace], temperature: float = 1.0) -> list[list[float]]:
         """Compute the log-probs of each trace's sampled tokens, without gradients."""
         run = partial(self._walk, [Example(trace) for trace in traces], Objective(), temperature)
-        scores = ChainMap(*(result.scores for result in await self._retry_on_oom(run)))
+        scores = ChainMap(*(result.scores for result in await self._with_retries(run)))
         return [scores.get(number, []) for number in range(len(traces))]
 
     async def accumulate(
@@ -101,12 +102,12 @@ class BuiltinLearner:
             is_kept = await self._on_all_ranks(self._commit_gradient, scale)
             return _sum_reports(results, examples) if is_kept else None
 
-        return await self._retry_on_oom(partial(self._with_loss_scaling, forward_backward))
+        return await self._with_retries(partial(self._with_loss_scaling, forward_backward))
 
     async def measure(self, examples: Sequence[Example], loss: LossFunction) -> Accumulated:
         """Compute what `accumulate` would report, without gradients."""
         run = partial(self._walk, examples, Objective(loss), 1.0)
-        return _sum_reports(await self._retry_on_oom(run), examples)
+        return _sum_reports(await self._with_retries(run), examples)
 
     async def step(self, adam: AdamStep) -> float:
         """Take an optimizer step, clear the gradient and return its norm. One not finite is not applied."""
@@ -162,12 +163,15 @@ class BuiltinLearner:
         self.backbone.reshard()
         return job(*arguments)
 
-    async def _retry_on_oom(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Retry with smaller micro-batches, for as long as memory runs out and that would help."""
+    async def _with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Retry with smaller micro-batches while that would help, and with another kernel if one failed."""
         await self._claim_device()
         while True:
             try:
                 return await attempt()
+            except checked_flex.FlexGaveWay:
+                if self._ranks.failure:
+                    raise
             except OutOfMemory as error:
                 if self._ranks.failure or not error.can_shrink or self._budget == 1:
                     raise
@@ -243,7 +247,11 @@ class BuiltinLearner:
     def _advance_walk(self, key: int) -> bool:
         """Run the next passes, and return whether that was all. A rank without any lends its shards."""
         with self.backbone.fsdp_lockstep():
-            self._walks[key].advance(1 if self._ranks.world_size == 1 else _PASSES_BETWEEN_RANK_SYNCS)
+            try:
+                self._walks[key].advance(1 if self._ranks.world_size == 1 else _PASSES_BETWEEN_RANK_SYNCS)
+            except Exception as error:
+                checked_flex.give_way_after(error)
+                raise
         return self._walks[key].is_done
 
     def _end_walk(self, key: int) -> WalkResult:
