@@ -109,14 +109,14 @@ def _gumbel_max(logprobs: Tensor, index: Tensor, keys: Tensor) -> Tensor:
     Sampling by cumulative sums is not. Drawing a bucket and then a token in it takes hundreds of random
     numbers instead of V.
     """
-    padding = -logprobs.shape[1] % _BUCKET
-    if padding:
+    size = min(_BUCKET, logprobs.shape[1])
+    if padding := -logprobs.shape[1] % size:
         logprobs = pad(logprobs, (0, padding), value=-torch.inf)
-    buckets = torch.unflatten(logprobs, 1, (-1, _BUCKET))
+    buckets = torch.unflatten(logprobs, 1, (-1, size))
     count = buckets.shape[1]
-    outer, inner = gumbel_noise(keys, count + _BUCKET).split([count, _BUCKET], dim=1)
+    outer, inner = gumbel_noise(keys, count + size).split([count, size], dim=1)
     bucket = (buckets.exp().sum(-1).log()[index] + outer).argmax(-1)
-    ids: Tensor = bucket * _BUCKET + (buckets[index, bucket] + inner).argmax(-1)
+    ids: Tensor = bucket * size + (buckets[index, bucket] + inner).argmax(-1)
     return ids
 
 
