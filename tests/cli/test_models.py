@@ -19,7 +19,7 @@ def test_every_listed_architecture_is_one_that_the_tests_build():
     assert {kind for family in models_command()[1] for kind in family["model_types"]} == built
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "longrope", "alibi"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "longrope", "hybrid", "alibi"])
 def test_the_config_tells_the_path_that_the_engine_takes(name, models):
     verdict, backbone = check_support(str(models(name))), tiny.make_engine(models(name)).backbone
     assert verdict.tested and (verdict.path == "tree") == backbone.uses_tree_attention == (

@@ -67,7 +67,9 @@ def assert_same(actual, expected):
         ("qwen3_moe", {"lora": {**LORA, "targets": ["layers.1.self_attn.q_proj", "down_proj"]}}),
         ("qwen3_moe", {"lora": None, "experts": {"balance": 0.1}, "offload": ["optimizer"]}),
         ("gpt2", {"lora": None}),
-        ("hybrid", {"lora": LORA}),
+        ("hybrid", {"lora": LORA, "attention": "plain"}),
+        pytest.param("qwen3_5", {"lora": LORA}, marks=pytest.mark.outside),
+        pytest.param("nemotron_h", {"lora": None}, marks=pytest.mark.outside),
     ],
 )
 def test_ranks_with_unequal_work_or_none_take_one_process_steps(

@@ -64,7 +64,7 @@ def reuses_activations(engine, model, folder, examples, products):
 
 
 @pytest.mark.parametrize(
-    ("name", "budget"), [("llama", 1024), ("gpt2", 1024), ("softcap", 5), ("sliding", 3)]
+    ("name", "budget"), [("llama", 1024), ("gpt2", 1024), ("softcap", 5), ("sliding", 3), ("qwen3_5", 5)]
 )
 def test_each_step_reuses_its_own_sampling_for_the_same_gradient(name, budget, models, tmp_path, products):
     engine = make_engine(models(name), micro_batch_tokens=budget)

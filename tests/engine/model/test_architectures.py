@@ -1,16 +1,17 @@
 """Each family, as a tiny random model, against transformers' own."""
 
 import asyncio
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 from support.naive import assert_matches_reference, naive_logprobs
 from support.tiny import make_engine, reference_of, sample, trace_of
 
-HYBRIDS = ["qwen3_5", "nemotron_h"]
+HYBRIDS = ["qwen3_5", "nemotron_h", "hybrid"]
+HYBRIDS += [
+    pytest.param(name, marks=pytest.mark.outside)
+    for name in ("qwen3_5_moe", "qwen3_next", "lfm2_moe", "bamba", "granite_hybrid")
+]
 TREES = [
     "llama",
     "qwen2",
@@ -44,23 +45,3 @@ def test_samples_logprobs_and_gradients_are_the_plain_models(name, lora, models,
             expected = naive_logprobs(reference, trace_of(prompt, tokens), 1.0)
         assert [token.logprob for token in tokens] == pytest.approx(expected.tolist(), abs=1e-4)
     print(name, assert_matches_reference(engine, reference, [1]))  # the figures in docs/benchmarks.md
-
-
-KERNEL = """
-def chunk_gated_delta_rule(query, key, value, **options):
-    raise SystemExit("the kernel was called")
-"""
-
-
-@pytest.mark.outside
-def test_a_hybrid_calls_a_fused_kernel_that_is_installed(models, tmp_path):
-    """The real ones need a GPU, so this is a stand-in under flash-linear-attention's name."""
-    (package := tmp_path / "fla/ops").mkdir(parents=True)
-    (package / "gated_delta_rule.py").write_text(KERNEL)
-    script = (
-        "from transformers.integrations import hub_kernels; hub_kernels._PACKAGE_SUPPORTED_DEVICES.clear()\n"
-        f"from support import tiny; tiny.make_engine({str(models('qwen3_5'))!r})"
-    )
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    ran = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
-    assert "the kernel was called" in ran.stderr

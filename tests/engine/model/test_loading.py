@@ -20,7 +20,7 @@ from sapwood.engine.model.forward_context import ForwardContext
     ("name", "settings", "said"),
     [
         ("llama", {}, "the tree path"),
-        ("hybrid", {"attention": "tree"}, "the tree path"),
+        ("hybrid", {}, "the tree path"),
         ("alibi", {}, "attention interface"),
         ("longrope", {}, "positions change past 16 tokens"),
         ("longrope", {"context": 16}, "the tree path"),

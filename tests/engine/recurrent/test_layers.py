@@ -2,15 +2,18 @@
 
 import asyncio
 import random
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from support.naive import assert_matches_reference, episode_level_loss, random_examples
 from support.tiny import make_engine, reference_of, take_gradient
+from support.trees import group
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sapwood import InputError
+from sapwood.core.learning import Example
 from sapwood.engine.attention.state_cache import INITIAL_STATE, PADDING_STATE, StateBatch, StateCache
 from sapwood.engine.model import recurrent_layers
 from sapwood.engine.recurrent import sampling
@@ -20,8 +23,13 @@ from sapwood.engine.recurrent.scan import RecurrentKernels, recurrent_step
 
 CPU = torch.device("cpu")
 KINDS = ["qwen3_5", "nemotron_h", "hybrid"]
-RELATIVES = ["qwen3_5_moe", "qwen3_next", "lfm2_moe", "bamba", "granite_hybrid"]
 LORA_OR_FULL = pytest.mark.parametrize("lora", [{"rank": 4, "alpha": 8}, None], ids=["lora", "full"])
+
+
+def gradient_of(folder, **settings):
+    learner = make_engine(folder, micro_batch_tokens=16, **settings).learner
+    asyncio.run(learner.accumulate(random_examples(1), episode_level_loss))
+    return take_gradient(learner.parameters.items())
 
 
 def mixer_of(folder):
@@ -80,25 +88,52 @@ def test_a_decoding_step_runs_the_same_operators_for_any_slots(name, models):
     assert not [name for name, _ in logs[2] if "local_scalar" in name or "lift_fresh" in name]
 
 
-@LORA_OR_FULL
+@pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize(
-    "name", [*KINDS, *(pytest.param(name, marks=pytest.mark.outside) for name in RELATIVES)]
+    "settings",
+    [
+        {"micro_batch_tokens": 1024, "checkpointing": True},
+        {"micro_batch_tokens": 5, "checkpointing": True, "lora": None},
+        pytest.param({"micro_batch_tokens": 2, "checkpointing": False}, marks=pytest.mark.outside),
+        pytest.param(
+            {"micro_batch_tokens": 9, "offload": ["activations", "parameters"]}, marks=pytest.mark.outside
+        ),
+    ],
+    ids=["whole", "cut", "cut shorter than the convolution", "offloaded"],
 )
-def test_trees_have_the_models_own_gradients_whole_or_cut_into_passes(name, lora, models, tmp_path):
-    for budget, checkpointing in ((1024, bool(lora)), (5, not lora)):
-        settings = {"lora": lora, "attention": "tree", "checkpointing": checkpointing}
-        engine = make_engine(models(name), micro_batch_tokens=budget, **settings)
-        assert_matches_reference(engine, reference_of(engine, models(name), tmp_path / str(budget)), [1])
+def test_trees_have_the_models_own_gradients_whole_or_cut_into_passes(name, settings, models, tmp_path):
+    engine = make_engine(models(name), attention="tree", **settings)
+    assert_matches_reference(engine, reference_of(engine, models(name), tmp_path), [0])
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize("name", KINDS)
+def test_a_long_prompt_is_computed_once_for_the_plain_gradient(name, models):
+    examples = [Example(trace, number - 3.5) for number, trace in enumerate(group(900, 10))]
+    tree, plain = (
+        make_engine(models(name), micro_batch_tokens=200, attention=path).learner
+        for path in ("tree", "plain")
+    )
+    report, _ = (asyncio.run(learner.accumulate(examples, episode_level_loss)) for learner in (tree, plain))
+    actual, expected = (take_gradient(learner.parameters.items()) for learner in (tree, plain))
+    assert (actual - expected).norm() < 1e-4 * expected.norm()
+    assert report.tokens_computed == 900 + 8 * 9
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize("name", KINDS)
+def test_qlora_has_the_plain_paths_gradient(name, models):
+    pytest.importorskip("bitsandbytes")
+    actual, expected = (
+        gradient_of(models(name), quantize="nf4", attention=path) for path in ("tree", "plain")
+    )
+    assert (actual - expected).norm() < 1e-4 * expected.norm()
 
 
 @LORA_OR_FULL
 @pytest.mark.parametrize("name", ["qwen3_5", pytest.param("nemotron_h", marks=pytest.mark.outside), "hybrid"])
 def test_in_bfloat16_a_tree_is_as_exact_as_the_models_own_code(name, lora, models):
-    def gradient(**settings):
-        learner = make_engine(models(name), lora=lora, micro_batch_tokens=16, **settings).learner
-        asyncio.run(learner.accumulate(random_examples(1), episode_level_loss))
-        return take_gradient(learner.parameters.items())
-
+    gradient = partial(gradient_of, models(name), lora=lora)
     exact = gradient(attention="plain")
     tree, plain = (gradient(attention=path, dtype="bfloat16") - exact for path in ("tree", "plain"))
     assert tree.norm() < 2 * plain.norm()

@@ -98,6 +98,7 @@ def compare(model, conversations, folder, tolerance, **settings):
         ("qwen3_vl", {"checkpointing": True}, True),
         ("qwen3_vl", {"attention": "plain"}, False),
         ("qwen3_5", {}, True),
+        pytest.param("qwen3_5_moe", {}, True, marks=pytest.mark.outside),
     ],
 )
 def test_log_probs_and_gradients_are_those_of_the_models_own_forward(
