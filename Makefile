@@ -5,12 +5,17 @@ VENV ?= .venv
 TORCH ?=
 # The release that test-torch runs on, such as 2.9.0. The default is the one that a plain pip install gets.
 TORCH_VERSION ?=
+# A GPU machine with no network: its Python's version, and its processor.
+OFFLINE_PYTHON ?= 3.12
+OFFLINE_ARCH ?= x86_64
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+OFFLINE_TEST_TOOLS := pytest-asyncio pytest-timeout pettingzoo h5py
 # Tests start hundreds of processes, and with this set each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo docs test test-outside test-cluster test-agents test-verl test-install test-torch test-vllm lint bench constraints
+.PHONY: wheelhouse offline offline-selftest offline-test
 
 demo: $(VENV)/.runtime
 	$(BIN)/sapwood train src/sapwood/examples/calculator
@@ -50,6 +55,27 @@ test-torch: $(VENV)-torch$(TORCH_VERSION)/.installed
 	$(<D)/bin/python -c 'import torch; print("torch", torch.__version__)'
 	$(<D)/bin/python -m pytest $(TORCH_TESTS)
 
+# For a GPU machine that has torch and transformers but no network. Make the wheelhouse here, copy it there with
+# this folder, and there run `make offline`. It leaves out numpy and sympy, which come with those two.
+wheelhouse:
+	rm -rf wheelhouse && mkdir wheelhouse
+	$(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+		| grep -vE '^(torch|transformers)\b' > wheelhouse/requirements.txt
+	$(PYTHON) -m pip download --quiet --dest wheelhouse --only-binary :all: --python-version $(OFFLINE_PYTHON) \
+		$(foreach tag,2014 _2_17 _2_24 _2_27 _2_28 _2_31 _2_34,--platform manylinux$(tag)_$(OFFLINE_ARCH)) \
+		--constraint constraints.txt --requirement wheelhouse/requirements.txt $(OFFLINE_TEST_TOOLS) hatchling editables
+	rm wheelhouse/numpy-* wheelhouse/sympy-*
+	@du -sh wheelhouse
+
+offline: $(VENV)-offline/.installed
+	$(MAKE) --keep-going offline-selftest offline-test
+
+offline-selftest: $(VENV)-offline/.installed
+	$(<D)/bin/python -m sapwood selftest $(ARGS)
+
+offline-test: $(VENV)-offline/.installed
+	$(<D)/bin/python -m pytest -m gpu $(ARGS)
+
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -86,6 +112,15 @@ $(VENV)-torch$(TORCH_VERSION)/.installed: | $(VENV)/.installed
 		$(if $(TORCH),--index-url https://download.pytorch.org/whl/$(TORCH))
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	@touch $@
+
+# What the machine lacks, in front of its own packages, which stay as they are.
+$(VENV)-offline/.installed: pyproject.toml
+	@test -d wheelhouse || { echo 'There is no wheelhouse. Run `make wheelhouse` where there is a network, and copy it here.'; false; }
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(PYTHON) -c 'import site; print(*(f"import site; site.addsitedir({path!r})" for path in site.getsitepackages()), sep="\n")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/machine.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-index --find-links wheelhouse --editable . $(OFFLINE_TEST_TOOLS)
 	@touch $@
 
 # The reference is read from the source as text, so the site builds without Sapwood's dependencies.

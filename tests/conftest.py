@@ -30,12 +30,12 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
-    is_test_file = collection_path.match("test_*.py")
-    if (
-        config.getoption("--second-device") and is_test_file
-    ):  # importing the others would take most of the time
-        return not any(name in collection_path.read_text() for name in DEVICE_FIXTURES) or None
-    return None
+    """Import only the files that test a device. The others take long, and may need absent packages."""
+    if not (config.getoption("--second-device") or config.getoption("markexpr") == "gpu"):
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    words = [word.encode() for word in (*DEVICE_FIXTURES, "mark.gpu")]
+    return not any(word in file.read_bytes() for file in files for word in words) or None
 
 
 @pytest.hookimpl(tryfirst=True)
