@@ -16,12 +16,13 @@ from sapwood.cli.env import synthesize
 from sapwood.cli.models import estimate, models
 from sapwood.cli.project import init, schema, validate
 from sapwood.cli.runs import export, metrics, runs, ui
+from sapwood.cli.selftest import selftest
 from sapwood.cli.serve import serve
 from sapwood.cli.train import evaluate, train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _COMMANDS: list[Callable[..., None]] = [init, train, evaluate, runs, metrics, doctor, ui, serve, chat, export]
-_COMMANDS += [synthesize, agentcore, validate, estimate, schema, models, deploy]
+_COMMANDS += [synthesize, agentcore, validate, estimate, selftest, schema, models, deploy]
 for _command in _COMMANDS:
     app.command("eval" if _command is evaluate else None)(_command)
 app.add_typer(env.app, name="env")

@@ -1,6 +1,7 @@
 """Opening a model's config, tokenizer and chat template, which show most mistakes before any weight loads."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ class ModelFiles:
     """The manifest's, laid over those that an exported template brought along."""
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     """How the run samples, which becomes the default of the models that it saves."""
+    make_model: Callable[[torch.dtype], Any] | None = None
+    """Makes a frozen model on the device, in place of reading weights, as the self-test does."""
 
     @property
     def dtype(self) -> torch.dtype:

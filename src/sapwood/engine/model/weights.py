@@ -34,6 +34,8 @@ def load_weights(files: ModelFiles, keep_shard: Callable[[Tensor], Tensor] | Non
     `keep_shard` is given each weight of the decoder's layers, and returns what stands in its place.
     """
     settings, config, dtype = files.settings, copy.deepcopy(files.config), storage_dtype(files)
+    if files.make_model:
+        return files.make_model(dtype)  # type: ignore[no-any-return]
     stored = getattr(config, "quantization_config", None) or {}
     stays_quantized = bool(stored) and stored.get("quant_method") not in _DEQUANTIZED_FORMATS
     if stays_quantized and not settings.lora:
