@@ -7,27 +7,35 @@ about as long as its launch would.
 
 import argparse
 import asyncio
+import json
 import random
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import fmean, median, quantiles
+from typing import Any
 
 import torch
+from measuring import machine
 from tiny_model import save_tiny_model
 
 from sapwood.config.model import ModelSettings
 from sapwood.config.samplers import BuiltinSamplerSettings
-from sapwood.core.sampling import SampleRequest
+from sapwood.core.sampling import DEFAULT_ADAPTER, SampleRequest
 from sapwood.engine.attention.paged import PagedInputs
 from sapwood.engine.inference import decode_path
 from sapwood.engine.inference.paged_executor import PagedOptions
 from sapwood.engine.inference.sampler import BuiltinSampler
 from sapwood.engine.model.backbone import Backbone
 from sapwood.engine.model.files import open_model
+from sapwood.gateway.apis.openai_chat import parse_request
 from sapwood.gateway.garbage_collection import periodic_gc
+from sapwood.gateway.sampler_chat import SamplerChat
+from sapwood.gateway.settings import ChatSettings
+from sapwood.gateway.templates.chat_template import ChatTemplate
 
 PROMPT_TOKENS, GROUP_SIZE, WARM_UP = 200, 8, 32
 
@@ -41,7 +49,23 @@ def no_replay(run: Callable[[], None]) -> Callable[[], None]:
     return lambda: None
 
 
-async def step_seconds(sampler: BuiltinSampler, requests: int, tokens: int) -> list[float]:
+async def read_tokens(sampler: BuiltinSampler, number: int, tokens: int) -> None:
+    prompt = tuple(random.Random(number // GROUP_SIZE).choices(range(3, 40), k=PROMPT_TOKENS))
+    async for _ in sampler.stream(SampleRequest(prompt, tokens, seed=number)):
+        pass
+
+
+async def read_text(template: ChatTemplate, sampler: BuiltinSampler, number: int, tokens: int) -> None:
+    """Read a reply through the gateway's detokenizer and parser, as an agent's call does."""
+    content = "".join(random.Random(number // GROUP_SIZE).choices("abcdefg", k=PROMPT_TOKENS))
+    request = parse_request(json.dumps({"messages": [{"role": "user", "content": content}]}).encode())
+    async for _ in SamplerChat(sampler, template, ChatSettings(number, tokens)).stream(request):
+        pass
+
+
+async def step_seconds(
+    sampler: BuiltinSampler, read: Callable[..., Any], requests: int, tokens: int
+) -> list[float]:
     """Return the process's CPU time from the start of each step to that of the next."""
     starts, step = [], sampler._run_step
 
@@ -49,14 +73,9 @@ async def step_seconds(sampler: BuiltinSampler, requests: int, tokens: int) -> l
         starts.append(time.process_time())
         return step(running, True)
 
-    async def read(number: int) -> None:
-        prompt = tuple(random.Random(number // GROUP_SIZE).choices(range(3, 40), k=PROMPT_TOKENS))
-        async for _ in sampler.stream(SampleRequest(prompt, tokens, seed=number, adapter=None)):
-            pass
-
     sampler._run_step = timed
     with periodic_gc():  # as under the gateway
-        await asyncio.gather(*map(read, range(requests)))
+        await asyncio.gather(*(read(sampler, number, tokens) for number in range(requests)))
     return [later - earlier for earlier, later in pairwise(starts)][WARM_UP:-WARM_UP]
 
 
@@ -70,15 +89,16 @@ def main() -> None:
     decode_path._check = lambda _, options: (options, "")
     with tempfile.TemporaryDirectory() as folder:
         backbone = Backbone(open_model(ModelSettings(name=str(save_tiny_model(Path(folder))), device="cpu")))
+    backbone.published[DEFAULT_ADAPTER], template = backbone.published[None], backbone.files.template
+    template.stop_ids = frozenset()  # so that every reply has the whole length
+    print(f"{machine()}\n\n| Replies are read | Mean | Median | 95th percentile |\n|---|---|---|---|")
+    for name, read in (("As tokens", read_tokens), ("By the gateway", partial(read_text, template))):
         sampler = BuiltinSampler(backbone, BuiltinSamplerSettings(batch_tokens=8192, cache_gb=1))
-        executor = sampler.model_runner.scheduler.executor
-        executor.kv_cache.write("hidden", torch.tensor([0]), torch.zeros(1, 32)).normal_()
-        seconds = asyncio.run(step_seconds(sampler, arguments.requests, arguments.tokens))
-    mean, high = sum(seconds) / len(seconds), quantiles(seconds, n=20)[-1]
-    figures = (
-        f"mean {1e3 * mean:.2f} ms, median {1e3 * median(seconds):.2f}, 95th percentile {1e3 * high:.2f}"
-    )
-    print(f"A decode step of {arguments.requests} requests costs the host: {figures}")
+        kv_cache = sampler.model_runner.scheduler.kv_cache
+        kv_cache.write("hidden", torch.tensor([0]), torch.zeros(1, backbone.head.weight.shape[1])).normal_()
+        seconds = asyncio.run(step_seconds(sampler, read, arguments.requests, arguments.tokens))
+        figures = fmean(seconds), median(seconds), quantiles(seconds, n=20)[-1]
+        print(f"| {name} | {' | '.join(f'{1e3 * figure:.1f} ms' for figure in figures)} |")
 
 
 if __name__ == "__main__":

@@ -158,3 +158,25 @@ def test_masks_are_kept_once_and_unpacked_a_chunk_at_a_time(lora, model, monkeyp
     monkeypatch.setattr(GrammarMasks, "forbidden", watched)
     asyncio.run(learner.accumulate([Example(trace)], lambda batch: LossOutput(batch.logprobs)))
     assert max(alive) == 10 * VOCABULARY
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5"])
+def test_forced_tokens_take_no_pass_and_are_what_a_pass_for_each_gives(name, models):
+    grammar, passes = 'start: "abc" /[0-9]/ "def" /[0-9]/ "xy"', []
+    tree, plain = (make_engine(models(name), attention=attention) for attention in ("tree", "plain"))
+    tree.backbone.decoder.register_forward_hook(lambda *_: passes.append(1))
+    options = {"grammar": grammar, "stop_ids": frozenset({END}), "routing": True, "top_logprobs": 2}
+    for limits, length, num_passes in (
+        ({}, 11, 3),
+        ({"max_tokens": 6}, 6, 2),
+        ({"stop_strings": ("b",)}, 2, 1),
+    ):
+        passes.clear()
+        tree.sampler.free_kv_cache()
+        asked = {"max_tokens": 20, **options, **limits}
+        actual, expected = (asyncio.run(sample(each.sampler, PROMPT, **asked)) for each in (tree, plain))
+        assert (len(actual), len(passes)) == (length, num_passes)
+        for token, wanted in zip(actual, expected, strict=True):
+            assert (token.id, token.finish, token.routing) == (wanted.id, wanted.finish, wanted.routing)
+            assert token.logprob == pytest.approx(wanted.logprob, abs=1e-4)
+            assert dict(token.top) == pytest.approx(dict(wanted.top), abs=1e-4)
