@@ -10,7 +10,12 @@ import transformers
 from support.tiny import SIZES
 from torch.nn.functional import silu
 
-from sapwood.engine.model.fused_kernels import FusedKernels, apply_kernels, apply_liger_kernels
+from sapwood.engine.model.fused_kernels import (
+    FusedKernels,
+    apply_kernels,
+    apply_liger_kernels,
+    torch_rms_norm,
+)
 
 CPU = torch.device("cpu")
 TOKENS = torch.arange(12)[None]
@@ -70,6 +75,20 @@ def test_a_fused_model_computes_the_same_with_weights_and_layers_replaced_later(
     calls.clear()
     torch.testing.assert_close(fused(TOKENS)[0], plain(TOKENS)[0])
     assert calls == used
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["qwen3", "olmo2", "gemma2"])
+def test_torchs_own_norm_gives_the_plain_outputs_and_gradients(kind, dtype):
+    plain = replace_weights(make_decoder(kind)).norm.to(dtype)
+    fused, results = copy.deepcopy(plain), []
+    assert apply_kernels(FusedKernels(torch_rms_norm), fused, CPU)
+    inputs = torch.randn(5, SIZES["hidden_size"]).to(dtype).requires_grad_()
+    for norm in (fused, plain):
+        results.append(
+            [output := norm(inputs), *torch.autograd.grad(output.sin().sum(), [inputs, norm.weight])]
+        )
+    torch.testing.assert_close(*results)
 
 
 def test_modules_with_another_formula_are_left_alone():

@@ -1,4 +1,4 @@
-"""Liger's fused kernels, where that library is installed, for the modules that a probe shows they equal."""
+"""Fused kernels on a GPU, for the modules that a probe shows they equal: Liger's, or else torch's own."""
 
 import copy
 import inspect
@@ -30,20 +30,35 @@ class FusedKernels:
 
     rms_norm: Callable[[Tensor, Tensor, float, float, str, bool], Tensor]
     """Takes inputs, weight, epsilon, a norm's style, and whether backward may overwrite its gradient."""
-    silu_mul: Callable[[Tensor, Tensor], Tensor]
+    silu_mul: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 def apply_liger_kernels(decoder: nn.Module, device: torch.device | None = None) -> list[str]:
-    """Use Liger's kernels where they apply, and return the fused classes' names.
+    """Use fused kernels where they apply, and return the fused classes' names.
 
     `device` defaults to the weights'.
     """
     device = device or next(decoder.parameters()).device
-    if device.type != "cuda" or not find_spec("liger_kernel") or not can_compile(device):
+    if device.type != "cuda":
         return []
+    if not (find_spec("liger_kernel") and can_compile(device)):
+        return apply_kernels(FusedKernels(torch_rms_norm), decoder, device)
     norm = import_module("liger_kernel.ops.rms_norm").LigerRMSNormFunction
     swiglu = import_module("liger_kernel.ops.swiglu").LigerSiLUMulFunction
     return apply_kernels(FusedKernels(norm.apply, swiglu.apply), decoder, device)
+
+
+def torch_rms_norm(
+    inputs: Tensor, weight: Tensor, epsilon: float, offset: float, rounding: str, _: bool
+) -> Tensor:
+    """Compute RMSNorm with torch's fused kernel, where transformers' own takes eight, mostly in float32."""
+    if rounding == "llama":
+        return weight * nn.functional.rms_norm(inputs, weight.shape, eps=epsilon)
+    if not offset:
+        return nn.functional.rms_norm(inputs, weight.shape, weight, epsilon)
+    return nn.functional.rms_norm(inputs.float(), weight.shape, weight.float() + offset, epsilon).to(
+        inputs.dtype
+    )
 
 
 @torch.no_grad()
@@ -70,8 +85,8 @@ def _candidates(kernels: FusedKernels, module: nn.Module) -> list[_Forward]:
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if "RMSNorm" in type(module).__name__ and shapes == {"weight": 1} and not children and epsilon:
         return [partial(_norm, kernels, epsilon, *style) for style in _NORM_STYLES]
-    if not shapes and children - {"act_fn"} == set(_PROJECTIONS):
-        return [partial(_swiglu, kernels)]
+    if kernels.silu_mul and not shapes and children - {"act_fn"} == set(_PROJECTIONS):
+        return [partial(_swiglu, kernels.silu_mul)]
     return []
 
 
@@ -84,9 +99,9 @@ def _norm(
     return kernels.rms_norm(inputs, weight, epsilon, offset, rounding, False)
 
 
-def _swiglu(kernels: FusedKernels, module: nn.Module, inputs: Tensor) -> Tensor:
+def _swiglu(silu_mul: Callable[[Tensor, Tensor], Tensor], module: nn.Module, inputs: Tensor) -> Tensor:
     gate, up, down = map(module.get_submodule, _PROJECTIONS)
-    return down(kernels.silu_mul(gate(inputs), up(inputs)))  # type: ignore[no-any-return]
+    return down(silu_mul(gate(inputs), up(inputs)))  # type: ignore[no-any-return]
 
 
 def _best_match(module: nn.Module, candidates: list[_Forward], device: torch.device) -> _Forward | None:
