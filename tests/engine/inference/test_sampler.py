@@ -6,7 +6,8 @@ import threading
 
 import pytest
 import torch
-from support.tiny import SMOL, VOCABULARY, make_engine, sample, shake, trace_of
+from support.naive import naive_logprobs
+from support.tiny import SMOL, VOCABULARY, make_engine, reference_of, sample, shake, trace_of
 
 from sapwood.config.model import LoraSettings
 from sapwood.core.errors import InvalidRequestError, RunError
@@ -55,9 +56,13 @@ def test_the_tree_samples_what_the_plain_path_does(name, models):
     assert max_logprob_gap(plain.learner, prompts(0), replies, 0.6) < 1e-4
 
 
-def test_a_model_off_the_tree_path_agrees_with_its_learner(models):
-    engine = make_engine(models("alibi"))
-    assert max_logprob_gap(engine.learner, prompts(0), sample_all(engine.sampler, prompts(0))) < 1e-4
+@pytest.mark.parametrize("name", ["alibi", "longrope"])
+def test_models_off_the_tree_path_agree_with_their_learner_and_transformers(name, models, tmp_path):
+    engine, given = make_engine(models(name)), [[5] * 3, [5, 6] * 6, [5, 7] * 9]  # LongRoPE switches at 16
+    replies, reference = sample_all(engine.sampler, given), reference_of(engine, models(name), tmp_path)
+    assert max_logprob_gap(engine.learner, given, replies) < 1e-4
+    for trace in map(trace_of, given, replies):
+        assert trace.logprobs == pytest.approx(naive_logprobs(reference, trace, 1).tolist(), abs=1e-4)
 
 
 @pytest.mark.outside

@@ -10,6 +10,7 @@ from sapwood.engine.model.adapter import spans_for_all_rows
 from sapwood.engine.model.backbone import Backbone
 from sapwood.engine.model.forward_context import ExpertRouting, ForwardContext
 from sapwood.engine.model.routing_replay import stack_routing
+from sapwood.engine.model.tree_support import longrope_switch
 
 _MAX_SEQUENCES = 8
 
@@ -19,7 +20,7 @@ class SequentialScheduler:
 
     def __init__(self, backbone: Backbone) -> None:
         self.tokens_computed = 0
-        self._backbone = backbone
+        self._backbone, self._longrope_switch = backbone, longrope_switch(backbone.files.config)
         self._caches: dict[RunningSequence, dict[str, Any]] = {}
 
     def step(self, running: Sequence[RunningSequence]) -> ForwardOutput:
@@ -28,6 +29,8 @@ class SequentialScheduler:
         ready, hidden, chosen = [], [], []
         for row, sequence in enumerate(running[:_MAX_SEQUENCES]):
             request, cache = sequence.request, earlier_caches.get(sequence, {})
+            if len(sequence.tokens) - 1 == self._longrope_switch:
+                cache = {}  # every token's position changes here
             weights = self._backbone.published[request.adapter]
             num_new = 1 if cache else len(sequence.tokens)
             routing = ExpertRouting() if self._backbone.routers and request.routing else None

@@ -26,7 +26,7 @@ from sapwood.engine.distributed.file_transfer import FolderJob, read_on_all_rank
 from sapwood.engine.distributed.ranks import Ranks
 from sapwood.engine.learner.micro_batch import MicroBatch, MicroBatchOptions
 from sapwood.engine.learner.optimizer import DistributedAdamW, GradientTransaction
-from sapwood.engine.learner.packing import Branch, divide_among_ranks, split_into_branches
+from sapwood.engine.learner.packing import Branch, divide_among_ranks, split_at_length, split_into_branches
 from sapwood.engine.learner.pass_plan import PackedBatch, PassPlan
 from sapwood.engine.learner.saving import save_into
 from sapwood.engine.learner.token_outputs import TokenOutputs
@@ -35,6 +35,7 @@ from sapwood.engine.memory import OutOfMemory
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.adapter_files import load_adapter, save_adapter
 from sapwood.engine.model.backbone import Backbone, PublishedWeights
+from sapwood.engine.model.tree_support import longrope_switch
 from sapwood.engine.model.weights import load_full_model, save_full_model
 
 T = TypeVar("T")
@@ -230,6 +231,8 @@ class BuiltinLearner:
         if not all(are_valid_tokens(trace.tokens, vocab_size, trace.images) for trace in traces):
             raise ValueError(f"A trace has a token outside the model's vocabulary of {vocab_size}.")
         episodes = [split_into_branches(trace, number) for number, trace in enumerate(traces)]
+        if switch := longrope_switch(self.backbone.files.config):
+            episodes = [split_at_length(episode, switch) for episode in episodes]
         return divide_among_ranks(episodes, self._ranks.world_size, self.backbone.uses_tree_attention)
 
     def _begin_walk(

@@ -83,6 +83,18 @@ def split_into_branches(trace: Trace, trace_index: int) -> list[Branch]:
     return sorted(branches, key=lambda branch: branch.sort_key)
 
 
+def split_at_length(branches: Episode, length: int) -> list[Branch]:
+    """Move the tokens that are predicted from at most `length` inputs to branches that are no longer."""
+    split = []
+    for branch in branches:
+        if not 0 < (count := int(np.searchsorted(branch.positions, length))) < len(branch.positions):
+            split.append(branch)
+            continue
+        later = {name: getattr(branch, name)[count:] for name in ("positions", "targets", "sampled_indices")}
+        split += branch.part(0, branch.positions[count - 1] + 1), replace(branch, **later)
+    return sorted(split, key=lambda branch: branch.sort_key)
+
+
 def count_distinct_tokens(branches: Sequence[Branch]) -> int:
     """Count the branches' tokens, with shared prefixes counted once."""
     ordered = sorted(branches, key=lambda branch: branch.sort_key)

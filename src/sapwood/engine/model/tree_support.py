@@ -110,13 +110,19 @@ def check_tree_support(model: PreTrainedModel, config: Any, context: int) -> Non
         raise TreeAttentionUnsupported("it does not use transformers' attention interface")
     if getattr(config, "attn_temperature_tuning", False) or getattr(config, "index_topk", None):
         raise TreeAttentionUnsupported("its attention depends on the length of the batch")
-    rope = getattr(config, "rope_parameters", None) or {}
+    if (switch := longrope_switch(config)) and context > switch:
+        raise TreeAttentionUnsupported(
+            f"its positions change past {switch} tokens; model.context={switch} avoids that"
+        )
+
+
+def longrope_switch(config: Any) -> int | None:
+    """Return the length past which LongRoPE changes the positions of all tokens, if the model has it."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        switch = settings.get("original_max_position_embeddings", 0)
-        if settings.get("rope_type") == "longrope" and context > switch:
-            raise TreeAttentionUnsupported(
-                f"its positions change past {switch} tokens; model.context={switch} avoids that"
-            )
+        if settings.get("rope_type") == "longrope":
+            return int(settings.get("original_max_position_embeddings", 1))
+    return None
 
 
 def _check_windows(config: Any, layers: list[AttentionLayerInfo], context: int) -> None:
