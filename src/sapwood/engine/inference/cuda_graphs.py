@@ -10,7 +10,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -34,11 +34,17 @@ def padded_size(count: int) -> int:
     return GRAPH_SIZES[bisect_left(GRAPH_SIZES, count)]
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the device's one stream for captures, since cuBLAS keeps a workspace for each that it meets."""
+    return torch.cuda.Stream(device)
+
+
 class CudaCapture:
     """The `Capture` of CUDA. Its graphs never run at the same time, and so share one pool of memory."""
 
     def __init__(self, device: torch.device) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
 
     def __call__(self, run: Callable[[], None]) -> Callable[[], None]:
         run()  # compiles kernels and allocates the caches, which a capture may not do
