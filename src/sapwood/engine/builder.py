@@ -13,13 +13,13 @@ from sapwood.core.errors import InputError, suggest
 from sapwood.core.sampling import DEFAULT_ADAPTER
 from sapwood.core.seeds import derive_seed
 from sapwood.engine.compute_thread import on_compute_thread
+from sapwood.engine.cpu.heap import trim_heap
 from sapwood.engine.distributed.ranks import SINGLE_RANK, Ranks
 from sapwood.engine.inference.sampler import BuiltinSampler
 from sapwood.engine.learner.critic import CriticLearner
 from sapwood.engine.learner.learner import BuiltinLearner
 from sapwood.engine.learner.teacher import load_teacher, open_teacher
 from sapwood.engine.learner.value_guided import ValueGuidedLearner
-from sapwood.engine.memory import trim_heap
 from sapwood.engine.model.backbone import Backbone
 from sapwood.engine.model.files import ModelFiles, open_model
 from sapwood.engine.model.value_heads import warn_if_value_heads_unused

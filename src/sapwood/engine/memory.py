@@ -1,7 +1,5 @@
-"""Measuring free memory, recognizing when it runs out, and controlling what glibc's allocator holds on to."""
+"""Measuring free memory, and recognizing when it runs out."""
 
-import ctypes
-import platform
 from pathlib import Path
 
 import psutil
@@ -9,12 +7,8 @@ import torch
 
 from sapwood.core.errors import RunError
 
-_MAX_GROWTH_BYTES = 128 << 20
-# mallopt's M_TRIM_THRESHOLD, M_TOP_PAD (a thread's whole heap) and M_MMAP_THRESHOLD (the most it allows).
-_MALLOPT_OPTIONS = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
 _OUT_OF_MEMORY_MESSAGES = ("can't allocate memory", "out of memory")
 ESTIMATE_HINT = "`sapwood estimate` names the settings that would make it fit."
-_baseline_rss = 0
 
 
 class OutOfMemory(RunError):
@@ -59,31 +53,3 @@ def available_memory(device: torch.device) -> int:
     if limit.exists() and (text := limit.read_text().strip()).isdecimal():
         return min(available, max(int(text) - psutil.Process().memory_info().rss, 0))
     return available
-
-
-def trim_heap() -> None:
-    """Return freed pages to the operating system.
-
-    glibc keeps the pages between blocks that live on, and so a process's size only ever ratchets up.
-    """
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
-def retain_freed_pages() -> None:
-    """Make glibc reuse large blocks. By default it unmaps them, and a pass pays for every page anew."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, size in _MALLOPT_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, size)
-
-
-def trim_heap_if_grown() -> None:
-    """Trim the heap if it has grown much, in a loop over large temporaries.
-
-    Returned pages are slow to get back, so this waits for some growth.
-    """
-    global _baseline_rss
-    if (size := psutil.Process().memory_info().rss) > _baseline_rss + _MAX_GROWTH_BYTES:
-        trim_heap()
-        _baseline_rss = psutil.Process().memory_info().rss
-    _baseline_rss = min(_baseline_rss, size)

@@ -88,7 +88,7 @@ def _count_sizes(model: Any) -> ModelSizes:
     layer_types = getattr(config, "layer_types", None) or ["full_attention"] * len(layers)
     attention_layers = sum(kind in ("full_attention", "sliding_attention") for kind in layer_types)
     return ModelSizes(
-        lora_layers=LoraLayers(model, decoder, prepack=False),
+        lora_layers=LoraLayers(model, decoder),
         total_params=_count(model.parameters()),
         layer_params=_count(parameter for layer in layers for parameter in layer.parameters()),
         linear_params=_count(linears),

@@ -16,6 +16,7 @@ from sapwood.engine.attention.layout import BatchLayout, Segment
 from sapwood.engine.attention.tree_attention import AttentionMetadata, tree_attention
 from sapwood.engine.cpu import matmul
 
+pytestmark = pytest.mark.usefixtures("without_c_kernels")
 CPU = torch.device("cpu")
 KINDS = {
     "plain": {},

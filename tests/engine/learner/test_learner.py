@@ -120,11 +120,11 @@ def test_what_backward_keeps_grows_linearly(model):
         return sizes[0]
 
     small, large = kept(512), kept(4096)
-    assert 6 * small < large <= 8 * small
+    assert 6 * small < large <= 4095 / 511 * small  # the last token is not computed
 
 
 @pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "full"])
-def test_logits_exist_only_a_chunk_at_a_time(lora, model, monkeypatch):
+def test_logits_exist_only_a_chunk_at_a_time(lora, model, monkeypatch, without_c_kernels):
     monkeypatch.setattr("sapwood.engine.model.lm_head.CHUNK_LOGITS", 10 * VOCABULARY)
     head = make_engine(model, lora=lora).learner.backbone.head
     alive, most = weakref.WeakSet(), []

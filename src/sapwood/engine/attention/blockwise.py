@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from sapwood.engine.attention.layout import AttentionBlock, BatchLayout
+from sapwood.engine.cpu.heap import trim_heap_if_grown
 from sapwood.engine.cpu.matmul import is_worth_onednn, matmul
-from sapwood.engine.memory import trim_heap_if_grown
 
 _ALL_HEADS, _MANY_ROWS, _MANY_SCORES = slice(None), 64, 1 << 20
 # Not cuDNN, which torch prefers on Hopper: it plans each new shape, and nearly every block has one.

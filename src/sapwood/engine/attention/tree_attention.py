@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +18,7 @@ from sapwood.engine.attention.layout import BatchLayout
 from sapwood.engine.attention.paged import PagedLayout
 from sapwood.engine.attention.pass_boundary import Link, PassBoundary
 from sapwood.engine.attention.state_cache import StateBatch
+from sapwood.engine.cpu.attention import NativeAttention, TreePaths, supports_native
 
 TREE_ATTENTION = "sapwood_tree"
 
@@ -30,10 +32,12 @@ class LayerCache(Protocol):
 
 @dataclass(frozen=True)
 class AttentionLayerInfo:
-    """One attention layer's sliding window and KV size, as seen in a forward pass."""
+    """One attention layer's sliding window, KV size, scale and soft cap, as seen in a forward pass."""
 
     window: int | None
     bytes_per_token: int
+    scale: float
+    softcap: float | None
 
 
 @dataclass
@@ -55,6 +59,12 @@ class AttentionMetadata:
     """With a KV cache, where a hybrid's recurrent layers keep their states."""
     boundary: PassBoundary | None = None
     _masks: dict[int | None, BlockMask] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def native_paths(self) -> TreePaths:
+        """The layout as the CPU's kernel reads it."""
+        segments = self.layout.segments
+        return TreePaths([segment.path for segment in segments], [segment.num_new for segment in segments])
 
     def flex_mask(self, window: int | None) -> BlockMask:
         """Return FlexAttention's block mask for a sliding window, which is built once for all layers."""
@@ -123,9 +133,9 @@ def tree_attention(
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
     query, key, value = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
     grouped = query.unflatten(1, (key.shape[1], -1))
-    layer_index = len(attn_metadata.layers)
-    attn_metadata.layers.append(AttentionLayerInfo(sliding_window, (key.nbytes + value.nbytes) // tokens))
+    layer_index, size = len(attn_metadata.layers), (key.nbytes + value.nbytes) // tokens
     layer = BlockwiseAttention(attn_metadata.layout, scaling or head_dim**-0.5, sliding_window, softcap)
+    attn_metadata.layers.append(AttentionLayerInfo(sliding_window, size, layer.scale, softcap))
     sinks = None if s_aux is None else s_aux.view(key.shape[1], -1)
     layer_cache, boundary = attn_metadata.layer_cache, attn_metadata.boundary
     keys, values = links = [boundary.link(module, own) if boundary else Link() for own in (key, value)]
@@ -148,15 +158,29 @@ def tree_attention(
         elif kv_cache:
             key = kv_cache.write(("key", layer_index), layout.slots, key)
             value = kv_cache.write(("value", layer_index), layout.slots, value)
-            output = attend(grouped, key, value, sinks)
+            if supports_native(query):
+                output = _native_attention(attn_metadata, module, links, grouped, key, value, sinks)
+            else:
+                output = attend(grouped, key, value, sinks)
         elif attn_metadata.use_flex and (
             (by_flex := checked_flex.attempt(layer, (query, key, value, s_aux), attend_by_flex)) is not None
         ):
             output = by_flex
+        elif supports_native(query):
+            output = _native_attention(attn_metadata, module, links, grouped, key, value, sinks)
         else:
             key, value = key.contiguous(), value.contiguous()
             output = _RecomputedAttention.apply(attend, layer, links, grouped, key, value, sinks)
     return output.reshape(1, tokens, heads, -1), None
+
+
+def _native_attention(
+    metadata: AttentionMetadata, module: torch.nn.Module, links: list[Link], *inputs: Any
+) -> Tensor:
+    """Compute the latest layer's attention [T, heads * E] in the CPU's kernel."""
+    info = metadata.layers[-1]
+    layer = NativeAttention(metadata.native_paths, info.scale, info.window, info.softcap)
+    return layer(links, metadata.layer_cache, module, *inputs)
 
 
 AttentionInterface.register(TREE_ATTENTION, tree_attention)

@@ -18,7 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sapwood.config.model import ModelSettings
 from sapwood.core.errors import InputError
-from sapwood.engine.memory import trim_heap_if_grown
+from sapwood.engine.cpu.heap import trim_heap_if_grown
 from sapwood.engine.model.forward_context import get_forward_context
 from sapwood.engine.model.patching import Patch, patch_forward
 from sapwood.engine.offload import OffloadedTensor, OffloadStore, placeholder_like

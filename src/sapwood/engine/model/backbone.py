@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,9 +17,11 @@ from sapwood.engine.attention.kv_cache import KVCache
 from sapwood.engine.attention.layout import BatchLayout, Segment
 from sapwood.engine.attention.state_cache import StateBatch
 from sapwood.engine.attention.tree_attention import AttentionMetadata
+from sapwood.engine.cpu.activation_cache import ActivationCache
+from sapwood.engine.cpu.fused_layers import FusedLayers
+from sapwood.engine.cpu.heap import retain_freed_pages, trim_heap
 from sapwood.engine.distributed.ranks import SINGLE_RANK, Ranks
-from sapwood.engine.memory import available_memory, retain_freed_pages, trim_heap
-from sapwood.engine.model.activation_cache import ActivationCache
+from sapwood.engine.memory import available_memory
 from sapwood.engine.model.activation_checkpointing import (
     apply_checkpointing_and_offload,
     checkpoints_all_layers,
@@ -96,6 +99,8 @@ class Backbone:
         prepack = may_prepack(settings) and not is_sharded and available_memory(self.device) > 4 * model_bytes
         if fused := apply_liger_kernels(self.decoder, self.device):
             log.info("Fused kernels compute %s.", ", ".join(fused))
+        is_fusable = prepack and self.device.type == "cpu"
+        self.fused_layers = FusedLayers(self.model, decoder_layers(self.decoder) if is_fusable else [])
         self._recurrent_layers = RecurrentLayers(self.decoder)
         use_grouped_experts(self.decoder, self.device, self.dtype)
         routers = ExpertRouters(self.decoder)
@@ -107,7 +112,7 @@ class Backbone:
         if self._fsdp:
             self._fsdp.shard(self.decoder, layers)
         self.model.to(self.device)
-        self.lora_layers = LoraLayers(self.model, self.decoder, prepack) if settings.lora else None
+        self.lora_layers = LoraLayers(self.model, self.decoder) if settings.lora else None
 
         self.uses_tree_attention, self.kv_bytes_per_token = False, 0
         self.state_bytes = 0
@@ -121,13 +126,23 @@ class Backbone:
             self.routers = self._replayable(routers)
             path = self._choose_attention()
         self._is_dense_tree = self.uses_tree_attention and not routers.has_experts
-        if self.lora_layers and self._is_dense_tree:
-            self.lora_layers.drop_unpacked(self._has_finite_outputs)
+        if prepack:
+            self._prepack()
         trim_heap()
         if prepack and self.device.type == "cpu":
             retain_freed_pages()
         dtype = str(self.dtype).removeprefix("torch.")
         log.info("Loaded %s on %s in %s. It takes %s.", settings.name, self.device, dtype, path)
+
+    def _prepack(self) -> None:
+        """Give a CPU's frozen layers a quicker form: whole layers in C kernels, or else oneDNN's layout."""
+        if self.lora_layers and self.uses_tree_attention:
+            run = partial(self.forward_tree, paths=(), context=ForwardContext())
+            self.fused_layers.fuse(run, self.files.context)
+        if self.lora_layers:
+            self.lora_layers.prepack(leave=self.fused_layers.linears)
+        if self.lora_layers and self._is_dense_tree:
+            self.lora_layers.drop_unpacked(self._has_finite_outputs)
 
     def enable_activation_cache(self, gigabytes: float | None) -> None:
         """Cache the sampler's activations for the learner, if the layers are prepacked on a CPU.
@@ -135,6 +150,7 @@ class Backbone:
         With None, the cache may take an eighth of the free memory.
         """
         output_width = self.lora_layers.prepacked_output_width if self.lora_layers else 0
+        output_width += sum(layer.cached_width for layer in self.fused_layers.fused.values())
         if not (output_width and self._is_dense_tree and self.ranks.world_size == 1):
             return
         budget_bytes = available_memory(self.device) / 8 if gigabytes is None else gigabytes * 2**30

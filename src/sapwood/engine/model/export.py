@@ -41,7 +41,7 @@ def write_export(
     if merge and settings.lora:
         # Also saved as float32: most of an adapter's updates are smaller than bfloat16 can tell apart.
         model = _unquantized(load_weights(files)).float()
-        adapter = LoraLayers(model, text_decoder(model), prepack=False).new_adapter(settings.lora, seed=0)
+        adapter = LoraLayers(model, text_decoder(model)).new_adapter(settings.lora, seed=0)
         adapter_files.load_adapter(adapter, weights)
         _merge(adapter, model)
         model.generation_config = files.generation_config()  # transformers refuses to save some bases' own

@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from sapwood.engine.attention.layout import IntArray
+from sapwood.engine.cpu.head import NativeHead, supports_native_head
+from sapwood.engine.cpu.heap import trim_heap_if_grown
 from sapwood.engine.cpu.matmul import PrepackedLinear, can_prepack
-from sapwood.engine.memory import accelerator_memory, trim_heap_if_grown
+from sapwood.engine.memory import accelerator_memory
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.grammar_masks import UNCONSTRAINED, GrammarMasks
 from sapwood.engine.model.half_matmul import half_linear, supports_half_linear
@@ -42,8 +44,11 @@ class LMHead:
         self._rounded_weight: Tensor | None = None
         self._bias: Tensor | None = None if getattr(layer, "bias", None) is None else layer.bias.float()
         self._is_frozen = not self.weight.requires_grad
-        is_packed = prepack and self._is_frozen and can_prepack(self.weight)
-        self._packed = PrepackedLinear(self.weight, self._bias) if is_packed else None
+        self._cpu_kernel: NativeHead | PrepackedLinear | None = None
+        if self._is_frozen and self._bias is None and supports_native_head(self.weight):
+            self._cpu_kernel = NativeHead(self.weight)
+        elif self._is_frozen and prepack and can_prepack(self.weight):
+            self._cpu_kernel = PrepackedLinear(self.weight, self._bias)
         self._cap: float | None = getattr(config, "final_logit_softcapping", None)
         default_multiplier = getattr(model.base_model, "lm_head_multiplier", 1.0)
         multiplier = getattr(config, "logit_scale", None) or default_multiplier
@@ -66,8 +71,8 @@ class LMHead:
         if self._half:
             logits = half_linear(hidden, self.weight, self._half_weight())
             logits = logits if self._bias is None else logits + self._bias
-        elif self._packed:
-            logits = self._packed(hidden.float())
+        elif self._cpu_kernel:
+            logits = self._cpu_kernel(hidden.float())
         else:
             logits = linear(hidden.float(), self.weight, self._bias)
         if self._lora:
@@ -79,8 +84,8 @@ class LMHead:
         """Multiply vectors [R, H] by each token's embedding, which gets no gradient. Returns [R, V]."""
         if self._half:
             return half_linear(vectors, self.weight.detach(), self._half_weight())
-        if self._packed and self._bias is None:
-            return self._packed(vectors)
+        if self._cpu_kernel and self._bias is None:
+            return self._cpu_kernel(vectors)
         return linear(vectors, self.weight.detach())
 
     def embedding_logsumexp(self, vectors: Tensor) -> Tensor:
@@ -108,8 +113,7 @@ class LMHead:
         hidden is [T, H] and the others are [N], but targets may be [N, K].
         """
         hidden = hidden.float()  # once, so that the two terms' gradients cancel before they are rounded
-        reduce = partial(torch.logsumexp, dim=-1)
-        logsumexp = self._reduce_logits(reduce, hidden, rows, temperature, masks, mask_ids)
+        logsumexp = self._reduce_logits(_logsumexp, hidden, rows, temperature, masks, mask_ids)
         target_ids = to_device(targets.reshape(len(rows), -1), hidden.device)
         states = hidden[to_device(rows, hidden.device), None]
         chosen = (self._rounded(states) * self._rounded(self.weight[target_ids])).sum(-1)
@@ -160,6 +164,11 @@ class LMHead:
         distinct, inverse = np.unique(rows * num_masks + mask_ids, return_inverse=True)
         hidden = hidden[to_device(distinct // num_masks, device)].float()
         distinct_mask_ids = (distinct % num_masks).tolist() if num_masks > 1 else []
+        is_linear = not (self._cap or self._lora or set(distinct_mask_ids) - {UNCONSTRAINED})
+        if reduce is _logsumexp and is_linear and isinstance(self._cpu_kernel, NativeHead):
+            return self._cpu_kernel.logsumexp(hidden * (self._scale / temperature))[
+                to_device(inverse, device)
+            ]
         results = []
         for index, chunk in enumerate(hidden.split(self.chunk_rows)):
             if hidden.is_cpu and index >= self._untrimmed_chunks:
@@ -179,6 +188,10 @@ class LMHead:
         if self._is_frozen and not self._lora:
             return _EagerGradient.apply(hidden, function)  # type: ignore[no-any-return]
         return checkpoint(function, hidden, use_reentrant=False)  # type: ignore[no-any-return]
+
+
+def _logsumexp(logits: Tensor) -> Tensor:
+    return logits.logsumexp(-1)
 
 
 def _entropy(logits: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """LoRA layers on a frozen model, where each span of a batch's rows may use another adapter."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,7 @@ class LoraLayers:
     The modules' names and weights stay as they are.
     """
 
-    def __init__(self, model: PreTrainedModel, decoder: nn.Module, prepack: bool) -> None:
+    def __init__(self, model: PreTrainedModel, decoder: nn.Module) -> None:
         self.transposed = False
         head, inside = model.get_output_embeddings(), {*decoder.modules()}
         self._device = head.weight.device
@@ -43,6 +43,7 @@ class LoraLayers:
         """The layers that get LoRA only if they are named."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         """The shape of each layer that can be adapted: [out, in], after the number of any experts."""
+        self._linears: dict[Any, str] = {}
         self._packed: dict[Any, PrepackedLinear] = {}
         for name, module in model.named_modules():
             if "Mamba" in type(module).__name__:  # its fused kernel reads this weight, so PEFT refuses it
@@ -56,7 +57,7 @@ class LoraLayers:
                 forward = partial(experts.lora_experts_forward, name, module, module.forward)
                 patch_forward(module, Patch.LORA, forward)
             elif module in inside and (is_linear(module) or hasattr(module, "quant_state")):
-                base = self._base_forward(name, module, prepack)
+                base = self._base_forward(name, module)
                 patch_forward(module, Patch.LORA, partial(_lora_forward, name, base))
 
     def new_adapter(self, settings: LoraSettings, seed: int) -> LoraAdapter:
@@ -84,10 +85,10 @@ class LoraLayers:
             raise InputError("Sapwood knows none of this model's layers. Set it to null.", "model.lora")
         return [name for name in self.shapes if name in chosen]
 
-    def _base_forward(self, name: str, module: Any, prepack: bool) -> Callable[[Tensor], Tensor]:
+    def _base_forward(self, name: str, module: Any) -> Callable[[Tensor], Tensor]:
         """Return the function that computes a layer without any adapter.
 
-        Unless it is prepacked, the weight is looked up at each call, since sharding and offloading move it.
+        The weight is looked up at each call, since sharding and offloading move it.
         """
         original, is_transposed = module.forward, isinstance(module, Conv1D)
         self.transposed |= is_transposed
@@ -98,9 +99,16 @@ class LoraLayers:
         self.shapes[name] = weight.shape
         if lacks_half_support(weight) and not is_transposed:
             return lambda rows: UpcastLinear.apply(rows, module.weight, module.bias)
-        if not (prepack and can_prepack(weight)):
-            return original  # type: ignore[no-any-return]
-        return self._packed.setdefault(module, PrepackedLinear(weight, module.bias))
+        self._linears[module] = name
+        return original  # type: ignore[no-any-return]
+
+    def prepack(self, leave: Container[nn.Module]) -> None:
+        """Give the linear layers, but those in `leave`, a copy of their weights in oneDNN's layout."""
+        for module, name in self._linears.items():
+            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+            if module not in leave and can_prepack(weight):
+                self._packed[module] = PrepackedLinear(weight, module.bias)
+                patch_forward(module, Patch.LORA, partial(_lora_forward, name, self._packed[module]))
 
     @property
     def prepacked_output_width(self) -> int:

@@ -20,7 +20,7 @@ class Patch(IntEnum):
     RECURRENT = 0
     """On a hybrid's recurrent layers, which have no other patch."""
     FUSED_KERNEL = 1
-    """On norms, MLPs and experts. It never calls the earlier `forward`, so nothing can be inside it."""
+    """On norms, MLPs, experts and decoder layers. It skips the earlier `forward`, so nothing is inside it."""
     LORA = 2
     """On linear layers and experts."""
     ROUTING_REPLAY = 3

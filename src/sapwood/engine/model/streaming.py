@@ -17,7 +17,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from sapwood.engine.memory import trim_heap
+from sapwood.engine.cpu.heap import trim_heap
 
 # Otherwise transformers' threads read ahead without limit.
 _SEQUENTIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"

@@ -24,6 +24,7 @@ from sapwood.engine.model.forward_context import get_forward_context
 from sapwood.engine.model.patching import Patch, patch_forward
 
 log = logging.getLogger(__name__)
+_NOT_ROW_BY_ROW = "the model's layers do not each give one row for each token"
 
 
 class ActivationCache:
@@ -38,7 +39,7 @@ class ActivationCache:
         self._roots: dict[LoraAdapter, PrefixNode] = {}
         names = {module: name for name, module in model.named_modules()}
         for layer in decoder_layers(decoder):
-            forward = partial(_cached_layer_forward, f"{names[layer]}.", layer.forward)
+            forward = partial(_cached_layer_forward, layer, f"{names[layer]}.", layer.forward)
             patch_forward(layer, Patch.ACTIVATION_CACHE, forward)
 
     def begin(self, adapter: LoraAdapter, root: PrefixNode, published: list[LoraAdapter | None]) -> None:
@@ -101,16 +102,24 @@ class ActivationWriter:
     seen: set[Hashable] = field(default_factory=set)
 
     def layer_output(self, key: Hashable, compute: Callable[[], Any]) -> Any:
-        output, cache = compute(), self.cache
-        count = self.rows.stop - self.rows.start
-        if key in self.seen or not isinstance(output, Tensor) or output.shape[:-1].numel() != count:
-            cache.disable("the model's layers do not each give one row for each token")
-        self.seen.add(key)
-        if cache.capacity:
-            if key not in cache.tables:  # pages take memory only once they are written to
-                cache.tables[key] = output.new_empty(cache.capacity, output.shape[-1])
-            cache.tables[key][self.rows] = output.view(count, -1)
+        output, count = compute(), self.rows.stop - self.rows.start
+        if not isinstance(output, Tensor) or output.shape[:-1].numel() != count:
+            self.cache.disable(_NOT_ROW_BY_ROW)
+        elif (destination := self.destination(key, output.shape[-1])) is not None:
+            destination.copy_(output.view(count, -1))
         return output
+
+    def destination(self, key: Hashable, width: int) -> Tensor | None:
+        """Return where a layer is to write its output [T, width], unless the cache is off."""
+        cache = self.cache
+        if key in self.seen:
+            cache.disable(_NOT_ROW_BY_ROW)
+        self.seen.add(key)
+        if not cache.capacity:
+            return None
+        if key not in cache.tables:  # pages take memory only once they are written to
+            cache.tables[key] = torch.empty(cache.capacity, width, dtype=torch.float32)
+        return cache.tables[key][self.rows]
 
 
 @dataclass(frozen=True)
@@ -125,7 +134,9 @@ class ActivationReader:
         return self.tables[key].index_select(0, self.rows)
 
 
-def _cached_layer_forward(prefix: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _cached_layer_forward(
+    layer: nn.Module, prefix: str, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     """Run a decoder layer: store its output when sampling, and look it up when learning."""
     context = get_forward_context()
     if (layer_cache := context.layer_cache) is None:
@@ -134,7 +145,7 @@ def _cached_layer_forward(prefix: str, forward: Callable[..., Any], *args: Any, 
     if isinstance(layer_cache, ActivationWriter):
         if any(isinstance(argument, Mapping) for argument in (*rest, *kwargs.values())):
             layer_cache.cache.disable("the model's layers pass more than their output to one another")
-        return layer_cache.layer_output(prefix, partial(forward, hidden, *rest, **kwargs))
+        return layer_cache.layer_output(layer, partial(forward, hidden, *rest, **kwargs))
     if context.boundary and context.boundary.store:  # its keys are needed, and take only the cheap steps
         return forward(hidden, *rest, **kwargs)
 
@@ -144,7 +155,7 @@ def _cached_layer_forward(prefix: str, forward: Callable[..., Any], *args: Any, 
             compute = partial(forward, hidden, *rest, **kwargs)
             if torch.is_grad_enabled():
                 return compute()
-            return layer_cache.layer_output(prefix, compute).view_as(hidden)
+            return layer_cache.layer_output(layer, compute).view_as(hidden)
 
     adapted = (name for _, adapter in context.adapter_spans for name in adapter.layers)
     if torch.is_grad_enabled() and (hidden.requires_grad or any(name.startswith(prefix) for name in adapted)):

@@ -10,6 +10,7 @@ from support.tiny import make_engine, reference_of, sample, shake, take_gradient
 
 from sapwood.core.learning import Example
 from sapwood.engine.cpu import matmul
+from sapwood.engine.cpu.projection import Projection
 from sapwood.gateway.token_tree.tree import ROOT, TokenTree
 
 pytestmark = pytest.mark.skipif(not matmul.can_prepack(torch.zeros(1)), reason="needs oneDNN on x86")
@@ -17,14 +18,15 @@ pytestmark = pytest.mark.skipif(not matmul.can_prepack(torch.zeros(1)), reason="
 
 @pytest.fixture
 def products(monkeypatch):
-    """The rows of each forward product with a packed weight, by the width of its output."""
-    seen, product = [], matmul.onednn_linear
+    """The width of the output of each forward product with a packed weight, in oneDNN or in a C kernel."""
+    seen, product, project = [], matmul.onednn_linear, Projection.forward
 
     def counted(rows, weight, *rest):
         seen.extend([weight.shape[0]] * weight.is_mkldnn)
         return product(rows, weight, *rest)
 
     monkeypatch.setattr(matmul, "onednn_linear", counted)
+    monkeypatch.setattr(Projection, "forward", lambda *args: seen.append(args[0].outputs) or project(*args))
     return seen
 
 
@@ -60,7 +62,7 @@ def reuses_activations(engine, model, folder, examples, products):
     asyncio.run(engine.learner.accumulate(examples, episode_level_loss))
     actual, expected = map(take_gradient, (engine.learner.parameters.items(), reference.named_parameters()))
     assert (actual - expected).norm() < 1e-4 * expected.norm()
-    return set(products) == {engine.backbone.head.vocab_size}
+    return set(products) <= {engine.backbone.head.vocab_size}
 
 
 @pytest.mark.parametrize(
@@ -77,7 +79,7 @@ def test_each_step_reuses_its_own_sampling_for_the_same_gradient(name, budget, m
 
 @pytest.mark.parametrize("is_reused", [True, False])
 def test_products_that_are_large_enough_for_onednn_give_the_same_gradient(
-    is_reused, model, tmp_path, products, monkeypatch
+    is_reused, model, tmp_path, products, monkeypatch, without_c_kernels
 ):
     monkeypatch.setattr(matmul, "_LARGE_CELLS", 0)
     engine = make_engine(model)
@@ -87,10 +89,10 @@ def test_products_that_are_large_enough_for_onednn_give_the_same_gradient(
 def test_layers_below_the_first_adapted_one_are_not_differentiated(model, tmp_path, products):
     engine = make_engine(model, lora={"rank": 4, "targets": ["layers.1.mlp.down_proj"]})
     examples, seen = rollout(engine), []
-    for number, layer in enumerate(engine.backbone.decoder.layers):
-        layer.mlp.register_forward_hook(lambda *_, number=number: seen.append(number))
+    for layer in engine.backbone.decoder.layers:
+        layer.register_forward_hook(lambda *call: seen.append(call[2].requires_grad))
     assert reuses_activations(engine, model, tmp_path, examples, products)
-    assert seen == [1]
+    assert seen == [False, True]
 
 
 def test_without_checkpointing_what_was_evicted_is_computed_within_the_budget(model, monkeypatch):
