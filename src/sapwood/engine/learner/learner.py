@@ -44,6 +44,9 @@ log = logging.getLogger(__name__)
 _MAX_LOG2_SCALE, _MIN_LOG2_SCALE, _SCALE_BACKOFF, _SCALE_GROWTH = 16, -16, 3, 0.1
 # Ranks wait for the slowest whenever they meet, and over several passes their work evens out.
 _PASSES_BETWEEN_RANK_SYNCS = 8
+# With the activation cache a pass holds only one layer's activations at a time, so it can take more tokens.
+# If they turn out to be evicted, gradient checkpointing makes it fit.
+_CACHED_PASS_FACTOR = 4
 
 
 class BuiltinLearner:
@@ -243,7 +246,10 @@ class BuiltinLearner:
         options: MicroBatchOptions,
         objective: Objective,
     ) -> None:
-        plan = PassPlan(branches, options.token_budget if self.backbone.uses_tree_attention else None)
+        budget = options.token_budget
+        if options.activation_cache_root and self.backbone.has_adaptive_checkpointing:
+            budget *= _CACHED_PASS_FACTOR
+        plan = PassPlan(branches, budget if self.backbone.uses_tree_attention else None)
         make_batch = partial(MicroBatch, self.backbone, self.adapter, self._token_outputs, examples, options)
         self._walks[key] = TreeWalk(plan, make_batch, examples, options, objective)
 

@@ -73,7 +73,7 @@ class MicroBatch:
         images = dict.fromkeys(image for trace in traces for image in trace.images)
         cache, root = backbone.activation_cache, self.options.activation_cache_root
         reader = cache.reader(root, packed.tokens, packed.segments) if cache and root else None
-        fraction = stored_layer_fraction(packed.num_tokens, self.options.token_budget)
+        fraction = 1.0 if reader else stored_layer_fraction(packed.num_tokens, self.options.token_budget)
         spans = spans_for_all_rows(self.adapter)
         context = ForwardContext(spans, [*images], routing, fraction, reader, boundary=boundary)
         hidden = backbone.hidden_states(packed.tokens, packed.segments, context)
