@@ -1,6 +1,7 @@
 """FlexAttention over a learner's passes, and how it gives way when it is wrong or cannot be compiled."""
 
 import asyncio
+import weakref
 
 import pytest
 import torch
@@ -127,8 +128,17 @@ def test_after_its_trials_the_traced_kernel_takes_any_pass_without_compiling(mod
 
     monkeypatch.setattr(torch_flex, "_validate_device", lambda *_: None)
     torch.compiler.reset()
-    lengths = use_kernel(torch.compile(flex._kernel, fullgraph=True, backend=backend))
+    traced, alive, held = torch.compile(flex._kernel, fullgraph=True, backend=backend), weakref.WeakSet(), []
+
+    def kernel(query, key, value, *rest):
+        if key.shape[2] > 1024:  # not a trial, whose inputs the compiler holds on to
+            alive.update([key.untyped_storage(), value.untyped_storage()])
+            held.append(len(alive))
+        return traced(query, key, value, *rest)
+
+    lengths = use_kernel(kernel)
     traces = [*group(900, 40, size=4), *group(100, 300, size=2, seed=1)]
     assert_has_the_gradient_of_blocks(models("sinks"), traces, 400)
     assert [*checked_flex.verdicts.values()] == [True, True]
+    assert max(held) == 2  # one layer's keys and values, and no copy for each layer until the backward pass
     assert len(set(lengths)) > 4 and len(graphs) == 3  # the first length, then any: with gradients or without

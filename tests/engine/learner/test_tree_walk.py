@@ -74,14 +74,21 @@ def test_only_the_last_branch_of_a_long_episode_runs_once(model):
     assert sorted(passes) == [(16, False)] * 5 + [(16, True)] * 6
 
 
-def test_only_one_groups_keys_are_held_at_a_time(model, monkeypatch):
-    engine, alive, held = make_engine(model, micro_batch_tokens=16), weakref.WeakSet(), []
-    monkeypatch.setattr(tree_walk, "StoredPass", lambda: alive.add(stored := StoredPass()) or stored)
+@pytest.mark.parametrize(("offload", "most"), [([], 48), (["activations"], 0)])
+def test_only_one_groups_keys_are_held_at_a_time(offload, most, model, monkeypatch):
+    engine, alive, held = make_engine(model, micro_batch_tokens=16, offload=offload), weakref.WeakSet(), []
+    monkeypatch.setattr(
+        tree_walk, "StoredPass", lambda *args: alive.add(stored := StoredPass(*args)) or stored
+    )
+
+    def tokens_on_device(stored):
+        return max(map(len, filter(torch.is_tensor, stored._tensors.values())), default=0)
+
     decoder_layers(engine.backbone.decoder)[-1].register_forward_hook(
-        lambda *_: held.append(sum(max(map(len, each.tensors.values()), default=0) for each in alive))
+        lambda *_: held.append(sum(map(tokens_on_device, alive)))
     )
     accumulate(engine, [trace for seed in range(3) for trace in group(48, 7, size=3, seed=seed)])
-    assert max(held) == 48 and not alive
+    assert max(held) == most and not alive
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,16 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
@@ -150,23 +153,43 @@ def attend(
     mask: BlockMask,
     scale: float,
     softcap: float | None,
+    rebuilders: Sequence[Callable[[], Tensor]] = (),
 ) -> Tensor:
     """Compute attention [T, heads, E] with the compiled kernel.
 
     query is [T, heads, D], key [K, kv heads, D], value [K, kv heads, E] and sinks [heads].
+    Any `rebuilders` make key and value again, and then those are not saved for the backward pass.
     """
-    padded = [
-        pad(tensor.transpose(0, 1)[None], (0, 0, 0, length - len(tensor))).contiguous()
-        for tensor, length in ((query, mask.shape[-2]), (key, mask.shape[-1]), (value, mask.shape[-1]))
-    ]
+    queries, keys = mask.shape[-2:]
+    padded = _padded(query, queries), _padded(key, keys), _padded(value, keys)
+    recipes = {_identity(tensor): again for tensor, again in zip(padded[1:], rebuilders, strict=False)}
+
+    def pack(tensor: Tensor) -> Any:
+        return recipes.get(_identity(tensor), tensor.detach())
+
+    def unpack(saved: Any) -> Tensor:
+        return saved if isinstance(saved, Tensor) else _padded(saved(), keys)
+
     has_backward = needs_grad(query, key, value, sinks)
     sinks = None if sinks is None else sinks.to(torch.float32, copy=True)
     # Each set of inputs that need a gradient would be compiled anew, so it is all of them or none.
     for tensor in (*padded, sinks):
         if has_backward and tensor is not None:
             tensor.requires_grad_()
-    with torch.set_grad_enabled(has_backward):
+    with (
+        torch.set_grad_enabled(has_backward),
+        saved_tensors_hooks(pack, unpack) if recipes else nullcontext(),
+    ):
         return _compiled()(*padded, sinks, mask, scale, softcap)[0, :, : len(query)].transpose(0, 1)
+
+
+def _padded(tensor: Tensor, length: int) -> Tensor:
+    """Copy [tokens, heads, width] to [1, heads, length, width]."""
+    return pad(tensor.transpose(0, 1)[None], (0, 0, 0, length - len(tensor))).contiguous()
+
+
+def _identity(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 @cache

@@ -12,14 +12,47 @@ import torch
 from torch import Tensor
 
 from sapwood.engine.attention.layout import IntArray
+from sapwood.engine.offload import OffloadedTensor, OffloadStore
 
 
-@dataclass(eq=False)
 class StoredPass:
     """The tensors that a pass left for its descendants, and the float32 gradients that those left for it."""
 
-    tensors: dict[Hashable, Tensor] = field(default_factory=dict)
-    gradients: dict[Hashable, Tensor] = field(default_factory=dict)
+    def __init__(self, offload_store: OffloadStore | None = None) -> None:
+        """With an offload store, all of them are kept off the device."""
+        self.offload_store = offload_store
+        self._tensors: dict[Hashable, Tensor | OffloadedTensor] = {}
+        self._gradients: dict[Hashable, Tensor | OffloadedTensor] = {}
+        self._shapes: dict[Hashable, torch.Size] = {}
+
+    def put(self, key: Hashable, tensor: Tensor) -> None:
+        """Keep a copy of the tensor, since a view would keep all of a fused projection's output."""
+        self._tensors[key] = self._hold(tensor.detach().clone(memory_format=torch.contiguous_format))
+        self._shapes[key] = tensor.shape
+
+    def get(self, key: Hashable) -> Tensor:
+        """Return a stored tensor, on its device."""
+        return _fetch(self._tensors[key])
+
+    def add_gradient(self, key: Hashable, rows: slice, gradient: Tensor) -> None:
+        """Add to the gradient of some rows of a stored tensor."""
+        if key not in self._gradients:
+            self._gradients[key] = self._hold(gradient.new_zeros(self._shapes[key], dtype=torch.float32))
+        total = _fetch(held := self._gradients[key])
+        total[rows].add_(gradient)
+        if isinstance(held, OffloadedTensor):
+            held.replace(total)
+
+    def gradients(self) -> dict[Hashable, Tensor]:
+        """Return the gradients that have been left, on their device."""
+        return {key: _fetch(held) for key, held in self._gradients.items()}
+
+    def _hold(self, tensor: Tensor) -> Tensor | OffloadedTensor:
+        return OffloadedTensor(tensor, self.offload_store) if self.offload_store else tensor
+
+
+def _fetch(held: Tensor | OffloadedTensor) -> Tensor:
+    return held.fetch() if isinstance(held, OffloadedTensor) else held
 
 
 StoredRows = tuple[StoredPass, slice]
@@ -35,7 +68,7 @@ class Link:
 
     def join(self, own: Tensor) -> Tensor:
         """Append the inherited rows to the pass's own [T, ...]. `split_gradient` is the backward pass."""
-        inherited = [stored.tensors[self.key][rows] for stored, rows in self.sources]
+        inherited = [stored.get(self.key)[rows] for stored, rows in self.sources]
         return torch.cat([own, *inherited]) if inherited else own
 
     def split_gradient(self, gradient: Tensor) -> Tensor:
@@ -43,9 +76,7 @@ class Link:
         sizes = [rows.stop - rows.start for _, rows in self.sources]
         own, *inherited = gradient.split_with_sizes([len(gradient) - sum(sizes), *sizes])
         for (stored, rows), part in zip(self.sources, inherited, strict=True):
-            if self.key not in stored.gradients:
-                stored.gradients[self.key] = torch.zeros_like(stored.tensors[self.key], dtype=torch.float32)
-            stored.gradients[self.key][rows].add_(part)
+            stored.add_gradient(self.key, rows, part)
         return own if self.descendants_gradient is None else own + self.descendants_gradient
 
     def extend(self, own: Tensor) -> Tensor:
@@ -75,6 +106,8 @@ class PassBoundary:
     gradients: Mapping[Hashable, Tensor] = field(default_factory=dict)
     calls: Counter[Hashable] = field(default_factory=Counter)
     """How often each key was used, since a model may call a layer twice. Checkpointing winds this back."""
+    is_checkpointed: bool = False
+    """Whether the pass's layers are, and so decide for themselves what is saved for the backward pass."""
 
     def link(self, key: Hashable, own: Tensor) -> Link:
         """Store a tensor [T, ...] that has a row for each token, and return its link."""
@@ -85,7 +118,7 @@ class PassBoundary:
     def get_states(self, key: Hashable) -> Tensor:
         """Return a recurrent layer's states [entries, ...] after the entries, of which there must be some."""
         key = key, self._count("get", key)
-        no_rows = self.entry_states[0][0].tensors[key][:0].requires_grad_()
+        no_rows = self.entry_states[0][0].get(key)[:0].requires_grad_()
         return Link(key, self.entry_states).extend(no_rows)
 
     def put_states(self, key: Hashable, states: Tensor, output: Tensor) -> Tensor:
@@ -102,8 +135,8 @@ class PassBoundary:
         return self.calls[use, key]
 
     def _keep(self, key: Hashable, tensor: Tensor) -> None:
-        if self.store:  # a copy, since a view would keep all of a fused projection's output
-            self.store.tensors[key] = tensor.detach().clone(memory_format=torch.contiguous_format)
+        if self.store:
+            self.store.put(key, tensor)
 
 
 class _Join(torch.autograd.Function):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -148,7 +148,11 @@ def tree_attention(
 
     def attend_by_flex() -> Tensor:
         mask = attn_metadata.flex_mask(sliding_window)
-        return flex.attend(query, keys.extend(key), values.extend(value), s_aux, mask, layer.scale, softcap)
+        rebuilders = []
+        if boundary and boundary.inherited and not boundary.is_checkpointed:  # or every layer keeps a copy
+            rebuilders = [partial(keys.join, key.detach()), partial(values.join, value.detach())]
+        joined = keys.extend(key), values.extend(value)
+        return flex.attend(query, *joined, s_aux, mask, layer.scale, softcap, rebuilders)
 
     with _no_autocast(device):
         kv_cache, layout = attn_metadata.kv_cache, attn_metadata.layout

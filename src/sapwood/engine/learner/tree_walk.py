@@ -16,6 +16,7 @@ from sapwood.engine.learner.pass_plan import PackedBatch, PassPlan, PlannedPass
 from sapwood.engine.learner.token_outputs import TokenOutputs
 from sapwood.engine.memory import is_out_of_memory
 from sapwood.engine.model.grammar_masks import GrammarMasks
+from sapwood.engine.offload import OffloadStore
 from sapwood.engine.transfers import to_device
 
 
@@ -115,10 +116,9 @@ class TreeWalk:
             while planned := self._closable():
                 self._close(planned)
         elif planned := self._closable():
-            batch, stored = self._open[planned].batch, self._close(planned)
-            stored.tensors.clear()
+            batch, gradients = self._open[planned].batch, self._close(planned).gradients()
             with torch.enable_grad():
-                self._backward(batch, self._forward(batch, None, stored.gradients))
+                self._backward(batch, self._forward(batch, None, gradients))
         else:
             self._start(self._plan.passes[self._num_started])
 
@@ -141,7 +141,7 @@ class TreeWalk:
     def _start(self, planned: PlannedPass) -> None:
         """Run a pass for the first time, and the loss of the episodes that it completes."""
         batch = self._make_batch(packed := self._plan.pack(planned))
-        self._open[planned] = _OpenPass(batch, StoredPass())
+        self._open[planned] = _OpenPass(batch, StoredPass(self._offload_store(batch)))
         self._num_started += 1
         self._tokens_computed += packed.num_tokens
         self._largest_pass = max(self._largest_pass, packed.num_tokens)
@@ -166,6 +166,12 @@ class TreeWalk:
         if runs_once:
             self._close(planned)
             self._backward(batch, output)
+
+    def _offload_store(self, batch: MicroBatch) -> OffloadStore | None:
+        """Return where to offload the pass's keys, if anywhere. It shares its ancestors' place."""
+        if inherited := batch.packed.inherited:
+            return self._open[inherited[0][0]].stored.offload_store
+        return OffloadStore() if "activations" in batch.backbone.files.settings.offload else None
 
     def _forward(
         self, batch: MicroBatch, store: StoredPass | None, gradients: Mapping[Hashable, Tensor]

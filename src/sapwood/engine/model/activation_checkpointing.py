@@ -74,7 +74,7 @@ def _checkpointed(
     def run_layer(hidden: Any) -> Any:
         trim_heap_if_grown()
         if context.boundary:
-            context.boundary.calls = calls.copy()
+            context.boundary.calls, context.boundary.is_checkpointed = calls.copy(), True
         with context.activate():
             return forward(hidden, *rest, **kwargs)
 
