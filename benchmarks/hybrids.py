@@ -77,6 +77,11 @@ async def tokens_per_second(sampler: Any, prompts: list[list[int]], length: int)
     return len(times) / (max(times) - started), decoded / (max(times) - prefilled)
 
 
+def policy_gradient_loss(batch: Any) -> LossOutput:
+    """Compute REINFORCE's loss."""
+    return LossOutput(-batch.advantages * batch.logprobs)
+
+
 def largest_errors(engine: Any, reference: Any, prompts: list[list[int]]) -> tuple[float, float, float]:
     """Return the sampler's and the learner's largest log-prob error, and the gradient's relative error."""
 
@@ -92,16 +97,12 @@ def largest_errors(engine: Any, reference: Any, prompts: list[list[int]]) -> tup
         expected += logprobs.tolist()
         examples.append(Example(trace_of(prompt, reply), advantage, 1.0))
     scores = asyncio.run(engine.learner.score([example.trace for example in examples], 1.0))
-    asyncio.run(
-        engine.learner.accumulate(examples, lambda batch: LossOutput(-batch.advantages * batch.logprobs), 1.0)
-    )
-    gradient, expected_gradient = map(
-        take_gradient, (engine.learner.parameters.items(), reference.named_parameters())
-    )
+    asyncio.run(engine.learner.accumulate(examples, policy_gradient_loss, 1.0))
+    gradient = take_gradient(engine.learner.parameters.items())
+    expected_gradient = take_gradient(reference.named_parameters())
     sampled = [token.logprob for reply in replies for token in reply]
-    gaps = (
-        torch.tensor([sampled, [value for row in scores for value in row]]) - torch.tensor(expected)
-    ).abs()
+    scored = [logprob for row in scores for logprob in row]
+    gaps = (torch.tensor([sampled, scored]) - torch.tensor(expected)).abs()
     return *gaps.amax(1).tolist(), float((gradient - expected_gradient).norm() / expected_gradient.norm())
 
 
@@ -120,21 +121,17 @@ def main() -> None:
         model = save_model(Path(temporary, "model"), options.layers)
         engine = make_engine(model, device=options.device, lora={"rank": 16, "alpha": 16})
         print(f"{options.layers} layers in {engine.backbone.dtype} on {options.device}; {machine()}")
+
+        def measure(count: int, length: int) -> tuple[float, float]:
+            return asyncio.run(tokens_per_second(engine.sampler, [prompt() for _ in range(count)], length))
+
         rates = []
         for count in (1, 32):
-            for length in (3, options.reply):  # the first warms up
-                measured = asyncio.run(
-                    tokens_per_second(engine.sampler, [prompt() for _ in range(count)], length)
-                )
-            rates.append(measured)
-            print(
-                f"{count:2} at once: {measured[0]:.1f} tokens/s with the prefill, {measured[1]:.1f} after it"
-            )
-        print(
-            "32 over 1:  {:6.1f} times with the prefill, {:6.1f} after it".format(
-                *(b / a for a, b in zip(*rates, strict=True))
-            )
-        )
+            measure(count, 3)  # warms up
+            rates.append(measure(count, options.reply))
+        print(f"{'Tokens a second':18}{'1 request':>12}{'32 requests':>12}{'Ratio':>8}")
+        for label, one, many in zip(("With the prefill", "After the prefill"), *rates, strict=True):
+            print(f"{label:18}{one:12.1f}{many:12.1f}{many / one:8.1f}")
 
         # Two replies to one prompt, a prompt that leaves it halfway, and one that shares nothing.
         shared = prompt(80)

@@ -130,6 +130,11 @@ class MixerShape:
         """The size of one sequence's float32 state, with the convolution's last inputs."""
         return 4 * (self.channels * (self.width - 1) + self.heads * self.key_size * self.value_size)
 
+    @property
+    def scan_bytes_per_token(self) -> int:
+        """About how much the plain scan's float32 intermediates and their gradients take, at their peak."""
+        return 4 * 10 * self.heads * (self.key_size + self.value_size)
+
 
 def mixer_shape(module: Any) -> MixerShape:
     """Return the shape of a layer that `find_mixers` found."""

@@ -138,7 +138,7 @@ def chunked_scan(inputs: ScanInputs, states: Tensor, sequences: Sequences) -> tu
 
     def by_chunk(tensor: Tensor) -> Tensor:
         """Rearrange [N * C, H, D] as [N * H, C, D]."""
-        return tensor.unflatten(0, (num_chunks, -1)).transpose(1, 2).flatten(0, 1)
+        return torch.unflatten(tensor, 0, (num_chunks, -1)).transpose(1, 2).flatten(0, 1)
 
     query, key = map(by_chunk, _queries_and_keys(inputs))
     value = by_chunk(inputs.value.float())
