@@ -50,13 +50,17 @@ class CudaCapture:
         run()  # compiles kernels and allocates the caches, which a capture may not do
         torch.cuda.synchronize(self._stream.device)
         graph, sync_mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
-        with torch.cuda.device(self._stream.device), warnings.catch_warnings():
+        # This also restores the current stream after a failed capture, which `torch.cuda.graph` does not.
+        with (
+            torch.cuda.device(self._stream.device),
+            torch.cuda.stream(self._stream),
+            warnings.catch_warnings(),
+        ):
             # A wait for the device would abort the capture half-way, so a second run looks for one.
             warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
             torch.cuda.set_sync_debug_mode("error")
             try:
-                with torch.cuda.stream(self._stream):
-                    run()
+                run()
             finally:
                 torch.cuda.set_sync_debug_mode(sync_mode)
                 torch.cuda.synchronize()
