@@ -96,7 +96,7 @@ def test_a_projection_gives_each_span_of_rows_its_own_adapter(rng):
     cuts = sorted(rng.randint(0, len(inputs)) for _ in range(3))
     spans = [(slice(0, cuts[0]), adapter()), (slice(cuts[1], cuts[2]), adapter())]
     residual = torch.randn(len(inputs), projection.outputs) if rng.random() < 0.5 else None
-    actual = projection.forward(inputs, projection.updates(spans, len(inputs)), residual)
+    actual = projection.forward(inputs, projection.updates(spans), residual)
     assert_close([actual], [plain(inputs.double(), spans) + (0 if residual is None else residual)])
 
 
@@ -108,7 +108,7 @@ def test_a_projection_has_the_right_gradients_for_rows_of_a_table(rng):
     inputs = doubled(table if index is None else table[index])
     matrices = [matrix for pair in spans[0][1].layers.values() for matrix in pair]
     expected = torch.autograd.grad(plain(*inputs, spans), inputs + matrices, grad)
-    assert_close(projection.backward(table, index, projection.updates(spans, len(table)), grad), expected)
+    assert_close(projection.backward(table, index, projection.updates(spans), grad), expected)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -66,6 +66,34 @@ class AttentionMetadata:
         segments = self.layout.segments
         return TreePaths([segment.path for segment in segments], [segment.num_new for segment in segments])
 
+    @cached_property
+    def samples_natively(self) -> bool:
+        """Whether the pass has a KV cache that the CPU's kernel can use, for a layer that is float32."""
+        is_paged = isinstance(self.layout, PagedLayout)
+        return (
+            bool(self.kv_cache)
+            and not is_paged
+            and supports_native(torch.empty(0, device=self.layout.device))
+        )
+
+    def native_layer(
+        self, info: AttentionLayerInfo, shape: tuple[int, ...]
+    ) -> tuple[NativeAttention, Tensor, Tensor]:
+        """Stand in for a call of `tree_attention` by a layer whose own kernel writes to the KV cache.
+
+        Returns its attention, and the cache's keys and values [slots, *shape].
+        """
+        cache, names = self.kv_cache, [(kind, len(self.layers)) for kind in ("key", "value")]
+        assert cache
+        self.layers.append(info)
+        try:
+            keys, values = map(cache.read, names)
+        except KeyError:  # a tensor is allocated by its first write
+            keys, values = (
+                cache.write(name, self.layout.slots[:0], torch.empty(0, *shape)) for name in names
+            )
+        return NativeAttention(self.native_paths, info.scale, info.window, info.softcap), keys, values
+
     def flex_mask(self, window: int | None) -> BlockMask:
         """Return FlexAttention's block mask for a sliding window, which is built once for all layers."""
         if window not in self._masks:

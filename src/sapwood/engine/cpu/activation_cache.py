@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sapwood.engine.attention.kv_cache import PrefixNode
 from sapwood.engine.attention.layout import Segment
+from sapwood.engine.cpu.heap import empty_reusable
 from sapwood.engine.model.activation_checkpointing import decoder_layers
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.forward_context import get_forward_context
@@ -105,12 +106,12 @@ class ActivationWriter:
         output, count = compute(), self.rows.stop - self.rows.start
         if not isinstance(output, Tensor) or output.shape[:-1].numel() != count:
             self.cache.disable(_NOT_ROW_BY_ROW)
-        elif (destination := self.destination(key, output.shape[-1])) is not None:
-            destination.copy_(output.view(count, -1))
+        elif (table := self.table(key, output.shape[-1])) is not None:
+            table[self.rows] = output.view(count, -1)
         return output
 
-    def destination(self, key: Hashable, width: int) -> Tensor | None:
-        """Return where a layer is to write its output [T, width], unless the cache is off."""
+    def table(self, key: Hashable, width: int) -> Tensor | None:
+        """Return the table [capacity, width] in which a layer is to fill `rows`, unless the cache is off."""
         cache = self.cache
         if key in self.seen:
             cache.disable(_NOT_ROW_BY_ROW)
@@ -119,7 +120,7 @@ class ActivationWriter:
             return None
         if key not in cache.tables:  # pages take memory only once they are written to
             cache.tables[key] = torch.empty(cache.capacity, width, dtype=torch.float32)
-        return cache.tables[key][self.rows]
+        return cache.tables[key]
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,8 @@ class ActivationReader:
     """[T]."""
 
     def layer_output(self, key: Hashable, compute: Callable[[], Any]) -> Tensor:
-        return self.tables[key].index_select(0, self.rows)
+        table = self.tables[key]
+        return torch.index_select(table, 0, self.rows, out=empty_reusable(len(self.rows), table.shape[1]))
 
 
 def _cached_layer_forward(
@@ -143,7 +145,8 @@ def _cached_layer_forward(
         return forward(*args, **kwargs)
     hidden, *rest = args or [kwargs.pop("hidden_states")]
     if isinstance(layer_cache, ActivationWriter):
-        if any(isinstance(argument, Mapping) for argument in (*rest, *kwargs.values())):
+        is_first_pass = not layer_cache.rows.start
+        if is_first_pass and any(isinstance(each, Mapping) for each in (*rest, *kwargs.values())):
             layer_cache.cache.disable("the model's layers pass more than their output to one another")
         return layer_cache.layer_output(layer, partial(forward, hidden, *rest, **kwargs))
     if context.boundary and context.boundary.store:  # its keys are needed, and take only the cheap steps

@@ -6,7 +6,7 @@ import math
 import struct
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -84,7 +84,7 @@ class NativeAttention:
         """Compute the output [T, heads * E], and the log-sum-exp [T, heads] of the scores."""
         tokens, kv_heads, group, _ = query.shape
         results = [query.new_empty(tokens, kv_heads * group * width) for width in (value.shape[2], 1)]
-        native.call("attend", self._describe(query, key, value, sinks, *results))
+        native.call("attend", self.struct(query.shape, query, key, value, sinks, *results))
         return results
 
     def backward(self, grad_output: Tensor, *tensors: Any) -> tuple[Tensor | None, ...]:
@@ -95,20 +95,20 @@ class NativeAttention:
         grad_query, grad_sinks = torch.empty_like(query), None
         grad_key, grad_value = key.new_zeros(parts, *key.shape), value.new_zeros(parts, *value.shape)
         gradients = grad_output.contiguous(), grad_query, grad_key, grad_value
-        native.call("attend_backward", self._describe(*tensors), *gradients, parts, len(key))
+        native.call("attend_backward", self.struct(query.shape, *tensors), *gradients, parts, len(key))
         if sinks is not None:
             means = (grad_output * output).view(*query.shape[:3], -1).sum(-1)
             grad_sinks = -((sinks - logsumexp.view_as(means)).exp() * means).sum(0)
-        return grad_query, grad_key.sum(0), grad_value.sum(0), grad_sinks
+        return grad_query, reduce(Tensor.add_, grad_key), reduce(Tensor.add_, grad_value), grad_sinks
 
-    def _describe(self, query: Tensor, key: Tensor, value: Tensor, *others: Tensor | None) -> bytes:
-        """Pack the kernel's `Attention` struct."""
-        paths = self.paths
-        fits = len(query) == paths.tokens and key.shape[1:] == query.shape[1::2]
-        if not (fits and paths.highest_slot < len(key) and key.shape[:2] == value.shape[:2]):
+    def struct(self, shape: tuple[int, ...], *tensors: Any) -> bytes:
+        """Pack the kernel's `Attention` struct, from the query's shape, the inputs and the results."""
+        paths, keys, values = self.paths, tensors[1].shape, tensors[2].shape
+        fits = shape[0] == paths.tokens and keys[1:] == shape[1::2] and keys[:2] == values[:2]
+        if not (fits and paths.highest_slot < keys[0]):
             raise ValueError("The queries, keys and values do not fit one another or the batch's layout.")
-        addresses = *map(address, (query, key, value, *others)), *paths.addresses
-        sizes = *query.shape, value.shape[2], paths.longest, self.window or 0
+        addresses = *map(address, tensors), *paths.addresses
+        sizes = *shape, values[2], paths.longest, self.window or 0
         return _ATTENTION.pack(*addresses, *sizes, self.scale, self.softcap or 0)
 
 

@@ -1,25 +1,29 @@
 """Whole decoder layers in C kernels, for frozen float32 models that are built as Llama is.
 
 A layer is fused if it has the right parts, and if on a probe it gives the outputs and gradients of the
-model's own code. Attention still goes through `tree_attention`.
+model's own code. The sampler computes it in one call. The learner goes through `tree_attention`, between
+projections that have a backward pass of their own.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import struct
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sapwood.engine.attention.kv_cache import KVCache
 from sapwood.engine.attention.layout import BatchLayout, Segment
-from sapwood.engine.attention.tree_attention import tree_attention
+from sapwood.engine.attention.tree_attention import AttentionLayerInfo, AttentionMetadata, tree_attention
 from sapwood.engine.cpu import native
 from sapwood.engine.cpu.activation_cache import ActivationReader, ActivationWriter
-from sapwood.engine.cpu.projection import NO_NORM, Heads, Norm, Projection, ProjectionFunction
-from sapwood.engine.model.adapter import LoraAdapter, spans_for_all_rows
+from sapwood.engine.cpu.projection import NO_NORM, Heads, Norm, Projection, ProjectionFunction, pack_update
+from sapwood.engine.model.adapter import AdapterSpan, LoraAdapter, spans_for_all_rows
 from sapwood.engine.model.forward_context import ForwardContext, get_forward_context
 from sapwood.engine.model.patching import Patch, patch_forward
 from sapwood.engine.offload import placeholder_like
@@ -34,6 +38,7 @@ _PROJECTIONS = (
 )
 _LAYER_NORMS = ("input_layernorm", "post_attention_layernorm")
 _HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+_COUNTS, _TABLES = struct.Struct("4l"), struct.Struct("5P")
 _PROBE_TOKENS, _PROBE_RANK, _TOLERANCE = 7, 3, 1e-3
 
 
@@ -54,39 +59,81 @@ class FusedLayer:
         if rest or kv_heads < 1 or heads % kv_heads:
             raise ValueError("its projections do not divide into heads")
         self._heads = Heads(heads, kv_heads, dim, *(_norm(layer, key, dim) for key in _HEAD_NORMS))
-        self.cached_width = self._qkv.outputs + self._output.outputs + self._gate_up.outputs
-        self.has_rope = True
-        self.attention_options: dict[str, Any] = {}
+        self._head_shape, self.has_rope = (kv_heads, heads // kv_heads, dim), True
+        self.attention = AttentionLayerInfo(None, 0, 1.0, None)
+        """How it attends, which the probe finds out."""
+        self._projections = self._qkv, self._output, self._gate_up, self._down
+        self._struct = b"".join(part.struct for part in (*self._projections, self._heads))
+        self._tables: dict[Hashable, int] = {
+            self._qkv: self._qkv.outputs,
+            (self._attention, 0): heads * dim,
+            (self._attention, 1): heads,
+            self._output: width,
+            self._gate_up: self._gate_up.outputs,
+        }
+        """The activation cache's keys and widths for all that the backward pass needs, but the input."""
+        self.cached_width = self._qkv.outputs + width + self._gate_up.outputs
+        self._last_updates: tuple[Sequence[AdapterSpan] | None, bytes] = None, b""
 
     def __call__(self, hidden_states: Tensor, *_: Any, **options: Any) -> Tensor:
         """Compute the layer for hidden_states [1, T, H], with the forward context's adapters and cache."""
-        context, hidden = get_forward_context(), hidden_states.flatten(0, 1).contiguous()
+        context, metadata, info = get_forward_context(), options["attn_metadata"], self.attention
         cos, sin = map(Tensor.contiguous, options["position_embeddings"]) if self.has_rope else (None, None)
+        if metadata.samples_natively:
+            return self._sample(hidden_states.contiguous(), cos, sin, context, metadata)
+        hidden = hidden_states.flatten(0, 1).contiguous()
         query, key, value = self._heads.split(self._project(self._qkv, context, hidden), cos, sin)
-        attention = {"attn_metadata": options["attn_metadata"], **self.attention_options}
-        attended = tree_attention(self._attention, query, key, value, None, **attention)[0]
-        attended = attended.reshape(hidden.shape[0], -1)
-        hidden = self._project(self._output, context, attended, residual=hidden)
+        attention = {"scaling": info.scale, "sliding_window": info.window, "softcap": info.softcap}
+        attended, _ = tree_attention(
+            self._attention, query, key, value, None, attn_metadata=metadata, **attention
+        )
+        hidden = self._project(self._output, context, attended.reshape(len(hidden), -1), residual=hidden)
         gate_up = self._project(self._gate_up, context, hidden)
         return self._project(self._down, context, gate_up, residual=hidden)[None]
+
+    def _sample(
+        self, hidden: Tensor, cos: Any, sin: Any, context: ForwardContext, metadata: AttentionMetadata
+    ) -> Tensor:
+        """Compute the layer in one call, which writes straight into the KV and activation caches."""
+        rows, out, writer = hidden.shape[1], torch.empty_like(hidden), context.layer_cache
+        if context.adapter_spans != self._last_updates[0]:
+            lists = [projection.updates(context.adapter_spans) for projection in self._projections]
+            packed = b"".join([_COUNTS.pack(*map(len, lists)), *map(pack_update, chain(*lists))])
+            self._last_updates = context.adapter_spans, packed
+        tables: list[Tensor | None] = [None] * len(self._tables)
+        first_row = 0
+        if isinstance(writer, ActivationWriter):
+            tables, first_row = [*starmap(writer.table, self._tables.items())], writer.rows.start
+        attention, keys, values = metadata.native_layer(self.attention, self._head_shape[::2])
+        structs = (
+            self._struct,
+            self._last_updates[1],
+            attention.struct((rows, *self._head_shape), None, keys, values, None, None, None),
+            _TABLES.pack(*map(native.address, tables)),
+        )
+        slots, rotary = (
+            native.address(metadata.layout.slots, torch.int64),
+            self._heads.rotary_dim(cos, sin, rows),
+        )
+        native.call("sample_layer", *structs, hidden, cos, sin, slots, out, rotary, first_row)
+        return out
 
     def _project(
         self, projection: Projection, context: ForwardContext, inputs: Tensor, residual: Tensor | None = None
     ) -> Tensor:
-        """Compute a projection, straight into any activation cache, or look it up there."""
-        cache, rows, stored = context.layer_cache, inputs.shape[0], None
-        updates = projection.updates(context.adapter_spans, rows)
+        """Compute a projection under autograd, or take it from the activation cache."""
+        cache, updates, stored = context.layer_cache, projection.updates(context.adapter_spans), None
         outputs: Callable[[], Tensor] = partial(projection.forward, inputs, updates, residual)
-        # The last projection's output is the layer's, which the cache stores by itself.
-        key = self._layer if projection is self._down else projection
-        if isinstance(cache, ActivationWriter) and key is projection:
-            outputs = partial(outputs, cache.destination(key, projection.outputs))
+        if isinstance(cache, ActivationWriter) and projection is not self._down:  # the layer's own is stored
+            outputs = partial(cache.layer_output, projection, outputs)
         elif isinstance(cache, ActivationReader):
-            outputs = partial(cache.layer_output, key, outputs)
-            if projection is self._gate_up:  # the widest table is not copied, but read in place by `down`
-                outputs = partial(inputs.new_empty_strided, (rows, projection.outputs), (0, 0))
-            elif projection is self._down:
-                stored = cache.tables[self._gate_up], cache.rows
+            # The backward pass reads the MLP's inputs in their tables, so nothing needs their values here.
+            if source := {self._gate_up: self._output, self._down: self._gate_up}.get(projection):
+                stored = cache.tables[source], cache.rows
+            if projection is self._qkv or projection is self._down:
+                outputs = partial(cache.layer_output, self._layer if stored else projection, outputs)
+            else:
+                outputs = partial(inputs.new_empty_strided, (len(inputs), projection.outputs), (0, 0))
         if not torch.is_grad_enabled():
             return outputs()
         matrices = (matrix for update in updates for matrix in (update.a, update.b))
@@ -183,15 +230,15 @@ def _probe(fused: FusedLayer, own: Callable[..., Any], layer: Any, args: Any, op
         with context.activate(), torch.enable_grad():
             change = forward(hidden, *args, **options) - hidden
             yield from (*change[0], *torch.autograd.grad(change, inputs, direction))
-        with context.activate(), torch.no_grad():  # large inputs show a clamp in the MLP
-            mlp_norm.mul_(64)
+        sampling = AttentionMetadata(options["attn_metadata"].layout, KVCache(_PROBE_TOKENS))
+        with context.activate(), torch.no_grad():
+            mlp_norm.mul_(64)  # large inputs show a clamp in the MLP
             try:
-                yield forward(hidden, *args, **options)
+                yield forward(hidden, *args, **options | {"attn_metadata": sampling})
             finally:
                 mlp_norm.div_(64)
 
-    expected, info = [*results(own)], options["attn_metadata"].layers[-1]
-    fused.attention_options = {"scaling": info.scale, "sliding_window": info.window, "softcap": info.softcap}
+    expected, fused.attention = [*results(own)], options["attn_metadata"].layers[-1]
     for fused.has_rope in (True, False):
         both = zip([*results(fused)], expected, strict=True)
         if all((actual - wanted).norm() <= _TOLERANCE * wanted.norm() for actual, wanted in both):

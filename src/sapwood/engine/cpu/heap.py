@@ -7,11 +7,12 @@ import platform
 from collections.abc import Sequence
 from contextlib import suppress
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
-_HUGE_PAGE_BYTES = 2 << 20
+_HUGE_PAGE_BYTES, _LINE_FLOATS = 2 << 20, 16
 _MAX_GROWTH_BYTES = 128 << 20
 # mallopt's M_TRIM_THRESHOLD, M_TOP_PAD (a thread's whole heap) and M_MMAP_THRESHOLD (the most it allows).
 _MALLOPT_OPTIONS = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
@@ -44,6 +45,17 @@ def trim_heap_if_grown() -> None:
         trim_heap()
         _baseline_rss = psutil.Process().memory_info().rss
     _baseline_rss = min(_baseline_rss, size)
+
+
+def empty_reusable(rows: int, width: int) -> Tensor:
+    """Allocate a float32 tensor whose memory, once freed, serves the next of its size.
+
+    torch asks glibc for aligned blocks, which need a hole a little larger than they leave. So in a loop over
+    layers each of its large tensors makes the heap grow. numpy's blocks are plain ones.
+    """
+    block = np.empty(rows * width + _LINE_FLOATS, np.float32)
+    start = -block.ctypes.data // 4 % _LINE_FLOATS
+    return torch.from_numpy(block[start : start + rows * width].reshape(rows, width))
 
 
 def empty_on_huge_pages(shape: Sequence[int]) -> Tensor:

@@ -35,7 +35,8 @@ _SIGNATURES = {
     "head_logsumexp": (4, 3),
     "project": (5, 2),
     "project_backward": (6, 2),
-    "split_heads": (8, 2),
+    "sample_layer": (9, 2),
+    "split_heads": (9, 2),
 }
 
 

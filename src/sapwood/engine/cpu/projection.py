@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from sapwood.engine.cpu import native
-from sapwood.engine.cpu.heap import empty_on_huge_pages
+from sapwood.engine.cpu.heap import empty_on_huge_pages, empty_reusable
 from sapwood.engine.cpu.native import address
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Update(NamedTuple):
 
     a: Tensor
     b: Tensor
-    rows: range
+    rows: slice
     first_column: int
     scale: float
 
@@ -58,9 +59,9 @@ class Projection:
             biases = [weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in layers.values()]
             self._bias = torch.cat(biases).detach()
         fields = address(self._weight), address(self._bias), self._inputs, self.outputs
-        self._struct = _PROJECTION.pack(*fields, address(norm.weight), norm.epsilon, swiglu)
+        self.struct = _PROJECTION.pack(*fields, address(norm.weight), norm.epsilon, swiglu)
 
-    def updates(self, spans: Sequence[AdapterSpan], rows: int) -> list[Update]:
+    def updates(self, spans: Sequence[AdapterSpan]) -> list[Update]:
         """List what the adapters of a batch's spans add to these layers."""
         updates = []
         for span, adapter in spans:
@@ -69,7 +70,7 @@ class Projection:
                     a, b = pair
                     if a.shape[1] != self._inputs or b.shape != (columns, a.shape[0]):
                         raise ValueError(f"An adapter's matrices do not fit {name}.")
-                    updates.append(Update(a, b, range(rows)[span], first_column, adapter.scale))
+                    updates.append(Update(a, b, span, first_column, adapter.scale))
         return updates
 
     def forward(
@@ -77,11 +78,11 @@ class Projection:
     ) -> Tensor:
         """Compute [T, outputs] from inputs [T, width] and add any residual, without gradients."""
         rows = inputs.shape[0]
-        out = inputs.new_empty(rows, self.outputs) if out is None else out
+        out = empty_reusable(rows, self.outputs) if out is None else out
         if inputs.shape[1] != self._width or (residual is not None and residual.shape != out.shape):
             raise ValueError(f"Inputs {[*inputs.shape]} do not fit {self._parts[0][0]}.")
-        packed = b"".join([_pack_update(update) for update in updates])
-        native.call("project", self._struct, packed, inputs, residual, out, len(updates), rows)
+        packed = b"".join([pack_update(update) for update in updates])
+        native.call("project", self.struct, packed, inputs, residual, out, len(updates), rows)
         return out
 
     def backward(
@@ -89,20 +90,24 @@ class Projection:
     ) -> list[Tensor]:
         """Compute the gradients of the inputs, or of inputs[index], and of each update's A and B."""
         rows = len(grad_output)
-        assert all(len(update.rows) == rows for update in updates), "a learner's pass has one adapter"
-        grad_inputs = grad_output.new_empty(rows, self._width)
+        assert all(len(range(rows)[update.rows]) == rows for update in updates), (
+            "a learner's pass has one adapter"
+        )
+        grad_inputs = empty_reusable(rows, self._width)
         pairs = [(torch.empty_like(update.a), torch.empty_like(update.b)) for update in updates]
-        packed = b"".join([_pack_update(update, *pair) for update, pair in zip(updates, pairs, strict=True)])
+        packed = b"".join([pack_update(update, *pair) for update, pair in zip(updates, pairs, strict=True)])
         tensors = inputs, address(index, torch.int64), grad_output.contiguous(), grad_inputs
-        native.call("project_backward", self._struct, packed, *tensors, len(updates), rows)
+        native.call("project_backward", self.struct, packed, *tensors, len(updates), rows)
         return [grad_inputs, *(grad for pair in pairs for grad in pair)]
 
 
-def _pack_update(update: Update, grad_a: Tensor | None = None, grad_b: Tensor | None = None) -> bytes:
+def pack_update(update: Update, grad_a: Tensor | None = None, grad_b: Tensor | None = None) -> bytes:
+    """Return the kernels' `Update` struct."""
     a, b, rows, first_column, scale = update
     columns, rank = b.shape
     addresses = address(a), address(b), address(grad_a), address(grad_b)
-    return _UPDATE.pack(*addresses, rank, rows.start, len(rows), first_column, columns, scale)
+    start, stop, _ = rows.indices(sys.maxsize)
+    return _UPDATE.pack(*addresses, rank, start, stop, first_column, columns, scale)
 
 
 class ProjectionFunction(torch.autograd.Function):
@@ -140,7 +145,7 @@ class Heads:
     def __init__(self, heads: int, kv_heads: int, dim: int, query_norm: Norm, key_norm: Norm) -> None:
         self._counts, self._dim, self._norms = (heads, kv_heads, kv_heads), dim, (query_norm, key_norm)
         norms = (field for weight, epsilon in self._norms for field in (address(weight), epsilon))
-        self._struct = _HEADS.pack(*self._counts, dim, *norms)
+        self.struct = _HEADS.pack(*self._counts, dim, *norms)
 
     def split(self, merged: Tensor, cos: Tensor | None, sin: Tensor | None) -> Sequence[Tensor]:
         """Turn merged [T, all heads * D] into three of [1, heads, T, D], given cos and sin [1, T, <= D]."""
@@ -161,11 +166,18 @@ class Heads:
         self._call(merged, cos, sin, [grad.transpose(1, 2).contiguous() for grad in grads], grad_merged)
         return grad_merged
 
-    def _call(self, merged: Tensor, cos: Any, sin: Any, parts: Sequence[Any], grad: Tensor | None) -> None:
-        rows, rotary = merged.shape[0], 0 if cos is None else cos.shape[-1]
-        if rotary and not (cos.shape == sin.shape == (1, rows, rotary) and rotary <= self._dim):
+    def rotary_dim(self, cos: Any, sin: Any, rows: int) -> int:
+        """Return how much of a head cos and sin rotate, and raise ValueError if they do not fit."""
+        if cos is None:
+            return 0
+        if not (cos.shape == sin.shape == (1, rows, rotary := cos.shape[-1]) and rotary <= self._dim):
             raise ValueError(f"Rotary embeddings {[*cos.shape]} do not fit {rows} tokens.")
-        native.call("split_heads", self._struct, merged, cos, sin, *parts, grad, rotary, rows)
+        return int(rotary)
+
+    def _call(self, merged: Tensor, cos: Any, sin: Any, parts: Sequence[Any], grad: Tensor | None) -> None:
+        rows = merged.shape[0]
+        rotary = self.rotary_dim(cos, sin, rows)
+        native.call("split_heads", self.struct, merged, cos, sin, None, *parts, grad, rotary, rows)
 
 
 class _SplitHeads(torch.autograd.Function):

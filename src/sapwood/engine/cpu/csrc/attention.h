@@ -169,7 +169,7 @@ int attend(const Attention *a, long threads) {
             if ((b.rows = block_rows(a, b.first_row))) list_keys(&b, a), attend_block(&b, a);
         }
     }
-    free(memory);
+    release(memory);
     return DONE;
 }
 
@@ -237,6 +237,6 @@ int attend_backward(const Attention *a, const float *grad_output, float *grad_qu
                                   grad_value + offset * a->value_dim);
         }
     }
-    free(memory);
+    release(memory);
     return DONE;
 }

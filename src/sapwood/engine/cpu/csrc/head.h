@@ -29,7 +29,7 @@ int head_logits(const float *weight, const float *hidden, float *logits, long ro
                 store_some(logits + (r + i + j) * vocabulary + first + t, load(square[j]), tokens - t);
         }
     }
-    free(packed);
+    release(packed);
     return DONE;
 }
 
@@ -41,7 +41,7 @@ int head_backward(const float *weight, const float *grad_logits, float *grad, lo
 #pragma omp parallel num_threads(threads)
     multiply_share((Product){rows, width, vocabulary, {grad_logits, vocabulary, 1}, {weight, width, ROW_MAJOR},
                              {grad, width}, .scale = 1}, memory + omp_get_thread_num() * BLOCK_FLOATS);
-    free(memory);
+    release(memory);
     return DONE;
 }
 
@@ -91,6 +91,6 @@ int head_logsumexp(const float *weight, const float *hidden, float *logsumexp, f
         if (grad) scale_add(grad + r * width, grad + r * width, 1 / total[r], NULL, width);
         logsumexp[r] = highest[r] + logf(total[r]);
     }
-    free(memory);
+    release(memory);
     return DONE;
 }

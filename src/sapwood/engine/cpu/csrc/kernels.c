@@ -1,7 +1,6 @@
 // Sapwood's float32 kernels for CPUs, which native.py builds as one unit and calls through ctypes.
-#include "attention.h"
 #include "head.h"
-#include "projection.h"
+#include "layer.h"
 
 // Return how many floats a vector has, which is the width of a packed weight's strips.
 int lanes(void) { return LANES; }

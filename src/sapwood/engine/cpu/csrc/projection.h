@@ -19,9 +19,11 @@ typedef struct {
 typedef struct {
     const float *a, *b;      // [rank, inputs] and [columns, rank]
     float *grad_a, *grad_b;  // for the backward pass
-    long rank, first_row, rows, first_column, columns;
+    long rank, first_row, end_row, first_column, columns;  // `end_row` may be past the batch's end
     double scale;
 } Update;
+
+INLINE long rows_of(const Update *u, long rows) { return max(min(u->end_row, rows) - u->first_row, 0); }
 
 INLINE float inverse_rms(Norm norm, const float *x, long width) {
     return 1 / sqrtf(dot(x, x, width) / width + (float)norm.epsilon);
@@ -73,7 +75,7 @@ int project(const Projection *p, const Update *updates, const float *input, cons
             long count, long rows, long threads) {
     const long stride = round_up(p->inputs, 32) + 16;  // rows a power of 2 apart would evict one another
     long low_floats = 0;
-    for (long u = 0; u < count; u++) low_floats += round_up(updates[u].rows * updates[u].rank, 16);
+    for (long u = 0; u < count; u++) low_floats += round_up(rows_of(updates + u, rows) * updates[u].rank, 16);
     float *memory = allocate(threads * BLOCK_FLOATS + rows * stride + low_floats);
     if (!memory) return OUT_OF_MEMORY;
     float *x = memory + threads * BLOCK_FLOATS, *lows = x + rows * stride;
@@ -88,8 +90,8 @@ int project(const Projection *p, const Update *updates, const float *input, cons
             if (residual && p->bias) scale_add(out + r * p->outputs, p->bias, 1, residual + r * p->outputs, p->outputs);
         }
         for (const Update *u = updates; u < updates + count; u++)
-            multiply_share((Product){u->rows, u->rank, p->inputs, {x + u->first_row * stride, stride, 1},
-                                     {u->a, p->inputs, COLUMN_MAJOR}, {take(&next, u->rows * u->rank), u->rank},
+            multiply_share((Product){rows_of(u, rows), u->rank, p->inputs, {x + u->first_row * stride, stride, 1},
+                                     {u->a, p->inputs, COLUMN_MAJOR}, {take(&next, rows_of(u, rows) * u->rank), u->rank},
                                      .scale = u->scale}, scratch);
         multiply_share((Product){rows, p->outputs, p->inputs, {x, stride, 1},
                                  {p->weight, round_up(p->inputs, LANES), PACKED}, {out, p->outputs}, plus, 1}, scratch);
@@ -97,11 +99,11 @@ int project(const Projection *p, const Update *updates, const float *input, cons
         next = lows;
         for (const Update *u = updates; u < updates + count; u++) {
             const Rows part = {out + u->first_row * p->outputs + u->first_column, p->outputs};
-            multiply_share((Product){u->rows, u->columns, u->rank, {take(&next, u->rows * u->rank), u->rank, 1},
+            multiply_share((Product){rows_of(u, rows), u->columns, u->rank, {take(&next, rows_of(u, rows) * u->rank), u->rank, 1},
                                      {u->b, u->rank, COLUMN_MAJOR}, part, part, 1}, scratch);
         }
     }
-    free(memory);
+    release(memory);
     return DONE;
 }
 
@@ -172,7 +174,7 @@ int project_backward(const Projection *p, const Update *updates, const float *in
             }
         }
     }
-    free(memory);
+    release(memory);
     return DONE;
 }
 
@@ -194,9 +196,10 @@ static void rotate_head(float *x, const float *cos, const float *sin, long half,
 
 // Split merged [rows, heads * dim] into query, key and value, with norms and RoPE by cos and sin [rows, rotary].
 //
-// Given `grad_merged`, it is the backward pass instead, which reads the three as gradients.
-int split_heads(const Heads *h, const float *merged, const float *cos, const float *sin, float *query, float *key,
-                float *value, float *grad_merged, long rotary, long rows, long threads) {
+// Given slots [rows], keys and values go to those. Given `grad_merged`, it is the backward pass instead, which reads
+// the three as gradients.
+int split_heads(const Heads *h, const float *merged, const float *cos, const float *sin, const long *slots,
+                float *query, float *key, float *value, float *grad_merged, long rotary, long rows, long threads) {
     float *const parts[] = {query, key, value};
     const long dim = h->dim, width = (h->counts[0] + h->counts[1] + h->counts[2]) * dim;
 #pragma omp parallel for schedule(static) num_threads(threads)
@@ -204,7 +207,7 @@ int split_heads(const Heads *h, const float *merged, const float *cos, const flo
         for (long kind = 0, at = r * width; kind < 3; kind++)
             for (long head = 0; head < h->counts[kind]; head++, at += dim) {
                 const int has_norm = kind < 2 && h->norms[kind].weight;
-                float *part = parts[kind] + (r * h->counts[kind] + head) * dim;
+                float *part = parts[kind] + ((slots && kind ? slots[r] : r) * h->counts[kind] + head) * dim;
                 float *out = grad_merged ? grad_merged + at : part;
                 if (has_norm && !grad_merged) rms_norm(out, h->norms[kind], merged + at, dim);
                 else scale_add(out, grad_merged ? part : merged + at, 1, NULL, dim);

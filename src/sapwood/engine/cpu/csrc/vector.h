@@ -119,10 +119,16 @@ INLINE void transpose(vec square[LANES]) {
 }
 
 // Allocate floats that start on a cache line. A kernel that gets NULL returns OUT_OF_MEMORY.
+//
+// glibc cannot reuse a block from posix_memalign for the next of its size, so the heap would grow with each layer.
 INLINE float *allocate(long count) {
-    void *memory;
-    return posix_memalign(&memory, 64, (count + 1) * sizeof(float)) ? NULL : memory;
+    char *block = malloc(count * sizeof(float) + 64);
+    if (!block) return NULL;
+    char **aligned = (char **)(block + 64 - (size_t)block % 64);
+    aligned[-1] = block;
+    return (float *)aligned;
 }
+INLINE void release(float *memory) { free(((char **)memory)[-1]); }
 enum { DONE, OUT_OF_MEMORY };
 
 // Return the next `count` floats of an allocation, and move on by whole cache lines.
