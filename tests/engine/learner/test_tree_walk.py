@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from support.naive import assert_matches_reference, episode_level_loss
+from support.second_device import count_waits
 from support.tiny import make_engine, reference_of, take_gradient
 from support.trees import group, rewritten_conversation
 
@@ -13,6 +14,7 @@ from sapwood.core.learning import Example
 from sapwood.engine.attention.pass_boundary import StoredPass
 from sapwood.engine.learner import tree_walk
 from sapwood.engine.model.activation_checkpointing import decoder_layers
+from sapwood.training.algorithms.grpo import GRPO
 
 
 def watch_passes(engine):
@@ -89,6 +91,18 @@ def test_only_one_groups_keys_are_held_at_a_time(offload, most, model, monkeypat
     )
     accumulate(engine, [trace for seed in range(3) for trace in group(48, 7, size=3, seed=seed)])
     assert max(held) == most and not alive
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_a_walk_of_many_passes_waits_for_the_device_once(name, models, second_device):
+    gradients, examples = [], [*map(Example, [*group(30, 6, size=4), rewritten_conversation(2, 9, 12)])]
+    for device, budget in (("cpu", 1024), ("cuda", 12)):
+        learner = make_engine(models(name), device=device, dtype="float32", micro_batch_tokens=budget).learner
+        with count_waits() as waits:
+            asyncio.run(learner.accumulate(examples, GRPO().policy_loss))
+        gradients.append(take_gradient(learner.parameters.items()).cpu())
+    assert waits.total() == 1, waits
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

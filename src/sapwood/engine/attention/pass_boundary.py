@@ -1,10 +1,11 @@
 """What crosses between the learner's passes over one tree: keys and states go down, and gradients come up.
 
-See the dynamic tree attention of AReaL-DTA, which this resembles.
+The idea is that of AReaL-DTA's dynamic tree attention.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,9 +106,23 @@ class PassBoundary:
     store: StoredPass | None = None
     gradients: Mapping[Hashable, Tensor] = field(default_factory=dict)
     calls: Counter[Hashable] = field(default_factory=Counter)
-    """How often each key was used, since a model may call a layer twice. Checkpointing winds this back."""
+    """How often each key was used, since a model may call a layer twice."""
     is_checkpointed: bool = False
-    """Whether the pass's layers are, and so decide for themselves what is saved for the backward pass."""
+    """Whether the running layer is, which then decides what is saved for the backward pass."""
+
+    def checkpoint_here(self) -> Callable[[], AbstractContextManager[None]]:
+        """Return a context for the next layer, in which its recomputation gets the same links again."""
+        calls = self.calls.copy()
+
+        @contextmanager
+        def rewound() -> Iterator[None]:
+            self.calls, self.is_checkpointed = calls.copy(), True
+            try:
+                yield
+            finally:
+                self.is_checkpointed = False
+
+        return rewound
 
     def link(self, key: Hashable, own: Tensor) -> Link:
         """Store a tensor [T, ...] that has a row for each token, and return its link."""

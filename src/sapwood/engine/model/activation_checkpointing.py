@@ -4,7 +4,6 @@ See Chen et al., 2016, https://arxiv.org/abs/1604.06174.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -69,13 +68,11 @@ def _checkpointed(
     if not torch.is_grad_enabled() or (context := get_forward_context()).stored_fraction >= threshold:
         return forward(*args, **kwargs)
 
-    calls = context.boundary.calls.copy() if context.boundary else Counter()
+    in_boundary = context.boundary.checkpoint_here() if context.boundary else nullcontext
 
     def run_layer(hidden: Any) -> Any:
         trim_heap_if_grown()
-        if context.boundary:
-            context.boundary.calls, context.boundary.is_checkpointed = calls.copy(), True
-        with context.activate():
+        with context.activate(), in_boundary():
             return forward(hidden, *rest, **kwargs)
 
     hidden, *rest = args or [kwargs.pop("hidden_states")]
