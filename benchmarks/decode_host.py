@@ -23,7 +23,6 @@ from measuring import machine
 from tiny_model import save_tiny_model
 
 from sapwood.config.model import ModelSettings
-from sapwood.config.samplers import BuiltinSamplerSettings
 from sapwood.core.sampling import DEFAULT_ADAPTER, SampleRequest
 from sapwood.engine.attention.paged import PagedInputs
 from sapwood.engine.inference import decode_path
@@ -93,7 +92,7 @@ def main() -> None:
     template.stop_ids = frozenset()  # so that every reply has the whole length
     print(f"{machine()}\n\n| Replies are read | Mean | Median | 95th percentile |\n|---|---|---|---|")
     for name, read in (("As tokens", read_tokens), ("By the gateway", partial(read_text, template))):
-        sampler = BuiltinSampler(backbone, BuiltinSamplerSettings(batch_tokens=8192, cache_gb=1))
+        sampler = BuiltinSampler(backbone, cache_bytes=2**30, batch_tokens=8192, keeps_cache=True)
         kv_cache = sampler.model_runner.scheduler.kv_cache
         kv_cache.write("hidden", torch.tensor([0]), torch.zeros(1, backbone.head.weight.shape[1])).normal_()
         seconds = asyncio.run(step_seconds(sampler, read, arguments.requests, arguments.tokens))

@@ -30,11 +30,11 @@ def estimate(tmp_path_factory):
 
 def test_weights_and_moments_are_counted(estimate):
     adapted, full = (estimate(override, "--gb=500")["parts"] for override in ("seed=0", "model.lora=null"))
-    assert adapted["weights"] == pytest.approx(2 * 8.03 + 4 * 0.525, abs=0.02)  # with the head in float32
+    assert adapted["weights"] == pytest.approx(2 * 8.03, abs=0.02)
     assert (full["weights"], full["training state"]) == pytest.approx((4 * 8.03, 12 * 8.03), abs=0.02)
 
 
-@pytest.mark.parametrize("words", [["--gb=16"], ["model.lora=null", "--gb=80", "--tokens=32768"]])
+@pytest.mark.parametrize("words", [["--gb=16"], ["model.lora=null", "--gb=48", "--tokens=32768"]])
 def test_each_remedy_fits_and_has_no_setting_to_spare(estimate, words):
     found = estimate(*words)
     assert not found["fits"] and len(found["remedies"]) > 1

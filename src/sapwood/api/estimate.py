@@ -9,14 +9,14 @@ import torch
 from sapwood.config.loading import ManifestSource, load_classic, load_plan, parse_overrides
 from sapwood.config.manifest import Manifest
 from sapwood.core.errors import InputError
-from sapwood.engine.memory_estimate import MemoryEstimate
+from sapwood.engine.device_defaults import plan_memory
+from sapwood.engine.memory import accelerator_memory
+from sapwood.engine.memory_estimate import MemoryEstimate, episode_tokens
+from sapwood.engine.model.files import choose_device
 from sapwood.runs.base_model import resolve_base_model
 from sapwood.runs.checkpoint_selection import Overrides
 from sapwood.training.teacher import find_teacher
 
-DEFAULT_TOKENS = 2048
-_USABLE = 0.9
-"""The usable fraction of device memory. The rest covers fragmentation and the estimate's error."""
 # From the cheapest in time and quality. A later value of a key replaces an earlier one.
 _SAVINGS = (
     "model.checkpointing=true",
@@ -54,6 +54,8 @@ class MemoryEstimateReport:
     room_gb: float
     fits: bool
     remedies: list[MemorySaving]
+    plan: str
+    """The sizes that the run would choose for itself, in a sentence."""
 
 
 def estimate_run(
@@ -100,8 +102,12 @@ def _estimate_stage(manifest: Manifest, tokens: int | None, room_gb: float | Non
     model, gpus = manifest.model, torch.cuda.device_count()
     if manifest.backend.name != "builtin" or model.base_url:
         raise InputError("only the built-in engine's memory can be estimated.", "backend")
-    is_gpu = model.device.startswith("cuda") or (model.device == "auto" and gpus > 0)
-    if is_gpu and not (gpus or room_gb):
+    device = choose_device("auto") if model.device == "auto" else torch.device(model.device)
+    is_gpu = device.type == "cuda"
+    is_here = {"cuda": (device.index or 0) < gpus, "mps": torch.backends.mps.is_available()}.get(
+        device.type, True
+    )
+    if not (is_here or room_gb):
         raise InputError(
             "there is no GPU here. Give the size of the one that you mean with --gb.", "model.device"
         )
@@ -110,19 +116,24 @@ def _estimate_stage(manifest: Manifest, tokens: int | None, room_gb: float | Non
         ranks = manifest.parallel.ranks or (gpus if is_gpu else 0)
         if not ranks:
             raise InputError("required here, where there are no GPUs to count.", "parallel.ranks")
-    device_bytes = torch.cuda.mem_get_info()[1] if is_gpu and gpus else psutil.virtual_memory().total / ranks
-    capacity, teacher = room_gb * 1e9 if room_gb else device_bytes, None
+    capacity = (
+        room_gb * 1e9 if room_gb else accelerator_memory(device) or psutil.virtual_memory().total / ranks
+    )
+    teacher = None
     if manifest.algorithm.teacher_name:
         teacher = find_teacher(manifest.algorithm.teacher_name, model)
-    tokens = tokens or model.context or DEFAULT_TOKENS
-    parts = MemoryEstimate(manifest, tokens, is_gpu, capacity, ranks, teacher).parts()
+    tokens = tokens or episode_tokens(manifest)
+    run = MemoryEstimate(manifest, tokens, device.type, capacity, ranks, teacher)
+    plan = plan_memory(run, max(run.free_bytes(), 0))
+    parts = run.parts(plan)
     total = sum(parts.values())
     return MemoryEstimateReport(
         gb=round(total / 1e9, 2),
         parts={name: round(part / 1e9, 2) for name, part in parts.items()},
         tokens=tokens,
-        device="cuda" if is_gpu else "cpu",
+        device=device.type,
         room_gb=round(capacity / 1e9, 1),
-        fits=total <= _USABLE * capacity,
+        fits=run.fits(plan),
         remedies=[],
+        plan=plan.describe(),
     )

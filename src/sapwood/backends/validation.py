@@ -7,6 +7,7 @@ from sapwood.config.backends import TINKER_ALPHA, ExternalTrainerSettings, Slime
 from sapwood.config.manifest import Manifest
 from sapwood.config.samplers import BaseSamplerSettings
 from sapwood.config.section import Section
+from sapwood.config.training import CPU_BATCH_TOKENS
 from sapwood.core.episodes import Split
 from sapwood.core.errors import Problem
 
@@ -100,5 +101,5 @@ def _changed_keys(section: Section, prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{key}.name"
         elif isinstance(value, Section) and field.default is not None:
             yield from _changed_keys(value, f"{prefix}{key}.")
-        elif value != field.default:
+        elif value != field.default and not (key.endswith("batch_tokens") and value == CPU_BATCH_TOKENS):
             yield prefix + key

@@ -69,11 +69,11 @@ def estimate(
     ]
     lines += [f"  {name:<15}{size:7.1f}" for name, size in memory.parts.items()]
     if memory.fits:
-        lines.append(f"It fits in {memory.room_gb:g} GB.")
+        lines.append(f"It fits in {memory.room_gb:g} GB. {memory.plan}")
     else:
         advice = (
             "Any one of these would:" if memory.remedies else "No setting makes it fit. Shorten the episodes."
         )
-        lines.append(f"It does not fit in 90% of {memory.room_gb:g} GB. {advice}")
+        lines.append(f"It does not fit in {memory.room_gb:g} GB with a margin. {advice}")
     lines += [f"  {remedy.gb:5.1f} GB  {shlex.join(remedy.settings)}" for remedy in memory.remedies]
     report(as_json, asdict(memory), "\n".join(lines))

@@ -52,11 +52,11 @@ class ModelSettings(Section):
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$")
     """The torch device: auto, cpu, mps, cuda or cuda:N."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The precision of computation and of frozen weights; auto is bfloat16 on CUDA, else float32."""
+    """The precision of computation and of frozen weights; auto is a GPU's half precision, else float32."""
     quantize: Literal["nf4"] | None = None
     """Quantize the frozen linear layers to 4 bits, as in QLoRA."""
     checkpointing: Literal["auto"] | bool = "auto"
-    """Gradient checkpointing; auto checkpoints as many layers as `train.micro_batch_tokens` requires."""
+    """Gradient checkpointing; auto checkpoints as few layers as it takes for a micro-batch to fit."""
     offload: list[Literal["activations", "optimizer", "parameters"]] = []
     """What to offload until it is needed: from a GPU to CPU memory, or from a CPU to disk."""
     context: int | None = Field(default=None, ge=2)

@@ -22,9 +22,9 @@ class BuiltinSamplerSettings(BaseSamplerSettings):
 
     name: Literal["builtin"] = "builtin"
     cache_gb: float | None = Field(default=None, gt=0)
-    """The size limit of the KV cache, in GB; null is a quarter of the device's free memory."""
-    batch_tokens: int = Field(default=1024, ge=1)
-    """The most new tokens in one forward pass."""
+    """The size of the KV cache, in GB; null is what fits on a GPU, or a quarter of a CPU's free memory."""
+    batch_tokens: int | None = Field(default=None, ge=1)
+    """The most new tokens in one forward pass; null suits the device."""
     keep_gb: float | None = Field(default=None, ge=0)
     """On a CPU, GB of sampling's activations to cache for the learner; null is an eighth of free memory."""
 

@@ -9,6 +9,9 @@ from pydantic import Field, model_validator
 from sapwood.config.callbacks import EarlyStoppingSettings
 from sapwood.config.section import Section
 
+CPU_BATCH_TOKENS = 1024
+"""The default size of the sampler's and the learner's passes on a CPU. Older runs saved it for any device."""
+
 
 class TrainSettings(Section):
     """The length of training, its batch size and its checkpoints."""
@@ -21,8 +24,8 @@ class TrainSettings(Section):
     """Tasks, and so groups, in one step. For an offline algorithm such as `sft`, rows."""
     max_staleness: int = Field(default=0, ge=0, le=64)
     """How many steps ahead of the learner rollouts may run; 0 is synchronous."""
-    micro_batch_tokens: int = Field(default=1024, ge=1)
-    """The most tokens whose activations are held at once. It changes memory and speed, not the gradient."""
+    micro_batch_tokens: int | None = Field(default=None, ge=1)
+    """The most tokens in a learner's pass, which never changes the gradient; null suits the device."""
     checkpoint_every: int = Field(default=10, ge=1)
     """Steps between checkpoints. One is also saved at the end and when interrupted."""
     keep_checkpoints: int | None = Field(default=3, ge=1)

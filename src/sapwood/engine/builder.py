@@ -1,5 +1,6 @@
 """Building the engine that a manifest describes: the sampler, the learners and any teacher."""
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,19 +8,20 @@ from pathlib import Path
 
 from sapwood.config.manifest import Manifest
 from sapwood.config.rollout import RoleSettings
-from sapwood.config.samplers import BuiltinSamplerSettings
 from sapwood.core.episodes import DEFAULT_ROLE
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.sampling import DEFAULT_ADAPTER
 from sapwood.core.seeds import derive_seed
 from sapwood.engine.compute_thread import on_compute_thread
 from sapwood.engine.cpu.heap import trim_heap
+from sapwood.engine.device_defaults import plan_on_device
 from sapwood.engine.distributed.ranks import SINGLE_RANK, Ranks
 from sapwood.engine.inference.sampler import BuiltinSampler
 from sapwood.engine.learner.critic import CriticLearner
 from sapwood.engine.learner.learner import BuiltinLearner
-from sapwood.engine.learner.teacher import load_teacher, open_teacher
+from sapwood.engine.learner.teacher import open_teacher, teacher_learner
 from sapwood.engine.learner.value_guided import ValueGuidedLearner
+from sapwood.engine.memory_estimate import MemoryPlan, can_reuse_activations
 from sapwood.engine.model.backbone import Backbone
 from sapwood.engine.model.files import ModelFiles, open_model
 from sapwood.engine.model.value_heads import warn_if_value_heads_unused
@@ -46,6 +48,7 @@ class Engine:
     teacher_learner: BuiltinLearner | None
     backbone: Backbone
     manifest: Manifest
+    plan: MemoryPlan
     adapter_name_map: Mapping[str | None, str]
 
     @property
@@ -78,8 +81,8 @@ class Engine:
         return self.teacher_learner
 
     async def free_kv_cache(self) -> None:
-        """Free the memory that sampling holds, unless a request is running."""
-        self.sampler.free_kv_cache()
+        """Free the memory that sampling holds, unless a request is running or there is room to keep it."""
+        self.sampler.offer_kv_cache()
         if self.manifest.population:  # a single run would gain little, and pays to get the pages back
             await on_compute_thread(trim_heap)
 
@@ -99,7 +102,9 @@ class Engine:
     async def sibling(self, number: int, checkpoint: Path | None) -> "Engine":
         """Create another member of a population, which shares all that is not trained with this one."""
         prefix = f"members/{number}/"
-        builder = _LearnerBuilder(self.manifest, self.backbone, checkpoint, resume=True, prefix=prefix)
+        builder = _LearnerBuilder(
+            self.manifest, self.backbone, self.plan, checkpoint, resume=True, prefix=prefix
+        )
         learners = await builder.trained_policies()
         auxiliary = {**self.auxiliary, **await builder.critics(learners)}
         adapter_name_map: dict[str | None, str] = {name: prefix + name for name in learners}
@@ -114,28 +119,40 @@ async def start_engine(
     training: bool = True,
     teacher: ModelFiles | None = None,
     ranks: Ranks = SINGLE_RANK,
+    serving: bool = False,
 ) -> Engine:
     """Load the model, and publish its initial weights, or a checkpoint's, as version 0.
 
     `resume` also restores the checkpoint's optimizers. Without `training`, no reference or critic is made.
+    `serving` says that requests may come at any time, and not only between a run's steps.
     """
     is_sharded = ranks.world_size > 1 and manifest.is_sharded
     files = replace(files, sampling=manifest.sampling)
     # The other ranks open the files for themselves, and from here on theirs stand in for these.
     await on_compute_thread(ranks.create_with, lambda: files, partial(open_model, files.settings))
 
-    async def load_backbone() -> Backbone:
-        return await on_compute_thread(lambda: ranks.create(Backbone, files, ranks, is_sharded))
+    async def load_backbone(model: ModelFiles) -> Backbone:
+        return await on_compute_thread(lambda: ranks.create(Backbone, model, ranks, is_sharded))
 
-    backbone = await load_backbone()
-    builder = _LearnerBuilder(manifest, backbone, checkpoint, resume)
+    # Every model is loaded first, so that the plan divides what is really left.
+    backbone = base = await load_backbone(files)
+    needs_reference = training and manifest.needs_reference
+    if needs_reference and not manifest.model.lora:
+        base = await load_backbone(files)
+    teacher_backbone = None
+    if teacher:
+        open_elsewhere = partial(open_teacher, teacher.settings, files)
+        await on_compute_thread(ranks.create_with, lambda: teacher, open_elsewhere)
+        teacher_backbone = await load_backbone(teacher)
+    plan = await on_compute_thread(plan_on_device, manifest, backbone, training, serving)
+
+    builder = _LearnerBuilder(manifest, backbone, plan, checkpoint, resume)
     learners, frozen = await builder.trained_policies(), await builder.frozen_policies()
 
     references, auxiliary = {}, {}
-    if training and manifest.needs_reference:
+    if needs_reference:
         for name in learners:
             weights = builder.reference_weights(name)
-            base = backbone if manifest.model.lora else await load_backbone()
             references[name] = await replace(builder, backbone=base).learner(f"reference/{name}", weights)
             if weights:
                 auxiliary[f"reference/{name}"] = references[name]
@@ -144,23 +161,27 @@ async def start_engine(
     if training and can_reuse_activations(manifest):
         backbone.enable_activation_cache(manifest.builtin_sampler.keep_gb)
 
-    teacher_learner = None
-    if teacher:
-        open_elsewhere = partial(open_teacher, teacher.settings, files)
-        await on_compute_thread(ranks.create_with, lambda: teacher, open_elsewhere)
-        teacher_learner = await on_compute_thread(
-            ranks.create, load_teacher, teacher, manifest.train.micro_batch_tokens, ranks, is_sharded
+    scorer = None
+    if teacher_backbone:
+        scorer = await on_compute_thread(
+            ranks.create, teacher_learner, teacher_backbone, plan.micro_batch_tokens
         )
+    sampler = await on_compute_thread(
+        BuiltinSampler, backbone, plan.cache_bytes, plan.batch_tokens, plan.keeps_cache
+    )
+    for model in filter(None, (backbone, base, teacher_backbone)):
+        model.cache_owner = weakref.ref(sampler)
     return Engine(
-        sampler=await on_compute_thread(BuiltinSampler, backbone, manifest.builtin_sampler),
+        sampler=sampler,
         learners=learners,
         frozen=frozen,
         adapters=builder.adapter_names() if manifest.roles else None,
         references=references,
         auxiliary=auxiliary,
-        teacher_learner=teacher_learner,
+        teacher_learner=scorer,
         backbone=backbone,
         manifest=manifest,
+        plan=plan,
         adapter_name_map={},
     )
 
@@ -171,6 +192,7 @@ class _LearnerBuilder:
 
     manifest: Manifest
     backbone: Backbone
+    plan: MemoryPlan
     checkpoint: Path | None
     resume: bool
     prefix: str = ""
@@ -182,7 +204,7 @@ class _LearnerBuilder:
         """Create a learner and load any weights, with the optimizer's state if the run resumes from them."""
         manifest, backbone = self.manifest, self.backbone
         seed = derive_seed(manifest.seed, "adapter", *seed_keys)
-        lora, budget = manifest.model.lora, manifest.train.micro_batch_tokens
+        lora, budget = manifest.model.lora, self.plan.micro_batch_tokens
         published_name = self.prefix + name
 
         def build() -> BuiltinLearner:
@@ -246,17 +268,6 @@ class _LearnerBuilder:
             saved = self.checkpoint / folder if self.checkpoint and self.resume else None
             critics[folder] = await self.learner(folder, saved, folder, factory=CriticLearner)
         return critics
-
-
-def can_reuse_activations(manifest: Manifest) -> bool:
-    """Return whether the learner can reuse the sampler's activations, as one on-policy update can."""
-    if not (manifest.has_rollouts("train") and isinstance(manifest.sampler, BuiltinSamplerSettings)):
-        return False
-    is_one_update = (
-        manifest.rl_algorithm.epochs == manifest.rl_algorithm.minibatches == 1
-        and not manifest.rl_algorithm.needs_critic
-    )
-    return is_one_update and not (manifest.train.max_staleness or manifest.population)
 
 
 def role_weights_path(manifest: Manifest, checkpoint: Path | None, role: str) -> Path | None:

@@ -41,6 +41,15 @@ def accelerator_memory(device: torch.device) -> int:
     return torch.mps.recommended_max_memory() if device.type == "mps" else 0
 
 
+def release_cached_memory(device: torch.device) -> None:
+    """Give the blocks that torch has freed back to the device.
+
+    Otherwise a small tensor that lives on may be cut from a large block, which then cannot be used whole.
+    """
+    if device.type in ("cuda", "mps"):
+        getattr(torch, device.type).empty_cache()
+
+
 def available_memory(device: torch.device) -> int:
     """Return the bytes that can still be allocated on the device."""
     if device.type == "cuda":

@@ -77,7 +77,9 @@ class ModelSource:
         if training and manifest.parallel:
             log.warning("A server learns in one process, so parallel does nothing here.")
         files = await on_compute_thread(open_model, manifest.model)
-        engine = await start_engine(manifest, files, self.checkpoint, resume=training, training=training)
+        engine = await start_engine(
+            manifest, files, self.checkpoint, resume=training, training=training, serving=True
+        )
         settings = ChatSettings.from_manifest(
             manifest,
             max_turns=None,

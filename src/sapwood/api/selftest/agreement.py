@@ -138,7 +138,7 @@ async def _run_engine(trial: Trial, config: Any, dtype: torch.dtype) -> _EngineR
     ]
     replies = (await sample_replies(engine.sampler, requests))[: len(prompts)]
     trial.report(f"the sampler uses {engine.sampler.decode_path}")
-    await engine.free_kv_cache()
+    engine.sampler.free_kv_cache()
 
     traces = [*map(trace_of, prompts, replies)]
     assert engine.learner.adapter

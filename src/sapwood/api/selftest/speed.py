@@ -60,7 +60,7 @@ def measure_speed(trial: Trial) -> None:
         engine = await start_random_engine(trial, config, dtype)
         await _time_sampling(trial, engine, limits)
         trial.report(f"  with {engine.sampler.decode_path}")
-        await engine.free_kv_cache()
+        engine.sampler.free_kv_cache()
         await _time_learning(trial, engine, limits)
 
     asyncio.run(step())

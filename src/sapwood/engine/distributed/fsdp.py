@@ -18,11 +18,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from sapwood.core.errors import InputError
+from sapwood.engine.cpu.heap import trim_heap
 from sapwood.engine.distributed.dtensor import shard_rows
 from sapwood.engine.distributed.ranks import Ranks
 from sapwood.engine.memory import available_memory
 
 log = logging.getLogger(__name__)
+_LARGE_LAYER_BYTES = 1 << 20
 
 
 class _PassKind(IntEnum):
@@ -48,6 +50,8 @@ class ShardedDecoder:
         self._ranks, self._device, self._dummy_forward = ranks, device, dummy_forward
         self._storage_dtype, self._compute_dtype = storage_dtype, compute_dtype
         self._is_gathered = self._is_in_job = self._has_warned = False
+        self.gathers_for_sampling: bool | None = None
+        """Whether the layers stay gathered for sampling. With None, they do if twice their size is free."""
         self._loaded_shards: dict[Tensor, Tensor] = {}
 
     def keep_shard(self, weight: Tensor) -> Tensor:
@@ -93,8 +97,16 @@ class ShardedDecoder:
         # Left alone, it would fetch by the order of earlier passes, and so differently on each rank.
         for layer, previous in zip(layers, [decoder, *layers], strict=False):
             layer.set_modules_to_backward_prefetch([previous])
+        if self._device.type == "cpu" and self._bytes > len(layers) * _LARGE_LAYER_BYTES:
+            for layer in layers:
+                layer.register_forward_hook(self._release_gathered)
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is written to
         decoder.get_input_embeddings().register_forward_hook(_require_gradient)
+
+    def _release_gathered(self, *_: object) -> None:
+        """Return a layer's freed pages, or glibc would come to keep a whole model's on every rank."""
+        if not self._is_gathered:
+            trim_heap()
 
     def set_gathered(self, for_sampling: bool = False) -> None:
         """Gather the weights for sampling, or shard them again for anything else.
@@ -103,7 +115,7 @@ class ShardedDecoder:
         """
         if for_sampling == self._is_gathered:
             return
-        if for_sampling and self._ranks.all_reduce_min([available_memory(self._device)])[0] < 2 * self._bytes:
+        if for_sampling and not self._has_room_to_gather():
             if not self._has_warned:
                 log.warning("The layers do not fit on one rank, so they are gathered for each sampled token.")
             self._has_warned = True
@@ -115,6 +127,11 @@ class ShardedDecoder:
                 module.unshard()
             else:
                 module.reshard()
+
+    def _has_room_to_gather(self) -> bool:
+        if self.gathers_for_sampling is not None:
+            return self.gathers_for_sampling
+        return self._ranks.all_reduce_min([available_memory(self._device)])[0] >= 2 * self._bytes
 
     @contextmanager
     def job(self, for_sampling: bool) -> Iterator[None]:

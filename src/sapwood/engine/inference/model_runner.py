@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.config.samplers import BuiltinSamplerSettings
 from sapwood.core.errors import LOWER_LR_HINT, InvalidRequestError, RunError
 from sapwood.core.sampling import SampleRequest, Token
 from sapwood.engine.inference.cuda_graphs import padded_size
@@ -22,7 +21,7 @@ from sapwood.engine.inference.scheduler import Scheduler, TreeScheduler
 from sapwood.engine.inference.sequence import ForwardOutput, ReadySequence, RunningSequence
 from sapwood.engine.inference.sequential import SequentialScheduler
 from sapwood.engine.inference.token_sampling import SamplingInput, sample_tokens, top_logprobs
-from sapwood.engine.memory import available_memory
+from sapwood.engine.memory import release_cached_memory
 from sapwood.engine.model.backbone import Backbone, PublishedWeights
 from sapwood.engine.model.grammar_masks import GrammarState
 from sapwood.engine.transfers import to_device, to_host
@@ -45,17 +44,18 @@ class _Launched:
 class ModelRunner:
     """Runs the scheduler's forward passes, samples from their hidden states, and extends the sequences."""
 
-    def __init__(self, backbone: Backbone, settings: BuiltinSamplerSettings) -> None:
-        self._backbone, self._batch_tokens = backbone, settings.batch_tokens
+    def __init__(self, backbone: Backbone, cache_bytes: int, batch_tokens: int) -> None:
+        self._backbone, self._batch_tokens = backbone, batch_tokens
         self._replicas: dict[int, RunningSequence] = {}
         self.fastest_step_seconds = 0.1
-        self.decode_path = choose_decode_path(backbone, _cache_bytes(backbone, settings))
+        self.decode_path = choose_decode_path(backbone, cache_bytes)
         self.free_kv_cache()
 
     def free_kv_cache(self) -> None:
         """Free the KV cache and any CUDA graphs that point into it, by starting a new scheduler."""
         self._launched: _Launched | None = None
         self.scheduler: Scheduler = SequentialScheduler(self._backbone)
+        release_cached_memory(self._backbone.device)
         if new_executor := self.decode_path.new_executor:
             self.scheduler = TreeScheduler(self._backbone, new_executor(), self._batch_tokens)
 
@@ -197,14 +197,6 @@ class ModelRunner:
                 likeliest = top_logprobs(top[0][place], top[1][place], request.top_logprobs) if top else ()
                 outputs.append((sequence, Token(id, logprob, version, finish, likeliest, chosen)))
         return outputs
-
-
-def _cache_bytes(backbone: Backbone, settings: BuiltinSamplerSettings) -> int:
-    """Return the memory for the KV cache and any recurrent states, which is the same on every rank."""
-    gigabytes = settings.cache_gb
-    ranks_per_device = 1 if backbone.device.type == "cuda" else backbone.ranks.world_size
-    budget = gigabytes * 2**30 if gigabytes else available_memory(backbone.device) / 4 / ranks_per_device
-    return backbone.ranks.all_reduce_min([int(budget)])[0]
 
 
 def _forced_tokens(

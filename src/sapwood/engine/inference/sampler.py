@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 
-from sapwood.config.samplers import BuiltinSamplerSettings
 from sapwood.core.errors import InvalidRequestError
 from sapwood.core.images import are_valid_tokens
 from sapwood.core.learning import Learner
@@ -25,6 +24,7 @@ _WAIT_FRACTION, _MAX_WAITS = 0.25, 16
 # Waking a stream's reader costs the host more than the rest of a token does. So about this many are woken
 # in a pass, and in a larger batch each gets several tokens at a time.
 _WAKES_PER_PASS = 32
+_LAST_PASS_SECONDS = 10.0
 
 
 class _Stream:
@@ -45,9 +45,11 @@ class _Stream:
 class BuiltinSampler:
     """The `Sampler` of the built-in engine, which runs a loop of forward passes while it has requests."""
 
-    def __init__(self, backbone: Backbone, settings: BuiltinSamplerSettings) -> None:
+    def __init__(self, backbone: Backbone, cache_bytes: int, batch_tokens: int, keeps_cache: bool) -> None:
+        """With `keeps_cache`, the KV cache has room beside the learner, and is not freed for it."""
+        self._keeps_cache, self._has_cache = keeps_cache, False
         self._backbone, self._ranks = backbone, backbone.ranks
-        self.model_runner = self._ranks.create(ModelRunner, backbone, settings)
+        self.model_runner = self._ranks.create(ModelRunner, backbone, cache_bytes, batch_tokens)
         self._run_step: Callable[[Sequence[RunningSequence], bool], list[StepOutput]] = self.model_runner.step
         if self._ranks.world_size > 1:
             self._run_step = RequestRouter(self.model_runner, self._ranks).step
@@ -66,6 +68,7 @@ class BuiltinSampler:
         sequence = RunningSequence(replace(request, max_tokens=min(request.max_tokens, remaining)))
         stream = self._running[sequence] = _Stream()
         if self._loop_task is None or self._loop_task.done():
+            self._has_cache = True
             self._loop_task = time_slicer().start_sampling(self._engine_loop())
         try:
             while True:
@@ -93,7 +96,29 @@ class BuiltinSampler:
     def free_kv_cache(self) -> None:
         """Free the KV cache, unless a pass may be using it."""
         if self._loop_task is None or self._loop_task.done():
+            self._has_cache = False
             COMPUTE_THREAD.submit(self._ranks.run_on_all, self.model_runner.free_kv_cache)
+
+    def offer_kv_cache(self) -> None:
+        """Free the KV cache as `free_kv_cache` does, unless there is room to keep it."""
+        if not self._keeps_cache:
+            self.free_kv_cache()
+
+    async def make_room(self, has_run_out: bool = False) -> bool:
+        """Free an idle cache if it takes turns with the learner, and return whether that freed any.
+
+        On an accelerator they take turns unless both fit, and always once the learner has run out of memory.
+        """
+        takes_turns = has_run_out or not (self._keeps_cache or self._backbone.device.type == "cpu")
+        if takes_turns and self._loop_task and not (self._running or self._loop_task.done()):
+            await asyncio.wait([self._loop_task], timeout=_LAST_PASS_SECONDS)
+        if not (takes_turns and self._has_cache and self._loop_task and self._loop_task.done()):
+            return False
+        if self._keeps_cache:
+            log.warning("Memory ran out, so the KV cache is now freed while the learner works.")
+        self._keeps_cache = False
+        self.free_kv_cache()
+        return True
 
     def check(self, request: SampleRequest) -> None:
         """Validate a request before it joins the batch, where it would make the others fail too."""

@@ -162,6 +162,8 @@ class BuiltinLearner:
     async def _claim_device(self) -> None:
         if self.backbone.external_sampler:
             await self.backbone.external_sampler.release_device()
+        if sampler := self.backbone.cache_owner():
+            await sampler.make_room()
 
     def _run_resharded(self, job: Callable[..., T], *arguments: Any) -> T:
         self.backbone.reshard()
@@ -177,6 +179,9 @@ class BuiltinLearner:
                 if self._ranks.failure:
                     raise
             except OutOfMemory as error:
+                sampler = None if self._ranks.failure else self.backbone.cache_owner()
+                if sampler and await sampler.make_room(has_run_out=True):
+                    continue
                 if self._ranks.failure or not error.can_shrink or self._budget == 1:
                     raise
                 self._budget = max(min(self._budget, error.tokens) // 2, 1)

@@ -74,6 +74,7 @@ class MicroBatch:
         cache, root = backbone.activation_cache, self.options.activation_cache_root
         reader = cache.reader(root, packed.tokens, packed.segments) if cache and root else None
         fraction = 1.0 if reader else stored_layer_fraction(packed.num_tokens, self.options.token_budget)
+        fraction *= backbone.stored_fraction
         spans = spans_for_all_rows(self.adapter)
         context = ForwardContext(spans, [*images], routing, fraction, reader, boundary=boundary)
         hidden = backbone.hidden_states(packed.tokens, packed.segments, context)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from sapwood.config.model import ModelSettings
 from sapwood.core.errors import InputError
-from sapwood.engine.distributed.ranks import Ranks
 from sapwood.engine.learner.learner import BuiltinLearner
 from sapwood.engine.model.backbone import Backbone
 from sapwood.engine.model.files import ModelFiles, open_model
@@ -40,11 +39,9 @@ def open_teacher(settings: ModelSettings, student: ModelFiles) -> ModelFiles:
     return replace(files, template=student.template)
 
 
-def load_teacher(
-    files: ModelFiles, micro_batch_tokens: int, ranks: Ranks, is_sharded: bool
-) -> BuiltinLearner:
-    """Load the teacher's weights, as a learner that only scores."""
-    backbone, settings = Backbone(files, ranks, is_sharded), files.settings
+def teacher_learner(backbone: Backbone, micro_batch_tokens: int) -> BuiltinLearner:
+    """Return a learner that only scores, with the teacher's adapter if it has one."""
+    settings = backbone.files.settings
     assert backbone.lora_layers and settings.lora
     adapter = backbone.lora_layers.new_adapter(settings.lora, seed=0)
     teacher = BuiltinLearner(backbone, adapter, micro_batch_tokens)

@@ -1,7 +1,7 @@
 """The one copy of the model that samplers and learners share."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -61,6 +61,13 @@ class ExternalSampler(Protocol):
         """Free the device, if it is shared, before the learner uses it."""
 
 
+class CacheOwner(Protocol):
+    """The built-in sampler, whose KV cache is in the memory that the learner needs."""
+
+    async def make_room(self, has_run_out: bool = False) -> bool:
+        """Free an idle cache if it takes turns with the learner, and return whether that freed any."""
+
+
 TokenPath = tuple[Sequence[int], int]
 """The ids of a path from the root, and how many of the last are computed."""
 
@@ -93,6 +100,10 @@ class Backbone:
         if settings.lora:
             self.published[None] = PublishedWeights(0)
         self.external_sampler: ExternalSampler | None = None
+        self.cache_owner: Callable[[], CacheOwner | None] = lambda: None
+        """A weak reference, so that a model is freed as soon as its engine is."""
+        self.stored_fraction = 1.0
+        """The most of the layers whose activations a learner's pass stores, as a fraction."""
         self.activation_cache: ActivationCache | None = None
 
         model_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
@@ -159,6 +170,12 @@ class Backbone:
         if budget_bytes:
             capacity = int(budget_bytes / (4 * output_width))
             self.activation_cache = ActivationCache(self.model, self.decoder, capacity)
+
+    def use_memory(self, stored_fraction: float, gathers_layers: bool | None) -> None:
+        """Follow a `MemoryPlan`, whose fields of these names say what they mean."""
+        self.stored_fraction = stored_fraction
+        if self._fsdp:
+            self._fsdp.gathers_for_sampling = gathers_layers
 
     def fsdp_lockstep(self, for_sampling: bool = False) -> AbstractContextManager[Any]:
         """Return the context for a job's forward passes, in which FSDP's ranks run in lockstep."""

@@ -221,7 +221,7 @@ async def _parse_body(request: Request, kind: type[M]) -> M:
 
 def open_routes(engine: Engine, state: Path) -> tuple[dict[str, Handler], SessionRoutes]:
     """Open the state folder, and return the handlers by method and path, with the sessions behind them."""
-    store, tokens = CheckpointStore(state), engine.manifest.train.micro_batch_tokens
+    store, tokens = CheckpointStore(state), engine.plan.micro_batch_tokens
     shared = SharedResources(engine.backbone, engine.sampler, tokens, store, SnapshotCache(engine.backbone))
     sessions, checkpoints = SessionRoutes(shared), CheckpointRoutes(store)
     new_model, on_model = sessions.enqueue_new_model, sessions.enqueue_on_model

@@ -139,7 +139,7 @@ class TinkerSession:
         """Compute a loss, and accumulate its gradient unless the request is forward-only."""
         model, backbone = self.model(request.model_id), self._shared.backbone
         datums = await asyncio.to_thread(parse_datums, request, backbone, self.top_k_cache.find)
-        self._shared.sampler.free_kv_cache()  # the cache is mostly of weights that are about to be replaced
+        self._shared.sampler.offer_kv_cache()  # it is mostly of weights that are about to be replaced
         return await run_forward_backward(model.learner, datums, request.loss_fn, not request.forward_only)
 
     async def optim_step(self, request: types.OptimStepRequest) -> Json:
@@ -219,7 +219,7 @@ class TinkerSession:
                 )
                 paths.append((await model.save(self._store, record)).path)
         self.models.clear()
-        self._shared.sampler.free_kv_cache()
+        self._shared.sampler.offer_kv_cache()
         return paths
 
     async def _new_model(self, run: TrainingRun, optimizer: Any, seed: int | None) -> LoraModel:
