@@ -96,6 +96,8 @@ class ModelSizes:
     """What all layers together keep of each token in the KV cache."""
     state_bytes: int
     """The size of one sequence's recurrent state, which only a hybrid has."""
+    scan_bytes_per_token: int
+    """What the recurrent layer that is being differentiated takes besides, without fused kernels."""
     max_positions: float
     supports_tree: bool
     file_itemsize: int
@@ -162,6 +164,7 @@ def _count_sizes(model: Any) -> ModelSizes:
         activation_cache_width=sum(map(len, linears)) + 2 * len(layers) * hidden_size,
         kv_cache_width=kv_width * attention_layers + hidden_size,
         state_bytes=sum(mixer.state_bytes for mixer in mixers),
+        scan_bytes_per_token=max((mixer.scan_bytes_per_token for mixer in mixers), default=0),
         max_positions=getattr(config, "max_position_embeddings", None) or math.inf,
         supports_tree=supports_tree,
         file_itemsize=model.dtype.itemsize,
@@ -350,7 +353,7 @@ class MemoryEstimate:
             fraction = stored_fraction * stored_layer_fraction(tokens, budget)
         stored_layers = round(fraction * sizes.num_layers)
         # The layer that is being differentiated has its activations and their gradients.
-        total = tokens * (stored_layers + 2) * self._layer_activations()
+        total = tokens * ((stored_layers + 2) * self._layer_activations() + sizes.scan_bytes_per_token)
         if "activations" not in model.offload:  # the checkpointed layers' inputs
             checkpointed_layers = sizes.num_layers - stored_layers
             total += tokens * (itemsize if model.lora else 4) * checkpointed_layers * sizes.hidden_size
