@@ -87,16 +87,17 @@ class MicroBatch:
 
         The gradients that descendants left enter on the way, so a pass without outputs starts from zeros.
         """
-        roots = [(output.hidden, torch.zeros_like(output.hidden))]
         if output.per_token is not None and gradient is not None:
             roots = [(output.per_token, gradient)]
+        else:
+            roots = [(output.hidden, torch.zeros_like(output.hidden))]
         metrics = {}
         if (balance_losses := output.balance_losses) is not None and balance_losses.requires_grad:
             counts, weights = to_device(self._ending_weights(), balance_losses.device)
             roots.append((balance_losses, weights * (scale * self.options.balance)))
             metrics["expert_balance"] = balance_losses.detach() @ counts
         if roots := [(tensor, start) for tensor, start in roots if tensor.requires_grad]:
-            torch.autograd.backward(*zip(*roots, strict=True))
+            torch.autograd.backward([tensor for tensor, _ in roots], [start for _, start in roots])
         return metrics
 
     def out_of_memory_error(self, largest_pass: int) -> OutOfMemory:
