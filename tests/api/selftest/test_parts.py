@@ -131,7 +131,8 @@ def test_without_peft_the_baseline_is_skipped_with_a_reason(run, monkeypatch):
 
 def test_an_allocation_that_fails_is_named(run, monkeypatch):
     monkeypatch.setitem(worker.PARTS, "check", lambda trial: torch.empty(2**58))
-    assert run("check")["reason"].startswith("It ran out of memory.")
+    reason = run("check")["reason"]
+    assert reason.startswith("It ran out of memory.") and "torch.empty(2**58)" in reason
 
 
 @outside

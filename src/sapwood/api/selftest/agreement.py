@@ -24,7 +24,13 @@ from sapwood.api.selftest.episodes import (
     trace_of,
 )
 from sapwood.api.selftest.plan import SHAPES
-from sapwood.api.selftest.random_model import count_parameters, make_config, make_model, start_random_engine
+from sapwood.api.selftest.random_model import (
+    count_parameters,
+    learner_attention,
+    make_config,
+    make_model,
+    start_random_engine,
+)
 from sapwood.api.selftest.reference import AdapterWeights, Outputs, gradient_of, plain_outputs
 from sapwood.api.selftest.trial import GB, CheckFailed, Skipped, Trial
 from sapwood.core.episodes import Trace
@@ -60,6 +66,7 @@ def check_agreement(trial: Trial) -> None:
     config, dtype = _config_that_fits(trial), half_dtype(trial.device) or torch.bfloat16
     trial.report(f"{config.num_hidden_layers} layers in {dtype_name(dtype)}", layers=config.num_hidden_layers)
     engine = asyncio.run(_run_engine(trial, config, dtype))
+    trial.report(f"the learner uses {learner_attention()}")
     release_memory()
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = make_model(config, trial.device, dtype, **eager)
@@ -75,7 +82,7 @@ def check_agreement(trial: Trial) -> None:
         kind = max(errors, key=lambda kind: errors[kind] / gradient_rounding[kind])
         return kind, errors[kind], gradient_rounding[kind]
 
-    kind, *gradient = worst_gradient(engine.learner)
+    kind, gradient_error, kind_rounding = worst_gradient(engine.learner)
     comparisons = {
         "sampler_gap": (
             "log-probs, sampler against learner",
@@ -87,7 +94,11 @@ def check_agreement(trial: Trial) -> None:
             _rms(engine.learner.logprobs - exact.logprobs),
             logprob_rounding,
         ),
-        "gradient_error": (f"gradient, tree against plain float32 (worst: {kind})", *gradient),
+        "gradient_error": (
+            f"gradient, tree against plain float32 (worst: {kind})",
+            gradient_error,
+            kind_rounding,
+        ),
     }
     failures = []
     for key, (title, error, rounding) in comparisons.items():

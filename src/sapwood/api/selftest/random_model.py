@@ -15,6 +15,7 @@ from sapwood.api.selftest.device import dtype_name
 from sapwood.api.selftest.plan import LORA, SHAPES
 from sapwood.api.selftest.trial import Trial
 from sapwood.config.loading import load_manifest
+from sapwood.engine.attention import checked_flex
 from sapwood.engine.builder import Engine, start_engine
 from sapwood.engine.model.files import open_model
 
@@ -63,6 +64,13 @@ def make_model(config: Any, device: torch.device, dtype: torch.dtype, **options:
 def count_parameters(config: Any) -> int:
     """Count a model's weights, without making them."""
     return int(make_model(config, torch.device("meta"), torch.float32).num_parameters())
+
+
+def learner_attention() -> str:
+    """Say which attention kernel the learner has used in this part. The log says why, if one gave way."""
+    if not checked_flex.verdicts:
+        return "blockwise attention (FlexAttention needs CUDA from Ampere on, Triton and a C compiler)"
+    return "FlexAttention" if all(checked_flex.verdicts.values()) else "blockwise attention"
 
 
 async def start_random_engine(trial: Trial, config: Any, dtype: torch.dtype) -> Engine:

@@ -15,8 +15,8 @@ from typing import Any, Literal
 import sapwood
 from sapwood.core.redaction import redact
 
-_PACKAGES = ("sapwood", "torch", "transformers", "triton", "peft", "liger-kernel")
-_PACKAGES += ("flash-linear-attention", "causal-conv1d", "mamba-ssm")
+_PACKAGES = ["sapwood", "torch", "transformers", "triton", "peft", "liger-kernel"]
+_PACKAGES += ["flash-linear-attention", "causal-conv1d", "mamba-ssm"]
 _MAX_LINE_LENGTH = 400
 
 

@@ -23,7 +23,7 @@ _CLOSING_FRACTION = 0.02
 """The share of the time that is kept for ending the last process and printing the report."""
 _OUTPUT_BYTES, _MAX_MESSAGE_BYTES, _MAX_OUTPUT_LINES = 1 << 16, 1 << 24, 40
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_OUTER_FRAMES = re.compile(r'((?:  File ".*\n){6})(?:  File ".*\n)+')
+_STACK = re.compile(r'(?:  File ".*\n){4,}')
 
 
 async def run_selftest(
@@ -79,7 +79,7 @@ class _PartRunner:
         started, result = time.monotonic(), PartResult(part.name)
         left = self._deadline - started
         allowed = left * 2 * part.share / (2 * part.share + later_shares)
-        order = {
+        order: dict[str, Any] = {
             "kind": part.kind,
             "shape": part.shape,
             "device": self._device,
@@ -128,7 +128,7 @@ class _PartRunner:
         return False
 
     async def _start_worker(self) -> asyncio.subprocess.Process:
-        pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "limit": _MAX_MESSAGE_BYTES}
+        pipes: dict[str, Any] = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "limit": _MAX_MESSAGE_BYTES}
         child = child_process(WORKER_COMMAND, env=os.environ | _OFFLINE, cwd=self._folder, **pipes)
         worker, _ = await self._cleanup.enter_async_context(child)
         self._reading_output = asyncio.create_task(
@@ -138,6 +138,11 @@ class _PartRunner:
         return worker
 
     def _last_output(self) -> str:
-        """Return the end of the worker's output, with only the innermost frames of each thread's stack."""
-        text = _OUTER_FRAMES.sub(r"\1", f"{self._output}\n").partition("\nExtension modules:")[0]
+        """Return the end of the worker's output, with each thread's stack cut short."""
+
+        def shorten(stack: re.Match[str]) -> str:
+            frames = stack[0].splitlines(keepends=True)  # the innermost comes first
+            return "".join(frames[:3] + [frame for frame in frames[3:] if "/sapwood/" in frame][:3])
+
+        text = _STACK.sub(shorten, f"{self._output}\n").partition("\nExtension modules:")[0]
         return "\n".join([*filter(str.strip, text.splitlines())][-_MAX_OUTPUT_LINES:])

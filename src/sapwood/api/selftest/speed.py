@@ -16,7 +16,12 @@ from sapwood.api.selftest.episodes import (
 )
 from sapwood.api.selftest.limits import Limits
 from sapwood.api.selftest.plan import DEVICE_PART, LORA
-from sapwood.api.selftest.random_model import count_parameters, make_config, start_random_engine
+from sapwood.api.selftest.random_model import (
+    count_parameters,
+    learner_attention,
+    make_config,
+    start_random_engine,
+)
 from sapwood.api.selftest.trial import GB, CheckFailed, Skipped, Trial
 from sapwood.core.learning import AdamStep
 from sapwood.core.sampling import SampleRequest, Token
@@ -62,6 +67,7 @@ def measure_speed(trial: Trial) -> None:
         trial.report(f"  with {engine.sampler.decode_path}")
         engine.sampler.free_kv_cache()
         await _time_learning(trial, engine, limits)
+        trial.report(f"  with {learner_attention()}")
 
     asyncio.run(step())
 

@@ -25,6 +25,7 @@ from sapwood.api.selftest.speed import measure_speed
 from sapwood.api.selftest.training import check_training
 from sapwood.api.selftest.trial import GB, CheckFailed, Skipped, Trial
 from sapwood.core.errors import InputError
+from sapwood.engine.attention import checked_flex
 from sapwood.engine.memory import OutOfMemory, is_out_of_memory
 from sapwood.engine.model.files import choose_device
 
@@ -35,7 +36,8 @@ PARTS: dict[str, Callable[[Trial], None]] = {
     "speed": measure_speed,
     "transformers": measure_baseline,
 }
-_TRACEBACK_FRAMES = 6
+_PACKAGE = str(Path(__file__).parents[2])
+_FRAMES, _MESSAGE_LINES = 3, 30
 _MAX_LEFTOVER_BYTES = GB // 2
 _STACK_SECONDS = 1.0
 """How long before it is killed the process prints where its threads are."""
@@ -60,6 +62,7 @@ def run_part(order: dict[str, Any], send: Send) -> dict[str, Any]:
     def report(line: str, **figures: float) -> None:
         send({"line": line, "figures": figures})
 
+    checked_flex.verdicts.clear()  # so that each part says for itself whether FlexAttention gives way
     try:
         device = choose_device(order["device"])
         if device.type == "cuda" and device.index is not None:
@@ -79,9 +82,17 @@ def run_part(order: dict[str, Any], send: Send) -> dict[str, Any]:
         heading = (
             "It ran out of memory.\n" if isinstance(error, OutOfMemory) or is_out_of_memory(error) else ""
         )
-        trace = "".join(traceback.format_exception(error, limit=-_TRACEBACK_FRAMES))
-        return {"status": "failed", "reason": heading + trace}
+        return {"status": "failed", "reason": heading + _describe(error)}
     return {"status": "passed"}
+
+
+def _describe(error: Exception) -> str:
+    """Format an error with its innermost frames, and Sapwood's own last ones, which may be far above."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames[:-_FRAMES] if frame.filename.startswith(_PACKAGE)][-_FRAMES:]
+    summary = "".join(traceback.format_exception_only(error)).splitlines(keepends=True)[:_MESSAGE_LINES]
+    cause = [f"Caused by {error.__cause__!r}"] if error.__cause__ else []
+    return "".join([*traceback.format_list(own + frames[-_FRAMES:]), *summary, *cause])
 
 
 def main() -> None:
