@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from support import seeing
+from support.recorded_graphs import decode_as_on_a_gpu
 from support.second_device import count_waits
 
 import sapwood
@@ -22,6 +23,12 @@ OPTIONS = {
     "grpo": {"kl": 0.01, "entropy_bonus": 0.01, "epochs": 2},
     "cispo": {"score_centering": True},
 }
+
+
+@pytest.fixture(autouse=True)
+def gpu_decoding(monkeypatch):
+    """Sample with paged attention and graphs on the second device too."""
+    decode_as_on_a_gpu(monkeypatch)
 
 
 def reward(task, result):
@@ -49,6 +56,7 @@ def take_whole_steps(out, model, algorithm="grpo", tasks=PROMPTS, **settings):
     sapwood.train(train={"steps": 1, "tasks_per_step": 4}, **settings)
     run = sapwood.train(train={"steps": 2, "tasks_per_step": 4}, resume=True, **settings)
     assert len(run.metrics) == 2 and run.result.final is not None
+    assert "slower than it could be" not in (out / "run.log").read_text()
     for step in run.metrics:
         assert math.isfinite(step["loss"]) and 0 < step["grad_norm"] < math.inf
         if not is_supervised:

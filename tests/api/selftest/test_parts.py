@@ -5,6 +5,7 @@ import time
 
 import pytest
 import torch
+from support.recorded_graphs import decode_as_on_a_gpu
 from transformers import AttentionInterface
 
 from sapwood.api.selftest import agreement, baseline, speed, worker
@@ -139,6 +140,7 @@ def test_an_allocation_that_fails_is_named(run, monkeypatch):
 @pytest.mark.parametrize("kind", ["check", "speed", "transformers"])
 def test_a_part_runs_on_an_accelerator_even_with_no_time_left(kind, accelerator, run, monkeypatch):
     monkeypatch.setattr(worker, "choose_device", files.choose_device)  # which may be the second device's
+    decode_as_on_a_gpu(monkeypatch)
     result = run(kind, device=accelerator, seconds=0)
     assert result.pop("status") == "passed", result
     assert len(result) > 3 and all(0 <= value < math.inf for value in result.values())
