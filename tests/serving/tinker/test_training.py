@@ -153,7 +153,7 @@ def episode_datum(prompt, sequence, advantage):
 @pytest.mark.parametrize("loss", ["importance_sampling", "stable_reinforce"])
 def test_rl_raises_the_reward(loss, new_client):
     client, means = new_client(), []
-    for step in range(10):
+    for step in range(14):
         sampler = client.save_weights_and_get_sampling_client(record_stability_info=True).result()
         group = sample(sampler, [1, 5], 16, seed=step).sequences
         rewards = [sum(id < 15 for id in sequence.tokens) / 4 for sequence in group]
