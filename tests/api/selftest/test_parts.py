@@ -1,5 +1,6 @@
 """The self-test's parts, in this process: what they count, and that faults in the engine fail them."""
 
+import gc
 import math
 import time
 
@@ -9,12 +10,14 @@ from support.recorded_graphs import decode_as_on_a_gpu
 from transformers import AttentionInterface
 
 from sapwood.api.selftest import agreement, baseline, speed, worker
+from sapwood.api.selftest.device import release_memory
 from sapwood.api.selftest.limits import Limits
 from sapwood.api.selftest.plan import FULL_WORKLOAD
 from sapwood.api.selftest.random_model import count_parameters, make_config
 from sapwood.engine.attention.tree_attention import TREE_ATTENTION, tree_attention
 from sapwood.engine.inference.sampler import BuiltinSampler
 from sapwood.engine.model import files
+from sapwood.engine.model.backbone import Backbone
 
 outside = pytest.mark.outside
 RATES = {"device": {"bytes_per_second": 1e10, "flops": 1e11}}
@@ -136,11 +139,19 @@ def test_an_allocation_that_fails_is_named(run, monkeypatch):
     assert reason.startswith("It ran out of memory.") and "torch.empty(2**58)" in reason
 
 
+def count_backbones():
+    return sum(type(each) is Backbone for each in gc.get_objects())
+
+
 @outside
 @pytest.mark.parametrize("kind", ["check", "speed", "transformers"])
 def test_a_part_runs_on_an_accelerator_even_with_no_time_left(kind, accelerator, run, monkeypatch):
     monkeypatch.setattr(worker, "choose_device", files.choose_device)  # which may be the second device's
     decode_as_on_a_gpu(monkeypatch)
+    release_memory()
+    before = count_backbones()
     result = run(kind, device=accelerator, seconds=0)
     assert result.pop("status") == "passed", result
     assert len(result) > 3 and all(0 <= value < math.inf for value in result.values())
+    release_memory()
+    assert count_backbones() == before, "the next part would find the device's memory taken"

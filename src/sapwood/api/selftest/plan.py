@@ -71,7 +71,7 @@ SHAPES = {
         vocab_size=248_320,
         intermediate_size=12_288,
     ),
-    "small-Qwen3": _shape("qwen3", 2, **_SMALL, intermediate_size=256),
+    "small-Qwen3": _shape("qwen3", 2, **_SMALL, intermediate_size=256, max_position_embeddings=96),
     "small-gpt-oss": _shape(
         "gpt_oss",
         2,
