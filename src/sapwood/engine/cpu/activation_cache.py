@@ -148,7 +148,8 @@ def _cached_layer_forward(
         is_first_pass = not layer_cache.rows.start
         if is_first_pass and any(isinstance(each, Mapping) for each in (*rest, *kwargs.values())):
             layer_cache.cache.disable("the model's layers pass more than their output to one another")
-        return layer_cache.layer_output(layer, partial(forward, hidden, *rest, **kwargs))
+        output = forward(hidden, *rest, **kwargs)  # a fused layer stores this by itself
+        return output if layer in layer_cache.seen else layer_cache.layer_output(layer, lambda: output)
     if context.boundary and context.boundary.store:  # its keys are needed, and take only the cheap steps
         return forward(hidden, *rest, **kwargs)
 

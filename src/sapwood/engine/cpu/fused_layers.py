@@ -7,6 +7,7 @@ projections that have a backward pass of their own.
 
 import logging
 import struct
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -38,8 +39,25 @@ _PROJECTIONS = (
 )
 _LAYER_NORMS = ("input_layernorm", "post_attention_layernorm")
 _HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
-_COUNTS, _TABLES = struct.Struct("4l"), struct.Struct("5P")
+_COUNTS, _TABLES = struct.Struct("4l"), struct.Struct("6P")
+_POOL_FLOATS = 1 << 20
 _PROBE_TOKENS, _PROBE_RANK, _TOLERANCE = 7, 3, 1e-3
+
+
+class _OutputPool(threading.local):
+    """Allocates many layers' outputs at once, since a call of torch between two kernels finds cold caches."""
+
+    def __init__(self) -> None:
+        self._spare: list[Tensor] = []
+
+    def take(self, shape: torch.Size) -> Tensor:
+        """Return a new tensor."""
+        if not self._spare or self._spare[-1].shape != shape:
+            self._spare = [*torch.empty(min(max(_POOL_FLOATS // shape.numel(), 1), 32), *shape)]
+        return self._spare.pop()
+
+
+_outputs = _OutputPool()
 
 
 class FusedLayer:
@@ -70,15 +88,16 @@ class FusedLayer:
             (self._attention, 1): heads,
             self._output: width,
             self._gate_up: self._gate_up.outputs,
+            layer: width,
         }
-        """The activation cache's keys and widths for all that the backward pass needs, but the input."""
+        """The activation cache's keys and widths for all that the learner needs."""
         self.cached_width = self._qkv.outputs + width + self._gate_up.outputs
         self._last_updates: tuple[Sequence[AdapterSpan] | None, bytes] = None, b""
 
     def __call__(self, hidden_states: Tensor, *_: Any, **options: Any) -> Tensor:
         """Compute the layer for hidden_states [1, T, H], with the forward context's adapters and cache."""
         context, metadata, info = get_forward_context(), options["attn_metadata"], self.attention
-        cos, sin = map(Tensor.contiguous, options["position_embeddings"]) if self.has_rope else (None, None)
+        cos, sin = options["position_embeddings"] if self.has_rope else (None, None)
         if metadata.samples_natively:
             return self._sample(hidden_states.contiguous(), cos, sin, context, metadata)
         hidden = hidden_states.flatten(0, 1).contiguous()
@@ -95,7 +114,7 @@ class FusedLayer:
         self, hidden: Tensor, cos: Any, sin: Any, context: ForwardContext, metadata: AttentionMetadata
     ) -> Tensor:
         """Compute the layer in one call, which writes straight into the KV and activation caches."""
-        rows, out, writer = hidden.shape[1], torch.empty_like(hidden), context.layer_cache
+        rows, out, writer = hidden.shape[1], _outputs.take(hidden.shape), context.layer_cache
         if context.adapter_spans != self._last_updates[0]:
             lists = [projection.updates(context.adapter_spans) for projection in self._projections]
             packed = b"".join([_COUNTS.pack(*map(len, lists)), *map(pack_update, chain(*lists))])

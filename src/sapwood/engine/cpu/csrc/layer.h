@@ -11,8 +11,8 @@ typedef struct { long counts[4]; Update all[]; } LayerUpdates;  // those of each
 
 // Compute out [tokens, width] from input, and write the tokens' keys and values to their slots [tokens].
 //
-// `attention` lacks its query and results. `tables` are the activation cache's, in the order of `widths` below, and get
-// the tokens' rows from `first_row` on. Without a cache they are NULL.
+// `attention` lacks its query and results. `tables` are the activation cache's, in the order of `widths` below and then
+// the output's. They get the tokens' rows from `first_row` on. Without a cache they are NULL.
 int sample_layer(const Layer *l, const LayerUpdates *updates, const Attention *attention, float *const *tables,
                  const float *input, const float *cos, const float *sin, const long *slots, float *out, long rotary,
                  long first_row, long threads) {
@@ -34,6 +34,7 @@ int sample_layer(const Layer *l, const LayerUpdates *updates, const Attention *a
         project(&l->output, u += counts[0], a.output, input, middle, counts[1], rows, threads) ||
         project(&l->gate_up, u += counts[1], middle, NULL, gate_up, counts[2], rows, threads) ||
         project(&l->down, u += counts[2], gate_up, middle, out, counts[3], rows, threads);
+    if (tables[5]) memcpy(tables[5] + first_row * l->down.outputs, out, rows * l->down.outputs * sizeof(float));
     release(memory);
     return status;
 }
