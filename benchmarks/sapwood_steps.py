@@ -44,43 +44,53 @@ def manifest(name: str, adapter: Path | None = None) -> dict[str, Any]:
 
 
 def count_work() -> list[Counter[str]]:
-    """Count, for each step, the tokens, passes and matrix products of its sampling and of its learning."""
+    """Count, for each step, the tokens of its sampling and of its learning, and their time in kernels."""
     import torch
 
     from sapwood.engine.attention import blockwise
-    from sapwood.engine.cpu import matmul
+    from sapwood.engine.cpu import matmul, native
+    from sapwood.engine.learner.learner import BuiltinLearner
     from sapwood.engine.learner.optimizer import DistributedAdamW
     from sapwood.engine.model import lora
     from sapwood.engine.model.backbone import Backbone
 
     steps: list[Counter[str]] = [Counter()]
-    hidden, step = Backbone.forward_tree, DistributedAdamW.step
-    linear, product = matmul.onednn_linear, matmul.matmul
+    hidden, accumulate, step = Backbone.forward_tree, BuiltinLearner.accumulate, DistributedAdamW.step
+    linear = matmul.onednn_linear
 
-    def add(**amounts: float) -> None:
+    def timed(kernel: Callable[..., Any], *arguments: Any) -> Any:
+        started, result = time.perf_counter(), kernel(*arguments)
         phase = "sampling" if torch.is_inference_mode_enabled() else "learning"
-        steps[-1].update({f"{phase}_{key}": amount for key, amount in amounts.items()})
-
-    def timed(multiply: Callable[..., Any], rows: Any, *rest: Any) -> Any:
-        started, found = time.perf_counter(), multiply(rows, *rest)
-        add(flop=2 * rows.numel() * found.shape[-1], in_products=time.perf_counter() - started)
-        return found
+        steps[-1][f"{phase}_in_kernels"] += time.perf_counter() - started
+        return result
 
     def timed_if_packed(rows: Any, weight: Any, *rest: Any) -> Any:
         """The rest come through `matmul`."""
         return (partial(timed, linear) if weight.is_mkldnn else linear)(rows, weight, *rest)
 
-    def counted_pass(backbone: Backbone, tokens: Any, *rest: Any) -> Any:
-        add(tokens=len(tokens), passes=1)
-        return hidden(backbone, tokens, *rest)
+    def counted_pass(
+        backbone: Backbone, tokens: Any, layout: Any, paths: Any, context: Any, *rest: Any
+    ) -> Any:
+        if torch.is_inference_mode_enabled():
+            steps[-1]["sampling_tokens"] += len(tokens)
+        elif context.layer_cache:
+            steps[-1]["reuses_activations"] = 1
+        return hidden(backbone, tokens, layout, paths, context, *rest)
+
+    def counted_examples(learner: BuiltinLearner, examples: Any, *rest: Any, **options: Any) -> Any:
+        steps[-1]["learning_targets"] += sum(len(example.trace.sampled) for example in examples)
+        return accumulate(learner, examples, *rest, **options)
 
     def last_of_step(*arguments: Any) -> float:
         steps.append(Counter())
         return step(*arguments)
 
     Backbone.forward_tree, DistributedAdamW.step = counted_pass, last_of_step
+    BuiltinLearner.accumulate = counted_examples
+    native.call = partial(timed, native.call)
+    # These are the products of a machine without a C compiler.
     matmul.onednn_linear = timed_if_packed
-    matmul.matmul = lora.matmul = blockwise.matmul = partial(timed, product)
+    matmul.matmul = lora.matmul = blockwise.matmul = partial(timed, matmul.matmul)
     return steps
 
 

@@ -1,8 +1,9 @@
-"""Runs Sapwood, TRL and vLLM one after the other on the same workloads, and prints tables of their steps."""
+"""Runs Sapwood, TRL, vLLM and llama.cpp in turn on the same workloads, and prints tables of their steps."""
 
 import argparse
 import json
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -12,8 +13,8 @@ from measuring import Measured, machine, matmul_rate, measure
 from workloads import ALL, MODEL, WORKLOADS
 
 HERE = Path(__file__).parent
-FORWARD_GFLOP = 0.27
-"""Of one token. Training an adapter on it takes twice that."""
+LAYERS_GFLOP, HEAD_GFLOP = 0.212, 0.057
+"""Of one token's products with the frozen weights, forward or backward. LoRA and attention are left out."""
 FLAT_KEPT = {"algorithm": {"skip_flat_groups": False}}
 LEAN = {"sampler": {"keep_gb": 0}, "train": {"micro_batch_tokens": 256}}
 
@@ -69,6 +70,15 @@ def sampled_by_vllm(python: Path, steps: int, job: Path) -> Timed:
     return timed("sampling", "vLLM", HERE / "vllm_steps.py", job, python=python)
 
 
+def sampling_peers(arguments: argparse.Namespace, steps: int, job: Path) -> Iterator[Timed]:
+    if arguments.llama_cpp:
+        yield timed(
+            "sampling", "llama.cpp", HERE / "llama_cpp_steps.py", arguments.llama_cpp, "--steps", steps
+        )
+    if arguments.vllm:
+        yield sampled_by_vllm(arguments.vllm, steps, job)
+
+
 def line(*cells: object) -> None:
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
@@ -85,13 +95,25 @@ def show_step(run: Timed, baseline: Timed, key: str = "seconds") -> None:
 
 
 def show_phases(run: Timed) -> None:
-    cells = []
-    for phase, key in (("sampling", "rollout_seconds"), ("learning", "learn_seconds")):
-        tokens, seconds = run.mean(f"{phase}_tokens"), run.mean(key) or run.mean("seconds")  # SFT only learns
-        share = run.mean(f"{phase}_flop") / 1e9 / run.rate / seconds if tokens else 0
-        inside = run.mean(f"{phase}_in_products") / seconds if tokens else 0
-        cells += [f"{tokens:.0f}", f"{seconds:.1f}", f"{share:.0%}", f"{inside:.0%}"] if tokens else [""] * 4
-    floor = FORWARD_GFLOP * (run.mean("sampling_tokens") + 2 * run.mean("learning_tokens")) / run.rate
+    """Print each phase beside its floor: its distinct tokens' products, at the machine's rate.
+
+    A learner that has the sampler's activations is allowed only the backward half.
+    """
+    halves = 2 - run.mean("reuses_activations")
+    phases = [
+        ("sampling", "rollout_seconds", "sampling_tokens", "tokens_sampled", 1),
+        ("learning", "learn_seconds", "tokens_computed", "learning_targets", halves),
+    ]
+    cells, floor = [], 0.0
+    for phase, seconds_key, tokens_key, targets_key, count in phases:
+        if not (tokens := run.mean(tokens_key)):
+            cells += [""] * 4
+            continue
+        least = count * (LAYERS_GFLOP * tokens + HEAD_GFLOP * run.mean(targets_key)) / run.rate
+        seconds = run.mean(seconds_key) or run.mean("seconds")  # SFT only learns
+        inside = run.mean(f"{phase}_in_kernels") / seconds
+        cells += [f"{tokens:.0f}", f"{seconds:.1f}", f"{least / seconds:.0%}", f"{inside:.0%}"]
+        floor += least
     line(f"`{run.workload}`", run.trainer, *cells, f"{floor:.1f}", f"{run.mean('seconds') / floor:.2f}")
 
 
@@ -102,6 +124,7 @@ def main() -> None:
     parser.add_argument("--adapter", type=Path, help="where `agent` starts; trained on the spot if not given")
     parser.add_argument("--patched", action="store_true", help="also time TRL with its output head patched")
     parser.add_argument("--vllm", type=Path, help="the Python of an environment that has vLLM")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of llama.cpp's programs")
     arguments = parser.parse_args()
     steps, ours = arguments.steps + 1, []
     versions = ", ".join(f"{name} {version(name)}" for name in ("sapwood", "trl", "torch", "transformers"))
@@ -115,11 +138,12 @@ def main() -> None:
             for trainer, (script, *flags) in contenders(name, arguments.patched).items():
                 runs[trainer] = timed(name, trainer, HERE / script, *options, *flags)
                 show_step(runs[trainer], runs["TRL"])
-                if (name, trainer) == ("single", "Sapwood") and arguments.vllm:
-                    show_step(vllm := sampled_by_vllm(arguments.vllm, steps, Path(scratch, "job")), vllm)
-                    show_step(runs[trainer], vllm, "rollout_seconds")
+                if (name, trainer) == ("single", "Sapwood"):
+                    for peer in sampling_peers(arguments, steps, Path(scratch, "job")):
+                        show_step(peer, peer)
+                        show_step(runs[trainer], peer, "rollout_seconds")
             ours += [run for run in runs.values() if run.trainer.startswith("Sapwood")]
-    phase = "Seconds", "Of the rate", "In products"
+    phase = "Seconds", "Of the rate", "In kernels"
     heading("Workload", "Trainer", "Sampler's tokens", *phase, "Learner's tokens", *phase, "Floor", "Over it")
     for run in ours:
         show_phases(run)

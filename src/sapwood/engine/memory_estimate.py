@@ -14,6 +14,7 @@ from sapwood.config.manifest import Manifest
 from sapwood.config.model import ModelSettings
 from sapwood.config.samplers import BuiltinSamplerSettings
 from sapwood.engine.attention.layout import BLOCK_QUERIES
+from sapwood.engine.cpu import native
 from sapwood.engine.model import experts
 from sapwood.engine.model.activation_checkpointing import (
     checkpoints_all_layers,
@@ -281,7 +282,7 @@ class MemoryEstimate:
         if self._is_sharded:
             return rest + layers / self.world_size
         if self._is_packed(model):
-            rest += float32_head
+            rest += 0 if native.library() else float32_head  # the C kernel reads the head as it is
             if itemsize == 4 and sizes.expert_params:  # a dense model keeps only the packed copy
                 rest += 4 * sizes.linear_params
         return rest + layers

@@ -25,8 +25,13 @@ def products(monkeypatch):
         seen.extend([weight.shape[0]] * weight.is_mkldnn)
         return product(rows, weight, *rest)
 
+    def projected(projection, *args):
+        is_qkv = "self_attn.q_proj" in projection._parts[0][0]  # which a fused layer always computes
+        seen.extend([] if is_qkv else [projection.outputs])
+        return project(projection, *args)
+
     monkeypatch.setattr(matmul, "onednn_linear", counted)
-    monkeypatch.setattr(Projection, "forward", lambda *args: seen.append(args[0].outputs) or project(*args))
+    monkeypatch.setattr(Projection, "forward", projected)
     return seen
 
 

@@ -8,23 +8,26 @@ goes a layer at a time, redoing only the cheap steps between them.
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from sapwood.engine.attention.kv_cache import PrefixNode
 from sapwood.engine.attention.layout import Segment
-from sapwood.engine.cpu.heap import empty_reusable
+from sapwood.engine.cpu.heap import empty_reusable, trim_heap
 from sapwood.engine.model.activation_checkpointing import decoder_layers
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.forward_context import get_forward_context
 from sapwood.engine.model.patching import Patch, patch_forward
 
 log = logging.getLogger(__name__)
+_CACHED_AS = "sapwood_cached_as"
 _NOT_ROW_BY_ROW = "the model's layers do not each give one row for each token"
 
 
@@ -47,6 +50,7 @@ class ActivationCache:
         """Start caching for a new prefix tree. The rows of an earlier step's trees are written over."""
         if adapter in self._roots or any(earlier not in published for earlier in self._roots):
             self._roots, self._used = {}, 0
+            trim_heap()  # or what the learner freed would lie beside the new KV cache
         if self.capacity:
             self._roots[adapter] = root
 
@@ -132,6 +136,10 @@ class ActivationReader:
     """[T]."""
 
     def layer_output(self, key: Hashable, compute: Callable[[], Any]) -> Tensor:
+        return self.lookup(key)
+
+    def lookup(self, key: Hashable) -> Tensor:
+        """Return a copy [T, width] of the pass's rows of a table."""
         table = self.tables[key]
         return torch.index_select(table, 0, self.rows, out=empty_reusable(len(self.rows), table.shape[1]))
 
@@ -150,6 +158,7 @@ def _cached_layer_forward(
             layer_cache.cache.disable("the model's layers pass more than their output to one another")
         output = forward(hidden, *rest, **kwargs)  # a fused layer stores this by itself
         return output if layer in layer_cache.seen else layer_cache.layer_output(layer, lambda: output)
+    assert isinstance(layer_cache, ActivationReader)
     if context.boundary and context.boundary.store:  # its keys are needed, and take only the cheap steps
         return forward(hidden, *rest, **kwargs)
 
@@ -164,6 +173,17 @@ def _cached_layer_forward(
     adapted = (name for _, adapter in context.adapter_spans for name in adapter.layers)
     if torch.is_grad_enabled() and (hidden.requires_grad or any(name.startswith(prefix) for name in adapted)):
         hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
-        return checkpoint(lookup_or_recompute, hidden, use_reentrant=True, preserve_rng_state=False)
+        with _saved_as_lookup(hidden, layer_cache):
+            output = checkpoint(lookup_or_recompute, hidden, use_reentrant=True, preserve_rng_state=False)
+        output.grad_fn.metadata[_CACHED_AS] = layer
+        return output
     with torch.no_grad():
         return lookup_or_recompute(hidden)
+
+
+def _saved_as_lookup(hidden: Tensor, reader: ActivationReader) -> AbstractContextManager[Any]:
+    """Return a context in which autograd saves no copy of `hidden`, if that is a layer's cached output."""
+    metadata: Any = hidden.grad_fn.metadata if hidden.grad_fn else {}
+    if (key := metadata.get(_CACHED_AS)) is None:
+        return nullcontext()
+    return saved_tensors_hooks(Tensor.size, lambda shape: reader.lookup(key).view(shape))

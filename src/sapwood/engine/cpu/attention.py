@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sapwood.engine.cpu import native
+from sapwood.engine.cpu.heap import empty_reusable
 from sapwood.engine.cpu.native import address
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ class NativeAttention:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> list[Tensor]:
         """Compute the output [T, heads * E], and the log-sum-exp [T, heads] of the scores."""
         tokens, kv_heads, group, _ = query.shape
-        results = [query.new_empty(tokens, kv_heads * group * width) for width in (value.shape[2], 1)]
+        results = [empty_reusable(tokens, kv_heads * group * width) for width in (value.shape[2], 1)]
         native.call("attend", self.struct(query.shape, query, key, value, sinks, *results))
         return results
 
@@ -92,8 +93,8 @@ class NativeAttention:
         query, key, value, sinks, output, logsumexp = tensors
         threads = torch.get_num_threads()
         parts = min(threads // math.gcd(threads, key.shape[1]), _MAX_PARTS)
-        grad_query, grad_sinks = torch.empty_like(query), None
-        grad_key, grad_value = key.new_zeros(parts, *key.shape), value.new_zeros(parts, *value.shape)
+        grad_query, grad_sinks = empty_reusable(*query.shape), None
+        grad_key, grad_value = (empty_reusable(parts, *x.shape).zero_() for x in (key, value))
         gradients = grad_output.contiguous(), grad_query, grad_key, grad_value
         native.call("attend_backward", self.struct(query.shape, *tensors), *gradients, parts, len(key))
         if sinks is not None:

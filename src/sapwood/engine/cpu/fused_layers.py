@@ -23,6 +23,7 @@ from sapwood.engine.attention.layout import BatchLayout, Segment
 from sapwood.engine.attention.tree_attention import AttentionLayerInfo, AttentionMetadata, tree_attention
 from sapwood.engine.cpu import native
 from sapwood.engine.cpu.activation_cache import ActivationReader, ActivationWriter
+from sapwood.engine.cpu.heap import trim_heap_if_grown
 from sapwood.engine.cpu.projection import NO_NORM, Heads, Norm, Projection, ProjectionFunction, pack_update
 from sapwood.engine.model.adapter import AdapterSpan, LoraAdapter, spans_for_all_rows
 from sapwood.engine.model.forward_context import ForwardContext, get_forward_context
@@ -39,7 +40,7 @@ _PROJECTIONS = (
 )
 _LAYER_NORMS = ("input_layernorm", "post_attention_layernorm")
 _HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
-_COUNTS, _TABLES = struct.Struct("4l"), struct.Struct("6P")
+_COUNTS, _TABLES = struct.Struct("4l"), struct.Struct("5P")
 _POOL_FLOATS = 1 << 20
 _PROBE_TOKENS, _PROBE_RANK, _TOLERANCE = 7, 3, 1e-3
 
@@ -83,15 +84,17 @@ class FusedLayer:
         self._projections = self._qkv, self._output, self._gate_up, self._down
         self._struct = b"".join(part.struct for part in (*self._projections, self._heads))
         self._tables: dict[Hashable, int] = {
-            self._qkv: self._qkv.outputs,
             (self._attention, 0): heads * dim,
             (self._attention, 1): heads,
             self._output: width,
             self._gate_up: self._gate_up.outputs,
             layer: width,
         }
-        """The activation cache's keys and widths for all that the learner needs."""
-        self.cached_width = self._qkv.outputs + width + self._gate_up.outputs
+        """The activation cache's keys and widths for what the learner looks up.
+
+        It computes queries, keys and values again, so that they are not held twice beside the KV cache.
+        """
+        self.cached_width = sum(self._tables.values())
         self._last_updates: tuple[Sequence[AdapterSpan] | None, bytes] = None, b""
 
     def __call__(self, hidden_states: Tensor, *_: Any, **options: Any) -> Tensor:
@@ -143,16 +146,16 @@ class FusedLayer:
         """Compute a projection under autograd, or take it from the activation cache."""
         cache, updates, stored = context.layer_cache, projection.updates(context.adapter_spans), None
         outputs: Callable[[], Tensor] = partial(projection.forward, inputs, updates, residual)
-        if isinstance(cache, ActivationWriter) and projection is not self._down:  # the layer's own is stored
+        if isinstance(cache, ActivationWriter) and projection in self._tables:
             outputs = partial(cache.layer_output, projection, outputs)
-        elif isinstance(cache, ActivationReader):
-            # The backward pass reads the MLP's inputs in their tables, so nothing needs their values here.
+        elif isinstance(cache, ActivationReader) and projection is not self._qkv:
+            # With gradients, this is the backward pass. It reads the MLP's inputs in their tables, and so
+            # needs only the shapes of these outputs.
             if source := {self._gate_up: self._output, self._down: self._gate_up}.get(projection):
                 stored = cache.tables[source], cache.rows
-            if projection is self._qkv or projection is self._down:
-                outputs = partial(cache.layer_output, self._layer if stored else projection, outputs)
-            else:
-                outputs = partial(inputs.new_empty_strided, (len(inputs), projection.outputs), (0, 0))
+            if projection is self._down and not torch.is_grad_enabled():
+                return cache.lookup(self._layer)
+            outputs = partial(inputs.new_empty_strided, (len(inputs), projection.outputs), (0, 0))
         if not torch.is_grad_enabled():
             return outputs()
         matrices = (matrix for update in updates for matrix in (update.a, update.b))
@@ -178,10 +181,10 @@ class FusedLayers:
     def _forward(self, layer: nn.Module, *args: Any, **options: Any) -> Any:
         return (self.fused.get(layer) or self._own_forward[layer])(*args, **options)
 
-    def fuse(self, run: Callable[[list[int], BatchLayout], object], context_length: int) -> None:
+    def fuse(self, forward_tree: Callable[..., object], context_length: int) -> None:
         """Fuse each layer that passes the probe, and free its weights, of which it has a packed copy.
 
-        `run` takes tokens through the decoder with tree attention, to show what each layer is called with.
+        The backbone's `forward_tree` shows what each layer is called with.
         """
         if not self._own_forward:
             return
@@ -192,7 +195,7 @@ class FusedLayers:
             for layer in self._own_forward:
                 record = partial(_record_call, calls)
                 hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
-            run([0] * _PROBE_TOKENS, layout)
+            forward_tree([0] * _PROBE_TOKENS, layout, (), ForwardContext())
         for layer, (args, options) in calls.items():
             try:
                 fused = FusedLayer(layer, self._names[layer], _linear_groups(layer))
@@ -203,6 +206,7 @@ class FusedLayers:
             self.fused[layer] = fused
             for linear in fused.linears.values():
                 linear.weight = nn.Parameter(placeholder_like(linear.weight, layout.device), False)
+            trim_heap_if_grown()
 
 
 def _record_call(calls: dict[nn.Module, Any], layer: nn.Module, args: Any, options: Any) -> None:

@@ -47,15 +47,16 @@ def trim_heap_if_grown() -> None:
     _baseline_rss = min(_baseline_rss, size)
 
 
-def empty_reusable(rows: int, width: int) -> Tensor:
+def empty_reusable(*shape: int) -> Tensor:
     """Allocate a float32 tensor whose memory, once freed, serves the next of its size.
 
     torch asks glibc for aligned blocks, which need a hole a little larger than they leave. So in a loop over
     layers each of its large tensors makes the heap grow. numpy's blocks are plain ones.
     """
-    block = np.empty(rows * width + _LINE_FLOATS, np.float32)
+    size = math.prod(shape)
+    block = np.empty(size + _LINE_FLOATS, np.float32)
     start = -block.ctypes.data // 4 % _LINE_FLOATS
-    return torch.from_numpy(block[start : start + rows * width].reshape(rows, width))
+    return torch.from_numpy(block[start : start + size].reshape(shape))
 
 
 def empty_on_huge_pages(shape: Sequence[int]) -> Tensor:

@@ -156,13 +156,13 @@ class Heads:
     def forward(self, merged: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, ...]:
         """Compute `split` without gradients."""
         rows, dim = merged.shape[0], self._dim
-        parts = [merged.new_empty_strided((1, n, rows, dim), (0, dim, n * dim, 1)) for n in self._counts]
-        self._call(merged, cos, sin, [part.data_ptr() for part in parts], None)
-        return tuple(parts)
+        parts = [empty_reusable(1, rows, count, dim) for count in self._counts]
+        self._call(merged, cos, sin, parts, None)
+        return tuple(part.transpose(1, 2) for part in parts)
 
     def backward(self, merged: Tensor, cos: Tensor | None, sin: Tensor | None, *grads: Tensor) -> Tensor:
         """Compute the gradient of `merged` from those of the three parts."""
-        grad_merged = torch.empty_like(merged)
+        grad_merged = empty_reusable(*merged.shape)
         self._call(merged, cos, sin, [grad.transpose(1, 2).contiguous() for grad in grads], grad_merged)
         return grad_merged
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -148,8 +147,7 @@ class Backbone:
     def _prepack(self) -> None:
         """Give a CPU's frozen layers a quicker form: whole layers in C kernels, or else oneDNN's layout."""
         if self.lora_layers and self.uses_tree_attention:
-            run = partial(self.forward_tree, paths=(), context=ForwardContext())
-            self.fused_layers.fuse(run, self.files.context)
+            self.fused_layers.fuse(self.forward_tree, self.files.context)
         if self.lora_layers:
             self.lora_layers.prepack(leave=self.fused_layers.linears)
         if self.lora_layers and self._is_dense_tree:
@@ -165,8 +163,9 @@ class Backbone:
         if not (output_width and self._is_dense_tree and self.ranks.world_size == 1):
             return
         budget_bytes = available_memory(self.device) / 8 if gigabytes is None else gigabytes * 2**30
-        # Besides the linear layers' outputs, each decoder layer stores its attention's and its own.
-        output_width += 2 * len(decoder_layers(self.decoder)) * self.head.weight.shape[1]
+        # Besides the linear layers' outputs, a layer that is not fused stores its attention's and its own.
+        num_unfused = len(decoder_layers(self.decoder)) - len(self.fused_layers.fused)
+        output_width += 2 * num_unfused * self.head.weight.shape[1]
         if budget_bytes:
             capacity = int(budget_bytes / (4 * output_width))
             self.activation_cache = ActivationCache(self.model, self.decoder, capacity)

@@ -18,14 +18,14 @@ int sample_layer(const Layer *l, const LayerUpdates *updates, const Attention *a
                  long first_row, long threads) {
     Attention a = *attention;
     const long rows = a.tokens, *counts = updates->counts;
-    const long widths[] = {l->qkv.outputs, l->output.inputs, l->heads.counts[0], l->output.outputs, l->gate_up.outputs};
-    long floats = round_up(rows * l->output.inputs, 16);
-    for (int i = 0; i < 5; i++) floats += tables[i] ? 0 : round_up(rows * widths[i], 16);
-    float *memory = allocate(floats), *next = memory, *results[5];
+    const long widths[] = {l->output.inputs, l->heads.counts[0], l->output.outputs, l->gate_up.outputs};
+    long floats = round_up(rows * l->qkv.outputs, 16) + rows * l->output.inputs;
+    for (int i = 0; i < 4; i++) floats += tables[i] ? 0 : round_up(rows * widths[i], 16);
+    float *memory = allocate(floats), *next = memory, *results[4];
     if (!memory) return OUT_OF_MEMORY;
-    for (int i = 0; i < 5; i++) results[i] = tables[i] ? tables[i] + first_row * widths[i] : take(&next, rows * widths[i]);
-    float *query = next, *merged = results[0], *middle = results[3], *gate_up = results[4];
-    a.query = query, a.output = results[1], a.logsumexp = results[2];
+    for (int i = 0; i < 4; i++) results[i] = tables[i] ? tables[i] + first_row * widths[i] : take(&next, rows * widths[i]);
+    float *merged = take(&next, rows * l->qkv.outputs), *query = next, *middle = results[2], *gate_up = results[3];
+    a.query = query, a.output = results[0], a.logsumexp = results[1];
     const Update *u = updates->all;
     const int status =
         project(&l->qkv, u, input, NULL, merged, counts[0], rows, threads) ||
@@ -34,7 +34,7 @@ int sample_layer(const Layer *l, const LayerUpdates *updates, const Attention *a
         project(&l->output, u += counts[0], a.output, input, middle, counts[1], rows, threads) ||
         project(&l->gate_up, u += counts[1], middle, NULL, gate_up, counts[2], rows, threads) ||
         project(&l->down, u += counts[2], gate_up, middle, out, counts[3], rows, threads);
-    if (tables[5]) memcpy(tables[5] + first_row * l->down.outputs, out, rows * l->down.outputs * sizeof(float));
+    if (tables[4]) memcpy(tables[4] + first_row * l->down.outputs, out, rows * l->down.outputs * sizeof(float));
     release(memory);
     return status;
 }
