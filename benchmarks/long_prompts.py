@@ -33,7 +33,7 @@ def child(prompt: int, reply: int, group_size: int, budget: int) -> None:
     tiny["ARCHITECTURES"]["narrow"] = "llama", SIZES
     with tempfile.TemporaryDirectory() as folder:
         model = tiny["save_model"]("narrow", Path(folder))
-        engine = tiny["make_engine"](model, micro_batch_tokens=budget)
+        engine = tiny["make_engine"](model, micro_batch_tokens=budget, checkpointing=False)
     rng, ids, length = random.Random(0), range(tiny["VOCABULARY"]), prompt + reply
     shared, parents, sampled = (
         rng.choices(ids, k=prompt),
@@ -45,14 +45,12 @@ def child(prompt: int, reply: int, group_size: int, budget: int) -> None:
         Example(Trace(tokens, parents, sampled, (0.0,) * reply), rng.random()) for tokens in sequences
     ]
 
-    # A hook on a layer's MLP sees recomputation of either kind: a second pass, or gradient checkpointing.
-    forwards: list[int] = []
-    for layer in engine.backbone.decoder.layers:
-        layer.mlp.register_forward_pre_hook(lambda _, inputs: forwards.append(inputs[0].shape[1]))
+    forwards: list[int] = []  # no layer is checkpointed, so these are all the tokens' forward passes
+    engine.backbone.decoder.register_forward_hook(lambda _, __, output: forwards.append(output[0].shape[1]))
     before, started = psutil.Process().memory_info().rss, time.perf_counter()
     report = asyncio.run(engine.learner.accumulate(examples, GRPO().policy_loss))
     result = {"seconds": time.perf_counter() - started, "computed": report.tokens_computed}
-    result["forward"] = sum(forwards) / SIZES["num_hidden_layers"]
+    result["forward"] = sum(forwards)
     result["bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     print(json.dumps(result))
 

@@ -10,7 +10,7 @@ from support.second_device import count_waits
 from support.tiny import make_engine, reference_of, take_gradient
 from support.trees import group, rewritten_conversation
 
-from sapwood.core.learning import Example
+from sapwood.core.learning import Example, LossOutput
 from sapwood.engine.attention.pass_boundary import StoredPass
 from sapwood.engine.learner import tree_walk
 from sapwood.engine.model.activation_checkpointing import decoder_layers
@@ -56,6 +56,16 @@ def test_a_layer_that_is_called_twice_inherits_the_keys_of_each_call(model):
         accumulate(engine, group(12, 3, size=3))
         gradients.append(take_gradient(engine.learner.parameters.items()))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_float16_scales_the_gradients_that_cross_between_passes(model):
+    gradients = []
+    for dtype, budget in (("float16", 8), ("float32", 1024)):
+        learner = make_engine(model, dtype=dtype, micro_batch_tokens=budget).learner
+        examples = [Example(trace, weight=1e-8) for trace in group(20, 4, size=3)]
+        asyncio.run(learner.accumulate(examples, lambda batch: LossOutput(batch.logprobs)))
+        gradients.append(take_gradient(learner.parameters.items()))
+    assert (gradients[0] - gradients[1]).norm() < 0.02 * gradients[1].norm()
 
 
 def test_a_prompt_runs_twice_and_its_replies_once(model):

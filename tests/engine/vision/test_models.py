@@ -96,6 +96,7 @@ def compare(model, conversations, folder, tolerance, **settings):
         ("idefics3", {}, True),
         ("qwen2_5_vl", {}, True),
         ("qwen3_vl", {"checkpointing": True}, True),
+        ("qwen3_vl", {"micro_batch_tokens": 7}, True),  # passes end inside images
         ("qwen3_vl", {"attention": "plain"}, False),
         ("qwen3_5", {}, True),
         pytest.param("qwen3_5_moe", {}, True, marks=pytest.mark.outside),
