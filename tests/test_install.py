@@ -45,3 +45,4 @@ def test_init_then_train_works_after_installing(source, environment, tmp_path):
         0,
     )
     assert list(environment.parent.glob("lib/*/site-packages/sapwood/py.typed"))
+    assert list(environment.parent.glob("lib/*/site-packages/sapwood/engine/cpu/csrc/matmul.h"))

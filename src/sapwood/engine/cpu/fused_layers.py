@@ -207,6 +207,10 @@ class FusedLayers:
             for linear in fused.linears.values():
                 linear.weight = nn.Parameter(placeholder_like(linear.weight, layout.device), False)
             trim_heap_if_grown()
+        if len(self.fused) < len(calls):
+            log.info(
+                "%d layers differ from the CPU's kernel, and are not fused.", len(calls) - len(self.fused)
+            )
 
 
 def _record_call(calls: dict[nn.Module, Any], layer: nn.Module, args: Any, options: Any) -> None:
