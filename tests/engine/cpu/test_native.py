@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -56,7 +57,7 @@ def test_kernels_that_are_wrong_give_way(model, tmp_path, monkeypatch, caplog):
 
     monkeypatch.setattr(native, "call", faulty)
     for module in (attention, head):
-        monkeypatch.setattr(module, "_passes_check", lambda passes=module._passes_check.__wrapped__(): passes)
+        monkeypatch.setattr(module, "_passes_check", cache(module._passes_check.__wrapped__))
     engine = make_engine(model)
     assert not engine.backbone.fused_layers.fused and caplog.text.count("differs from torch") == 2
     assert_matches_reference(engine, reference_of(engine, model, tmp_path), [0])

@@ -105,8 +105,12 @@ class FusedLayer:
             return self._sample(hidden_states.contiguous(), cos, sin, context, metadata)
         hidden = hidden_states.flatten(0, 1).contiguous()
         query, key, value = self._heads.split(self._project(self._qkv, context, hidden), cos, sin)
-        attention = {"scaling": info.scale, "sliding_window": info.window, "softcap": info.softcap}
-        attended, _ = tree_attention(
+        attention: dict[str, Any] = {
+            "scaling": info.scale,
+            "sliding_window": info.window,
+            "softcap": info.softcap,
+        }
+        attended, _weights = tree_attention(
             self._attention, query, key, value, None, attn_metadata=metadata, **attention
         )
         hidden = self._project(self._output, context, attended.reshape(len(hidden), -1), residual=hidden)

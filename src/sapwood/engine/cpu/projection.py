@@ -47,7 +47,7 @@ class Projection:
 
     def __init__(self, layers: Mapping[str, nn.Linear], norm: Norm = NO_NORM, swiglu: bool = False) -> None:
         """Pack the layers, which are given by the names that adapters know them by."""
-        weight, lanes = torch.cat([layer.weight.detach() for layer in layers.values()]), native.lanes()
+        weight, lanes = torch.cat([layer.weight.data for layer in layers.values()]), native.lanes()
         self.outputs, self._inputs = weight.shape
         self._width = 2 * self._inputs if swiglu else self._inputs
         sizes = [layer.out_features for layer in layers.values()]
