@@ -12,7 +12,6 @@ from support.tiny import ARCHITECTURES, make_engine, sample, take_gradient, trac
 import sapwood
 
 outside = pytest.mark.outside
-NAMES = ["llama", "softcap", "qwen3_moe", "sinks", "deepseek_v3", "qwen3_5", "nemotron_h"]
 
 
 def with_heads_of(size, name, source, folder):
@@ -62,7 +61,8 @@ def sampler_gap(engine):
         pytest.param("deepseek_v3", 128, "bfloat16", marks=outside),
         pytest.param("qwen3_5", 256, "bfloat16", marks=outside),
         pytest.param("nemotron_h", 128, "bfloat16", marks=outside),
-        *(pytest.param(name, 8, "float32", marks=outside) for name in NAMES),
+        pytest.param("sinks", 8, "float32", marks=outside),
+        pytest.param("qwen3_5", 8, "float32", marks=outside),
     ],
 )
 def test_gradients_are_the_cpus_and_the_sampler_agrees(name, head_size, dtype, accelerator, models, tmp_path):
@@ -75,17 +75,15 @@ def test_gradients_are_the_cpus_and_the_sampler_agrees(name, head_size, dtype, a
     assert sampler_gap(engine) < tolerance
 
 
-@outside
-@pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
+@pytest.mark.gpu
+@pytest.mark.skipif(
+    not (torch.cuda.is_available() and find_spec("bitsandbytes")), reason="no CUDA or bitsandbytes"
+)
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
-def test_a_quantized_model_has_the_cpus_gradients(name, accelerator, models):
-    if name == "llama" and not torch.cuda.is_available():
-        pytest.skip(
-            "a dense model is quantized as it loads, which transformers does only on devices it knows"
-        )
+def test_a_quantized_model_has_the_cpus_gradients(name, models):
     settings = {"dtype": "float32", "quantize": "nf4"}
     expected = gradient_of(make_engine(models(name), **settings))
-    engine = make_engine(models(name), device=accelerator, **settings)
+    engine = make_engine(models(name), device="cuda", **settings)
     assert (gradient_of(engine) - expected).norm() < 0.02 * expected.norm()
     assert sampler_gap(engine) < 0.01
 

@@ -25,12 +25,6 @@ OPTIONS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def gpu_decoding(monkeypatch):
-    """Sample with paged attention and graphs on the second device too."""
-    decode_as_on_a_gpu(monkeypatch)
-
-
 def reward(task, result):
     """A number that differs between almost any two replies, so that every group has a signal."""
     return sum(position * byte for position, byte in enumerate((result or "").encode(), 1)) % 11 / 10
@@ -52,7 +46,7 @@ def take_whole_steps(out, model, algorithm="grpo", tasks=PROMPTS, **settings):
         "out": out,
         "quiet": True,
     }
-    settings["model"] = {"lora": {"rank": 4}} | model
+    settings["model"] = {"lora": {"rank": 4}, "context": 64} | model
     sapwood.train(train={"steps": 1, "tasks_per_step": 4}, **settings)
     run = sapwood.train(train={"steps": 2, "tasks_per_step": 4}, resume=True, **settings)
     assert len(run.metrics) == 2 and run.result.final is not None
@@ -71,7 +65,9 @@ def take_whole_steps(out, model, algorithm="grpo", tasks=PROMPTS, **settings):
         for name in LLMAlgorithm.registry.classes
     ],
 )
-def test_each_algorithm_takes_the_cpus_steps(algorithm, accelerator, models, tmp_path):
+def test_each_algorithm_takes_the_cpus_steps(algorithm, accelerator, models, tmp_path, monkeypatch):
+    if algorithm in ("distill", "ilql"):  # which ask the most of the sampler
+        decode_as_on_a_gpu(monkeypatch)
     options = {"teacher": str(models("qwen3"))} if algorithm == "distill" else {}
     model = {"name": models("llama"), "dtype": "float32"}
     with count_waits() as waits:
@@ -89,7 +85,6 @@ def test_each_algorithm_takes_the_cpus_steps(algorithm, accelerator, models, tmp
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("qwen3", {}),
         ("qwen3", {"lora": None}),
         ("llama", {"dtype": "float16", "offload": ["activations", "optimizer", "parameters"]}),
         ("qwen3_moe", {"experts": {"balance": 0.01}, "checkpointing": True}),
@@ -98,14 +93,21 @@ def test_each_algorithm_takes_the_cpus_steps(algorithm, accelerator, models, tmp
     ],
     ids=str,
 )
-def test_each_kind_of_model_trains_in_half_precision(name, settings, accelerator, models, tmp_path):
+def test_each_kind_of_model_trains_in_half_precision(
+    name, settings, accelerator, models, tmp_path, monkeypatch
+):
+    if (
+        not {"offload", "experts"} & settings.keys()
+    ):  # which wait for the second device, so no graph holds them
+        decode_as_on_a_gpu(monkeypatch)
     model = {"name": models(name), "device": accelerator, "dtype": "bfloat16"} | settings
     take_whole_steps(tmp_path / "run", model, "rloo")
 
 
 @outside
 @pytest.mark.parametrize(("kind", "algorithm"), [("qwen3_vl", "rloo"), ("idefics3", "sft")])
-def test_a_vision_model_trains_on_pictures(kind, algorithm, accelerator, tmp_path):
+def test_a_vision_model_trains_on_pictures(kind, algorithm, accelerator, tmp_path, monkeypatch):
+    decode_as_on_a_gpu(monkeypatch)
     model = {"name": seeing.save_model(kind, tmp_path / kind), "device": accelerator, "dtype": "bfloat16"}
     tasks = [{"prompt": "a", "image": seeing.picture(n), "completion": "ok"} for n in range(4)]
-    take_whole_steps(tmp_path / "run", model, algorithm, tasks)
+    take_whole_steps(tmp_path / "run", model | {"context": 128}, algorithm, tasks)

@@ -147,7 +147,8 @@ def count_backbones():
 @pytest.mark.parametrize("kind", ["check", "speed", "transformers"])
 def test_a_part_runs_on_an_accelerator_even_with_no_time_left(kind, accelerator, run, monkeypatch):
     monkeypatch.setattr(worker, "choose_device", files.choose_device)  # which may be the second device's
-    decode_as_on_a_gpu(monkeypatch)
+    if kind == "check":
+        decode_as_on_a_gpu(monkeypatch)
     release_memory()
     before = count_backbones()
     result = run(kind, device=accelerator, seconds=0)
