@@ -19,8 +19,9 @@ SEQUENCES = SINGLE.tasks_per_step * SINGLE.group_size
 THREADS = ["--threads", torch.get_num_threads(), "--threads-batch", torch.get_num_threads()]
 # The quickest of these is timed. llama.cpp's KV cache is float16 by default, though Sapwood's is float32.
 SETTINGS = [
-    ["--flash-attn", flash, "--cache-type-k", cache, "--cache-type-v", cache]
-    for flash, cache in product(("on", "off"), ("f16", "f32"))
+    ["--flash-attn", flash, "--cache-type-k", cache, "--cache-type-v", cache, "--ubatch-size", rows]
+    # From 32 rows on, a build with a BLAS multiplies with that, and below with its own kernels.
+    for flash, cache, rows in product(("on", "off"), ("f16", "f32"), ("16", "512"))
 ]
 
 
