@@ -4,6 +4,8 @@ It counts what all ranks together allocate (Linux's RssAnon, read every few mill
 had after loading a tiny model. On a CPU that includes the shards and each rank's embeddings and head, which
 on a GPU would not be on the host. It leaves out the checkpoint's pages in the page cache, which all ranks
 share and the system can drop. A copy is in bfloat16 for LoRA, and in float32 for full fine-tuning.
+
+Loading ends at the model's first forward pass. Start-up goes on through the passes that check the model.
 """
 
 import argparse
@@ -14,11 +16,10 @@ import os
 import re
 import sys
 import tempfile
-import time
-from collections.abc import Awaitable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from threading import Event
+from threading import Event, Thread
 from typing import Any
 
 from measuring import machine, measure
@@ -63,23 +64,35 @@ def allocated(pids: list[int]) -> int:
     return 1024 * sum(int(re.findall(r"RssAnon:\s*(\d+)", status)[0]) for status in statuses)
 
 
-async def with_peak(pids: list[int], work: Awaitable[Any]) -> tuple[Any, int]:
-    """Return the work's result, and the most that was allocated meanwhile."""
-    done = Event()
+class Peak:
+    """The most that some processes have allocated since it was last taken."""
 
-    def watch() -> int:
-        peak = 0
-        while not done.wait(0.003):
-            peak = max(peak, allocated(pids))
-        return max(peak, allocated(pids))
+    def __init__(self, pids: list[int]) -> None:
+        self._pids, self._readings, self.stop = pids, list[int](), Event()
+        Thread(target=self._watch, daemon=True).start()
 
-    with ThreadPoolExecutor() as pool:
-        peak = pool.submit(watch)
-        try:
-            result = await work
-        finally:
-            done.set()
-    return result, peak.result()
+    def _watch(self) -> None:
+        while not self.stop.wait(0.005):
+            self._readings.append(allocated(self._pids))
+
+    def take(self) -> int:
+        """Return the peak, and start anew."""
+        readings, self._readings = self._readings, []
+        return max([*readings, allocated(self._pids)])
+
+
+def at_first_pass(ranks: Any, note: Callable[[], None] | None = None) -> None:
+    """Make all ranks meet before their next forward pass, and wait there while one calls `note`."""
+    from torch.nn.modules.module import register_module_forward_pre_hook
+
+    def meet(*_: object) -> None:
+        hook.remove()
+        ranks.all_reduce_max([0])
+        if note:
+            note()
+        ranks.all_reduce_max([0])
+
+    hook = register_module_forward_pre_hook(meet)
 
 
 def trim_heap() -> None:
@@ -108,21 +121,20 @@ async def child(folder: Path, is_full: bool) -> dict[str, float]:
 
         pids, _tiny = ranks.run_each([os.getpid] * RANKS), await load("tiny")
         ranks.run_on_all(trim_heap)
-        before, started = allocated(pids), time.perf_counter()
-        engine, peak = await with_peak(pids, load("large"))
-        result = {
-            "seconds": time.perf_counter() - started,
-            "peak": peak - before,
-            "kept": allocated(pids) - before,
-        }
+        before, peak, found = allocated(pids), Peak(pids), dict[str, int]()
+        noting = partial(at_first_pass, ranks, lambda: found.update(loading=peak.take()))
+        ranks.run_each([noting] + [partial(at_first_pass, ranks)] * (RANKS - 1))
+        engine = await load("large")
+        found |= {"start-up": max(found["loading"], peak.take()), "kept": allocated(pids)}
         if is_full:
             with tempfile.TemporaryDirectory(dir=folder) as saved:
                 await engine.learner.save_weights(Path(saved))
                 ranks.run_on_all(trim_heap)
-                result["resumed"] = (await with_peak(pids, engine.learner.init_weights_from(Path(saved))))[
-                    1
-                ] - before
-        return result
+                peak.take()
+                await engine.learner.init_weights_from(Path(saved))
+                found["resuming"] = peak.take()
+        peak.stop.set()
+        return {phase: size - before for phase, size in found.items()}
 
 
 def main() -> None:
@@ -131,7 +143,7 @@ def main() -> None:
     parser.add_argument("--models", type=int, nargs="*", default=range(len(MODELS)), help="by their number")
     parser.add_argument("--kinds", nargs="*", default=["lora", "full"], choices=["lora", "full"])
     args = parser.parse_args()
-    print(machine(), "\n\n| Model | Training | One copy | Peak | Kept | Peak on resuming | Time |")
+    print(machine(), "\n\n| Model | Training | One copy | Loading | Start-up | Kept | Resuming |")
     print("|---" * 7 + "|")
     for name in ([*MODELS][number] for number in args.models):
         with tempfile.TemporaryDirectory() as folder:
@@ -143,10 +155,11 @@ def main() -> None:
                     count * (4 if kind == "full" else 2),
                 )
                 ratios = " | ".join(
-                    f"{found[key] / copy:.2f}" if key in found else "" for key in ("peak", "kept", "resumed")
+                    f"{found[key] / copy:.2f}" if key in found else ""
+                    for key in ("loading", "start-up", "kept", "resuming")
                 )
                 print(
-                    f"| {name} | {kind} | {copy / 1e9:.2f} GB | {ratios} | {found['seconds']:.0f} s |",
+                    f"| {name} | {kind} | {copy / 1e9:.2f} GB | {ratios} |",
                     flush=True,
                 )
 

@@ -37,7 +37,7 @@ def is_out_of_memory(error: Exception) -> bool:
 def accelerator_memory(device: torch.device) -> int:
     """Return all the bytes that an accelerator offers, or 0 for a CPU."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory  # type: ignore[no-any-return]
+        return torch.cuda.get_device_properties(device).total_memory
     return torch.mps.recommended_max_memory() if device.type == "mps" else 0
 
 

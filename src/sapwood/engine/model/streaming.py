@@ -78,7 +78,7 @@ def intercept_weights(
 
     with ExitStack() as stack:
         stack.enter_context(register_module_module_registration_hook(on_module))
-        stack.enter_context(register_module_parameter_registration_hook(on_parameter))
+        stack.enter_context(register_module_parameter_registration_hook(on_parameter))  # type: ignore[arg-type]
         if _SEQUENTIAL_LOADING not in os.environ:
             os.environ[_SEQUENTIAL_LOADING] = "1"
             stack.callback(os.environ.pop, _SEQUENTIAL_LOADING, None)
