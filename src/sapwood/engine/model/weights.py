@@ -43,6 +43,8 @@ def load_weights(files: ModelFiles, keep_shard: Callable[[Tensor], Tensor] | Non
     if stored and not stays_quantized:
         stored["dequantize"] = True
     options = quantization.nf4_load_options(config, dtype, files.device) if settings.quantize else {}
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # some releases' SDPA silently drops the cap
 
     def place(weight: LoadedWeight) -> Tensor:
         if not weight.is_in_layer:
