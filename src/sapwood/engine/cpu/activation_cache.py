@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sapwood.engine.attention.kv_cache import PrefixNode
 from sapwood.engine.attention.layout import Segment
-from sapwood.engine.cpu.heap import empty_reusable, trim_heap
+from sapwood.engine.cpu.heap import empty_reusable, trim_heap, trim_heap_if_grown
 from sapwood.engine.model.activation_checkpointing import decoder_layers
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.forward_context import get_forward_context
@@ -167,6 +167,7 @@ def _cached_layer_forward(
         with context.activate():
             compute = partial(forward, hidden, *rest, **kwargs)
             if torch.is_grad_enabled():
+                trim_heap_if_grown()
                 return compute()
             return layer_cache.layer_output(layer, compute).view_as(hidden)
 
