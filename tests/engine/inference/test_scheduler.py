@@ -156,3 +156,23 @@ def test_sliding_windows_let_more_sequences_run_than_all_their_keys_would_fit():
     scheduler = make_scheduler(executor, 64)
     finish(scheduler, [sequence_of([number], 60) for number in range(4)])
     assert executor.passes == [4] * 60
+
+
+@pytest.mark.parametrize(("slots", "max_sequences"), [(12, 64), (5000, 2)], ids=["slots", "rows"])
+def test_an_older_request_that_was_left_out_of_a_pass_stops_nobody(slots, max_sequences):
+    """The sampler leaves requests out while it looks for the adapter that made a pass fail."""
+    scheduler = make_scheduler(CheckingExecutor(slots, "dense", max_sequences=max_sequences), 64)
+    older, *younger = (sequence_of([number] * 8, 3) for number in range(3, 6))
+    step(scheduler, younger, random.Random(0))
+    finish(scheduler, [older, *younger])
+    assert [len(each.tokens) for each in (older, *younger)] == [11] * 3
+
+
+def test_a_hybrids_decoding_pass_does_not_read_the_prompts_that_wait_for_memory(monkeypatch):
+    scheduler, rng = make_scheduler(CheckingExecutor(5000, "hybrid", states=2), 64), random.Random(0)
+    running = [sequence_of([number] * 8, 9) for number in range(3, 9)]
+    for _ in range(3):
+        step(scheduler, running, rng)
+    monkeypatch.delattr("sapwood.engine.inference.state_slots.common_prefix_length")
+    step(scheduler, running, rng)
+    assert len(running[0].tokens) == 12 and len(running[-1].tokens) == 8

@@ -69,12 +69,13 @@ class TreeScheduler:
 
     def step(self, running: Sequence[RunningSequence]) -> ForwardOutput:
         """Schedule up to the token budget, and run the forward pass."""
+        running = running[: self.executor.max_sequences]
         for ended in self._cursors.keys() - running:
             self._release(ended)
             self._is_full = False
         for replaced in [root for root in self._roots if root[0] not in self._backbone.published.values()]:
             self._prefix_cache.retire(self._roots.pop(replaced))
-        scheduled, ready = self._schedule(running[: self.executor.max_sequences])
+        scheduled, ready = self._schedule(running)
         if scheduled:
             self.executor.execute(scheduled)
             self.tokens_computed += sum(cursor.num_new for cursor in scheduled)
@@ -104,7 +105,7 @@ class TreeScheduler:
         while unscheduled:
             sequence = unscheduled.popleft()
             if not (cursor := cursors.get(sequence) or self._admit(sequence)):
-                break
+                continue  # one that was left out of a pass may come before others that have memory
             cursor.weights, length = published[sequence.request.adapter], len(sequence.tokens)
             cached_depth = self._match_prefix(cursor) if cursor.node.children else cursor.depth
             if reserved:
@@ -141,7 +142,7 @@ class TreeScheduler:
         Tokens whose activations are cached for the learner have a tree of their own, so that a path is cached
         whole.
         """
-        if self._is_full or not self._free_rows:
+        if self._is_full:
             return None
         request, activation_cache = sequence.request, self._backbone.activation_cache
         weights = self._backbone.published[request.adapter]

@@ -6,6 +6,7 @@ sequence stands, where a chunk of a prompt ends, where prompts fork, and where a
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 
 from sapwood.engine.attention.kv_cache import PrefixNode
@@ -88,19 +89,30 @@ class PromptForks:
     """The depths at which waiting prompts part. A pass stops there, so that each can have the state."""
 
     def __init__(self, waiting: Sequence[RunningSequence]) -> None:
-        ordered = sorted(waiting, key=lambda each: (each.request.adapter or "", each.prompt_ids.tobytes()))
-        self._places = {sequence: place for place, sequence in enumerate(ordered)}
-        self._shared = [
+        self._waiting = waiting
+
+    @cached_property
+    def _places(self) -> dict[RunningSequence, int]:
+        """The prompts in order. Sorting reads them all, so a pass that only decodes must not ask."""
+        ordered = sorted(
+            self._waiting, key=lambda each: (each.request.adapter or "", each.prompt_ids.tobytes())
+        )
+        return {sequence: place for place, sequence in enumerate(ordered)}
+
+    @cached_property
+    def _shared(self) -> list[int]:
+        """How many tokens each prompt shares with the next."""
+        return [
             common_prefix_length(left.prompt_ids, right.prompt_ids)
             if left.request.adapter == right.request.adapter
             else 0
-            for left, right in pairwise(ordered)
+            for left, right in pairwise(self._places)
         ]
 
     def next_after(self, sequence: RunningSequence, depth: int) -> int:
         """Return the next depth at which another prompt leaves this sequence, or else its length."""
         fork = len(sequence.tokens)
-        if (place := self._places.get(sequence)) is None:
+        if depth >= len(sequence.request.prompt) or (place := self._places.get(sequence)) is None:
             return fork
         for neighbours in (range(place - 1, -1, -1), range(place, len(self._shared))):
             for shared in map(self._shared.__getitem__, neighbours):
