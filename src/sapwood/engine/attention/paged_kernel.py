@@ -22,9 +22,11 @@ _MIN_BLOCK = 16  # the least that a product takes along any axis
 # A split has at least this many keys, so short sequences use few of theirs. There are always a few splits,
 # or one long sequence would hold up a batch of short ones.
 _MIN_SPLIT_KEYS, _MIN_SPLITS, _MAX_SPLITS, _WANTED_PROGRAMS = 512, 4, 64, 2048
+# These begin at any address or are any number, and Triton would compile anew for each combination.
+_UNALIGNED = ("slot_map", "rows", "positions", "table_width", "window")
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=_UNALIGNED)  # type: ignore[untyped-decorator]
 def _attend(  # type: ignore[no-untyped-def]
     query, key, value, output, log_totals, sinks, table, slot_map, rows, positions, tiles,
     table_width, window, scale, softcap,
@@ -172,7 +174,8 @@ def _launch(
         "HAS_SLOT_MAP": slot_map is not None,
     }
     table = inputs.table
-    optional = [table if tensor is None else tensor for tensor in (sinks, slot_map, inputs.tiles)]
+    tiles = None if tile_tokens == 1 else inputs.tiles  # so that decoding beside a prefill is the same kernel
+    optional = [table if tensor is None else tensor for tensor in (sinks, slot_map, tiles)]
     _attend[num_tiles * options["BLOCKS_PER_TILE"], kv_heads, splits](
         *(query, key, value, output, log_totals, optional[0], table, optional[1]),
         *(inputs.rows, inputs.positions, optional[2], table.shape[1], inputs.window or 1 << 30),
