@@ -169,6 +169,12 @@ def has_triton() -> bool:
     return find_spec("triton") is not None and torch.cuda.is_available()
 
 
+def clear_cublas_workspaces() -> None:
+    """Free the scratch memory that torch keeps for cuBLAS on each stream. The next product takes it anew."""
+    if clear := _find("torch._C:_cuda_clearCublasWorkspaces"):
+        clear()
+
+
 def compile_fullgraph(
     function: Callable[..., Tensor], recompile_limit: int, **options: Any
 ) -> Callable[..., Tensor]:

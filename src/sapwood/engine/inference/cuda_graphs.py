@@ -4,13 +4,15 @@ A graph holds addresses and shapes. So batches are padded to a few sizes, and a 
 its adapter from buffers that are overwritten in place.
 """
 
+import gc
 import logging
 import math
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ from torch import Tensor
 from sapwood.engine.attention.layout import IntArray
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.transfers import to_device
+from sapwood.torch_compat import clear_cublas_workspaces
 
 log = logging.getLogger(__name__)
 GRAPH_SIZES = (8, 16, 32, 64, 128, 192, 256, 384, 512)
@@ -34,39 +37,58 @@ def padded_size(count: int) -> int:
     return GRAPH_SIZES[bisect_left(GRAPH_SIZES, count)]
 
 
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Return the device's one stream for captures, since cuBLAS keeps a workspace for each that it meets."""
-    return torch.cuda.Stream(device)
-
-
 class CudaCapture:
     """The `Capture` of CUDA. Its graphs never run at the same time, and so share one pool of memory."""
 
     def __init__(self, device: torch.device) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def __call__(self, run: Callable[[], None]) -> Callable[[], None]:
         run()  # compiles kernels and allocates the caches, which a capture may not do
-        torch.cuda.synchronize(self._stream.device)
-        graph, sync_mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+        graph = torch.cuda.CUDAGraph()
         # This also restores the current stream after a failed capture, which `torch.cuda.graph` does not.
         with (
             torch.cuda.device(self._stream.device),
             torch.cuda.stream(self._stream),
-            warnings.catch_warnings(),
+            _apart_from_other_graphs(),
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
         ):
-            # A wait for the device would abort the capture half-way, so a second run looks for one.
-            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                run()
-            finally:
-                torch.cuda.set_sync_debug_mode(sync_mode)
-                torch.cuda.synchronize()
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                run()
+            run()
         return graph.replay
+
+
+@contextmanager
+def _apart_from_other_graphs() -> Iterator[None]:
+    """Keep a capture, and the graph that it makes, safe from the destruction of other graphs.
+
+    That frees their stream's cuBLAS workspace (https://github.com/pytorch/pytorch/issues/193402), so each
+    capture takes its own from the graph's pool. And it would abort a capture, so no garbage is collected.
+    """
+    collects = gc.isenabled()
+    gc.disable()
+    clear_cublas_workspaces()
+    try:
+        yield
+    finally:
+        clear_cublas_workspaces()
+        if collects:
+            gc.enable()
+
+
+def _forbid_waits(run: Callable[[], None]) -> None:
+    """Raise if a function waits for the GPU once it is warm, which would abort its capture half-way.
+
+    This is only for start-up. The mode holds for all threads, and a reward's model may run on another.
+    """
+    run()
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 @dataclass
@@ -89,9 +111,11 @@ class DecodeGraphs:
         padding: IntArray,
         capture: Capture,
         device: torch.device,
+        is_trial: bool,
     ) -> None:
         """`forward` takes inputs [fields, T]. A column of `padding` [fields, 1] changes no sequence."""
         self._forward, self._padding, self._capture, self._device = forward, padding, capture, device
+        self._is_trial = is_trial
         self._recent: list[_AdapterGraphs] = []
         """Least recently used first."""
         self.error: Exception | None = None
@@ -110,10 +134,14 @@ class DecodeGraphs:
             if self.error:
                 return False
             buffer = to_device(padded.copy(), self._device)
+            run = partial(self._forward, buffer, own.buffers)
             try:
-                own.graphs[size] = buffer, self._capture(partial(self._forward, buffer, own.buffers))
+                if self._is_trial and buffer.is_cuda:
+                    _forbid_waits(run)
+                own.graphs[size] = buffer, self._capture(run)
             except Exception as error:  # any code of the model's may do what a capture does not allow
-                log.info("Batches of %d tokens are not captured in a CUDA graph: %s", size, error)
+                if not self._is_trial:
+                    log.warning("The sampler is slower than it could be: a CUDA graph fails: %s", error)
                 self.error = error.with_traceback(None)
                 return False
         buffer, replay = own.graphs[size]

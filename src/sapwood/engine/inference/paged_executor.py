@@ -37,6 +37,8 @@ class PagedOptions:
     new_capture: Callable[[], Capture] | None = None
     """Without it, every pass is eager."""
     window_groups: WindowGroups | None = None
+    is_trial: bool = False
+    """Whether this is the check at start-up, which also finds out if the model can be captured."""
 
 
 class PagedExecutor:
@@ -61,7 +63,8 @@ class PagedExecutor:
             padding = [0, INITIAL_STATE, PADDING_STATE, _PADDING_ROW, 0, PADDING_SLOT]
             padding += [PADDING_SLOT] * (groups.count if groups else 0)
             forward = partial(_decode, backbone, self.kv_cache, self.state_cache, self._memory)
-            self.graphs = DecodeGraphs(forward, np.array(padding)[:, None], options.new_capture(), device)
+            capture = options.new_capture()
+            self.graphs = DecodeGraphs(forward, np.array(padding)[:, None], capture, device, options.is_trial)
 
     def execute(self, cursors: Sequence[Cursor]) -> None:
         """Compute the cursors' new tokens, as one graph for each adapter if they can be, or else eagerly."""
