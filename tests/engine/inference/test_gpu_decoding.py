@@ -1,6 +1,7 @@
 """Decoding with paged attention and graphs: for real on a GPU, and with stand-ins on the second device."""
 
 import asyncio
+import gc
 import random
 
 import pytest
@@ -12,8 +13,10 @@ from support.tiny import make_engine, sample, shake
 from sapwood.config.model import LoraSettings
 from sapwood.core.errors import RunError
 from sapwood.core.sampling import SampleRequest
-from sapwood.engine.attention.paged import gathered_attention
+from sapwood.engine.attention.paged import PagedInputs, gathered_attention
 from sapwood.engine.inference import decode_path
+from sapwood.engine.inference.cuda_graphs import CudaCapture
+from sapwood.engine.inference.paged_executor import PagedExecutor
 from sapwood.engine.inference.sequence import RunningSequence
 from sapwood.engine.learner.learner import BuiltinLearner
 
@@ -204,3 +207,46 @@ def test_a_capture_that_fails_later_leaves_the_pass_eager(model, accelerator, mo
     captures[0] = no_capture
     assert engines[0].sampler.decode_path == GRAPHS
     assert_same_tokens(*(sample_all(engine, requests(0, 1)) for engine in engines))
+
+
+def test_a_freed_cache_leaves_no_table_of_slots(model, accelerator, monkeypatch):
+    decode_as_on_a_gpu(monkeypatch, capture=None)
+    engine = make_engine(model, device=accelerator, context=48)
+    sample_all(engine, requests(0, 1))
+    engine.sampler.model_runner.free_kv_cache()
+    gc.collect()
+    owners = [each._backbone for each in gc.get_objects() if type(each) is PagedExecutor]
+    assert engine.backbone not in owners
+
+
+def test_float32_scores_in_the_thousands_do_not_refuse_a_right_kernel():
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = torch.randn(3, 64, 2, 128, generator=generator)
+    key = key + 3000  # Qwen2.5's first layer has large biases
+
+    def in_another_order(inputs):
+        return gathered_attention(inputs._replace(query=query.flip(2), key=key.flip(2)))
+
+    places, kernel = torch.arange(64), decode_path._CheckedKernel(in_another_order)
+    inputs = PagedInputs(
+        query, key, value, places[None], None, 0 * places, places, 64, None, 0.1, *[None] * 3
+    )
+    assert (kernel(inputs) - gathered_attention(inputs)).abs().max() > 1e-3 and not kernel.problem
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs CUDA")
+def test_a_capture_lets_other_threads_wait_and_its_graph_outlives_the_others():
+    left, right = torch.ones(2, 64, 65536, device="cuda", dtype=torch.bfloat16)
+    product, modes, capture = left[:, :64].clone(), [], CudaCapture(left.device)
+
+    def run():
+        modes.append(torch.cuda.get_sync_debug_mode())
+        torch.mm(left, right.T, out=product)  # which is split along its long side, in cuBLAS's workspace
+
+    replay = capture(run)
+    capture(run)
+    torch.cuda.empty_cache()
+    product.zero_()
+    replay()
+    assert (product == 65536).all() and not any(modes)

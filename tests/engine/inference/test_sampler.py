@@ -1,6 +1,7 @@
 """The built-in sampler: continuous batching, prefix caching, weight updates and token sampling."""
 
 import asyncio
+import itertools
 import random
 import threading
 
@@ -13,6 +14,7 @@ from sapwood.config.model import LoraSettings
 from sapwood.core.errors import InvalidRequestError, RunError
 from sapwood.core.learning import AdamStep, Example
 from sapwood.core.sampling import SampleRequest
+from sapwood.engine.attention.kv_cache import KVCache
 from sapwood.engine.compute_thread import on_compute_thread
 from sapwood.engine.learner.learner import BuiltinLearner
 from sapwood.training.algorithms.grpo import GRPO
@@ -270,3 +272,27 @@ def test_weights_that_are_not_finite_are_an_error_and_the_sampler_recovers(model
     shake(engine.learner.adapter, 0)
     asyncio.run(engine.learner.publish(2))
     assert len(sample_all(engine.sampler, [[5]])[0]) == 8
+
+
+@pytest.mark.usefixtures("without_c_kernels")
+def test_a_cache_that_no_longer_fits_shrinks_for_as_long_as_it_holds_the_context(model, monkeypatch, caplog):
+    sampler = make_engine(model, context=40, sampler=cache_settings(200)).sampler
+
+    async def sample_all():
+        replies = await asyncio.gather(*(sample(sampler, prompt, 8) for prompt in prompts(0, 4)))
+        return [token.id for reply in replies for token in reply]
+
+    def write(cache, *args, write=KVCache.write):
+        if cache.capacity > free_slots and next(writes) > 16:  # so that some tokens are out by then
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return write(cache, *args)
+
+    expected, free_slots, writes = asyncio.run(sample_all()), 100, itertools.count()
+    sampler.free_kv_cache()
+    monkeypatch.setattr(KVCache, "write", write)
+    assert asyncio.run(sample_all()) == expected
+    assert caplog.text.count("a quarter smaller") == 3
+    free_slots = 39
+    sampler.free_kv_cache()
+    with pytest.raises(torch.OutOfMemoryError):
+        asyncio.run(sample_all())

@@ -7,6 +7,7 @@ fails gives way to the next: CUDA graphs to eager paged attention, and that to b
 import logging
 import textwrap
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -25,12 +26,15 @@ from sapwood.engine.inference.scheduler import Executor, TreeScheduler
 from sapwood.engine.inference.sequence import RunningSequence
 from sapwood.engine.inference.window_slots import group_window_layers
 from sapwood.engine.model.backbone import Backbone
+from sapwood.engine.model.rounding import perturbed_embeddings, rounding_tolerance
 
 log = logging.getLogger(__name__)
 _TABLE_BYTES_PER_TOKEN = 4 * (PagedExecutor.max_sequences + 1)
 _MIN_STATES, _STATES_PER_SEQUENCE = 2, 4
 # The probe's prompts are long enough for the kernel to split their keys, and it decodes a few tokens.
 _PROBE_TOKENS, _PROBE_PASSES, _PROBE_SEQUENCES, _PROBE_QUERIES = 600, 6, 3, 8
+# Even in float32, since Qwen2.5's scores are in the thousands, where the order of a sum moves the softmax.
+_KERNEL_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class DecodePath:
     new_executor: Callable[[], Executor] | None = None
     """None on the plain path."""
     has_fixed_shapes: bool = False
+    smaller: Callable[[], "DecodePath | None"] = lambda: None
+    """Returns the same path with less memory, unless that would not hold `max_tokens`."""
 
 
 def fastest_options(backbone: Backbone) -> PagedOptions | None:
@@ -69,13 +75,24 @@ def choose_decode_path(backbone: Backbone, cache_bytes: int) -> DecodePath:
         log.warning("The sampler is slower than it could be: %s.", problem)
     reason = f" ({problem})" if problem else ""
     if backbone.ranks.all_reduce_min([options is not None])[0] and options:
-        num_slots, num_states, max_tokens = _divide_memory(backbone, cache_bytes, options)
         name = "paged attention in CUDA graphs" if options.new_capture else "paged attention"
-        new_executor = partial(PagedExecutor, backbone, num_slots, num_states, max_tokens, options)
-        return DecodePath(name + reason, max_tokens, new_executor, has_fixed_shapes=True)
-    num_slots, num_states, max_tokens = _divide_memory(backbone, cache_bytes, None)
-    blockwise = partial(BlockwiseExecutor, backbone, num_slots, num_states)
-    return DecodePath("blockwise attention" + reason, max_tokens, blockwise)
+        return _sized_path(backbone, name + reason, options, cache_bytes)
+    return _sized_path(backbone, "blockwise attention" + reason, None, cache_bytes)
+
+
+def _sized_path(backbone: Backbone, description: str, paged: PagedOptions | None, budget: int) -> DecodePath:
+    num_slots, num_states, max_tokens = _divide_memory(backbone, budget, paged)
+
+    def smaller() -> DecodePath | None:
+        with suppress(InputError):
+            if (path := _sized_path(backbone, description, paged, budget * 3 // 4)).max_tokens == max_tokens:
+                return path
+        return None
+
+    new_executor: Callable[[], Executor] = partial(BlockwiseExecutor, backbone, num_slots, num_states)
+    if paged:
+        new_executor = partial(PagedExecutor, backbone, num_slots, num_states, max_tokens, paged)
+    return DecodePath(description, max_tokens, new_executor, paged is not None, smaller)
 
 
 def _divide_memory(backbone: Backbone, budget: int, paged: PagedOptions | None) -> tuple[int, int, int]:
@@ -110,12 +127,18 @@ def _check(backbone: Backbone, options: PagedOptions) -> tuple[PagedOptions | No
     length = max(min(_PROBE_TOKENS, backbone.files.context), _PROBE_PASSES + 2)
     sizes = _PROBE_SEQUENCES * length, _STATES_PER_SEQUENCE * _PROBE_SEQUENCES
     expected = _probe(backbone, BlockwiseExecutor(backbone, *sizes), length)
+    perturbed = expected
+    if backbone.dtype != torch.float32:
+        with perturbed_embeddings(backbone.decoder, backbone.dtype):
+            perturbed = _probe(backbone, BlockwiseExecutor(backbone, *sizes), length)
+    tolerance = rounding_tolerance(_difference(perturbed, expected))
 
     def compare(executor: Executor) -> str:
         try:
-            return _difference(_probe(backbone, executor, length), expected)
+            difference = _difference(_probe(backbone, executor, length), expected)
         except Exception as error:  # a path that is being tried may fail in any way
             return _failure(error)
+        return "" if difference <= tolerance else f"changes the model's outputs by {difference:.0%}"
 
     kernel = _CheckedKernel(options.kernel)
     problem = compare(PagedExecutor(backbone, *sizes, length, PagedOptions(kernel)))
@@ -125,7 +148,7 @@ def _check(backbone: Backbone, options: PagedOptions) -> tuple[PagedOptions | No
     options = replace(options, window_groups=groups)
     if options.new_capture:
         num_slots = sizes[0] * (1 + groups.count) if groups else sizes[0]
-        executor = PagedExecutor(backbone, num_slots, sizes[1], length, options)
+        executor = PagedExecutor(backbone, num_slots, sizes[1], length, replace(options, is_trial=True))
         problem = compare(executor)
         if executor.graphs and executor.graphs.error:
             problem = _failure(executor.graphs.error)
@@ -178,8 +201,7 @@ class _CheckedKernel:
                 output = self._kernel(inputs)
                 some = slice(0, None, max(len(query) // _PROBE_QUERIES, 1))
                 part = inputs._replace(query=query[some], rows=rows[some], positions=positions[some])
-                tolerance = 1e-4 if query.dtype == torch.float32 else 0.02
-                if not (error := _errors(output[some], gathered_attention(part)).max()) <= tolerance:
+                if not (error := _errors(output[some], gathered_attention(part)).max()) <= _KERNEL_TOLERANCE:
                     self.problem = f"differs from plain attention by {error:.1%}"
             except Exception as error:
                 self.problem = _failure(error)
@@ -194,13 +216,12 @@ def _errors(actual: Tensor, expected: Tensor) -> Tensor:
     return (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
 
 
-def _difference(actual: Tensor, expected: Tensor) -> str:
-    """Say how hidden states [N, H] differ, if by more than rounding.
+def _difference(actual: Tensor, expected: Tensor) -> float:
+    """Return the relative error of hidden states [N, H].
 
     Rounding may send a few tokens to other experts, so a quarter of them are let off.
     """
-    error = _errors(actual, expected).quantile(0.75)
-    return "" if error <= 0.1 else f"changes the model's outputs by {error:.0%}"
+    return float(_errors(actual, expected).quantile(0.75))
 
 
 def _failure(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """One rank's part of the sampler: a forward pass, and a sampled token for each sequence that is ready."""
 
+import logging
 import math
 import time
 import traceback
@@ -21,11 +22,12 @@ from sapwood.engine.inference.scheduler import Scheduler, TreeScheduler
 from sapwood.engine.inference.sequence import ForwardOutput, ReadySequence, RunningSequence
 from sapwood.engine.inference.sequential import SequentialScheduler
 from sapwood.engine.inference.token_sampling import SamplingInput, sample_tokens, top_logprobs
-from sapwood.engine.memory import release_cached_memory
+from sapwood.engine.memory import is_out_of_memory, release_cached_memory
 from sapwood.engine.model.backbone import Backbone, PublishedWeights
 from sapwood.engine.model.grammar_masks import GrammarState
 from sapwood.engine.transfers import to_device, to_host
 
+log = logging.getLogger(__name__)
 SequenceUpdate = tuple[int, tuple[SampleRequest, list[int]] | None]
 """A sequence's number and, the first time, its request and the reply so far."""
 StepOutput = tuple[RunningSequence, Token | InvalidRequestError]
@@ -51,13 +53,21 @@ class ModelRunner:
         self.decode_path = choose_decode_path(backbone, cache_bytes)
         self.free_kv_cache()
 
+    @property
+    def scheduler(self) -> Scheduler:
+        """The scheduler, which is made when it is needed, since its table of slots may take 500 MB."""
+        if self._scheduler is None:
+            if new_executor := self.decode_path.new_executor:
+                self._scheduler = TreeScheduler(self._backbone, new_executor(), self._batch_tokens)
+            else:
+                self._scheduler = SequentialScheduler(self._backbone)
+        return self._scheduler
+
     def free_kv_cache(self) -> None:
-        """Free the KV cache and any CUDA graphs that point into it, by starting a new scheduler."""
+        """Free the KV cache and any CUDA graphs that point into it, by dropping the scheduler."""
         self._launched: _Launched | None = None
-        self.scheduler: Scheduler = SequentialScheduler(self._backbone)
+        self._scheduler: Scheduler | None = None
         release_cached_memory(self._backbone.device)
-        if new_executor := self.decode_path.new_executor:
-            self.scheduler = TreeScheduler(self._backbone, new_executor(), self._batch_tokens)
 
     def step_replicas(
         self, running: Sequence[SequenceUpdate], ended: Sequence[int], overlap: bool
@@ -79,11 +89,18 @@ class ModelRunner:
         try:
             outputs = self._step(running, overlap)
         except Exception as error:
-            self.free_kv_cache()  # its tree may list tokens that were never computed
             traceback.clear_frames(error.__traceback__)  # which would keep the old cache alive
+            self.free_kv_cache()  # its tree may list tokens that were never computed
             for sequence in running:
                 sequence.roll_back()
-            raise
+            # The cache takes most of what was free at start-up, of which a reward's model may since have
+            # taken some. Under FSDP, the other ranks are still in the pass.
+            may_retry = is_out_of_memory(error) and not self._backbone.is_sharded
+            if not (may_retry and (smaller := self.decode_path.smaller())):
+                raise
+            log.warning("Memory ran out while sampling, so the KV cache is now a quarter smaller.")
+            self.decode_path = smaller
+            return []
         for sequence, _ in outputs:
             sequence.num_returned = len(sequence.tokens) - sequence.num_forced
         return outputs

@@ -14,6 +14,7 @@ from sapwood.engine.attention.tree_attention import TREE_ATTENTION, AttentionLay
 from sapwood.engine.model.forward_context import ForwardContext
 from sapwood.engine.model.lm_head import LMHead
 from sapwood.engine.model.recurrent_layers import RecurrentLayers
+from sapwood.engine.model.rounding import perturbed_embeddings, rounding_tolerance
 from sapwood.engine.recurrent.mixers import RecurrentBatch, find_mixers
 from sapwood.engine.recurrent.sampling import SplitBatch
 
@@ -52,7 +53,7 @@ def enable_tree_attention(
     """
     config = model.config.get_text_config()
     check_tree_support(model, config, context)
-    before = model.config._attn_implementation
+    before, rounding_error = model.config._attn_implementation, _rounding_error(model, head, expected)
     model.set_attn_implementation(TREE_ATTENTION)
     try:
         layout = BatchLayout([Segment(_PATHS[0], 6), Segment(_PATHS[1], 3)], model.device)
@@ -68,7 +69,7 @@ def enable_tree_attention(
             except Exception as error:
                 raise TreeAttentionUnsupported(f"its attention cannot be replaced: {error}") from None
             hidden = output.last_hidden_state[0]
-            if _differ(head.logits(hidden)[_PATHS], expected, model):
+            if _differ(head.logits(hidden)[_PATHS], expected, model, rounding_error):
                 raise TreeAttentionUnsupported("its outputs on a small tree differ from its own")
         _check_windows(config, attn_metadata.layers, context)
     except TreeAttentionUnsupported:
@@ -143,12 +144,29 @@ def _probe_tokens(model: PreTrainedModel) -> Tensor:
     return (torch.arange(9, device=model.device) * 7 + size // 3) % size
 
 
-def _differ(actual: Tensor, expected: Tensor, model: PreTrainedModel) -> bool:
+def _compute_dtype(model: PreTrainedModel, device: torch.device) -> torch.dtype:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else model.dtype
+
+
+def _rounding_error(model: PreTrainedModel, head: LMHead, expected: Tensor) -> float:
+    """Return how much one more rounding changes the probe's logits [2, 6, V], in half precision."""
+    if (dtype := _compute_dtype(model, expected.device)) == torch.float32:
+        return 0.0
+    with perturbed_embeddings(model, dtype):
+        hidden = model(input_ids=_probe_tokens(model)[_PATHS], use_cache=False)[0]
+    return _relative_error(head.logits(hidden.flatten(0, 1)).view_as(expected), expected)
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def _differ(actual: Tensor, expected: Tensor, model: PreTrainedModel, rounding_error: float = 0.0) -> bool:
     if actual.shape != expected.shape:
         return True
-    is_exact = model.dtype == torch.float32 and not torch.is_autocast_enabled(actual.device.type)
-    tolerance = 1e-3 if is_exact else 0.1
+    is_exact = _compute_dtype(model, actual.device) == torch.float32
+    tolerance = 1e-3 if is_exact else rounding_tolerance(rounding_error)
     if actual.is_cuda and find_mixers(model):  # transformers may run Triton kernels, which multiply in TF32
         tolerance = max(tolerance, 0.02)
-    actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))
-    return not (actual - expected).norm() <= tolerance * expected.norm()
+    return not _relative_error(actual, expected) <= tolerance
