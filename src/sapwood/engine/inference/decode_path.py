@@ -213,7 +213,8 @@ class _CheckedKernel:
 def _errors(actual: Tensor, expected: Tensor) -> Tensor:
     """Return each token's relative error [N]."""
     actual, expected = actual.float().flatten(1), expected.float().flatten(1)
-    return (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
+    errors: Tensor = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
+    return errors
 
 
 def _difference(actual: Tensor, expected: Tensor) -> float:

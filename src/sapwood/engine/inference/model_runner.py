@@ -39,7 +39,7 @@ class _Launched:
     """A pass that the device may still be running."""
 
     output: ForwardOutput
-    samples: list[tuple[Sequence[ReadySequence], list[Tensor]]]
+    samples: list[tuple[list[ReadySequence], list[Tensor]]]
     """For each call of the LM head, its sequences and what `sample_tokens` returned."""
 
 
@@ -49,6 +49,8 @@ class ModelRunner:
     def __init__(self, backbone: Backbone, cache_bytes: int, batch_tokens: int) -> None:
         self._backbone, self._batch_tokens = backbone, batch_tokens
         self._replicas: dict[int, RunningSequence] = {}
+        self._scheduler: Scheduler | None = None
+        self._launched: _Launched | None = None
         self.fastest_step_seconds = 0.1
         self.decode_path = choose_decode_path(backbone, cache_bytes)
         self.free_kv_cache()
@@ -65,8 +67,7 @@ class ModelRunner:
 
     def free_kv_cache(self) -> None:
         """Free the KV cache and any CUDA graphs that point into it, by dropping the scheduler."""
-        self._launched: _Launched | None = None
-        self._scheduler: Scheduler | None = None
+        self._launched = self._scheduler = None
         release_cached_memory(self._backbone.device)
 
     def step_replicas(

@@ -97,7 +97,7 @@ class PagedExecutor:
 
         It has the token's id, its source and target state, and then what `PagedLayout` takes.
         """
-        cells = []
+        cells: list[int] = []
         for cursor in cursors:
             tokens, end = cursor.sequence.tokens, cursor.depth
             shared = cursor.source_state, cursor.target_state, cursor.row
