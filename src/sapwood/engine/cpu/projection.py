@@ -56,7 +56,9 @@ class Projection:
         strips = padded.view(-1, lanes, padded.shape[1]).mT
         self._weight, self._bias, self._norm = empty_on_huge_pages(strips.shape).copy_(strips), None, norm
         if any(layer.bias is not None for layer in layers.values()):
-            biases = [weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in layers.values()]
+            biases: list[Tensor] = [
+                weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in layers.values()
+            ]
             self._bias = torch.cat(biases).detach()
         fields = address(self._weight), address(self._bias), self._inputs, self.outputs
         self.struct = _PROJECTION.pack(*fields, address(norm.weight), norm.epsilon, swiglu)
