@@ -7,7 +7,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from safetensors.numpy import load_file
-from support.probes import Forbidden, Helpers, Leavers, Match, Recall, Relay
+from support.probes import Forbidden, Helpers, Leavers, Match, Recall, Relay, train_policy
 from support.second_device import count_waits
 
 import sapwood
@@ -68,6 +68,12 @@ CASES = {
         {"population": {"size": 3, "generations": 2, "architecture": 1}},
     ),
 }
+
+
+def test_rainbows_atoms_reach_the_device_though_linspace_ignores_the_default(accelerator, monkeypatch):
+    monkeypatch.setattr(torch, "linspace", partial(torch.linspace, device="cpu"))
+    policy = train_policy({"name": "rainbow"}, {"name": Match}, 0, train={"device": accelerator})
+    assert not policy.algorithms["agent"].atoms.is_cpu
 
 
 def test_no_algorithm_is_left_out():

@@ -79,7 +79,8 @@ class Rainbow(OffPolicyAlgorithm[RainbowSettings]):
         settings = self.settings
         self.flat_actions = FlatDiscreteActions(self.team.action_codec)
         atoms = torch.linspace(settings.lowest_value, settings.highest_value, settings.atoms)
-        self.register_buffer("atoms", atoms)
+        # Once transformers has loaded a model in this process, linspace may ignore the default device.
+        self.register_buffer("atoms", atoms.to(spec.device))
         outputs = (1 + self.flat_actions.count) * settings.atoms
         self.q_network = self.make_network(outputs, head=partial(NoisyHead, noise=settings.noise))
         self.optimizer = self.make_optimizer(self.q_network)
