@@ -86,6 +86,8 @@ def test_the_start_up_checks_reference_is_dense_attention():
 @pytest.mark.gpu
 @pytest.mark.parametrize("seeds", [(0, 5), pytest.param((5, 30), marks=pytest.mark.outside)])
 def test_the_kernels_are_dense_attention_on_random_trees(seeds):
+    if not torch.cuda.is_available():
+        pytest.importorskip("triton", "3.9")  # 3.6's interpreter fails on loops with a recent numpy
     variables = os.environ if torch.cuda.is_available() else {**os.environ, "TRITON_INTERPRET": "1"}
     subprocess.run([sys.executable, __file__, *map(str, seeds)], env=variables, check=True)
 

@@ -12,8 +12,8 @@ from torch.nn.functional import silu
 
 from sapwood.engine.model.fused_kernels import (
     FusedKernels,
+    apply_gpu_kernels,
     apply_kernels,
-    apply_liger_kernels,
     torch_rms_norm,
 )
 
@@ -129,7 +129,7 @@ def test_a_norm_keeps_its_dtype_for_half_inputs_on_float32_weights():
 
 
 def test_nothing_is_fused_on_the_cpu():
-    assert apply_liger_kernels(make_decoder("llama")) == []
+    assert apply_gpu_kernels(make_decoder("llama")) == []
 
 
 @pytest.mark.gpu
@@ -140,7 +140,7 @@ def test_nothing_is_fused_on_the_cpu():
 def test_ligers_kernels_give_the_plain_outputs_and_gradients(kind, names):
     plain = replace_weights(make_decoder(kind)).cuda()
     fused = copy.deepcopy(plain)
-    assert apply_liger_kernels(fused) == names
+    assert apply_gpu_kernels(fused) == names
     results = []
     for decoder in (fused, plain):
         hidden = decoder(TOKENS.cuda())[0]

@@ -30,7 +30,7 @@ from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.experts import use_grouped_experts
 from sapwood.engine.model.files import ModelFiles
 from sapwood.engine.model.forward_context import ForwardContext
-from sapwood.engine.model.fused_kernels import apply_liger_kernels
+from sapwood.engine.model.fused_kernels import apply_gpu_kernels
 from sapwood.engine.model.lm_head import LMHead
 from sapwood.engine.model.lora import LoraLayers
 from sapwood.engine.model.recurrent_layers import RecurrentLayers
@@ -107,7 +107,7 @@ class Backbone:
 
         model_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
         prepack = may_prepack(settings) and not is_sharded and available_memory(self.device) > 4 * model_bytes
-        if fused := apply_liger_kernels(self.decoder, self.device):
+        if fused := apply_gpu_kernels(self.decoder, self.device):
             log.info("Fused kernels compute %s.", ", ".join(fused))
         is_fusable = prepack and self.device.type == "cpu"
         self.fused_layers = FusedLayers(self.model, decoder_layers(self.decoder) if is_fusable else [])

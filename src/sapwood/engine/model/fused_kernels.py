@@ -33,7 +33,7 @@ class FusedKernels:
     silu_mul: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
-def apply_liger_kernels(decoder: nn.Module, device: torch.device | None = None) -> list[str]:
+def apply_gpu_kernels(decoder: nn.Module, device: torch.device | None = None) -> list[str]:
     """Use fused kernels where they apply, and return the fused classes' names.
 
     `device` defaults to the weights'.
