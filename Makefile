@@ -48,7 +48,7 @@ test-install: $(VENV)/.installed
 
 # The code that depends most on torch's release: private operators, attention, autograd, FSDP and the optimizers.
 TORCH_TESTS := tests/test_torch_compat.py tests/engine/attention tests/engine/learner/test_learner.py \
-	tests/engine/model/test_activation_cache.py tests/engine/model/test_experts.py tests/engine/test_memory.py \
+	tests/engine/cpu tests/engine/model/test_experts.py tests/engine/test_memory.py \
 	tests/engine/distributed/test_parallel.py tests/classic/test_networks.py
 
 test-torch: $(VENV)-torch$(TORCH_VERSION)/.installed

@@ -94,6 +94,7 @@ async def test_the_models_time_and_sapwoods_queues_are_not_the_episodes(kind):
     assert (queued.reward, queued.restarts, fault(late)) == (1, 0, ("policy", "agent"))
 
 
+@pytest.mark.outside
 async def test_waiting_behind_other_episodes_blocking_calls_is_not_the_policys_fault():
     async with open_runner("async", timeout=2, retries=0) as run_episodes:
         rollouts = await run_episodes(*[{"agent": "block"}] * 4)
@@ -115,6 +116,7 @@ async def test_a_deadline_also_ends_the_programs_that_the_agent_started(kind, tm
         await until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
 
 
+@pytest.mark.outside
 async def test_only_the_episode_that_keeps_killing_its_worker_pays_for_that(tmp_path):
     async with open_runner("async", retries=0) as run_episodes:
         [once] = await run_episodes({"agent": "crash once", "marker": str(tmp_path / "marker")})

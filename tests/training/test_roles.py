@@ -48,6 +48,7 @@ def replies(run, role, step):
     return [row["trees"][role] for row in episodes(run.path, "eval") if row["step"] == step]
 
 
+@pytest.mark.outside
 def test_two_roles_learn_opposite_replies_to_one_prompt_on_their_own_adapters(project):
     run = train(project, 16, roles={"up": OWN, "down": OWN})
     assert min(gains(run).values()) > 0.25 and min(run.result.final.roles.values()) > 0.75

@@ -156,6 +156,7 @@ def test_a_stage_in_another_environment_has_its_own_baseline(project):
     assert [stage.baseline.reward for stage in run.result.stages] == [0.25, 0.75]
 
 
+@pytest.mark.outside
 def test_a_run_that_is_stopped_in_a_stage_and_between_two_ends_the_same(staged, unbroken, monkeypatch):
     stops = [
         ("0", "log_step", 3),

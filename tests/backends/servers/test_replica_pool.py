@@ -202,6 +202,7 @@ async def test_a_launch_that_fails_says_why(sampler, message, model):
         await open_sampler(model, {"name": "vllm", **sampler}).__aenter__()
 
 
+@pytest.mark.outside
 async def test_a_run_learns_on_two_replicas_with_each_episode_on_one_and_outlives_an_outage(project, model):
     async with (
         FakeInferenceServer("vllm", model).serving() as first,

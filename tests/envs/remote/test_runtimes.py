@@ -231,6 +231,7 @@ def test_a_role_takes_the_place_of_the_one_before():
         assert llm.base_url == "http://127.0.0.1:1/roles/judge/v1"
 
 
+@pytest.mark.outside
 async def test_an_app_is_busy_during_an_episode_and_serves_its_users_as_before(apps, monkeypatch):
     monkeypatch.setattr("sapwood.rollout.retry_policy.SHORTEST_WAIT", 0)
     async with playing({"name": "http", "url": apps[0]}) as run_episodes:

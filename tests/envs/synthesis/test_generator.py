@@ -65,6 +65,7 @@ def rows(name):
     return [*map(json.loads, Path(name).read_text().splitlines())]
 
 
+@pytest.mark.outside
 def test_tasks_replay_are_distinct_marked_and_ask_for_all_that_is_checked(synthesize):
     done = json.loads(
         synthesize("--out a.jsonl --count 60 --samples 0 --demonstrations demonstration.jsonl").stdout

@@ -124,6 +124,7 @@ def test_a_task_that_was_saved_on_windows_is_the_same(folder):
     assert check_folder(folder)["ok"]
 
 
+@pytest.mark.outside
 def test_a_container_is_built_from_the_tasks_dockerfile_once(podman, folder, monkeypatch):
     monkeypatch.setattr(containers, "run_command", ask := Mock(wraps=containers.run_command))
     (folder / "environment/Dockerfile").write_text(f"FROM {IMAGE}\nWORKDIR /work\nCOPY repo/ ./")

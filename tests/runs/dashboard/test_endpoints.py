@@ -162,7 +162,7 @@ def test_a_real_runs_stages_are_counted_through_and_its_tokens_spell_its_replies
     for shown, stored in zip(group["episodes"], stored_episodes(run.stages[1].path)[-4:], strict=True):
         replies = [turn["reply"]["pieces"] for turn in shown["turns"] if turn["reply"]]
         assert [piece[2] for pieces in replies for piece in pieces] == stored["trees"]["agent"]["logprobs"]
-        texts = ["".join(text for text, (id,), _ in pieces if id > 2) for pieces in replies]
+        texts = ["".join(text for text, (id,), _ in pieces if id != 2) for pieces in replies]
         assert [text.strip() for text in texts] == [call["reply"].strip() for call in stored["calls"]]
 
 
