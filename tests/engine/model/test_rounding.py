@@ -33,7 +33,7 @@ def test_a_right_fast_path_is_kept_where_a_fixed_tolerance_would_refuse_it(deep_
     monkeypatch.setattr(decode_path, "rounding_tolerance", lambda _: rounding.rounding_tolerance(0))
     assert "changes the model's outputs" in path_of(deep_model, monkeypatch)
     monkeypatch.setattr(rounding, "_MAX_TOLERANCE", 0.1)
-    assert "plain path" in path_of(deep_model, monkeypatch)
+    assert "plain path" not in path_of(deep_model, monkeypatch)  # the comparison at load replays the routing
 
 
 def test_a_wrong_one_is_still_refused(deep_model, monkeypatch):

@@ -29,7 +29,7 @@ from sapwood.engine.model.activation_checkpointing import (
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.experts import use_grouped_experts
 from sapwood.engine.model.files import ModelFiles
-from sapwood.engine.model.forward_context import ForwardContext
+from sapwood.engine.model.forward_context import ExpertRouting, ForwardContext
 from sapwood.engine.model.fused_kernels import apply_gpu_kernels
 from sapwood.engine.model.lm_head import LMHead
 from sapwood.engine.model.lora import LoraLayers
@@ -295,13 +295,15 @@ class Backbone:
 
     def _choose_attention(self) -> str:
         """Switch to tree attention if the model and the settings allow it, and describe the choice."""
-        expected, requested = check_head(self.model, self.decoder, self.head), self.files.settings.attention
+        requested, routing = self.files.settings.attention, ExpertRouting() if self.routers else None
+        with ForwardContext(routing=routing).activate():
+            expected = check_head(self.model, self.decoder, self.head)
         context, recurrent = self.files.context, self._recurrent_layers
         try:
             if requested == "plain":
                 raise TreeAttentionUnsupported("model.attention asks for it")
             self.kv_bytes_per_token = enable_tree_attention(
-                self.decoder, self.head, context, expected, recurrent
+                self.decoder, self.head, context, expected, recurrent, routing
             )
         except TreeAttentionUnsupported as reason:
             if requested in ("tree", "flex"):

@@ -11,10 +11,11 @@ from sapwood.core.errors import InputError
 from sapwood.engine.attention.layout import BatchLayout, Segment
 from sapwood.engine.attention.state_cache import INITIAL_STATE, NUM_RESERVED_STATES, StateBatch, StateCache
 from sapwood.engine.attention.tree_attention import TREE_ATTENTION, AttentionLayerInfo, AttentionMetadata
-from sapwood.engine.model.forward_context import ForwardContext
+from sapwood.engine.model.forward_context import ExpertRouting, ForwardContext
 from sapwood.engine.model.lm_head import LMHead
 from sapwood.engine.model.recurrent_layers import RecurrentLayers
 from sapwood.engine.model.rounding import perturbed_embeddings, rounding_tolerance
+from sapwood.engine.model.routing_replay import stack_routing
 from sapwood.engine.recurrent.mixers import RecurrentBatch, find_mixers
 from sapwood.engine.recurrent.sampling import SplitBatch
 
@@ -45,15 +46,23 @@ def check_head(model: PreTrainedModel, decoder: PreTrainedModel, head: LMHead) -
 
 @torch.no_grad()
 def enable_tree_attention(
-    model: PreTrainedModel, head: LMHead, context: int, expected: Tensor, recurrent: RecurrentLayers
+    model: PreTrainedModel,
+    head: LMHead,
+    context: int,
+    expected: Tensor,
+    recurrent: RecurrentLayers,
+    routing: ExpertRouting | None,
 ) -> int:
     """Switch the decoder to tree attention, and return the KV cache's bytes for each token.
 
-    If that fails, raise TreeAttentionUnsupported and leave the decoder as it was.
+    If that fails, raise TreeAttentionUnsupported and leave the decoder as it was. `routing` has the experts
+    that gave `expected`. They are replayed, since rounding could tip a router and so change a token's logits.
     """
     config = model.config.get_text_config()
     check_tree_support(model, config, context)
     before, rounding_error = model.config._attn_implementation, _rounding_error(model, head, expected)
+    if routing:
+        routing = ExpertRouting(stack_routing(routing)[np.unique(_PATHS, return_index=True)[1]])
     model.set_attn_implementation(TREE_ATTENTION)
     try:
         layout = BatchLayout([Segment(_PATHS[0], 6), Segment(_PATHS[1], 3)], model.device)
@@ -64,7 +73,7 @@ def enable_tree_attention(
         for batch in batches:
             attn_metadata = AttentionMetadata(layout)
             try:
-                with ForwardContext(recurrent=batch).activate():
+                with ForwardContext(routing=routing, recurrent=batch).activate():
                     output = model(**inputs, attn_metadata=attn_metadata, use_cache=False)
             except Exception as error:
                 raise TreeAttentionUnsupported(f"its attention cannot be replaced: {error}") from None
