@@ -60,9 +60,11 @@ def enable_tree_attention(
     """
     config = model.config.get_text_config()
     check_tree_support(model, config, context)
-    before, rounding_error = model.config._attn_implementation, _rounding_error(model, head, expected)
-    if routing:
-        routing = ExpertRouting(stack_routing(routing)[np.unique(_PATHS, return_index=True)[1]])
+    before, chosen = model.config._attn_implementation, stack_routing(routing) if routing else None
+    with ForwardContext(routing=routing and ExpertRouting(chosen)).activate():
+        rounding_error = _rounding_error(model, head, expected)
+    if chosen is not None:
+        routing = ExpertRouting(chosen[np.unique(_PATHS, return_index=True)[1]])
     model.set_attn_implementation(TREE_ATTENTION)
     try:
         layout = BatchLayout([Segment(_PATHS[0], 6), Segment(_PATHS[1], 3)], model.device)
