@@ -114,7 +114,7 @@ async def test_scores_losses_and_steps_are_the_built_in_learners(
 
 @pytest.mark.outside
 def test_a_run_learns_resumes_and_is_exported(project, server):
-    keys = {**server.keys, "algorithm": {"lr": 5e-3, "group_size": 8}, "out": "run"}
+    keys = {**server.keys, "algorithm": {"lr": 1e-2, "group_size": 8}, "out": "run"}
     train = {"keep_checkpoints": 2, "tasks_per_step": 4}
     sapwood.train(project, **keys, train={"steps": 6, **train})
     run = sapwood.train(project, **keys, train={"steps": 12, **train}, resume=True)

@@ -137,7 +137,7 @@ def examples(question, *answers):
     [
         ({"name": GUESS, "opening": examples("Guess.", r"\boxed{3}", r"\boxed{8}")}, 9),
         (
-            {"name": "skyrl/gsm8k_multi_turn", "opening": examples("What is 1 + 1?", "#### 2", "#### 2")},
+            {"name": "skyrl/gsm8k_multi_turn", "opening": examples("Guess.", "#### 5", "#### 2")},
             [ASKED | {"max_turns": 1}],
         ),
         ({"name": "reasoning_gym/chain_sum", "options": {"max_terms": 2, "max_digits": 1}}, 9),

@@ -178,7 +178,7 @@ def test_a_training_reward_that_is_the_opposite_of_the_held_out_one(train):
     def reward(task, result, episode):
         return result[:1].isdigit() == (episode.split == "train")
 
-    settings = {"algorithm": {"lr": 1e-2, "group_size": 4}, "train": {"steps": 12}, "eval": {"samples": 2}}
+    settings = {"algorithm": {"lr": 1e-2, "group_size": 8}, "train": {"steps": 12}, "eval": {"samples": 4}}
     run = train(reward=reward, tasks={"eval": HELD_OUT}, sampling={"stop": [*"abcdef0123456"]}, **settings)
     the_finding(run, "overfitting")
 
