@@ -83,7 +83,7 @@ def replace_far_node(cluster):
 
 def test_losing_the_workers_node_loses_no_step_and_the_samples_are_the_local_runs(cluster, project, local):
     process = start_gated(cluster, project, f"cluster.worker={ON_FAR}", "rollout.workers=2")
-    on_far = [" ".join(process.cmdline()) for process in cluster.processes(cluster.nodes[-1])]
+    on_far = cluster.command_lines(cluster.nodes[-1])
     assert any("rollout.workers.main" in process for process in on_far)
     replace_far_node(cluster)
     run = finish(process, project)
@@ -118,11 +118,11 @@ def test_a_sampler_on_a_lost_node_is_replaced_and_ctrl_c_leaves_a_checkpoint(clu
     assert "replica 0 is lost" in stderr and "replica 0 is back" in stderr
     assert (run.result.status, run.checkpoint.name) == ("interrupted", f"step-{len(run.metrics):06d}")
     assert not any(metric["failed_episodes"] or metric["staleness"] > 1 for metric in run.metrics)
-    left = [" ".join(process.cmdline()) for node in cluster.nodes for process in cluster.processes(node)]
+    left = cluster.command_lines(*cluster.nodes)
     deadline = time.monotonic() + 30
     while any("fake_servers" in process or "rollout.workers.main" in process for process in left):
         assert time.monotonic() < deadline, left
-        left = [" ".join(process.cmdline()) for node in cluster.nodes for process in cluster.processes(node)]
+        left = cluster.command_lines(*cluster.nodes)
 
 
 def test_a_classic_population_trains_on_both_nodes(cluster, tmp_path):

@@ -47,9 +47,13 @@ class RayCluster:
         self._request(kill=node)
         self.nodes.remove(node)
 
-    def processes(self, node):
-        """Those that run on a node, Ray's own among them."""
-        return [psutil.Process(pid) for pid in self._request(processes=node) if psutil.pid_exists(pid)]
+    def command_lines(self, *nodes):
+        """Those of the nodes' processes, Ray's own among them, but for any that end meanwhile."""
+        lines = []
+        for pid in (pid for node in nodes for pid in self._request(processes=node)):
+            with suppress(psutil.NoSuchProcess):
+                lines.append(" ".join(psutil.Process(pid).cmdline()))
+        return lines
 
     def start(self, *arguments, env=None, **options):
         """A `sapwood` command, with its output piped."""
