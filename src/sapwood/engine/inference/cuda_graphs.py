@@ -11,7 +11,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -158,20 +158,13 @@ class DecodeGraphs:
             spare = (other for other in self._recent if is_full or other.loaded not in published)
             own = next((other for other in spare if _has_same_layers(other.buffers, adapter)), None)
             if own and own.buffers:
-                for buffer, weight in zip(_weights(own.buffers), _weights(adapter), strict=True):
-                    buffer.copy_(weight)
+                weights = adapter.tensors()
+                for name, buffer in own.buffers.tensors().items():
+                    buffer.copy_(weights[name])
                 own.loaded = adapter
-        own = own or _AdapterGraphs(_copy(adapter) if adapter else None, adapter)
+        own = own or _AdapterGraphs(adapter.snapshot() if adapter else None, adapter)
         self._recent = [*(other for other in self._recent if other is not own), own][-MAX_ADAPTERS:]
         return own
-
-
-def _copy(adapter: LoraAdapter) -> LoraAdapter:
-    return replace(adapter, layers={name: (a.clone(), b.clone()) for name, (a, b) in adapter.layers.items()})
-
-
-def _weights(adapter: LoraAdapter) -> list[Tensor]:
-    return [matrix for pair in adapter.layers.values() for matrix in pair]
 
 
 def _has_same_layers(left: LoraAdapter | None, right: LoraAdapter) -> bool:

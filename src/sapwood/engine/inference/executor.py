@@ -38,18 +38,15 @@ class BlockwiseExecutor:
             return cursor.sequence.request.adapter or "", is_after_decodes, cursor.sequence.tokens
 
         cursors = sorted(cursors, key=depth_first)
-        layout = BatchLayout([*map(segment_of, cursors)], backbone.device)
+        layout = BatchLayout(
+            [Segment(each.slots[: each.depth], each.num_new) for each in cursors], backbone.device
+        )
         states = None
         if state_cache:
             slots = np.array([(cursor.source_state, cursor.target_state) for cursor in cursors]).T.copy()
             sources, targets = to_device(slots, backbone.device)
             states = StateBatch(state_cache, sources, targets, [cursor.num_new for cursor in cursors])
         forward_into_cache(backbone, self.kv_cache, new_tokens(cursors), layout, states, cursors)
-
-
-def segment_of(cursor: Cursor) -> Segment:
-    """Return a cursor's part in a pass as a segment."""
-    return Segment(cursor.slots[: cursor.depth], cursor.num_new)
 
 
 def new_tokens(cursors: Sequence[Cursor]) -> list[int]:

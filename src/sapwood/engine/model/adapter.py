@@ -49,11 +49,11 @@ class LoraAdapter:
         pairs = (zip(pair, other.layers[name], strict=True) for name, pair in self.layers.items())
         return all(torch.equal(*both) for pair in pairs for both in pair)
 
-    def snapshot(self, dtype: torch.dtype) -> "LoraAdapter":
-        """Copy the weights in `dtype`, detached. The head's stay float32, in which it computes."""
+    def snapshot(self, dtype: torch.dtype | None = None) -> "LoraAdapter":
+        """Copy the weights, detached and in any `dtype`. The head's stay float32, in which it computes."""
         layers = {}
         for name, pair in self.layers.items():
-            a, b = (x.detach().to(x.dtype if name == self.head else dtype, copy=True) for x in pair)
+            a, b = (x.detach().to(dtype=None if name == self.head else dtype, copy=True) for x in pair)
             layers[name] = a, b
         return replace(self, layers=layers)
 

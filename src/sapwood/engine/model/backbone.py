@@ -109,13 +109,12 @@ class Backbone:
         prepack = may_prepack(settings) and not is_sharded and available_memory(self.device) > 4 * model_bytes
         if fused := apply_gpu_kernels(self.decoder, self.device):
             log.info("Fused kernels compute %s.", ", ".join(fused))
-        is_fusable = prepack and self.device.type == "cpu"
-        self.fused_layers = FusedLayers(self.model, decoder_layers(self.decoder) if is_fusable else [])
+        layers, is_fusable = decoder_layers(self.decoder), prepack and self.device.type == "cpu"
+        self.fused_layers = FusedLayers(self.model, layers if is_fusable else [])
         self._recurrent_layers = RecurrentLayers(self.decoder)
         use_grouped_experts(self.decoder, self.device, self.dtype)
         routers = ExpertRouters(self.decoder)
         apply_checkpointing_and_offload(self.decoder, settings, self.device)
-        layers = decoder_layers(self.decoder)
         is_auto = settings.checkpointing == "auto" and not checkpoints_all_layers(settings)
         self.has_adaptive_checkpointing = is_auto and bool(layers)
         """Whether a pass recomputes as many layers as it takes to stay within the budget."""
@@ -139,7 +138,7 @@ class Backbone:
         if prepack:
             self._prepack()
         trim_heap()
-        if prepack and self.device.type == "cpu":
+        if is_fusable:
             retain_freed_pages()
         dtype = str(self.dtype).removeprefix("torch.")
         log.info("Loaded %s on %s in %s. It takes %s.", settings.name, self.device, dtype, path)
