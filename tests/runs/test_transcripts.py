@@ -1,8 +1,10 @@
 import json
 import math
+import random
 
 from sapwood.core.episodes import Call, Constraint, Rollout, Trace
-from sapwood.core.messages import ToolCall
+from sapwood.core.messages import Tool, ToolCall
+from sapwood.core.transcripts import read_calls
 from sapwood.runs.episodes import transcript
 from sapwood.runs.files import json_lines
 
@@ -26,3 +28,19 @@ def test_a_transcript_holds_reasoning_tool_calls_and_each_grammar_once():
     ]
     assert row["trees"]["judge"]["constraints"] == [{"grammar": 0, "tokens": [5], "nodes": [1]}] * 2
     assert text.count("the grammar") == 1
+
+
+def test_calls_are_read_back_as_they_were_made_and_each_tool_is_stored_once():
+    rng, tools = random.Random(0), [Tool(name, f"the tool {name}") for name in "abc"]
+    for _ in range(50):
+        calls, histories = [], {"solver": [], "judge": []}
+        for number in range(rng.randrange(6)):
+            role = rng.choice([*histories])
+            prompt = (*histories[role][: rng.randrange(8)], {"role": "user", "content": rng.choice("xy")})
+            made = (ToolCall(f"call_{number}", "a", {"n": number}),) * rng.randrange(2)
+            offered = tuple(rng.sample(tools, rng.randrange(4)))
+            calls.append(Call(prompt, "ok", "stop", 3, 1, rng.choice(["", "Hmm."]), made, role, 0, offered))
+            histories[role] = [*prompt, calls[-1].message]
+        text = json_lines([transcript(Rollout(0, 0, calls=tuple(calls)))])
+        assert [*read_calls(json.loads(text))] == calls
+        assert text.count("the tool a") == any(tools[0] in call.tools for call in calls)

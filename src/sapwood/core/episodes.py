@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from sapwood.core.images import Image
-from sapwood.core.messages import Message, ToolCall, assistant_message
+from sapwood.core.messages import Message, Tool, ToolCall, assistant_message
 from sapwood.core.outages import OutageKind
 from sapwood.core.redaction import redact
 
@@ -97,6 +97,8 @@ class Call:
     """The role that made the call, in multi-agent training."""
     reasoning_tokens: int = 0
     """How many of `reply_tokens` are reasoning."""
+    tools: tuple[Tool, ...] = ()
+    """The tools that the request declared, each with a `name`, a `description` and `parameters`."""
 
     @property
     def message(self) -> Message:

@@ -165,6 +165,7 @@ class EndpointChoice(BaseModel):
             reasoning=message.reasoning_content or message.reasoning,
             tool_calls=tuple(calls),
             role=request.role,
+            tools=request.tools,
             **counts,
         )
 

@@ -196,6 +196,7 @@ class SamplerChat:
             tool_calls=choice.tool_calls,
             role=role,
             reasoning_tokens=choice.reasoning_tokens,
+            tools=prompt.options.tools if prompt.options else (),
         )
         if not self.settings.serving:
             self._recorders[role].record(prompt, choice.tokens, grammar, len(self.calls))

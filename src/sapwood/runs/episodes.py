@@ -1,22 +1,22 @@
 """A run's stored episodes: a file of transcripts for each step and split, and their images.
 
-A transcript is an episode as a row of JSON, in which each message, token and grammar is stored once.
+A transcript is an episode as a row of JSON, in which each message, tool, token and grammar is stored once.
 """
 
 import base64
 import hashlib
-import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
-from sapwood.core.episodes import Call, Rollout, Split, Trace
+from sapwood.core.episodes import Rollout, Split, Trace
 from sapwood.core.images import FIRST_IMAGE_ID, image_format
-from sapwood.core.messages import Message, map_image_urls
+from sapwood.core.messages import map_image_urls
 from sapwood.core.redaction import redact_values
+from sapwood.core.transcripts import store_calls
 from sapwood.runs import removals
 from sapwood.runs.files import atomic_path, json_lines, write_atomically
 
@@ -105,7 +105,7 @@ class ImageStore:
 
 def transcript(rollout: Rollout) -> dict[str, Any]:
     """Convert a rollout to the row of JSON that is stored, with its secrets redacted."""
-    texts = {"result": rollout.result, "calls": _call_rows(rollout.calls)}
+    texts = {"result": rollout.result, **store_calls(rollout.calls)}
     redacted = redact_values(texts)
     traces = rollout.traces if redacted == texts else {}  # token ids would spell the secret out
     used = dict.fromkeys(constraint.grammar for trace in traces.values() for constraint in trace.constraints)
@@ -123,26 +123,10 @@ def transcript(rollout: Rollout) -> dict[str, Any]:
         "restarts": rollout.restarts,
         "seconds": round(rollout.seconds, 3),
         "calls": redacted["calls"],
+        "tools": redacted["tools"],
         "trees": {role: _tree_row(trace, grammars) for role, trace in traces.items()},
         "grammars": list(grammars),
     }
-
-
-def _call_rows(calls: Sequence[Call]) -> Any:
-    """Convert an episode's calls to rows.
-
-    `kept` counts the messages that a call shares with the conversation of its role's call before it.
-    """
-    rows = []
-    before: dict[str, list[Message]] = {}
-    for call in calls:
-        pairs = list(zip(before.get(call.role, ()), call.messages, strict=False))
-        kept = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
-        tool_calls = [vars(tool_call) for tool_call in call.tool_calls]
-        rows.append({"kept": kept, **vars(call), "messages": call.messages[kept:], "tool_calls": tool_calls})
-        before[call.role] = [*call.messages, call.message]
-    # A tool's argument can be 1e999, which Python reads as an infinity that JSON cannot hold.
-    return json.loads(json.dumps(rows), parse_constant=str)
 
 
 def _tree_row(trace: Trace, grammars: Mapping[str, int]) -> dict[str, Any]:

@@ -38,16 +38,18 @@ def is_unbiased_sample(request: SampleRequest) -> bool:
 
 def serialize_turn(turn: SampledTurn, previous: SampledTurn | None, top_k: int) -> bytes:
     """Serialize a turn. What repeats the `previous` turn is only counted. `top_k` likeliest ids are kept."""
-    prompt, messages = turn.request.prompt, turn.call.messages
+    prompt, messages, tools = turn.request.prompt, turn.call.messages, turn.call.tools
     kept_ids = kept_messages = 0
     if previous:
         previous_ids = [*previous.request.prompt, *(token.id for token in previous.tokens)]
         kept_ids = _common_prefix_length(prompt, previous_ids)
         kept_messages = _common_prefix_length(messages, [*previous.call.messages, previous.call.message])
+    kept_tools = _common_prefix_length(tools, previous.call.tools) if previous else 0
     row = {
         "format": FORMAT,
         "kept_messages": kept_messages,
-        "call": asdict(replace(turn.call, messages=messages[kept_messages:])),
+        "kept_tools": kept_tools,
+        "call": asdict(replace(turn.call, messages=messages[kept_messages:], tools=tools[kept_tools:])),
         "kept_ids": kept_ids,
         "prompt": prompt[kept_ids:],
         "images": [(image.ids.start, image.ids.stop) for image in turn.request.images],
@@ -69,7 +71,8 @@ def rollout_from_rows(rows: Iterable[dict[str, Any]], top_k: int) -> Rollout:
         call = _CALL.validate_python(row["call"])
         files |= {first_patch_id(file): file for file in map(decode_data_url, image_urls(call.messages))}
         images = tuple(Image(range(start, stop), files[start]) for start, stop in row.get("images", ()))
-        call = replace(call, messages=(*messages[: row["kept_messages"]], *call.messages))
+        tools = (*(calls[-1].tools[: row.get("kept_tools", 0)] if calls else ()), *call.tools)
+        call = replace(call, messages=(*messages[: row["kept_messages"]], *call.messages), tools=tools)
         prompt = (*ids[: row["kept_ids"]], *row["prompt"])
         tokens = [
             Token(id_, logprob, version, top=tuple(map(tuple, tops)))
