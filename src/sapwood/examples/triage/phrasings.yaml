@@ -1,0 +1,112 @@
+# What customers write, by what they want. Every third phrasing of each list is held out.
+payment:
+  - I was charged twice for order {}.
+  - The invoice for order {} shows the wrong total.
+  - Why did order {} cost more than the listed price?
+  - My card was declined for order {}, but the money is gone.
+  - The discount code was not applied to order {}.
+  - You billed me two times for order {}.
+  - Please send me a receipt for order {}.
+  - There is an extra fee on order {} that I did not agree to.
+  - The tax on order {} looks too high.
+  - I paid for order {} but it still says unpaid.
+  - Can I pay for order {} with another card?
+  - My bank shows a double payment for order {}.
+  - "Order {}: the amount on my statement is wrong."
+  - I was overcharged by ten dollars on order {}.
+  - My coupon did not come off the bill for order {}.
+  - The payment for order {} failed and I do not know why.
+  - I need a VAT invoice for order {}.
+  - You took too much money for order {}.
+  - The price of order {} changed after checkout.
+  - Order {} was billed to the wrong credit card.
+  - I keep getting payment reminders for order {}, which is settled.
+  - My gift card balance was not used for order {}.
+  - What is this surcharge on order {}?
+  - The receipt for order {} has the wrong amount.
+  - I was billed in the wrong currency for order {}.
+  - Order {} was on sale, yet I paid the full price.
+  - PayPal says that order {} was charged again today.
+  - Could you split the payment for order {} in two?
+  - The bill for order {} does not add up.
+  - I see an unknown charge next to order {}.
+  - Please fix the company name on the invoice for order {}.
+  - You debited my account twice for order {}.
+  - Where is the promised discount on order {}?
+  - The total for order {} is higher than my quote.
+  - My transfer for order {} has not been credited.
+  - Is the cost of order {} right? It seems too expensive.
+missing:
+  - Order {} has not arrived.
+  - Where is my order {}?
+  - I am still waiting for order {}.
+  - I never received order {}.
+  - Order {} is a week late.
+  - There is no sign of order {} at my door.
+  - My parcel for order {} is missing.
+  - When will order {} get here?
+  - Order {} should have come on Monday, and it did not.
+  - The courier never showed up with order {}.
+  - I think order {} is lost in the post.
+  - Nothing has turned up yet for order {}.
+  - Can you tell me where order {} is now?
+  - It has been ten days and I do not have order {}.
+  - Has order {} gone missing? I cannot find the package.
+  - "Order {}: no package in my mailbox."
+  - The delivery of order {} is overdue.
+  - I stayed home all day and order {} never came.
+  - Why is order {} taking so long?
+  - I did not get the box for order {}.
+  - Any news on when order {} will reach me?
+  - My neighbours have not seen order {} either.
+  - Please locate order {} for me.
+  - Order {} still is not here.
+  - I have been expecting order {} since last week.
+  - Order {} seems to be stuck somewhere.
+  - The shipment for order {} never made it to my house.
+  - Did order {} go to the wrong address? I have nothing.
+  - How much longer until I get order {}?
+  - I cannot find order {} anywhere.
+  - Order {} was due yesterday. No luck so far.
+  - What happened to my package, order {}?
+  - The driver did not bring order {}.
+  - I need order {} by Friday and it has not come.
+  - Nobody has handed me order {} yet.
+  - My order {} is delayed. Where has it got to?
+unwanted:
+  - I do not want order {} any more.
+  - I changed my mind about order {}.
+  - Please take back order {}.
+  - Order {} was a mistake.
+  - I no longer need order {}.
+  - I bought order {} by accident.
+  - Please undo order {}.
+  - I picked the wrong size in order {} and do not want it.
+  - I would rather not keep order {}.
+  - I found a better one, so I do not need order {}.
+  - Can I back out of order {}?
+  - I regret placing order {}.
+  - My son placed order {} without asking. We do not want it.
+  - Forget order {}, I have no use for it.
+  - I have decided against order {}.
+  - How do I get rid of order {}?
+  - "Order {}: wrong colour, I do not want to keep it."
+  - We do not need the items in order {} after all.
+  - The party is off, so order {} is not needed.
+  - I want to withdraw order {}.
+  - On second thought, order {} is not for me.
+  - I chose the wrong model in order {}. Please reverse it.
+  - I already own the thing in order {}, so you can have it back.
+  - Please call off order {}.
+  - I am not interested in order {} now.
+  - Scrap order {}, please.
+  - I did not mean to buy order {}.
+  - You can keep order {}. I do not want it.
+  - My plans changed and order {} is useless to me.
+  - I wish to give up order {}.
+  - I ordered the wrong thing in order {}.
+  - Is it too late to drop order {}?
+  - My wife says that we should not keep order {}.
+  - I clicked buy on order {} in error.
+  - I would like to revoke order {}.
+  - Order {} is not what I want now.

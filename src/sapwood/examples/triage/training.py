@@ -1,0 +1,16 @@
+"""All that Sapwood needs to know about the agent: how to call it, and its reward."""
+
+from typing import Any
+
+import sapwood
+from agent import triage
+
+
+def solve(task: dict[str, Any], llm: sapwood.LLM) -> dict[str, str]:
+    """Run the agent on one ticket."""
+    return triage(task["ticket"], llm.openai(), llm.model)
+
+
+def score(task: dict[str, Any], result: dict[str, str]) -> float:
+    """Give 1 if the agent looked up the right order and named the right queue."""
+    return float(result == {"order": str(task["order"]), "queue": task["queue"]})
