@@ -134,7 +134,7 @@ class PBTScheduler:
 
         `cost` is the steps that the comparison took.
         """
-        rng = Random(self.seed)
+        rng, episodes_compared = Random(self.seed), max(map(len, scores), default=0)
         self._state.done, self._state.cost = done, cost
         if self._replayed:
             exploits = self._replay(done)
@@ -145,6 +145,8 @@ class PBTScheduler:
             scores = [[] if member in diverged else score for member, score in enumerate(scores)]
             exploits = self._select(scores, diverged, rng, is_last=done >= self._length)
         self._record_exploits(done, exploits, [*map(mean_score, scores)] or [None])
+        for row in self._state.lineage[-len(self.hyperparameters) :]:
+            row["episodes"] = episodes_compared
         return exploits
 
     def replace_diverged(self, done: int, diverged: Collection[int]) -> list[Exploit]:

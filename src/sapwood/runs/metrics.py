@@ -1,6 +1,7 @@
 """Reading a run's metrics: incrementally as they are logged, or as one table with `eval/` columns."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,9 @@ _CAVEAT_KEYS = ("lost_episodes", "cut_off_replies", "skipped_tasks")
 class LogReader:
     """An incremental reader of a run's metrics and evaluations, which may also be cut back or replaced."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, *, skip_damaged: bool = False) -> None:
         self._tails = _LogTail(run / METRICS), _LogTail(run / EVALS)
+        self._skip_damaged = skip_damaged
         self.steps: list[Row] = []
         self.evaluations: list[Row] = []
         self.revision = 0
@@ -35,8 +37,13 @@ class LogReader:
         if not all(tail.is_unchanged() for tail in self._tails):
             self._tails = _LogTail(self._tails[0].path), _LogTail(self._tails[1].path)
             self.steps, self.evaluations, self.revision = [], [], self.revision + 1
-        self.steps += self._tails[0].read_new_rows()
-        self.evaluations += self._tails[1].read_new_rows()
+        self.steps += self._tails[0].read_new_rows(self._skip_damaged)
+        self.evaluations += self._tails[1].read_new_rows(self._skip_damaged)
+
+    @property
+    def damaged_lines(self) -> dict[Path, list[int]]:
+        """The numbers of the lines that `skip_damaged` left out of each file."""
+        return {tail.path: tail.damaged_lines for tail in self._tails if tail.damaged_lines}
 
 
 class _LogTail:
@@ -46,6 +53,7 @@ class _LogTail:
         self.path = path
         self._end = self._lines = 0
         self._last = b""
+        self.damaged_lines: list[int] = []
 
     def is_unchanged(self) -> bool:
         """Tell whether the file still holds what was read.
@@ -54,10 +62,17 @@ class _LogTail:
         """
         return self._bytes(self._end - len(self._last), len(self._last)) == self._last
 
-    def read_new_rows(self) -> list[Row]:
+    def read_new_rows(self, skip_damaged: bool) -> list[Row]:
         """Read the new rows, and leave one that is still being written for the next time."""
         lines = self._bytes(self._end).split(b"\n")[:-1]
-        rows = [self._row(line, number) for number, line in enumerate(lines, self._lines + 1) if line.strip()]
+        rows = []
+        for number, line in enumerate(lines, self._lines + 1):
+            if row := self._row(line):
+                rows.append(row)
+            elif line.strip():
+                if not skip_damaged:
+                    raise damaged_line_error(self.path, number)
+                self.damaged_lines.append(number)
         if lines:
             self._end += sum(map(len, lines)) + len(lines)
             self._lines, self._last = self._lines + len(lines), lines[-1] + b"\n"
@@ -71,14 +86,14 @@ class _LogTail:
         except (FileNotFoundError, NotADirectoryError):
             return b""
 
-    def _row(self, line: bytes, number: int) -> Row:
-        try:
+    def _row(self, line: bytes) -> Row | None:
+        """Parse a line, or return None if it is damaged."""
+        with suppress(ValueError, TypeError, KeyError, AttributeError):
             row: Row = from_json(line, allow_inf_nan=False)
-            if type(row["step"]) is int:
-                return row
-        except (ValueError, TypeError, KeyError):
-            pass
-        raise damaged_line_error(self.path, number)
+            if self.path.name == EVALS:
+                evaluation_rows([row])  # raises if a field has the wrong shape
+            return row if type(row["step"]) is int else None
+        return None
 
 
 def read_metrics_table(run: Run) -> list[Metrics]:

@@ -21,7 +21,7 @@ from sapwood.runs.results import Metrics
 
 T = TypeVar("T")
 _FOLDER = "members"
-_MEMBER_METRICS = ("reward", "loss", "grad_norm", "lr")
+_MEMBER_METRICS = ("reward", "loss", "grad_norm", "lr", "episodes", "tokens_sampled")
 
 
 class DivergedError(RunError):
