@@ -33,7 +33,8 @@ def test_train_eval_and_film_from_the_command_line(tmp_path, monkeypatch):
     command("init", "gymnasium")
     result = json.loads(command("train", "train.env_steps=8200", "eval.episodes=3", "--json").stdout)
     assert result["final"]["reward"] > 3 * result["baseline"]["reward"]
-    assert json.loads(command("eval", result["path"], "--json").stdout) == result["final"]
+    named = {key: result[key] for key in ("checkpoint", "checkpoint_reason")}
+    assert json.loads(command("eval", result["path"], "--json").stdout) == result["final"] | named
     for name in ("it.mp4", "it.gif"):
         assert command("eval", result["path"], "eval.max_steps=4", "--video", name).exit_code == 0
         frames = imageio.mimread(name)

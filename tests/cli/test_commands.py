@@ -46,7 +46,8 @@ def test_train_then_eval_report_only_json_on_stdout(project):
         "step 1/2  reward",
         "step 2/2  reward",
     ]
-    assert json.loads(sapwood("eval", result["path"], "--json").stdout) == result["final"]
+    named = {key: result[key] for key in ("checkpoint", "checkpoint_reason")}
+    assert json.loads(sapwood("eval", result["path"], "--json").stdout) == result["final"] | named
     assert json.loads(sapwood("eval", "rollout.mode=inline", "--json").stdout) == result["baseline"]
     again = sapwood("train", "--out", result["path"])
     assert again.exit_code == 2 and "--resume" in again.stderr

@@ -54,6 +54,7 @@ def run(tmp_path_factory, model):
 def llm(run):
     with served(run.path, "sampling.temperature=0", stop=signal.SIGTERM, SAPWOOD_API_KEY="secret") as server:
         assert server["base_url"].startswith("http://127.0.0.1:")
+        assert server["checkpoint"] == str(run.best) and server["checkpoint_reason"].startswith("step 3")
         yield sapwood.LLM(server["base_url"], "secret", server["model"])
 
 

@@ -125,7 +125,9 @@ def test_a_job_is_submitted_followed_stopped_resumed_deployed_and_talked_to(
     assert run("deployments", "list") == [deployment] and "already" in error_message("deploy", id)
     chat = ["--temperature", 0, "--system", "ok"]
     local = run("chat", here.best, *chat, input="hi\nagain\n")
-    assert run("chat", id, *chat, input="hi\nagain\n", env={"SAPWOOD_API_KEY": KEY}) == local
+    assert deployment["checkpoint_reason"] == local["checkpoint_reason"]
+    remote = run("chat", id, *chat, input="hi\nagain\n", env={"SAPWOOD_API_KEY": KEY})
+    assert remote["messages"] == local["messages"]
     assert "needs its key" in error_message("chat", deployment["base_url"], input="hi\n")
     assert "start over" in error_message("chat", id, "--api-key", KEY, input="a b " * 1000)
     run("deployments", "remove", id)

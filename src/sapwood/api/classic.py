@@ -13,7 +13,8 @@ from sapwood.core.interrupts import signals_deferred
 from sapwood.core.remote_objects import RemoteObjectFactory
 from sapwood.runs.borrowing import removing_unused_copies, with_earlier_copies, with_own_copies
 from sapwood.runs.callbacks import check_callbacks
-from sapwood.runs.checkpoint_selection import Overrides
+from sapwood.runs.checkpoint_rule import ChosenCheckpoint, describe_checkpoint
+from sapwood.runs.checkpoint_selection import Overrides, no_run_error
 from sapwood.runs.checkpoints import MARKER, Checkpoints
 from sapwood.runs.evaluations import Evaluation
 from sapwood.runs.folder import lock_run_folder
@@ -26,14 +27,17 @@ from sapwood.runs.saved_manifest import check_nothing_from_python
 File = str | os.PathLike[str] | None
 
 
-def find_classic(source: ManifestSource, overrides: Overrides) -> tuple[ClassicManifest, Path | None] | None:
+def find_classic(
+    source: ManifestSource, overrides: Overrides, *, latest: bool
+) -> tuple[ClassicManifest, Path | None] | None:
     """Return a classic manifest, with the checkpoint if `source` is a run or a checkpoint; else None."""
     if isinstance(source, str | os.PathLike):
-        if found := open_trained(Path(source).expanduser().absolute(), *overrides):
+        if found := open_trained(Path(source).expanduser().absolute(), *overrides, latest=latest):
             return found
         if (Path(source).expanduser() / MARKER).exists():
             return None
-    manifest = load_classic(source, *overrides)
+    if (manifest := load_classic(source, *overrides)) and latest:
+        raise no_run_error()
     return (manifest, None) if manifest else None
 
 
@@ -70,7 +74,9 @@ def _train(
         if resume:
             check_has_manifest(path)
         if not manifest.cluster:  # whose other nodes may not see this folder
-            manifest = with_own_copies(with_earlier_copies(manifest, path) if resume else manifest, path)
+            manifest = with_own_copies(
+                with_earlier_copies(manifest, path) if resume else manifest, path, resume
+            )
         skills, home = {}, path.absolute()
         if manifest.skills and not (resume and folder.checkpoints.latest()):
             validation.validate(manifest)
@@ -109,7 +115,7 @@ def _reevaluate_if_changed(manifest: ClassicManifest, run: Run, fingerprint: str
 
 def evaluate(
     manifest: ClassicManifest, checkpoint: Path | None, *, quiet: bool, video: File, record: File
-) -> Evaluation:
+) -> tuple[Evaluation, ChosenCheckpoint | None]:
     """Evaluate a checkpoint, and optionally write a video or an offline dataset of its episodes."""
     from sapwood.classic import jobs
     from sapwood.classic.video import check_video
@@ -126,8 +132,10 @@ def evaluate(
         if file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
             raise InputError(f"cannot write {file}. Name a file in a folder that may be written to.")
     with open_display(quiet) as display:
+        if chosen := describe_checkpoint(checkpoint) if checkpoint else None:
+            chosen.announce()
         display.activity("evaluating")
-        return jobs.evaluate(manifest, checkpoint, video_path, data)
+        return jobs.evaluate(manifest, checkpoint, video_path, data), chosen
 
 
 def validate(manifest: ClassicManifest) -> None:

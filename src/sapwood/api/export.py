@@ -8,6 +8,7 @@ from sapwood.config.backends import TinkerSettings
 from sapwood.core.episodes import DEFAULT_ROLE
 from sapwood.core.errors import InputError
 from sapwood.core.interrupts import uninterrupted
+from sapwood.runs.checkpoint_rule import ChosenCheckpoint
 from sapwood.runs.checkpoint_selection import Overrides
 from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.files import fsync
@@ -15,15 +16,20 @@ from sapwood.runs.results import is_run
 from sapwood.serving.model_source import INFERENCE_KEYS, check_override_keys, locate_model
 
 
-async def export(run: Path, folder: Path, overrides: Overrides, *, merge: bool, role: str | None) -> None:
-    """Export a run's or a checkpoint's weights as a PEFT adapter or, with `merge`, as a whole model."""
+async def export(
+    run: Path, folder: Path, overrides: Overrides, *, merge: bool, role: str | None, latest: bool = False
+) -> ChosenCheckpoint | None:
+    """Export a run's or a checkpoint's weights as a PEFT adapter or, with `merge`, as a whole model.
+
+    Return the checkpoint that it took.
+    """
     folder = folder.resolve()
     if folder == Path.cwd() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
         raise InputError(f"{folder} is already in use, and nothing is overwritten. Name a new folder.")
     if not (is_run(run) or (run / MARKER).exists()):
         raise InputError(f"{run} is not a run folder, nor one of a run's checkpoints.")
     check_override_keys(overrides, (*INFERENCE_KEYS, "backend."), "an export")
-    weights = locate_model(run, [*overrides, {"model": {"device": "cpu"}}])
+    weights = locate_model(run, [*overrides, {"model": {"device": "cpu"}}], latest=latest)
     manifest = weights.manifest
     if not isinstance(manifest.backend, TinkerSettings):
         weights.check()
@@ -59,3 +65,4 @@ async def export(run: Path, folder: Path, overrides: Overrides, *, merge: bool, 
         for path in (*draft.rglob("*"), draft):
             fsync(path)
         draft.rename(folder)  # which fails if anything has been put there since
+    return weights.chosen

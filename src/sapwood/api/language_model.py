@@ -12,7 +12,13 @@ from sapwood.core.errors import InputError, Problem
 from sapwood.core.interrupts import run_to_end, uninterrupted
 from sapwood.rollout.placement import LOCAL_PLACEMENT, Placement
 from sapwood.runs.borrowing import removing_unused_copies
-from sapwood.runs.checkpoint_selection import Overrides, open_manifest_or_run, run_for_manifest
+from sapwood.runs.checkpoint_rule import ChosenCheckpoint
+from sapwood.runs.checkpoint_selection import (
+    Overrides,
+    checkpoint_in_use,
+    open_manifest_or_run,
+    run_for_manifest,
+)
 from sapwood.runs.evaluations import Evaluation
 from sapwood.runs.folder import lock_run_folder
 from sapwood.runs.progress import open_display
@@ -60,13 +66,18 @@ def train(
     return Run(path.absolute())
 
 
-def evaluate(source: ManifestSource, overrides: Overrides, *, quiet: bool) -> Evaluation:
-    """Evaluate a manifest's model, or a run's latest checkpoint, on the held-out tasks."""
-    manifest, checkpoint = open_manifest_or_run(source, overrides)
+def evaluate(
+    source: ManifestSource, overrides: Overrides, *, latest: bool, quiet: bool
+) -> tuple[Evaluation, ChosenCheckpoint | None]:
+    """Evaluate a manifest's model, a run or a checkpoint, and say which checkpoint it took."""
+    manifest, checkpoint = open_manifest_or_run(source, overrides, latest=latest)
+    chosen = checkpoint_in_use(manifest, checkpoint, latest=latest)
     inputs = read_inputs(manifest, "eval", has_checkpoint=bool(checkpoint))
     run = Run(source_run.path.absolute()).latest if (source_run := run_for_manifest(source)) else None
     with open_display(quiet) as display:
-        return run_to_end(jobs.evaluate(inputs, checkpoint, display, run))
+        if chosen:
+            chosen.announce()
+        return run_to_end(jobs.evaluate(inputs, checkpoint, display, run)), chosen
 
 
 def validate(plan: TrainingPlan) -> None:

@@ -15,6 +15,7 @@ from sapwood.core.messages import Message
 from sapwood.data.images.conversion import images_to_urls
 from sapwood.gateway.apis.openai_chat import validate_messages
 from sapwood.gateway.protocol import ChatRequest, ChatSession, complete
+from sapwood.runs.checkpoint_rule import ChosenCheckpoint, choose_checkpoint
 from sapwood.runs.results import Run
 from sapwood.runs.s3.cache import download_run
 from sapwood.serving.model_source import find_model
@@ -29,7 +30,11 @@ class Policy:
     A language model has `chat`, and a classic RL policy has `act` and `reset`. Threads may share a policy.
     """
 
-    def __init__(self, model: "ChatSession | None", actor: "Predictor | None" = None) -> None:
+    def __init__(
+        self, model: "ChatSession | None", actor: "Predictor | None", chosen: ChosenCheckpoint | None
+    ) -> None:
+        self.checkpoint = chosen.path if chosen else None
+        """The run's checkpoint that was loaded, or None for an export or a plain model."""
         self._chat, self._actor = model, actor
         self._lock = threading.Lock()  # each call runs an event loop of its own, and the sampler serves one
 
@@ -93,12 +98,19 @@ class Policy:
         return call.reply
 
 
-def load(run: Run | str | os.PathLike[str], *, device: str = "auto", beta: float | None = None) -> Policy:
+def load(
+    run: Run | str | os.PathLike[str],
+    *,
+    latest: bool = False,
+    device: str = "auto",
+    beta: float | None = None,
+) -> Policy:
     """Load a trained policy for inference.
 
     Args:
-        run: A run or its folder or `s3://` URL, whose latest checkpoint is loaded. It may also be one of a
+        run: A run or its folder or `s3://` URL, whose best checkpoint is loaded. It may also be one of a
             run's checkpoints, an exported folder, or a model's name.
+        latest: Whether to load a run's latest checkpoint instead of its best.
         device: The torch device: `auto`, `cpu`, `mps`, `cuda` or `cuda:N`.
         beta: For ILQL, how strongly the learned values guide sampling. The default is the run's.
 
@@ -107,6 +119,10 @@ def load(run: Run | str | os.PathLike[str], *, device: str = "auto", beta: float
     """
     guidance = {} if beta is None else {"algorithm": {"beta": beta}}
     folder = download_run(run, skip=["episodes"])
-    if actor := load_predictor(folder, [{"train": {"device": device}, **guidance}]):
-        return Policy(None, actor)
-    return Policy(run_to_end(find_model(run, [{"model": {"device": device}, **guidance}]).open_chat()))
+    if actor := load_predictor(folder, [{"train": {"device": device}, **guidance}], latest=latest):
+        (chosen := choose_checkpoint(folder.parent if folder.is_file() else folder, latest=latest)).announce()
+        return Policy(None, actor, chosen)
+    weights = find_model(run, [{"model": {"device": device}, **guidance}], latest=latest)
+    if weights.chosen:
+        weights.chosen.announce()
+    return Policy(run_to_end(weights.open_chat()), None, weights.chosen)

@@ -28,6 +28,7 @@ from sapwood.config.training import torchrun_world_size
 from sapwood.core.errors import InputError
 from sapwood.core.importing import import_without_gc
 from sapwood.data.readers.sources import make_rereadable
+from sapwood.runs.checkpoint_rule import ChosenCheckpoint
 from sapwood.runs.checkpoint_selection import Overrides, run_for_manifest
 from sapwood.runs.default_folder import last_folder, last_folder_from_before_a_move, new_folder
 from sapwood.runs.evaluations import Evaluation
@@ -74,16 +75,18 @@ def train(
 def evaluate(
     manifest: ManifestSource | Run = None,
     *,
+    latest: bool = False,
     quiet: bool = False,
     video: classic.File = None,
     record: classic.File = None,
     **manifest_keys: Any,
 ) -> Evaluation:
-    """Evaluate a manifest's model as it is, or a run's latest checkpoint, on `tasks.eval` or `env`.
+    """Evaluate a manifest's model as it is, or a run's best checkpoint, on `tasks.eval` or `env`.
 
     Args:
-        manifest: A manifest file, the folder of a project or a run, a `Run`, or a dictionary. It may be None
-            if `manifest_keys` holds all the settings.
+        manifest: A manifest file, the folder of a project, a run or a checkpoint, an `s3://` URL, a `Run`,
+            or a dictionary. It may be None if `manifest_keys` holds all the settings.
+        latest: Whether to take a run's latest checkpoint instead of its best.
         quiet: Whether to show only warnings, and no progress.
         video: For classic RL, an `.mp4` or `.gif` file to render the first episodes to.
         record: For classic RL, an HDF5 file to write every transition to, as a dataset for offline RL.
@@ -97,7 +100,9 @@ def evaluate(
         RunError: If the evaluation cannot continue.
     """
     overrides = [_normalize_tasks(manifest_keys, "eval")]
-    return evaluate_with_overrides(manifest, overrides, quiet=quiet, video=video, record=record)
+    return evaluate_with_overrides(
+        manifest, overrides, latest=latest, quiet=quiet, video=video, record=record
+    )[0]
 
 
 def train_with_overrides(
@@ -161,19 +166,22 @@ def evaluate_with_overrides(
     source: ManifestSource,
     overrides: Overrides,
     *,
+    latest: bool = False,
     quiet: bool,
     video: classic.File = None,
     record: classic.File = None,
-) -> Evaluation:
-    """Evaluate a manifest's model, or a run's latest checkpoint, with a list of overrides."""
+) -> tuple[Evaluation, ChosenCheckpoint | None]:
+    """Evaluate a manifest's model or a run with a list of overrides, and say which checkpoint it took."""
     _join_torchrun()
-    if found := classic.find_classic(source, overrides):
+    if isinstance(source, str) and is_url(source):
+        source = download_run(source, skip=["episodes"])
+    if found := classic.find_classic(source, overrides, latest=latest):
         return classic.evaluate(*found, quiet=quiet, video=video, record=record)
     if video or record:
         raise InputError("--video and --record are for classic runs, and this is a language model's.")
     from sapwood.api import language_model
 
-    return language_model.evaluate(source, overrides, quiet=quiet)
+    return language_model.evaluate(source, overrides, latest=latest, quiet=quiet)
 
 
 def validate_with_overrides(source: ManifestSource, overrides: Overrides) -> None:

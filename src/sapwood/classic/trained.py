@@ -7,16 +7,19 @@ from typing import TYPE_CHECKING, Any
 from sapwood.config.classic import ClassicManifest
 from sapwood.config.loading import RUN_MANIFEST, load_classic
 from sapwood.core.errors import InputError
+from sapwood.runs.checkpoint_rule import choose_checkpoint
 from sapwood.runs.checkpoint_selection import Overrides
 from sapwood.runs.checkpoints import MARKER, Checkpoint
-from sapwood.runs.results import Run, is_run
+from sapwood.runs.results import is_run
 from sapwood.runs.saved_manifest import check_nothing_from_python
 
 if TYPE_CHECKING:
     from sapwood.classic.inference import Predictor
 
 
-def open_trained(source: str | Path, *overrides: Mapping[str, Any]) -> tuple[ClassicManifest, Path] | None:
+def open_trained(
+    source: str | Path, *overrides: Mapping[str, Any], latest: bool = False
+) -> tuple[ClassicManifest, Path] | None:
     """Return the manifest and checkpoint of a classic run or checkpoint, or None for any other path."""
     path = Path(source).expanduser()
     is_checkpoint = (path / MARKER).exists()
@@ -33,9 +36,7 @@ def open_trained(source: str | Path, *overrides: Mapping[str, Any]) -> tuple[Cla
     if is_checkpoint:
         Checkpoint(path, 0).verify()
         return manifest, path
-    if (checkpoint := Run(home).checkpoint) is None:
-        raise InputError(f"{home} has no checkpoint yet.")
-    return manifest, checkpoint
+    return manifest, choose_checkpoint(home, latest=latest).path
 
 
 def find_trained(source: str | Path, key: str) -> tuple[ClassicManifest, Path]:
@@ -48,9 +49,9 @@ def find_trained(source: str | Path, key: str) -> tuple[ClassicManifest, Path]:
     return found
 
 
-def load_predictor(path: Path, overrides: Overrides) -> "Predictor | None":
+def load_predictor(path: Path, overrides: Overrides, *, latest: bool = False) -> "Predictor | None":
     """Load a classic run or checkpoint for inference. Return None for any other path."""
-    if (found := open_trained(path, *overrides)) is None:
+    if (found := open_trained(path, *overrides, latest=latest)) is None:
         return None
     from sapwood.classic.inference import Predictor
 

@@ -27,6 +27,7 @@ OverridesArgument = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON on stdout.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress, only warnings.")]
+Latest = Annotated[bool, typer.Option("--latest", help="Take a run's latest checkpoint, not its best.")]
 Host = Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs an API key.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")]
 ApiKey = Annotated[

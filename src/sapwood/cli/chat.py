@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from sapwood.cli.arguments import Address, AsJson, OverridesArgument, Quiet
+from sapwood.cli.arguments import Address, AsJson, Latest, OverridesArgument, Quiet
 from sapwood.cli.reporting import exit_on_error, printable, report
 from sapwood.core.episodes import DEFAULT_ROLE
 from sapwood.core.errors import InputError, InvalidRequestError, suggest
@@ -19,6 +19,7 @@ from sapwood.core.messages import ContentPart, Message, content_of, image_part
 if TYPE_CHECKING:
     from sapwood.api.chat import ServerChatClient
     from sapwood.gateway.protocol import ChatSession
+    from sapwood.runs.checkpoint_rule import ChosenCheckpoint
 
 Answer = Callable[[list[Message], TextIO], Coroutine[None, None, Message]]
 """Streams the reply to a conversation to the output, with its reasoning on stderr."""
@@ -42,26 +43,29 @@ def chat(
         str | None, typer.Option(envvar="SAPWOOD_API_KEY", help="A deployment's API key.")
     ] = None,
     address: Address = None,
+    latest: Latest = False,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Chat with a model, a run's latest checkpoint or a deployment. Each line of input is a turn."""
+    """Chat with a model, a run's best checkpoint or a deployment. Each line of input is a turn."""
     from sapwood.core.interrupts import Interrupted, run_to_end
+    from sapwood.runs.checkpoint_rule import checkpoint_keys
 
     output, interactive = sys.stderr if as_json else sys.stdout, sys.stdin.isatty()
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
     messages, images = opening, list[ContentPart]()
+    chosen = None
     with exit_on_error(as_json):
         if url := _url_of(source, address):
             from sapwood.api.chat import ServerChatClient
 
-            if assignments:
+            if assignments or latest:
                 raise InputError(
-                    f"{source} is running, and takes no overrides. Give them to `sapwood deploy`."
+                    f"{source} is running, and takes no overrides or --latest. Give them to `sapwood deploy`."
                 )
             answer: Answer = partial(_answer_remotely, ServerChatClient(url, api_key, role, temperature))
         else:
-            answer = _load_model(source, assignments or [], role, temperature, quiet)
+            answer, chosen = _load_model(source, assignments or [], role, temperature, latest, quiet)
         for line in _lines(interactive):
             if line == _CLEAR:
                 messages, images = opening, []
@@ -82,7 +86,7 @@ def chat(
                 if not interactive or interruption.forced or interruption.exit_code != 130:
                     raise
     if as_json:
-        report(True, {"messages": messages}, "")
+        report(True, {"messages": messages, **checkpoint_keys(chosen)}, "")
 
 
 def _url_of(source: str, address: str | None) -> str | None:
@@ -102,20 +106,22 @@ def _url_of(source: str, address: str | None) -> str | None:
 
 
 def _load_model(
-    source: str, assignments: list[str], role: str, temperature: float | None, quiet: bool
-) -> Answer:
+    source: str, assignments: list[str], role: str, temperature: float | None, latest: bool, quiet: bool
+) -> tuple[Answer, "ChosenCheckpoint | None"]:
     from sapwood.config.loading import parse_overrides
     from sapwood.core.interrupts import run_to_end
     from sapwood.runs.progress import open_display
     from sapwood.serving.model_source import find_model
 
     sampling = [] if temperature is None else [{"sampling": {"temperature": temperature}}]
-    weights = find_model(source, [*parse_overrides(assignments), *sampling])
+    weights = find_model(source, [*parse_overrides(assignments), *sampling], latest=latest)
     if (roles := weights.manifest.roles) and role not in {DEFAULT_ROLE, *roles}:
         raise InputError(f'{source} has no role "{role}". {suggest(role, roles)}')
     with open_display(quiet) as display:
+        if weights.chosen:
+            weights.chosen.announce()
         display.activity("loading the model")
-        return partial(_answer_locally, run_to_end(weights.open_chat()), role)
+        return partial(_answer_locally, run_to_end(weights.open_chat()), role), weights.chosen
 
 
 def _image(name: str) -> ContentPart:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sapwood.cli.arguments import Address, ApiKey, AsJson, OverridesArgument, cluster_client
+from sapwood.cli.arguments import Address, ApiKey, AsJson, Latest, OverridesArgument, cluster_client
 from sapwood.cli.reporting import exit_on_error, report
 
 app = typer.Typer(no_args_is_help=True, help="List and remove the deployments on a Ray cluster.")
@@ -41,9 +41,7 @@ def deploy(
     name: Annotated[
         str | None, typer.Option(help="The deployment's name and route.", show_default="the run's")
     ] = None,
-    latest: Annotated[
-        bool, typer.Option("--latest", help="Serve the latest checkpoint, not the best.")
-    ] = False,
+    latest: Latest = False,
     replicas: Annotated[int, typer.Option(min=1, help="The number of replicas.")] = 1,
     cpus: Annotated[float, typer.Option(min=0, help="CPU cores per replica.")] = 1,
     gpus: Annotated[
@@ -82,7 +80,8 @@ def deploy(
     use = f"Talk to it with: sapwood chat {deployment.name}"
     if deployment.kind == "act":
         use = f"Post to {url}/act"
-    text = f"Serving {deployment.checkpoint} of {deployment.source} at {url}\n{use}"
+    text = f"Serving {deployment.checkpoint} of {deployment.source} at {url}\n"
+    text += f"These are the weights of {deployment.checkpoint_reason}.\n{use}"
     report(as_json, deployment.model_dump(), text)
 
 

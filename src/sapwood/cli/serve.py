@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sapwood.cli.arguments import ApiKey, AsJson, Host, ModelOrRun, OverridesArgument, Port, Quiet
+from sapwood.cli.arguments import ApiKey, AsJson, Host, Latest, ModelOrRun, OverridesArgument, Port, Quiet
 from sapwood.cli.reporting import announcer, exit_on_error, serve_until_stopped
 
 if TYPE_CHECKING:
@@ -34,13 +34,15 @@ def serve(
     state: Annotated[
         Path | None, typer.Option(help="The folder of Tinker clients' checkpoints.", show_default=_STATE)
     ] = None,
+    latest: Latest = False,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Serve a model, or a run's latest checkpoint, over the OpenAI, Anthropic and Tinker APIs."""
+    """Serve a model, or a run's best checkpoint, over the OpenAI, Anthropic and Tinker APIs."""
     from sapwood.config.loading import parse_overrides
     from sapwood.core.errors import InputError
     from sapwood.core.server_auth import check_address
+    from sapwood.runs.checkpoint_rule import checkpoint_keys
     from sapwood.runs.progress import open_display
     from sapwood.runs.s3.cache import is_url
     from sapwood.serving import server as serving
@@ -64,14 +66,18 @@ def serve(
             if is_url(source) or (out and out.parts[:1] == ("s3:",)):
                 raise InputError("a server that learns keeps its run in a local folder, not on S3.")
             out = out or stack.enter_context(live.default_folder(source, resume))
-            run = live.plan_run(source, overrides, out, resume)
-            ready = partial(on_ready, run.path, {"path": str(run.path)})
+            run = live.plan_run(source, overrides, out, resume, latest=latest)
+            ready = partial(on_ready, run.path, {"path": str(run.path), **checkpoint_keys(run.chosen)})
+            chosen = run.chosen
             server = live.serve(run, host, port, api_key, display, ready)
         elif out or resume:
             raise InputError("--out and --resume are for a server that learns. Add --learn.")
         else:
-            weights = find_model(source, overrides)
-            ready = partial(on_ready, weights.checkpoint or Path(source), {})
+            weights = find_model(source, overrides, latest=latest)
+            chosen = weights.chosen
+            ready = partial(on_ready, chosen.path if chosen else Path(source), checkpoint_keys(chosen))
             server = serving.serve(weights, host, port, api_key, state or Path(_STATE), ready)
+        if chosen:
+            chosen.announce()
         display.activity("loading the model")
         serve_until_stopped(server)

@@ -5,7 +5,14 @@ from typing import Annotated
 
 import typer
 
-from sapwood.cli.arguments import AsJson, ManifestArgument, OverridesArgument, Quiet, source_and_overrides
+from sapwood.cli.arguments import (
+    AsJson,
+    Latest,
+    ManifestArgument,
+    OverridesArgument,
+    Quiet,
+    source_and_overrides,
+)
 from sapwood.cli.reporting import exit_on_error, report
 from sapwood.core.importing import import_without_gc
 
@@ -24,6 +31,7 @@ def train(
     """Train a model, and evaluate it before and after."""
     import_without_gc("sapwood.api.training")
     from sapwood.api.training import train_with_overrides
+    from sapwood.runs.checkpoint_rule import checkpoint_keys, describe_checkpoint
     from sapwood.runs.folder import TRAINER
 
     with exit_on_error(as_json):
@@ -39,10 +47,14 @@ def train(
         lines += [f"After stage {number}: {final.summary()}" for number, final in finals if final]
     elif result.baseline and result.final:
         lines += [f"Before: {result.baseline.summary()}", f"After:  {result.final.summary()}"]
-    lines += [f"Weights: {run.checkpoint or run.path / TRAINER / 'checkpoints'}"]
+    if chosen := describe_checkpoint(best, suggest=False) if (best := run.best) else None:
+        lines.append(f"The run stands for {chosen.reason}.")
+    lines += [f"Weights: {best or run.path / TRAINER / 'checkpoints'}"]
     if result.status == "prepared":
         lines = [f"Start it with: {run.path / TRAINER / 'launch.sh'}"]
-    report(as_json, {"path": str(run.path), **result.model_dump()}, "\n".join(lines))
+    report(
+        as_json, {"path": str(run.path), **result.model_dump(), **checkpoint_keys(chosen)}, "\n".join(lines)
+    )
 
 
 def evaluate(
@@ -54,16 +66,19 @@ def evaluate(
     record: Annotated[
         Path | None, typer.Option(help="Classic RL: save the transitions as an HDF5 dataset.")
     ] = None,
+    latest: Latest = False,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
-    """Evaluate a manifest's model, or a run's latest checkpoint, on the held-out tasks or the environment."""
+    """Evaluate a manifest's model, or a run's best checkpoint, on the held-out tasks or the environment."""
     from sapwood.api.training import evaluate_with_overrides
-    from sapwood.runs.s3.cache import download_run
+    from sapwood.runs.checkpoint_rule import checkpoint_keys
 
     with exit_on_error(as_json):
         source, overrides = source_and_overrides(manifest, assignments)
-        found = download_run(source, skip=["episodes"])
-        evaluation = evaluate_with_overrides(found, overrides, quiet=quiet, video=video, record=record)
+        evaluation, chosen = evaluate_with_overrides(
+            source, overrides, latest=latest, quiet=quiet, video=video, record=record
+        )
     parts = [f"  {name} {value:.3f}" for name, value in evaluation.parts.items()]
-    report(as_json, evaluation.model_dump(), "\n".join([evaluation.summary(), *parts]))
+    lines = [evaluation.summary(), *parts, *([f"Weights: {chosen.path}"] if chosen else [])]
+    report(as_json, evaluation.model_dump() | checkpoint_keys(chosen), "\n".join(lines))

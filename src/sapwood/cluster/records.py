@@ -70,6 +70,8 @@ class Deployment(ClusterRecord):
     model: str
     source: str
     checkpoint: str
+    checkpoint_reason: str | None = None
+    """How that checkpoint stood among its run's when it was deployed."""
     replicas: int
     has_key: bool
 
@@ -83,6 +85,8 @@ class DeployRequest(ClusterRecord):
     job: str | None = None
     url: str | None = None
     uploaded: str | None = None
+    checkpoint_reason: str | None = None
+    """Why the uploaded checkpoint was chosen, which only the machine that has its run can tell."""
     overrides: list[str]
     folder: str
     latest: bool

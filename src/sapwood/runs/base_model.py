@@ -19,7 +19,8 @@ from sapwood.config.paths import resolve_paths
 from sapwood.config.rollout import RoleSettings
 from sapwood.core.errors import InputError
 from sapwood.core.text_files import read_text
-from sapwood.runs.checkpoints import MARKER, verify_if_checkpoint
+from sapwood.runs.checkpoint_rule import choose_checkpoint, is_checkpoint
+from sapwood.runs.checkpoints import verify_if_checkpoint
 from sapwood.runs.checksums import folder_checksum
 from sapwood.runs.results import Run, is_run
 
@@ -55,18 +56,19 @@ def with_commit(model: ModelSettings) -> ModelSettings:
     return model.model_copy(update={"revision": hub_commit(model)})
 
 
-def resolve_base_model(manifest: Manifest, *, warn: bool = True) -> Manifest:
+def resolve_base_model(manifest: Manifest, *, warn: bool = True, latest: bool = False) -> Manifest:
     """Return the manifest with a base model as its `model.name`, and the adapter to start from beside it."""
     requested, folder = manifest.model, Path(manifest.model.name)
     if not requested.base_url:
         verify_if_checkpoint(folder)
     if requested.base_url or not folder.is_absolute() or (folder / "config.json").exists():
         return manifest
-    is_checkpoint = (folder / MARKER).exists() and is_run(folder.parent.parent)
-    if is_checkpoint or is_run(folder):
-        run = Run(folder.parent.parent) if is_checkpoint else Run(folder).latest
-        if (checkpoint := folder if is_checkpoint else run.checkpoint) is None:
-            raise InputError(f"{folder} has no checkpoint yet.", "model.name")
+    if is_checkpoint(folder) or is_run(folder):
+        try:
+            chosen = choose_checkpoint(folder, latest=latest)
+        except InputError as error:
+            raise InputError(error.problems[0].message, "model.name") from None
+        run, checkpoint = chosen.run, chosen.path
         earlier = load_manifest(run.path / RUN_MANIFEST)
         saved = earlier.model
         if saved.lora:

@@ -4,6 +4,7 @@ Each copy lies in `borrowed/<name>/` as a run folder with one checkpoint, so tha
 it too. Its files are hard links where the disk allows, and then take no room.
 """
 
+import logging
 import os
 import re
 import shutil
@@ -17,6 +18,7 @@ from sapwood.config.loading import RUN_MANIFEST, load_any
 from sapwood.config.manifest import Manifest
 from sapwood.core.errors import InputError
 from sapwood.runs import removals
+from sapwood.runs.checkpoint_rule import describe_checkpoint
 from sapwood.runs.checkpoints import MARKER, OPTIMIZER_FILES, Checkpoint
 from sapwood.runs.checksums import file_checksum, value_checksum
 from sapwood.runs.files import link_or_copy, read_record, write_record
@@ -29,11 +31,14 @@ _SOURCE = "source.json"
 _ONLY_FOR_RESUMING = shutil.ignore_patterns(
     MARKER, OPTIMIZER_FILES, "replay-*.safetensors", "members", "critic", "reference"
 )
+log = logging.getLogger(__name__)
 
 
-def with_own_copies(manifest: AnyManifest, run: Path) -> AnyManifest:
+def with_own_copies(manifest: AnyManifest, run: Path, resume: bool = False) -> AnyManifest:
     """Copy into `run` what a manifest takes from other runs, and return the manifest of the copies."""
-    return _with_paths(manifest, lambda path: _borrow(path, run))
+    # A run of format 1 took no copies, and began with the other runs' latest checkpoints.
+    latest = resume and is_run(run) and Run(run).result.format == 1
+    return _with_paths(manifest, lambda path: _borrow(path, run, latest))
 
 
 def with_earlier_copies(manifest: AnyManifest, run: Path) -> AnyManifest:
@@ -86,13 +91,13 @@ def _with_paths(manifest: AnyManifest, change: Callable[[Path], Path]) -> AnyMan
     return manifest
 
 
-def _borrow(named: Path, run: Path) -> Path:
+def _borrow(named: Path, run: Path, latest: bool = False) -> Path:
     """Return what stands for `named` in the run's copy of it, or `named` if that is no other run's."""
     real = named.resolve()
     if real.is_relative_to(run.resolve()):
         return named
     if is_run(real):
-        checkpoint, part = Run(real).checkpoint, Path()
+        checkpoint, part = Run(real).checkpoint if latest else Run(real).best, Path()
     else:
         checkpoint = next((folder for folder in (real, *real.parents) if _is_checkpoint(folder)), None)
         part = real.relative_to(checkpoint.parent.parent) if checkpoint else Path()
@@ -103,6 +108,8 @@ def _borrow(named: Path, run: Path) -> Path:
     label = re.sub(r"[^A-Za-z0-9_-]", "_", checkpoint.parent.parent.name)
     copy = run / BORROWED / f"{label:.60}-{version:.12}"
     if not (copy / _SOURCE).exists():
+        if is_run(real):
+            log.info("%s stands for %s.", named, describe_checkpoint(checkpoint, suggest=False).reason)
         _copy_run(checkpoint, copy)
         source = {"named": str(named), "named_from_run": os.path.relpath(named, run), "part": str(part)}
         write_record(copy / _SOURCE, {**source, "checkpoint": str(checkpoint)})

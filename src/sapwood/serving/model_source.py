@@ -20,7 +20,8 @@ from sapwood.core.importing import import_without_gc
 from sapwood.gateway.sampler_chat import SamplerChat
 from sapwood.gateway.settings import ChatSettings
 from sapwood.runs.base_model import resolve_base_model
-from sapwood.runs.checkpoint_selection import Overrides, open_run, run_for_manifest
+from sapwood.runs.checkpoint_rule import ChosenCheckpoint
+from sapwood.runs.checkpoint_selection import Overrides, checkpoint_in_use, open_run, run_for_manifest
 from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.results import Run, is_run
 from sapwood.runs.s3.cache import download_run, is_url
@@ -40,6 +41,8 @@ class ModelSource:
 
     manifest: Manifest
     checkpoint: Path | None
+    chosen: ChosenCheckpoint | None = None
+    """Which of a run's checkpoints these weights are, and why, if they are any run's."""
 
     def check(self) -> None:
         """Raise InputError unless the weights can be loaded on this machine."""
@@ -90,11 +93,13 @@ class ModelSource:
         return engine, partial(SamplerChat, engine.sampler, files.template, settings)
 
 
-def find_model(source: str | os.PathLike[str], overrides: Overrides = ()) -> ModelSource:
+def find_model(
+    source: str | os.PathLike[str], overrides: Overrides = (), *, latest: bool = False
+) -> ModelSource:
     """Resolve and check a model for inference, without torch and without a run's code or tasks."""
     known = (*INFERENCE_KEYS, "algorithm.beta.", "train.micro_batch_tokens.")
     check_override_keys(overrides, known, "a model that is only served")
-    weights = locate_model(source, overrides)
+    weights = locate_model(source, overrides, latest=latest)
     if not weights.manifest.algorithm.value_heads and any("algorithm" in override for override in overrides):
         raise InputError("only a run of ilql has value heads to guide its sampling.", "algorithm.beta")
     weights.check()
@@ -108,13 +113,15 @@ def check_override_keys(overrides: Overrides, known: tuple[str, ...], what: str)
         raise InputError.of(Problem(key, f"this has no effect on {what}.") for key in unused)
 
 
-def locate_model(source: str | os.PathLike[str], overrides: Overrides = ()) -> ModelSource:
+def locate_model(
+    source: str | os.PathLike[str], overrides: Overrides = (), *, latest: bool = False
+) -> ModelSource:
     """Resolve a run, checkpoint, adapter or model name to its settings and checkpoint, without checks."""
     path = download_run(source, skip=["episodes"])
     source = path if is_url(source) else source
     checkpoint = None
     if is_run(path) or (path.name == RUN_MANIFEST and run_for_manifest(path)):
-        manifest, checkpoint = open_run(Run(path if path.is_dir() else path.parent), overrides)
+        manifest, checkpoint = open_run(Run(path if path.is_dir() else path.parent), overrides, latest=latest)
     elif (path / MARKER).exists() and is_run(home := path.resolve().parent.parent):
         key = "adapter" if (path / "adapter_config.json").exists() else "name"
         manifest, checkpoint = open_run(Run(home), [{"model": {key: path}}, *overrides])
@@ -124,7 +131,7 @@ def locate_model(source: str | os.PathLike[str], overrides: Overrides = ()) -> M
         # Nothing is trained, and of the algorithms sft is one that asks for no reward.
         bare = {"algorithm": "sft", "roles": roles, "sampling": sampling, "model": _model(source, path)}
         manifest = resolve_base_model(load_manifest(bare, *overrides))
-    return ModelSource(manifest, checkpoint)
+    return ModelSource(manifest, checkpoint, checkpoint_in_use(manifest, checkpoint, latest=latest))
 
 
 def _exported_sampling(folder: Path) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def for_all_nodes(inputs: RunInputs) -> RunInputs:
 
 def _pin_stage(inputs: RunInputs, asked: Manifest, run: Path, resume: bool) -> RunInputs:
     # An adapter's folder may name a base that is a checkpoint too, which shows only once it is resolved.
-    resolved = resolve_base_model(with_own_copies(asked, run), warn=False)
+    resolved = resolve_base_model(with_own_copies(asked, run, resume), warn=False)
     resolved = with_own_copies(as_resumed(resolved, run) if resume else resolved, run)
     # verl and slime load the model themselves, by its name alone.
     is_external = isinstance(resolved.backend, ExternalTrainerSettings)

@@ -7,9 +7,9 @@ from sapwood.cluster.files.manifest_paths import absolute_path
 from sapwood.config.classic import ClassicManifest
 from sapwood.config.loading import RUN_MANIFEST, load_any
 from sapwood.config.paths import strip_attribute
-from sapwood.core.errors import InputError
-from sapwood.runs.checkpoints import MARKER, Checkpoint
-from sapwood.runs.results import RESULT, Run, is_run
+from sapwood.runs.checkpoint_rule import choose_checkpoint
+from sapwood.runs.checkpoints import Checkpoint
+from sapwood.runs.results import RESULT
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class DeployableCheckpoint:
     """A checkpoint to deploy, with the files outside its run that it depends on."""
 
     checkpoint: Path
+    reason: str
+    """How it stands among its run's checkpoints."""
     dependencies: list[Path]
     """A base model's folder, a chat template, or code."""
 
@@ -36,19 +38,12 @@ def find_deployable(source: Path, label: str, *, latest: bool) -> DeployableChec
 
     `label` names the source in errors.
     """
-    source = absolute_path(source)
-    if (source / MARKER).exists() and is_run(source.parent.parent):
-        Checkpoint(checkpoint := source, 0).verify()
-    elif not is_run(source):
-        raise InputError(f"{label} is not a run, nor one of a run's checkpoints.")
-    elif found := Run(source).checkpoint if latest else Run(source).best:
-        checkpoint = found
-    else:
-        raise InputError(f"{label} has no checkpoint yet.")
+    chosen = choose_checkpoint(absolute_path(source), latest=latest, label=label)
+    Checkpoint(checkpoint := chosen.path, chosen.step).verify()
     manifest = load_any(checkpoint.parent.parent / RUN_MANIFEST)
     if isinstance(manifest, ClassicManifest):
         references = [manifest.network.encoder, manifest.algorithm.name]
     else:
         references = [manifest.model.name if manifest.model.lora else None, manifest.model.chat_template]
     paths = [name for name in references if isinstance(name, str) and name.startswith("/")]
-    return DeployableCheckpoint(checkpoint, [Path(strip_attribute(path)) for path in paths])
+    return DeployableCheckpoint(checkpoint, chosen.reason, [Path(strip_attribute(path)) for path in paths])

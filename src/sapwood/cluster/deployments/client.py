@@ -37,7 +37,7 @@ def request_deployment(dashboard: RayDashboard, request: DeployRequest, job: Job
     source = {"job" if job else "url": request.source}
     if not (job or is_url(request.source)):
         deployable = find_deployable(Path(request.source), request.source, latest=request.latest)
-        source = {"uploaded": str(deployable.checkpoint)}
+        source = {"uploaded": str(deployable.checkpoint), "checkpoint_reason": deployable.reason}
         paths += deployable.run_files
         if dependencies := [str(path) for path in deployable.dependencies if path.exists()]:
             missing = call_on_head(dashboard, "sapwood.cluster.home:missing_paths", paths=dependencies)

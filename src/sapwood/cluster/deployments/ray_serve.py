@@ -44,7 +44,7 @@ def deploy(home: ClusterHome, packages: Sequence[str], fields: Any) -> None:
     files, before = deployment_folder / secrets.token_hex(4), [*deployment_folder.glob("*/")]
     try:
         extract_upload(packages, files)
-        checkpoint, overrides = _collect_files(home, request, files)
+        checkpoint, reason, overrides = _collect_files(home, request, files)
         kind, model = _check(checkpoint, overrides)
         with connect_to_ray(None):
             if request.name in serve.status().applications and not (deployment_folder / RECORD_FILE).exists():
@@ -68,6 +68,7 @@ def deploy(home: ClusterHome, packages: Sequence[str], fields: Any) -> None:
                 base_url=f"{_start_proxy(request)}/{request.name}/v1",
                 model=model.removeprefix(str(files)),
                 checkpoint=checkpoint.name,
+                checkpoint_reason=reason,
                 has_key=request.key is not None,
             )
             save_record(record, deployment_folder)
@@ -95,13 +96,15 @@ def remove(home: ClusterHome, name: str) -> None:
     shutil.rmtree(home.path / DEPLOYMENTS / name)
 
 
-def _collect_files(home: ClusterHome, request: DeployRequest, files: Path) -> tuple[Path, Overrides]:
-    """Copy a deployment's files under `files`, and return its checkpoint and overrides there.
+def _collect_files(
+    home: ClusterHome, request: DeployRequest, files: Path
+) -> tuple[Path, str | None, Overrides]:
+    """Copy a deployment's files under `files`. Return its checkpoint there, why it was chosen, and overrides.
 
     It needs a copy of its own, because a run deletes old checkpoints. Each file keeps its whole path.
     """
     if request.uploaded:
-        checkpoint = Path(f"{files}{request.uploaded}")
+        checkpoint, reason = Path(f"{files}{request.uploaded}"), request.checkpoint_reason
     else:
         source = download_run(request.url or home.load_job(str(request.job)).run, skip=["episodes"])
         deployable = find_deployable(source, request.source, latest=request.latest)
@@ -110,7 +113,7 @@ def _collect_files(home: ClusterHome, request: DeployRequest, files: Path) -> tu
         transient = [path.parent if path.suffix == ".py" else path for path in transient]
         for path in (*deployable.run_files, *transient):
             link_tree(path, Path(f"{files}{path}"))
-        checkpoint = Path(f"{files}{deployable.checkpoint}")
+        checkpoint, reason = Path(f"{files}{deployable.checkpoint}"), deployable.reason
 
     def moved(path: str) -> str:
         return f"{files}{path}" if Path(f"{files}{strip_attribute(path)}").exists() else path
@@ -118,7 +121,8 @@ def _collect_files(home: ClusterHome, request: DeployRequest, files: Path) -> tu
     rewrite_paths(checkpoint.parent.parent / RUN_MANIFEST, moved)
     (files / VERSION_FILE).write_text(files.name)
     folder = Path(f"{files}{request.folder}")
-    return checkpoint, [resolve_paths(override, folder) for override in parse_overrides(request.overrides)]
+    overrides = [resolve_paths(override, folder) for override in parse_overrides(request.overrides)]
+    return checkpoint, reason, overrides
 
 
 def _check(checkpoint: Path, overrides: Overrides) -> tuple[Any, str]:

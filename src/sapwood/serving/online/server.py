@@ -18,6 +18,7 @@ from sapwood.runs.base_model import (
     with_commit,
 )
 from sapwood.runs.borrowing import removing_unused_copies, with_own_copies
+from sapwood.runs.checkpoint_rule import ChosenCheckpoint
 from sapwood.runs.checkpoint_selection import Overrides
 from sapwood.runs.default_folder import last_folder, new_folder
 from sapwood.runs.files import fsync
@@ -58,6 +59,8 @@ class OnlineRun:
     manifest: Manifest
     path: Path
     resume: bool
+    chosen: ChosenCheckpoint | None = None
+    """The checkpoint of another run that this one starts from."""
 
 
 def default_folder(source: str, resume: bool) -> AbstractContextManager[Path]:
@@ -67,7 +70,9 @@ def default_folder(source: str, resume: bool) -> AbstractContextManager[Path]:
     return nullcontext(last) if last else new_folder("live")
 
 
-def plan_run(source: str, overrides: Overrides, out: Path | None, resume: bool) -> OnlineRun:
+def plan_run(
+    source: str, overrides: Overrides, out: Path | None, resume: bool, *, latest: bool = False
+) -> OnlineRun:
     """Validate the settings of an online-learning run, without loading torch or writing anything.
 
     Without `out`, the source is the run to resume.
@@ -79,14 +84,18 @@ def plan_run(source: str, overrides: Overrides, out: Path | None, resume: bool) 
     if is_run(path) and not (resume and _is_online_run(path)):
         fix = "Continue it with --resume, or choose" if _is_online_run(path) else "Choose"
         raise InputError(f"{path} already holds a run. {fix} another folder with --out.")
-    settings: Path | dict[str, Any] = origin / RUN_MANIFEST if in_place else _manifest_from(source)
+    was_begun = resume and is_run(path)
+    # A run of format 1 began with its source's latest checkpoint.
+    latest = latest or (was_begun and Run(path).result.format == 1 and is_run(origin))
+    weights = None if in_place else locate_model(source, latest=latest)
+    settings = _manifest_from(weights) if weights else origin / RUN_MANIFEST
     manifest = resolve_base_model(import_algorithm(load_manifest(settings, *overrides)))
     if problems := [*_problems(manifest), *role_problems(manifest, "train")]:
         raise InputError.of(problems)
     if manifest.rl_algorithm.correction == "auto":  # live traffic is always stale
         algorithm = manifest.algorithm.model_copy(update={"correction": "truncate"})
         manifest = manifest.model_copy(update={"algorithm": algorithm})
-    return OnlineRun(manifest, path, resume)
+    return OnlineRun(manifest, path, resume, weights.chosen if weights and not was_begun else None)
 
 
 async def serve(
@@ -147,9 +156,8 @@ def _is_online_run(path: Path) -> bool:
     return is_run(path) and Run(path).result.tasks_fingerprint == LIVE_TRAFFIC
 
 
-def _manifest_from(source: str) -> dict[str, Any]:
+def _manifest_from(weights: ModelSource) -> dict[str, Any]:
     """Derive a manifest from the source. A run's agent, reward and tasks are kept for evaluation."""
-    weights = locate_model(source)
     settings, model = weights.manifest.model_dump(mode="json"), weights.manifest.model
     if weights.checkpoint:
         settings["model"] |= model_keys_for_checkpoint(model, weights.checkpoint)
