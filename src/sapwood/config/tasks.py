@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, FiniteFloat, field_validator
 
 from sapwood.config.section import STRING_IN_JSON_SCHEMA, Section
 from sapwood.core.episodes import Split, Task
@@ -35,11 +35,13 @@ class TaskSettings(Section):
     """The sources of training and evaluation tasks, and how their rows are read."""
 
     train: HubDatasetSettings | int | TaskSource | None = None
-    """A JSONL, JSON, CSV, TSV or Parquet file, a Hugging Face dataset, or how many tasks `env` generates."""
+    """A data file, a log, a folder with episodes, a Hugging Face dataset, or how many tasks `env` makes."""
     eval: HubDatasetSettings | int | TaskSource | None = None
     """The held-out tasks, in the same forms. They are evaluated before and after training."""
     fields: dict[str, str | None] = {}
-    """Maps expected field names to the rows' own, as in `{prompt: question}`; null hides a field."""
+    """Maps expected field names to the rows' own names or dotted paths; null hides a field."""
+    min_reward: FiniteFloat | None = None
+    """Train only on the episodes or rows whose `reward` is at least this."""
     skip_bad_rows: bool = False
     """Skip and count the rows that cannot be read, trained on or graded, instead of failing."""
 

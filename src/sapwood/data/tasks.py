@@ -9,7 +9,7 @@ import logging
 import random
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -19,13 +19,14 @@ from sapwood.core.episodes import Task
 from sapwood.core.errors import InputError, InvalidRequestError, Problem
 from sapwood.core.seeds import derive_seed
 from sapwood.data.bad_rows import BadRows, UnreadableRow
+from sapwood.data.formats.field_paths import Fields, MissingFieldError, has_path, value_at
 from sapwood.data.formats.values import RowFormatError
 from sapwood.data.images.rows import load_row_images
-from sapwood.data.readers.sources import RowSource, open_source
+from sapwood.data.readers.sources import RowSource
+from sapwood.data.recorded.selection import RowUse, open_rows
 
 _SHUFFLE_ROUNDS = 48
 log = logging.getLogger(__name__)
-Fields = Mapping[str, str | None]
 
 
 @dataclass
@@ -47,6 +48,7 @@ class TaskSet:
     """The positions in `_rows` of the tasks, once any row has been skipped."""
     _bad: BadRows | None = None
     """The rows that the open `collect_bad_rows` block has rejected."""
+    _identities: Sequence[Task] | None = None
 
     def __len__(self) -> int:
         return len(self._rows if self._kept is None else self._kept)
@@ -61,6 +63,11 @@ class TaskSet:
     def skipped(self) -> int:
         """The number of the source's rows that were skipped as bad."""
         return len(self._rows) - len(self)
+
+    def identity(self, index: int) -> Task:
+        """Return what tells a task from others: the row itself, or the task that its episode was on."""
+        rows = self._rows if self._identities is None else self._identities
+        return self._as_task(rows[self._position(index)])
 
     @contextmanager
     def collect_bad_rows(self, skip_bad_rows: bool = False) -> Iterator[None]:
@@ -144,9 +151,12 @@ class TaskSet:
         fix = "Mend them, or set tasks.skip_bad_rows: true to go on with the rest."
         return [Problem(self.key, f"{count:,} of {len(self):,} rows cannot be used. {fix}")]
 
-    def _read(self, opened: RowSource) -> None:
+    def _read(self, opened: RowSource, use: RowUse) -> None:
         """Make the first pass over the rows: compute their digest, and reject the unreadable ones."""
         missing = {name: source_name for name, source_name in self._fields.items() if source_name}
+        self._identities = opened.identities
+        if opened.identities is not None and use.as_demonstrations:
+            missing = {}  # the names are those of the other split's tasks
         digest, encode = hashlib.sha256(), json.JSONEncoder(skipkeys=True, default=_stable_repr).encode
         first: Task | None = None
         for index, row in enumerate(opened.first_pass):
@@ -158,7 +168,7 @@ class TaskSet:
                 continue
             first = row if first is None else first
             if missing:
-                missing = {name: column for name, column in missing.items() if column not in row}
+                missing = {name: column for name, column in missing.items() if not has_path(row, column)}
             try:
                 digest.update(encode(self._as_task(row)).encode())
             except InvalidRequestError as refusal:
@@ -181,17 +191,21 @@ def read_tasks(
     check: Callable[[TaskSet], None] | None = None,
     skip_bad_rows: bool = False,
     where: Callable[[int], str] | None = None,
+    use: RowUse | None = None,
 ) -> TaskSet:
     """Read and validate the tasks of `source`, a value of `tasks.train`. `fields` is `tasks.fields`.
 
     `columns` help to find a CSV header. The rows that `check` rejects are reported, or skipped, together with
-    the unreadable ones. `where` overrides how a row's location is named.
+    the unreadable ones. `where` overrides how a row's location is named. By default, episodes give tasks.
     """
-    fields = fields or {}
-    opened = open_source(source, key, [*filter(None, fields.values()), *columns])
+    fields, use = fields or {}, use or RowUse()
+    paths = [*filter(None, fields.values())]
+    opened = open_rows(
+        source, key, [*paths, *(path.partition(".")[0] for path in paths), *columns], fields, use
+    )
     tasks = TaskSet(key, where or opened.where, opened.rows, fields, (*opened.folders, Path.cwd()))
     with tasks.collect_bad_rows(skip_bad_rows):
-        tasks._read(opened)
+        tasks._read(opened, use)
         if check:
             check(tasks)
     return tasks
@@ -219,10 +233,13 @@ def _shuffle_keys(seed: int, epoch: int) -> list[tuple[int, int, int]]:
 
 def _report_missing_fields(missing: Mapping[str, str], first: Task, source: str) -> None:
     for name, source_name in missing.items():
-        problem = f'no row of {source} has "{source_name}" (found: {", ".join(map(str, first)):.300}).'
-        if name not in first:
-            raise InputError(problem, f"tasks.fields.{name}")
-        log.warning('tasks.fields.%s: %s Its own "%s" is used.', name, problem, name)
+        try:
+            value_at(first, source_name)
+        except MissingFieldError as found:
+            problem = f'no row of {source} has "{source_name}" ({found}).'
+            if name not in first:
+                raise InputError(problem, f"tasks.fields.{name}") from None
+            log.warning('tasks.fields.%s: %s Its own "%s" is used.', name, problem, name)
 
 
 def _explain_row_error(error: RowFormatError | InvalidRequestError) -> str:
@@ -239,8 +256,9 @@ def _apply_field_names(row: Task, fields: Fields) -> Task:
     for name, source_name in fields.items():
         if source_name is None:
             task.pop(name, None)
-        elif source_name in row:
-            task[name] = row[source_name]
+        else:
+            with suppress(MissingFieldError):
+                task[name] = value_at(row, source_name)
     return task
 
 

@@ -11,10 +11,12 @@ from sapwood.config.environments import ExternalEnvSettings, TextEnvSettings, Wo
 from sapwood.config.user_code import import_callable
 from sapwood.core.episodes import Split, Task
 from sapwood.core.errors import InputError, Retry, suggest
+from sapwood.data.formats.field_paths import Fields
 from sapwood.data.formats.rows import parse_prompt
 from sapwood.data.generated import code, maths, search, sql
 from sapwood.data.generated.splits import generate_split, seed_tasks
-from sapwood.data.tasks import Fields, TaskSet, read_tasks
+from sapwood.data.recorded.selection import RowUse
+from sapwood.data.tasks import TaskSet, read_tasks
 from sapwood.envs import randomness
 from sapwood.envs.adapters.eval_protocol import EvalProtocolAdapter, disable_side_effects
 from sapwood.envs.adapters.openenv import OpenEnvAdapter
@@ -82,6 +84,7 @@ def load_split(
     fields: Fields,
     check: Callable[[TaskSet], None] | None = None,
     skip_bad_rows: bool = False,
+    use: RowUse | None = None,
 ) -> TaskSet:
     """Read or generate the tasks of one split.
 
@@ -89,7 +92,7 @@ def load_split(
     """
     read = partial(read_tasks, key=f"tasks.{split}", fields=fields, check=check, skip_bad_rows=skip_bad_rows)
     if not (env and isinstance(source, int)):
-        return read(source)
+        return read(source, use=use)
     if isinstance(generate := _handler_for(env).generate, str):
         raise InputError(generate, f"tasks.{split}")
     return read(generate(split, source), where=f"generated {split} task {{}}".format)

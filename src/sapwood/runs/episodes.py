@@ -17,6 +17,7 @@ from sapwood.core.images import FIRST_IMAGE_ID, image_format
 from sapwood.core.messages import map_image_urls
 from sapwood.core.redaction import redact_values
 from sapwood.core.transcripts import store_calls
+from sapwood.data.images.decoding import is_data_url
 from sapwood.runs import removals
 from sapwood.runs.files import atomic_path, json_lines, write_atomically
 
@@ -93,6 +94,8 @@ class ImageStore:
         return {**row, "calls": calls}
 
     def _path(self, url: str) -> str:
+        if not is_data_url(url):
+            return url
         if url not in self._paths:
             file = base64.b64decode(url.partition(",")[2])
             self._paths[url] = name = f"{IMAGES}/{hashlib.sha256(file).hexdigest()[:32]}.{image_format(file)}"

@@ -18,6 +18,7 @@ from sapwood.core.episodes import Split, Task
 from sapwood.core.errors import InputError, Problem
 from sapwood.data.formats.rows import check_prompt_is_complete, parse_prompt, parse_task_request
 from sapwood.data.readers.sources import make_rereadable
+from sapwood.data.recorded.selection import RowUse
 from sapwood.data.tasks import TaskSet
 from sapwood.envs.registry import check_env_tasks, check_server, load_split, sanity_check_env_reward
 from sapwood.envs.rewards.registry import check_reward_tasks, check_rewards
@@ -97,8 +98,9 @@ def read_inputs(
             if source is not None:
                 sources[split] = make_rereadable(source, f"tasks.{split}")  # the run folder gets a copy later
                 check, settings = partial(_check_tasks, manifest, split, every_task), manifest.tasks
+                use = RowUse(not manifest.has_rollouts(split), settings.min_reward, split == "eval")
                 tasks[split] = load_split(
-                    manifest.env, split, sources[split], settings.fields, check, settings.skip_bad_rows
+                    manifest.env, split, sources[split], settings.fields, check, settings.skip_bad_rows, use
                 )
     with collect_problems(problems):
         if any(map(manifest.has_rollouts, tasks)):

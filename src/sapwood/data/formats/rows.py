@@ -135,7 +135,10 @@ def _prompt_conversation(row: Task) -> Conversation:
     elif isinstance(row.get("prompt"), str) and is_messages(row.get("messages")) and len(prompt) == 1:
         # A text prompt may only quote one turn of a conversation, which has a system message or more turns.
         whole = parse_messages(row["messages"], "messages")
-        prompt = whole[: whole.index(prompt[0]) + 1] if prompt[0] in whole else prompt
+        if whole[-1]["role"] == "user" and whole[-1].get("content") == row["prompt"]:
+            prompt = whole
+        elif prompt[0] in whole:
+            prompt = whole[: whole.index(prompt[0]) + 1]
     return build_conversation(row, prompt, [])
 
 

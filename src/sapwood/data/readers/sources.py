@@ -7,6 +7,7 @@ import weakref
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ from sapwood.data.readers.harbor import harbor_rows
 from sapwood.data.readers.json_files import JsonParser
 from sapwood.data.readers.text_files import TextRows
 
+LocatedRow = tuple[str, Any]
 MAX_ITERABLE_ROWS = 10_000_000
+_PEEKED_ROWS = 20
 _UNSUPPORTED_MAGIC = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -39,6 +42,28 @@ class RowSource:
     where: Callable[[int], str]
     folders: tuple[Path, ...] = ()
     """Where the files that a row names are looked for, before the working folder."""
+    identities: Sequence[Any] | None = None
+    """For rows that were made from episodes, the task that each row's episode was on."""
+
+    def located(self) -> Iterator[LocatedRow]:
+        """Make the first pass, and yield each row with its location."""
+        return ((self.where(index), row) for index, row in enumerate(self.first_pass))
+
+    def peek(self) -> tuple[list[dict[str, Any]], "RowSource"]:
+        """Return the objects among the first rows, and a source whose first pass still begins with them."""
+        rest: Iterator[Any] = iter(self.first_pass)
+        first: list[Any] = []
+        try:
+            for row in islice(rest, _PEEKED_ROWS):
+                first.append(row)
+        except InputError as error:
+            rest = _raise_when_read(error)  # so that the bad rows before it are reported with it
+        return [row for row in first if isinstance(row, dict)], replace(self, first_pass=chain(first, rest))
+
+
+def _raise_when_read(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
 
 
 def make_rereadable(source: Any, key: str) -> Any:
@@ -69,7 +94,7 @@ def _open_path(path: Path, key: str, columns: Collection[str]) -> RowSource:
         if tasks := harbor_rows(path):
             rows_found = [*tasks.values()]
             return RowSource(str(path), rows_found, rows_found, [*tasks].__getitem__)
-        kinds = "a folder that save_to_disk wrote, nor one of Harbor's tasks"
+        kinds = "a folder that save_to_disk wrote, nor one of Harbor's tasks, nor one with stored episodes"
         raise InputError(f"{path} is not a file, nor {kinds}. Name a file.", key)
     if not path.is_file():
         hint = "" if path.suffix else " For a Hugging Face dataset, write {dataset: its name}."

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from sapwood.config.rewards import AnswerRewardSettings, GroundTruthRewardSettings, RewardSettings
 from sapwood.core.episodes import Episode, Reward, Task
 from sapwood.core.errors import UnscoredError
+from sapwood.data.formats.field_paths import MissingFieldError, value_at
 from sapwood.data.formats.values import RowFormatError, parse_if_encoded
 from sapwood.envs.rewards.extraction import reply_text
 
@@ -79,13 +80,10 @@ class Verifier(Generic[T]):
 
 def read_field(task: Task, path: str, fix: str = "Set reward.answer_field.") -> Any:
     """Read a task's field by dotted path. If it is missing, the RowFormatError ends in `fix`."""
-    value: Any = task
-    for name in [path] if path in task else path.split("."):
-        value = parse_if_encoded(value)
-        if not isinstance(value, Mapping) or name not in value:
-            found = ", ".join(map(str, value)) if isinstance(value, Mapping) else repr(value)
-            raise RowFormatError(f'no "{path}" field (found: {found:.300}). {fix}')
-        value = value[name]
+    try:
+        value = value_at(task, path)
+    except MissingFieldError as found:
+        raise RowFormatError(f'no "{path}" field ({found}). {fix}') from None
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
         raise RowFormatError(f'"{path}" is empty.')
     return value

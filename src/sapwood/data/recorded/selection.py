@@ -1,0 +1,163 @@
+"""Opening a task source for one use: episodes become tasks or demonstrations, and rewards filter rows."""
+
+import hashlib
+import json
+import logging
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from sapwood.core.episodes import Task
+from sapwood.core.errors import InputError
+from sapwood.data.bad_rows import UnreadableRow
+from sapwood.data.formats.field_paths import Fields, MissingFieldError, value_at
+from sapwood.data.formats.values import is_present, parse_number
+from sapwood.data.readers.sources import LocatedRow, RowSource, SpooledRows, open_source
+from sapwood.data.recorded.episodes import RecordedEpisode
+from sapwood.data.recorded.transcripts import episode_files, is_transcript, read_transcripts, warn_if_held_out
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RowUse:
+    """What a source's rows are read for."""
+
+    as_demonstrations: bool = False
+    """Whether the rows' own replies are trained or measured on. Otherwise the rows are tasks to roll out."""
+    min_reward: float | None = None
+    is_held_out: bool = False
+
+
+def open_rows(source: Any, key: str, columns: Collection[str], fields: Fields, use: RowUse) -> RowSource:
+    """Open a task source as `open_source` does, with its episodes as rows and `use.min_reward` applied."""
+    selection = _Selection(key, fields, use)
+    is_path = isinstance(source, str)
+    if is_path and Path(source).is_dir() and (files := episode_files(Path(source), key)):
+        rows = chain.from_iterable(open_source(str(file), key, ()).located() for file in files)
+        folders = tuple(dict.fromkeys(file.absolute().parent for file in files))
+        return selection.select(source, read_transcripts(rows), folders)
+    first_rows, opened = open_source(source, key, columns).peek()
+    if any(map(is_transcript, first_rows)):
+        if is_path and not use.is_held_out:
+            warn_if_held_out(Path(source), key)
+        return selection.select(opened.name, read_transcripts(opened.located()), opened.folders)
+    if use.min_reward is None or (use.is_held_out and not use.as_demonstrations):
+        return opened
+    return selection.select(opened.name, opened.located(), opened.folders)
+
+
+@dataclass(frozen=True)
+class _Column(Sequence[Any]):
+    """One item of each of a sequence's tuples."""
+
+    tuples: Sequence[tuple[Any, ...]]
+    position: int
+
+    def __len__(self) -> int:
+        return len(self.tuples)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.tuples[index][self.position]
+
+
+class _Selection:
+    """The choice of the rows that a use keeps, with a count of what it leaves out and why."""
+
+    def __init__(self, key: str, fields: Fields, use: RowUse) -> None:
+        self._key, self._use, self._reward_path = key, use, fields.get("reward", "reward")
+        self._left_out: Counter[str] = Counter()
+        self._count, self._unit = 0, "rows"
+        self._lowest, self._highest = math.inf, -math.inf
+        self._seen_tasks: set[bytes] = set()
+        self._locations: list[str] = []
+
+    def select(
+        self, name: str, items: Iterable[RecordedEpisode | LocatedRow], folders: tuple[Path, ...]
+    ) -> RowSource:
+        """Spool the rows that are kept, and report the others."""
+        pairs = SpooledRows(self._kept_pairs(items), self._key)
+        self._report(name)
+        rows, identities = _Column(pairs, 0), _Column(pairs, 1) if self._unit == "episodes" else None
+        return RowSource(name, rows, rows, self._locations.__getitem__, folders, identities)
+
+    def _reward_of(self, row: Task) -> Any:
+        """Return a row's reward as it is written, or None."""
+        with suppress(MissingFieldError):
+            return value_at(row, self._reward_path) if self._reward_path else None
+        return None
+
+    def _kept_pairs(self, items: Iterable[RecordedEpisode | LocatedRow]) -> Iterator[tuple[Any, Task | None]]:
+        """Yield each row that is kept, with what identifies it if that is not the row itself."""
+        for item in items:
+            self._count += 1
+            if isinstance(item, RecordedEpisode):
+                self._unit, location, rows = "episodes", item.location, self._episode_rows(item)
+                identity = item.identity() if rows else None
+            else:
+                location, identity = item[0], None
+                rows = self._with_enough_reward([item[1]]) if isinstance(item[1], dict) else [item[1]]
+            self._locations += [location] * len(rows)
+            yield from ((row, identity) for row in rows)
+
+    def _episode_rows(self, episode: RecordedEpisode) -> list[Any]:
+        use = self._use
+        needs_replies = use.as_demonstrations or episode.task is None
+        if needs_replies and episode.flaw:
+            self._left_out[episode.flaw] += 1
+            return []
+        if use.as_demonstrations:
+            return self._with_enough_reward([*episode.as_demonstrations()])
+        # Holding out only the tasks that were solved before would flatter the score.
+        is_filtered = needs_replies or not use.is_held_out
+        if is_filtered and not self._with_enough_reward([episode.columns]):
+            return []
+        task = episode.as_task()
+        digest = hashlib.sha256(json.dumps(task, sort_keys=True, default=repr).encode()).digest()
+        if digest in self._seen_tasks:
+            self._left_out["repeat an earlier task"] += 1
+            return []
+        self._seen_tasks.add(digest)
+        return [task]
+
+    def _with_enough_reward(self, rows: list[Task]) -> list[Any]:
+        """Filter the rows of one episode, or one plain row, by `min_reward`."""
+        kept: list[Any] = []
+        reason = "have no role to train"
+        for row in rows:
+            if not math.isnan(reward := parse_number(written := self._reward_of(row))):
+                self._lowest, self._highest = min(self._lowest, reward), max(self._highest, reward)
+            # Held-out rows may come from another source, which need not have rewards.
+            is_exempt = self._use.is_held_out and not is_present(written)
+            if self._use.min_reward is None or is_exempt or reward >= self._use.min_reward:
+                kept.append(row)
+            elif not is_present(written):
+                reason = "have no reward"
+            elif math.isnan(reward):
+                kept.append(
+                    UnreadableRow(f'"{self._reward_path}" is {written!r:.60}. It should be a number.')
+                )
+            else:
+                reason = f"have a reward below {self._use.min_reward:g}"
+        if not kept:
+            self._left_out[reason] += 1
+        return kept
+
+    def _report(self, name: str) -> None:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self._left_out.most_common())
+        has_rewards = self._lowest <= self._highest
+        if "have no reward" in self._left_out and not has_rewards:
+            fix = "If the rewards have another name, set tasks.fields: {reward: that name}."
+            raise InputError(f"nothing in {name} has a reward to filter by. {fix}", "tasks.min_reward")
+        if self._left_out and not self._locations:
+            highest = f" The highest reward is {self._highest:g}." if has_rewards else ""
+            problem = f"none of the {self._count:,} {self._unit} in {name} is left: {reasons}.{highest}"
+            raise InputError(problem, self._key)
+        if self._left_out:
+            counts = f"{self._left_out.total():,} of the {self._count:,} {self._unit}"
+            log.warning("%s: leaving out %s in %s: %s.", self._key, counts, name, reasons)

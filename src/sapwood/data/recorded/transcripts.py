@@ -1,0 +1,70 @@
+"""Reading the episodes that a run, a recording or a kept evaluation has stored."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sapwood.core.errors import InputError
+from sapwood.core.transcripts import read_calls
+from sapwood.data.bad_rows import UnreadableRow
+from sapwood.data.readers.sources import LocatedRow
+from sapwood.data.recorded.episodes import RecordedEpisode
+
+_EPISODES, _RUN_RESULT = "episodes", "result.json"
+_HELD_OUT = "eval-"
+_MARKERS = (_RUN_RESULT, "recording.json", "evaluation.json")
+log = logging.getLogger(__name__)
+
+
+def episode_files(folder: Path, key: str) -> list[Path]:
+    """List the episode files that a folder gives as a dataset, or nothing if it is another kind of folder.
+
+    A run gives the episodes that it trained on, in all stages, and never those of its held-out tasks.
+    """
+    if folder.name == _EPISODES and not (folder / _EPISODES).is_dir():
+        folder = folder.parent
+    elif not any((folder / name).exists() for name in (_EPISODES, *_MARKERS)):
+        return []
+    patterns = (f"{_EPISODES}/[!.]*.jsonl", f"stages/*/{_EPISODES}/[!.]*.jsonl")
+    files = [file for pattern in patterns for file in sorted(folder.glob(pattern))]
+    if usable := [file for file in files if not _is_held_out(file)]:
+        return usable
+    if files:
+        problem = f"the run {folder} has only held-out episodes, which a run's folder never gives."
+        raise InputError(f"{problem} To use them, name a file such as {files[-1]}.", key)
+    if any((folder / name).exists() for name in _MARKERS):
+        raise InputError(f"{folder} holds no episodes.", key)
+    return []
+
+
+def warn_if_held_out(file: Path, key: str) -> None:
+    """Warn if a file that was named for training holds a run's episodes of its held-out tasks."""
+    if _is_held_out(file):
+        fix = "Evaluate on other tasks than that run did."
+        log.warning("%s: %s holds a run's held-out episodes, which are now trained on. %s", key, file, fix)
+
+
+def is_transcript(row: dict[str, Any]) -> bool:
+    """Tell whether a row is a stored episode."""
+    return isinstance(row.get("calls"), list) and row.keys() >= {"task_index", "reward", "failure"}
+
+
+def read_transcripts(rows: Iterable[LocatedRow]) -> Iterator[RecordedEpisode | LocatedRow]:
+    """Convert transcripts to episodes. A row that is none is yielded as unreadable."""
+    for location, row in rows:
+        if isinstance(row, UnreadableRow):
+            yield location, row
+            continue
+        try:
+            calls = [*read_calls(row)]
+            columns = {} if row["reward"] is None else {"reward": row["reward"]}
+            has_failed, role_rewards = bool(row["failure"]), row.get("role_rewards") or {}
+        except (AttributeError, LookupError, TypeError) as error:
+            yield location, UnreadableRow(f"not an episode as Sapwood stores them ({error!r:.100}).")
+        else:
+            yield RecordedEpisode(location, calls, row.get("task"), has_failed, columns, role_rewards)
+
+
+def _is_held_out(file: Path) -> bool:
+    return file.name.startswith(_HELD_OUT) and (file.absolute().parent.parent / _RUN_RESULT).is_file()
