@@ -9,8 +9,9 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from sapwood.core.episodes import Call
 from sapwood.core.messages import ContentPart, Message, Tool, ToolCall, text_of, with_json_arguments
+from sapwood.data.apis.content import Arguments, Text
 from sapwood.gateway.apis.openai_types import ANY_OBJECT
-from sapwood.gateway.apis.parameters import Arguments, Json, Text
+from sapwood.gateway.apis.parameters import Json
 from sapwood.gateway.protocol import ChatRequest, TokenLogprob
 
 _ARGUMENTS: TypeAdapter[Json] = TypeAdapter(Arguments)

@@ -1,31 +1,25 @@
 """Anthropic's Messages API: its requests, responses, stream events and errors."""
 
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterator
+from typing import ClassVar, Literal
 
-from pydantic import BaseModel, Discriminator, Field, field_validator, model_validator
+from pydantic import BaseModel, Field
 
 from sapwood.core.episodes import Call
 from sapwood.core.errors import InvalidRequestError
-from sapwood.core.messages import Message, ToolCall, text_of
+from sapwood.core.messages import ToolCall
+from sapwood.data.apis.anthropic_messages import Turn, turns_to_messages
+from sapwood.data.apis.content import BoundedList, Name, Text, make_tool
 from sapwood.gateway.apis.handler import ApiHandler, RawRequest, arguments_json, named_sse_event
 from sapwood.gateway.apis.parameters import (
-    ArgumentObject,
-    BoundedList,
     GenerationRequest,
     Json,
     JsonSchema,
-    MessageBuilder,
-    MultimodalContent,
-    Name,
     RequestModel,
     StopStrings,
-    Text,
     TokenLimit,
-    builder_for,
     check_prefill,
     effort_options,
-    make_tool,
 )
 from sapwood.gateway.protocol import ChatRequest, StreamDelta, StreamEnd, StreamEvent, StreamStart
 
@@ -41,70 +35,6 @@ _ERROR_TYPES = {
     413: "request_too_large",
 }
 _SIGNATURE = "unsigned"  # clients drop a thinking block whose signature is empty
-
-
-class _Text(BaseModel):
-    """A text block."""
-
-    type: Literal["text"]
-    text: str
-
-
-class _Image(BaseModel):
-    """An image block."""
-
-    type: Literal["image"]
-    content: MultimodalContent
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_content(cls, block: Json) -> Json:
-        return {"type": "image", "content": [block]}
-
-
-class _Thinking(BaseModel):
-    """A block of the assistant's reasoning."""
-
-    type: Literal["thinking"]
-    thinking: str
-
-
-class _ToolUse(BaseModel):
-    """A block that holds a tool call."""
-
-    type: Literal["tool_use"]
-    id: str
-    name: Name
-    input: ArgumentObject
-
-
-class _ToolResult(BaseModel):
-    """A block that holds a tool's output."""
-
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: MultimodalContent = ""
-    is_error: bool | None = None
-
-    def to_builder(self) -> MessageBuilder:
-        # Templates have no place for the flag, so the text has to say it.
-        mark = "Error: " if self.is_error and "error" not in text_of(self.content)[:40].lower() else ""
-        return MessageBuilder("tool", [mark, self.content], tool_call_id=self.tool_use_id)
-
-
-class _Turn(BaseModel):
-    """One message of the request, as a list of blocks."""
-
-    role: Literal["user", "assistant", "system"]
-    content: BoundedList[
-        Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]
-    ]
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_blocks(cls, content: Any) -> Any:
-        is_text = isinstance(content, str) or content == []
-        return [{"type": "text", "text": content or ""}] if is_text else content
 
 
 class _Tool(RequestModel):
@@ -162,7 +92,7 @@ class MessagesRequest(GenerationRequest):
     )
     neutral: ClassVar = {"mcp_servers": ([],), "context_management": ({}, {"edits": []}, *_KEEP_ALL)}
 
-    messages: BoundedList[_Turn] = Field(min_length=1)
+    messages: BoundedList[Turn] = Field(min_length=1)
     system: Text = ""
     tools: BoundedList[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
@@ -174,7 +104,7 @@ class MessagesRequest(GenerationRequest):
 
     def to_chat_request(self, role: str) -> ChatRequest:
         """Translate to a `ChatRequest` for this role."""
-        messages = _messages(self.system, self.messages)
+        messages = turns_to_messages(self.system, self.messages)
         if prefill := messages[-1]["role"] == "assistant":
             check_prefill(messages[-1])
         choice, output = self.tool_choice or _ToolChoice(), self.output_config or _OutputConfig()
@@ -199,32 +129,6 @@ class MessagesRequest(GenerationRequest):
             **options,
             **self.sampling_params(),
         )
-
-
-def _messages(system: str, turns: Sequence[_Turn]) -> list[Message]:
-    """Convert Anthropic's messages to chat messages. Neighbours of one role are joined, as Anthropic does."""
-    builders = [MessageBuilder("system", [system])] if system else []
-    for number, turn in enumerate(turns):
-        for position, block in enumerate(turn.content):
-            match turn.role, block:
-                case _, _Text():
-                    content = builder_for(builders, turn.role).content
-                    content.append(f"\n\n{block.text}" if content and not position else block.text)
-                case "user", _Image():
-                    builder_for(builders, turn.role).content.append(block.content)
-                case "assistant", _Thinking():
-                    builder_for(builders, turn.role).reasoning.append(block.thinking)
-                case "assistant", _ToolUse():
-                    call = ToolCall(block.id, block.name, block.input)
-                    builder_for(builders, turn.role).tool_calls.append(call)
-                case "user", _ToolResult():
-                    builders.append(block.to_builder())
-                case _:
-                    param = f"messages.{number}.content.{position}"
-                    raise InvalidRequestError(
-                        f"{param}: the {turn.role} cannot send a {block.type} block.", param=param
-                    )
-    return [builder.build() for builder in builders]
 
 
 class MessagesHandler(ApiHandler):

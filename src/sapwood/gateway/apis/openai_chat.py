@@ -7,7 +7,9 @@ from pydantic import BaseModel, Discriminator, Field, Tag
 
 from sapwood.core.episodes import DEFAULT_ROLE, Call
 from sapwood.core.errors import InvalidRequestError
-from sapwood.core.messages import Message, ToolCall, assistant_message, with_json_arguments
+from sapwood.core.messages import Message, with_json_arguments
+from sapwood.data.apis.content import BoundedList, Name
+from sapwood.data.apis.openai_chat import ChatMessage
 from sapwood.gateway.apis.handler import ApiHandler, RawRequest, sse_event
 from sapwood.gateway.apis.openai_types import (
     ANY_OBJECT,
@@ -24,21 +26,16 @@ from sapwood.gateway.apis.openai_types import (
     verbosity_warnings,
 )
 from sapwood.gateway.apis.parameters import (
-    Arguments,
-    BoundedList,
     ChoiceCount,
     GenerationRequest,
     Json,
     JsonSchema,
-    MultimodalContent,
-    Name,
     StopStrings,
     TemplateVariables,
     TokenLimit,
     TopLogprobs,
     check_prefill,
     effort_options,
-    text_only,
     tool_choice_kind,
 )
 from sapwood.gateway.protocol import (
@@ -49,57 +46,6 @@ from sapwood.gateway.protocol import (
     StreamStart,
     TokenLogprob,
 )
-
-
-class _FunctionCall(BaseModel):
-    """The function of a tool call."""
-
-    name: Name
-    arguments: Arguments = {}
-
-
-class _ToolCall(BaseModel):
-    """A tool call in an assistant's message."""
-
-    id: str = ""
-    type: Literal["function"] | None = None
-    function: _FunctionCall
-
-    def to_tool_call(self) -> ToolCall:
-        return ToolCall(self.id, self.function.name, self.function.arguments)
-
-
-class _Message(BaseModel):
-    """One message of the request. Unknown keys are ignored, since clients add their own to replies."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: MultimodalContent = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: BoundedList[_ToolCall] | None = None
-    tool_call_id: str | None = None
-    function_call: None = None
-    audio: None = None
-
-    def to_message(self) -> Message:
-        if self.role == "assistant":
-            calls = tuple(call.to_tool_call() for call in self.tool_calls or ())
-            reasoning = self.reasoning_content or self.reasoning or ""
-            message = assistant_message(text_only(self.role, self.content), reasoning, calls)
-        elif self.tool_calls:
-            raise InvalidRequestError(
-                f"A {self.role} message has tool_calls. Only an assistant's may.", param="messages"
-            )
-        elif self.role in ("system", "developer"):
-            message = {"role": "system", "content": text_only("system", self.content)}
-        else:
-            message = {"role": self.role, "content": self.content}
-        if self.name:
-            message["name"] = self.name
-        if self.role == "tool" and self.tool_call_id:
-            message["tool_call_id"] = self.tool_call_id
-        return message
 
 
 class _Tool(BaseModel):
@@ -157,7 +103,7 @@ class ChatCompletionRequest(GenerationRequest):
         "function_call": ("none", "auto"),
     }
 
-    messages: BoundedList[_Message] = Field(min_length=1)
+    messages: BoundedList[ChatMessage] = Field(min_length=1)
     tools: BoundedList[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
     parallel_tool_calls: bool | None = None

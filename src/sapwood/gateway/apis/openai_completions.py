@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Discriminator, Field, StrictInt, Tag, field_validator
 
 from sapwood.core.errors import InvalidRequestError
+from sapwood.data.apis.content import BoundedList
 from sapwood.gateway.apis.handler import ApiHandler, RawRequest, sse_event
 from sapwood.gateway.apis.openai_types import (
     DONE,
@@ -18,7 +19,6 @@ from sapwood.gateway.apis.openai_types import (
 )
 from sapwood.gateway.apis.parameters import (
     MAX_CHOICES,
-    BoundedList,
     ChoiceCount,
     GenerationRequest,
     Json,

@@ -4,12 +4,16 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Discriminator, Field, Tag, TypeAdapter, field_validator
+from pydantic import BaseModel, Discriminator, Field, Tag, field_validator
 
 from sapwood.core.episodes import Call
 from sapwood.core.errors import InvalidRequestError
-from sapwood.core.messages import Message, ToolCall
 from sapwood.core.request_limits import measure_json
+from sapwood.data.apis.content import (
+    BoundedList,
+    Name,
+)
+from sapwood.data.apis.openai_responses import ITEM, Item, ItemReference, ReasoningItem, items_to_messages
 from sapwood.gateway.apis.handler import ApiHandler, RawRequest, arguments_json, named_sse_event
 from sapwood.gateway.apis.openai_types import (
     METADATA_KEYS,
@@ -23,19 +27,12 @@ from sapwood.gateway.apis.openai_types import (
     verbosity_warnings,
 )
 from sapwood.gateway.apis.parameters import (
-    Arguments,
-    BoundedList,
     GenerationRequest,
     Json,
     JsonSchema,
-    MessageBuilder,
-    MultimodalContent,
-    Name,
     RequestModel,
-    Text,
     TokenLimit,
     TopLogprobs,
-    builder_for,
     effort_options,
     tool_choice_kind,
 )
@@ -53,59 +50,6 @@ from sapwood.gateway.protocol import (
 _VALUE_BYTES = 64
 _RECORD_BYTES = 2000  # what a stored response takes besides its text
 _PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
-
-
-class _Message(BaseModel):
-    """An input item that is a message."""
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: MultimodalContent
-
-
-class _Reasoning(BaseModel):
-    """An input item that holds the assistant's reasoning."""
-
-    id: str | None = None
-    content: Text = ""
-    summary: Text = ""
-
-
-class _FunctionCall(BaseModel):
-    """An input item that is a tool call."""
-
-    call_id: str
-    name: Name
-    arguments: Arguments
-
-
-class _FunctionOutput(BaseModel):
-    """An input item that holds a tool's output."""
-
-    call_id: str
-    output: MultimodalContent
-
-
-class _Reference(BaseModel):
-    """An input item that names an output item of a stored response."""
-
-    id: str = Field(max_length=256)
-
-
-def _item_kind(item: Any) -> str | None:
-    if not isinstance(item, dict):
-        return None
-    return str(item.get("type") or ("item_reference" if set(item) <= {"id", "type"} else "message"))
-
-
-_Item = Annotated[
-    Annotated[_Message, Tag("message")]
-    | Annotated[_Reasoning, Tag("reasoning")]
-    | Annotated[_FunctionCall, Tag("function_call")]
-    | Annotated[_FunctionOutput, Tag("function_call_output")]
-    | Annotated[_Reference, Tag("item_reference")],
-    Discriminator(_item_kind),
-]
-_ITEM: TypeAdapter[_Item] = TypeAdapter(_Item)
 
 
 class _Tool(FunctionDefinition):
@@ -168,7 +112,7 @@ class ResponsesRequest(GenerationRequest):
         "context_management": ([],),
     }
 
-    input: BoundedList[_Item] = Field(default_factory=list)
+    input: BoundedList[Item] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: Name | None = None
     store: bool | None = None
@@ -199,7 +143,7 @@ class ResponsesRequest(GenerationRequest):
         """Translate to a `ChatRequest`, taking earlier turns and referenced items from `store`."""
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         items = _resolve_items(self.input, store)
-        if not (messages := [*system, *self.previous(store).messages, *_items_to_messages(items)]):
+        if not (messages := [*system, *self.previous(store).messages, *items_to_messages(items)]):
             raise InvalidRequestError("input: there is nothing to answer.", param="input")
         choice, names = self._tool_choice()
         with_logprobs = "message.output_text.logprobs" in (self.include or ())
@@ -226,7 +170,7 @@ class ResponsesRequest(GenerationRequest):
         return choice or "auto", None
 
 
-def _resolve_items(items: Iterable[_Item], store: ResponseStore) -> Iterator[_Item]:
+def _resolve_items(items: Iterable[Item], store: ResponseStore) -> Iterator[Item]:
     """Look up each reference. Together they may stand for no more than a request could hold."""
     bytes_left = MAX_BODY_MEGABYTES << 20
     for item in items:
@@ -240,41 +184,18 @@ def _resolve_items(items: Iterable[_Item], store: ResponseStore) -> Iterator[_It
         yield found
 
 
-def _resolve_item(item: _Item, store: ResponseStore) -> _Item:
+def _resolve_item(item: Item, store: ResponseStore) -> Item:
     """Look up a reference, or reasoning that a client has sent back without its text."""
-    if isinstance(item, _Reference) or (isinstance(item, _Reasoning) and not item.content):
+    if isinstance(item, ItemReference) or (isinstance(item, ReasoningItem) and not item.content):
         id = item.id or ""
         # An item's id holds its response's, between the kind and the place.
         stored = store.get("resp_" + id.partition("_")[2].partition("_")[0])
         if stored and id in stored.items:
-            return _ITEM.validate_python(stored.items[id])
-    if isinstance(item, _Reference):
+            return ITEM.validate_python(stored.items[id])
+    if isinstance(item, ItemReference):
         message = f"Item with id {item.id!r} not found. Only this key's recent responses are kept."
         raise InvalidRequestError(message, param="input")
     return item
-
-
-def _items_to_messages(items: Iterable[_Item]) -> list[Message]:
-    """Convert items to chat messages. The several items of one reply become one message again."""
-    builders: list[MessageBuilder] = []
-    for item in items:
-        follows_text = bool(builders and builders[-1].content)
-        match item:
-            case _FunctionOutput():
-                builders.append(MessageBuilder("tool", [item.output], tool_call_id=item.call_id))
-            case _FunctionCall():
-                call = ToolCall(item.call_id, item.name, item.arguments)
-                builder_for(builders, "assistant").tool_calls.append(call)
-            case _Reasoning() if follows_text:
-                builders.append(MessageBuilder("assistant", reasoning=[item.content or item.summary]))
-            case _Reasoning():
-                builder_for(builders, "assistant").reasoning.append(item.content or item.summary)
-            case _Message(role="assistant") if not follows_text:
-                builder_for(builders, "assistant").content.append(item.content)
-            case _Message():
-                role = "system" if item.role == "developer" else item.role
-                builders.append(MessageBuilder(role, [item.content]))
-    return [builder.build() for builder in builders]
 
 
 class ResponsesHandler(ApiHandler):

@@ -7,7 +7,8 @@ from pydantic import BaseModel
 
 from sapwood.core.errors import InvalidRequestError
 from sapwood.core.messages import Tool
-from sapwood.gateway.apis.parameters import Json, JsonSchema, Name, RequestModel, make_tool
+from sapwood.data.apis.content import Name, make_tool
+from sapwood.gateway.apis.parameters import Json, JsonSchema, RequestModel
 from sapwood.gateway.protocol import TokenLogprob
 
 METADATA_KEYS = frozenset(
