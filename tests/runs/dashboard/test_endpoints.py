@@ -42,7 +42,7 @@ def endpoint_caller(folder):
 def all_found(ask, **query):
     found = (page := ask("episodes", **query))["episodes"]
     while page["next"]:
-        found += (page := ask("episodes", **query, start=page["next"]))["episodes"]
+        found += (page := ask("episodes", **query | {"start": page["next"]}))["episodes"]
     return found
 
 
@@ -74,6 +74,8 @@ def run(tmp_path_factory, model):
         ({"text": "given <img"}, "2.0"),
         ({"text": "finish_reason"}, ""),
         ({"kind": "failed"}, "1.1"),
+        ({"kind": "wrong"}, "1.2"),
+        ({"start": "0.train.1.2", "backward": True}, "1.1 1.0 2.0"),
         ({"kind": "cut_off"}, "1.2"),
         ({"kind": "tools"}, "2.0"),
         ({"task": 1}, "1.0 1.1"),

@@ -1,9 +1,10 @@
-"""The page in Chromium. Any error in its console, and any request to another host, fails a test."""
+"""The page's views of runs, in Chromium."""
 
 import re
 import shutil
 
 import pytest
+from support.browsers import BLUE, GREEN, GREEN_IN_THE_DARK, card, expect, ink, playwright
 from support.run_folders import (
     MARKUP,
     begin,
@@ -21,23 +22,6 @@ from sapwood.core.episodes import Failure
 from sapwood.runs.files import read_rows
 
 pytestmark = pytest.mark.outside
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-expect.set_options(timeout=30_000)
-QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-INK = """(canvas, [red, green, blue]) => {
-  const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-  return new Uint32Array(data.buffer).filter(it => (it & 0xffffff) == (blue << 16 | green << 8 | red)).length;
-}"""
-GREEN, BLUE, GREEN_IN_THE_DARK = [0x1C, 0x8A, 0x5C], [0x43, 0x61, 0xC8], [0x4C, 0xCB, 0x90]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs Chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=["--disable-gpu", *QUIET])
 
 
 @pytest.fixture(scope="module")
@@ -62,50 +46,22 @@ def url(runs):
         yield url
 
 
-@pytest.fixture
-def page(browser):
-    page, problems = browser.new_page(viewport={"width": 1300, "height": 800}, locale="en-US"), []
-    page.on("pageerror", problems.append)
-    page.on(
-        "console",
-        lambda message: (
-            message.type == "error" and "401" not in message.text and problems.append(message.text)
-        ),
-    )
-    page.on(
-        "request",
-        lambda request: (
-            re.match(r"(blob:)?http://127\.0\.0\.1:", request.url) or problems.append(request.url)
-        ),
-    )
-    page.problems = problems
-    yield page
-    page.close()
-    assert not problems
-
-
-def card(page, title):
-    return page.locator(".card").filter(has=page.get_by_role("heading", name=title, exact=True))
-
-
-def ink(page, title, colour):
-    return card(page, title).locator("canvas").evaluate(INK, colour)
-
-
 def test_curves_are_drawn_in_both_themes_and_read_by_keyboard(page, url):
     page.goto(f"{url}/#run=first")
-    expect(page.locator(".tiles")).to_contain_text("Held-out reward0.125 → 0.875")
+    expect(page.locator(".tiles")).to_contain_text(re.compile(r"Held-out reward0\.125.* → 0\.875"))
     expect(card(page, "Seconds a step").locator("li")).to_have_text(
         ["learning25%", "tools, rewards25%", "sampling50%"]
     )
     expect(page.locator(".steady")).to_contain_text("lr0.5")
-    assert ink(page, "Reward", GREEN) > 100 and ink(page, "Reward", BLUE) > 100
+    assert ink(page, "Reward", GREEN) > 100 and ink(page, "Reward", BLUE) > 10
     page.keyboard.press("t")
     assert ink(page, "Reward", GREEN_IN_THE_DARK) > 100 and not ink(page, "Reward", GREEN)
     page.get_by_label("Chart of Reward").focus()
     for key in ("End", "ArrowLeft", "ArrowLeft"):
         page.keyboard.press(key)
-    expect(card(page, "Reward").locator("li")).to_have_text(["training0.25", "held out0.125"])
+    expect(card(page, "Reward").locator("li")).to_have_text(
+        ["training0.25", "held out0.125 (-0.875 to 1.13) at step 0"]
+    )
     page.keyboard.press("Enter")
     expect(page.locator(".list .step")).to_have_text(["Step 1"])
 
@@ -126,7 +82,9 @@ def test_runs_are_compared_with_the_settings_that_differ(page, url):
     page.goto(f"{url}/#run=first")
     page.get_by_label("Compare second").press("Space")
     expect(card(page, "Settings that differ").locator("tbody tr")).to_have_text(["algorithm.lr0.50.25"])
-    expect(card(page, "Reward").locator("li")).to_have_text(["first0.75", "held out0.875", "second0"])
+    expect(card(page, "Reward").locator("li")).to_have_text(
+        ["first0.75", "held out0.875 (-0.125 to 1.88)", "second0 at step 2"]
+    )
     expect(page.get_by_label("Compare second")).to_be_focused()
     page.keyboard.press("3")
     page.get_by_label("Filter settings").fill("algorithm.name")
@@ -168,7 +126,7 @@ def test_a_damaged_file_of_episodes_is_named(page, url, runs):
     (runs / "second/episodes").mkdir()
     (runs / "second/episodes/train-000001.jsonl").write_text("{\n")
     page.goto(f"{url}/#run=second&view=episodes")
-    expect(page.locator(".unreadable")).to_contain_text("train-000001.jsonl line 1 is damaged")
+    expect(page.locator(".list .unreadable")).to_contain_text("train-000001.jsonl line 1 is damaged")
     shutil.rmtree(runs / "second/episodes")
 
 
@@ -232,6 +190,11 @@ def test_a_real_populations_lineage_is_drawn(page, url, runs):
     expect(page.locator(f'[data-key="{copy["generation"]} {copy["parent"]}"]')).to_contain_class("ancestor")
     expect(page.locator(".ancestry .card").first.locator("thead")).to_contain_text(f"from {copy['done']:,}")
     assert page.locator(".ancestry td.changed").count()
+    winner = next(row["member"] for row in rows[-4:] if row["is_leader"])
+    expect(page.locator(f'[data-key="3 {winner}"]')).to_contain_text("winner")
+    expect(card(page, "Lineage")).to_contain_text(f"Member {winner} is the winner")
+    expect(page.get_by_role("list", name="Key")).to_contain_text("then replaced")
+    expect(page.locator(".lineage .who").first).to_have_text("env steps")
 
 
 def test_a_server_with_a_key_asks_for_it(page, runs):

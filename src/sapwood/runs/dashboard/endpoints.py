@@ -3,7 +3,8 @@
 import re
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -13,16 +14,15 @@ from pydantic import TypeAdapter
 from sapwood.core.errors import InputError
 from sapwood.runs.dashboard import episode_search
 from sapwood.runs.dashboard.conversations import episode_view
+from sapwood.runs.dashboard.details import RunDetails, read_details
 from sapwood.runs.dashboard.episode_search import EpisodeAddress, EpisodeFilter, SearchPage, episodes_by_stage
 from sapwood.runs.dashboard.tokens import TreeSegment, find_tokenizer, token_trees
 from sapwood.runs.doctor.diagnosis import diagnose_with_status
 from sapwood.runs.doctor.findings import Finding
 from sapwood.runs.episodes import EPISODES
-from sapwood.runs.files import read_rows
 from sapwood.runs.listing import RunSummary, find_runs, summarize_runs
 from sapwood.runs.metrics import LogReader, Row, evaluation_rows, keys_of
-from sapwood.runs.results import LINEAGE, Metrics, Run
-from sapwood.runs.saved_manifest import read_settings
+from sapwood.runs.results import Metrics, Run
 
 Columns = dict[str, list[float | None]]
 Query = Mapping[str, str]
@@ -42,13 +42,16 @@ class Curves:
     """How many of the rows that the page has are still true. `steps` has those after them."""
     steps: Columns
     evaluations: Columns
+    unreadable: list[str]
+    """What is wrong with each log that could not be read whole."""
 
 
 class CurveReader:
     """An incremental reader of one run's metrics, which several requests may share."""
 
     def __init__(self, run: Path) -> None:
-        self._logs, self._lock, self._reader_id = LogReader(run), threading.Lock(), secrets.token_hex(4)
+        self._logs = LogReader(run, skip_damaged=True)
+        self._lock, self._reader_id = threading.Lock(), secrets.token_hex(4)
 
     def since(self, edition: str, count: int) -> Curves:
         """Return what a page lacks that has `count` rows of that edition of the log."""
@@ -58,16 +61,30 @@ class CurveReader:
             now = f"{self._reader_id}-{logs.revision}"
             start = count if edition == now and 0 <= count <= len(logs.steps) else 0
             evaluations = evaluation_rows(logs.evaluations)
-            return Curves(now, start, _columns(logs.steps[start:]), _columns(evaluations))
+            unreadable = [_left_out(file, lines) for file, lines in logs.damaged_lines.items()]
+            return Curves(now, start, _columns(logs.steps[start:]), _columns(evaluations), unreadable)
+
+
+def _left_out(file: Path, lines: Sequence[int]) -> str:
+    others = f", as are {len(lines) - 1:,} more" if len(lines) > 1 else ""
+    return f"{file} line {lines[0]} is damaged{others}. The other lines are shown."
 
 
 def _columns(rows: Sequence[Metrics]) -> Columns:
-    """Turn rows into columns, without the columns that hold only text or nothing."""
+    """Turn rows into columns, without those that hold no number."""
     columns = {
-        key: [None if isinstance(value := row.get(key), str) else value for row in rows]
+        key: [value if isinstance(value := row.get(key), int | float) else None for row in rows]
         for key in keys_of(rows)
     }
     return {key: values for key, values in columns.items() if values.count(None) < len(values)}
+
+
+@contextmanager
+def _naming_damage(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except episode_search.MISSHAPEN as error:
+        raise InputError(f"{file} has a damaged episode, which cannot be shown ({error!r}).") from error
 
 
 class DashboardEndpoints:
@@ -83,16 +100,9 @@ class DashboardEndpoints:
         self._runs = find_runs(self._folders)
         return summarize_runs(self._runs)
 
-    def details(self, query: Query) -> Row:
+    def details(self, query: Query) -> RunDetails:
         """Return a run's result, settings and population lineages."""
-        run = self._run(query)
-        parts = run.stages or [run]
-        return {
-            "result": run.result.model_dump(mode="json"),
-            "settings": read_settings(run.path),
-            "has_episodes": any((part.path / EPISODES).is_dir() for part in parts),
-            "lineages": [read_rows(part.path / LINEAGE) for part in parts],
-        }
+        return read_details(self._run(query))
 
     def curves(self, query: Query) -> Curves:
         """Return the metrics that the page does not have yet."""
@@ -101,7 +111,11 @@ class DashboardEndpoints:
 
     def findings(self, query: Query) -> list[Finding]:
         """Return the doctor's findings."""
-        return diagnose_with_status(self._run(query))
+        run = self._run(query)
+        try:
+            return diagnose_with_status(run)
+        except InputError as error:
+            return [Finding("", "The run could not be examined", str(error), "")]
 
     def episodes(self, query: Query) -> SearchPage:
         """Return a page of the episodes that match the query."""
@@ -113,24 +127,27 @@ class DashboardEndpoints:
         rows, size = episode_search.read_group(stages, address)
         stage = stages[address.stage]
         tokenizer = find_tokenizer(stage.run)
-        sampled = sum(len(tree["sampled"]) for row in rows.values() for tree in row["trees"].values())
+        with _naming_damage(stage.file(address)):
+            sampled = sum(len(tree["sampled"]) for row in rows.values() for tree in row["trees"].values())
+            episodes = [
+                episode_view(row, str(other), tokenizer, sampled <= MAX_DECODED_TOKENS or other == address)
+                for other, row in rows.items()
+            ]
         return {
             "step": stage.steps_before + address.step,
             "split": address.split,
             "task": next((row["task_index"] for row in rows.values()), None),
             "size": size,
             "has_tokenizer": tokenizer is not None,
-            "episodes": [
-                episode_view(row, str(other), tokenizer, sampled <= MAX_DECODED_TOKENS or other == address)
-                for other, row in rows.items()
-            ],
+            "episodes": episodes,
         }
 
     def tokens(self, query: Query) -> list[TreeSegment]:
         """Return an episode's token trees as text."""
         stages, address = episodes_by_stage(self._run(query)), EpisodeAddress.parse(query.get("episode", ""))
         episode = episode_search.read_episode(stages, address)
-        return token_trees(episode, find_tokenizer(stages[address.stage].run))
+        with _naming_damage(stages[address.stage].file(address)):
+            return token_trees(episode, find_tokenizer(stages[address.stage].run))
 
     def image(self, query: Query) -> Path:
         """Return the file of an episode's image."""

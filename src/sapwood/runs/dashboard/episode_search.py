@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -20,18 +20,22 @@ from sapwood.core.messages import text_of
 from sapwood.runs.episodes import episode_file, stored_steps
 from sapwood.runs.metrics import Row
 from sapwood.runs.results import Run
+from sapwood.runs.saved_manifest import read_settings
 
 _SNIPPET = 160
 _KEYS = {
     *("task_index", "member", "result", "reward", "parts", "role_rewards", "turn_rewards"),
     *("failure", "retried", "seconds", "calls"),
 }
+MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError)
+"""What reading a row raises if it is JSON, but has a field of the wrong shape."""
 PAGE_SIZE, MAX_GROUP_EPISODES = 60, 32
 SCAN_SECONDS = 0.25
 _REWARD = re.compile(rb'"reward": (-?[0-9][0-9.e+-]*)')
 _TASK_MARKER = b'"task_index": %d,'
 _KIND_MARKERS = {
     "failed": b'"fault": "',
+    "unscored": b'"fault": "unscored"',
     "cut_off": b'"finish_reason": "length"',
     "tools": b'"tool_calls": [{',
 }
@@ -47,7 +51,7 @@ class EpisodeSummary:
     task: int
     reward: float | None
     kinds: list[str]
-    """Any of failed, cut_off and tools."""
+    """Any of failed, unscored, wrong, cut_off and tools."""
     prompt: str
     result: str
 
@@ -68,11 +72,13 @@ def parse_without_trees(line: bytes) -> Row | None:
     return parse_episode(line.rpartition(b', "trees": {')[0] + b"}") or parse_episode(line)
 
 
-def summarize_episode(row: Row, address: str, step: int) -> EpisodeSummary:
+def summarize_episode(row: Row, address: str, step: int, pass_reward: float) -> EpisodeSummary:
     """Summarize a stored episode for the list of search results."""
     calls, failure = row["calls"], row["failure"]
     kinds = {
-        "failed": failure,
+        "failed": failure and failure["fault"] != "unscored",
+        "unscored": failure and failure["fault"] == "unscored",
+        "wrong": row["reward"] is not None and row["reward"] < pass_reward,
         "cut_off": any(call["finish_reason"] == "length" for call in calls),
         "tools": any(call["tool_calls"] for call in calls),
     }
@@ -140,7 +146,7 @@ class EpisodeFilter:
 
     text: Annotated[str, Field(max_length=1000)] = ""
     split: Split | None = None
-    kind: Literal["failed", "cut_off", "tools"] | None = None
+    kind: Literal["failed", "unscored", "wrong", "cut_off", "tools"] | None = None
     first: int | None = None
     last: int | None = None
     """Steps of the whole run."""
@@ -149,6 +155,8 @@ class EpisodeFilter:
     task: int | None = None
     start: str | None = None
     """The address at which the page before ended."""
+    backward: bool = False
+    """Whether to search from just before `start` toward the top of the list."""
 
     def may_match(self, line: bytes) -> bool:
         """Tell whether a line could match. Ruling lines out by their bytes is far quicker than parsing."""
@@ -163,7 +171,7 @@ class EpisodeFilter:
         # JSON spells the two cases of a letter beyond ASCII with different numbers.
         plain = "".join(c if c.isascii() or c.lower() == c.upper() else "\0" for c in self.text)
         markers = [json.dumps(part)[1:-1].lower().encode() for part in plain.split("\0") if part]
-        if self.kind:
+        if self.kind in _KIND_MARKERS:
             markers.append(_KIND_MARKERS[self.kind])
         if self.task is not None:
             markers.append(_TASK_MARKER % self.task)
@@ -210,43 +218,59 @@ class StageEpisodes:
         """Return the file that holds an episode."""
         return episode_file(self.run, address.split, address.step)
 
+    @cached_property
+    def pass_reward(self) -> float:
+        """The reward below which an answer counts as wrong."""
+        with suppress(InputError, TypeError, ValueError):
+            return float(read_settings(self.run).get("eval.pass_reward", 1))
+        return 1.0
+
 
 def episodes_by_stage(run: Run) -> list[StageEpisodes]:
     """Return the episodes of each of a run's stages, or of the run itself."""
-    stages, steps = [], 0
-    for part in run.stages or [run]:
-        stages.append(StageEpisodes(part.path, steps))
-        steps += part.result.steps
-    return stages
+    parts = run.stages or [run]
+    steps_before = accumulate((part.result.steps for part in parts[:-1]), initial=0)
+    return [StageEpisodes(part.path, steps) for part, steps in zip(parts, steps_before, strict=True)]
 
 
 def search(stages: list[StageEpisodes], episode_filter: EpisodeFilter) -> SearchPage:
-    """Return the next page of matching episodes, newest first."""
+    """Return the next page of matching episodes: the newest step first, or backward from `start`."""
     start = EpisodeAddress.parse(episode_filter.start) if episode_filter.start else None
     files, found, has_begun = _files(stages, episode_filter), list[EpisodeSummary](), False
     deadline, unreadable = time.monotonic() + SCAN_SECONDS, dict[EpisodeAddress, str]()
-    for done, file in enumerate(files):
-        if start and _order(file) > _order(start):
+    backward = episode_filter.backward
+    for done, file in enumerate(files[::-1] if backward else files):
+        if start and (_order(file) < _order(start) if backward else _order(file) > _order(start)):
             continue
-        stage, skipped = stages[file.stage], start.line if start and _order(file) == _order(start) else 0
+        stage, edge = stages[file.stage], start.line if start and _order(file) == _order(start) else None
         try:
-            for number, line in _lines(stage.file(file), skipped):
+            path = stage.file(file)
+            lines = reversed([*islice(_lines(path, 0), edge)]) if backward else _lines(path, edge or 0)
+            for number, line in lines:
                 if has_begun and (len(found) == PAGE_SIZE or time.monotonic() > deadline):
-                    rest = str(file._replace(line=number))
+                    rest = str(file._replace(line=number + 1 if backward else number))
                     return SearchPage(found, rest, done / len(files), [*unreadable.values()])
                 has_begun = True
-                if not (line.strip() and episode_filter.may_match(line)):
-                    continue
-                if row := parse_without_trees(line):
-                    address = str(file._replace(line=number))
-                    episode = summarize_episode(row, address, stage.steps_before + file.step)
-                    if episode_filter.matches(row, episode):
+                try:
+                    if episode := _match(line, stage, file._replace(line=number), episode_filter):
                         found.append(episode)
-                else:
-                    unreadable.setdefault(file, _damaged(stage.file(file), number))
+                except MISSHAPEN:
+                    unreadable.setdefault(file, _damaged(path, number))
         except OSError as error:
             unreadable[file] = f"{stage.file(file)} cannot be read: {error.strerror}."
     return SearchPage(found, None, 1.0, [*unreadable.values()])
+
+
+def _match(
+    line: bytes, stage: StageEpisodes, address: EpisodeAddress, episode_filter: EpisodeFilter
+) -> EpisodeSummary | None:
+    """Summarize a line's episode if it matches. A damaged line raises one of `MISSHAPEN`."""
+    if not (line.strip() and episode_filter.may_match(line)):
+        return None
+    if not (row := parse_without_trees(line)):
+        raise ValueError("not an episode")
+    episode = summarize_episode(row, str(address), stage.steps_before + address.step, stage.pass_reward)
+    return episode if episode_filter.matches(row, episode) else None
 
 
 def read_episode(stages: list[StageEpisodes], address: EpisodeAddress) -> Row:

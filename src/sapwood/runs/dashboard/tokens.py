@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from sapwood.core.errors import InputError
 from sapwood.runs.metrics import Row
 from sapwood.runs.saved_manifest import read_settings
 
@@ -43,7 +44,9 @@ def find_tokenizer(run: Path) -> Tokenizer | None:
     """Find a run's tokenizer in the model's folder, the Hub's cache or a checkpoint, without downloading."""
     from huggingface_hub import try_to_load_from_cache
 
-    name = str(read_settings(run).get("model.name", ""))
+    name = ""
+    with suppress(InputError):  # a damaged manifest hides no episode
+        name = str(read_settings(run).get("model.name", ""))
     files = [run / name / _FILE, *run.glob(f"checkpoints/*/{_FILE}")]
     with suppress(ValueError):  # a folder's name is not one of the hub's
         files += [Path(cached)] if isinstance(cached := try_to_load_from_cache(name, _FILE), str) else []

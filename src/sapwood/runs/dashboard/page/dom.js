@@ -41,6 +41,7 @@ export function table(heads, rows) {
 
 export const swatch = (colour, kind = "") =>
   h("i", { class: `swatch ${kind}`, style: { "--colour": colour } });
+export const runHead = (name, colour) => h("span", { class: "run-head" }, swatch(colour), name);
 export const note = (...children) => h("p", { class: "note" }, children);
 
 function build(element, properties = {}, ...children) {

@@ -12,6 +12,7 @@ export function figure(value) {
   return (size >= 100 ? WHOLE : FEW_DIGITS).format(value || 0);
 }
 
+export const range = (low, high) => `${figure(low)} to ${figure(high)}`;
 export const signed = (value) => (value > 0 ? "+" : "") + figure(value);
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const count = (number, noun) => `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;

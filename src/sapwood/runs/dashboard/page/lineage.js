@@ -4,22 +4,52 @@ import { $, card, fill, h, onChange, svg, table } from "./dom.js";
 import { figure } from "./format.js";
 import { onKeys } from "./keys.js";
 
-const GUIDE = "A curve is a copy that takes a member's place. Choose a score to follow its ancestors.";
+const GUIDE = "Choose a score to follow its ancestors.";
 
 export function lineageView(root) {
-  const show = onChange((lineages) => {
+  const show = onChange((lineages, unit, hasEnded) => {
     const title = (stage) => (lineages.length > 1 ? `Lineage of stage ${stage}` : "Lineage");
+    const isOver = (stage) => hasEnded || stage < lineages.length - 1;
     fill(
       root,
-      lineages.map((rows, stage) => rows.length > 0 && lineage(rows, title(stage))),
+      lineages.map((rows, stage) => rows.length > 0 && lineage(rows, title(stage), unit, isOver(stage))),
     );
   });
-  return ([run]) => show(run.lineages);
+  return ([run]) => show(run.lineages, unitOf(run.settings), run.status === "completed");
 }
 
-function lineage(rows, title) {
-  const generations = [];
-  for (const row of rows) (generations[row.generation] ??= [])[row.member] = row;
+function unitOf(settings) {
+  if (settings["train.env_steps"]) return "environment steps";
+  return settings["train.updates"] ? "updates" : "steps";
+}
+
+/** Each generation's members. One whose line is damaged has no score. */
+function generationsOf(stored) {
+  const numbers = (key) => [...Array(Math.max(...stored.map((it) => it[key])) + 1).keys()];
+  return numbers("generation").map((generation) => {
+    const own = stored.filter((it) => it.generation === generation);
+    const blank = { generation, done: own[0]?.done, settings: {} };
+    return numbers("member").map((member) => own.find((it) => it.member === member) ?? { ...blank, member });
+  });
+}
+
+function legend(isOver) {
+  const entry = (kind, sample, words) => h("li", {}, h("span", { class: kind }, sample), words);
+  return h(
+    "ul",
+    { class: "legend lineage-key", "aria-label": "Key" },
+    entry("score", "0.5", "a member's score when compared; stronger colour is higher"),
+    entry("", "★", isOver ? "the leader; the last is the winner" : "the leader"),
+    entry("score replaced", "0.1", "then replaced"),
+    entry("copy", "", "copied and mutated"),
+    entry("ancestor", "", "the chosen member's ancestors"),
+  );
+}
+
+function lineage(stored, title, unit, isOver) {
+  const generations = generationsOf(stored);
+  const rows = generations.flat();
+  const best = generations.at(-1).find((it) => it.is_leader);
   // A row's parent and settings hold from its comparison on, and so tell of the next generation's member.
   const origin = (row) => generations[row.generation - 1]?.[row.member];
   const before = (row) => origin(row) && generations[row.generation - 1][origin(row).parent ?? row.member];
@@ -31,15 +61,17 @@ function lineage(rows, title) {
   function choose(row) {
     const line = [(chosen = row)];
     while (before(line[0])) line.unshift(before(line[0]));
-    const edges = rows.filter(before).map((it) => edge(before(it), it, line.includes(it)));
+    const onTop = (one, other) => line.includes(one) - line.includes(other);
+    const edges = rows
+      .filter(before)
+      .sort(onTop)
+      .map((it) => edge(before(it), it, line.includes(it)));
     const [across, down] = [generations.length, generations[0].length];
     diagram.style.setProperty("--across", across);
     fill(
       diagram,
-      h("span"),
-      generations.map(([it]) =>
-        h("span", { class: "when" }, it.generation ? `at ${figure(it.done)}` : "start"),
-      ),
+      h("span", { class: "who" }, unit.replace("environment", "env")),
+      generations.map(([it]) => h("span", { class: "when" }, it.generation ? figure(it.done) : "start")),
       generations[0].map(({ member }) => [
         h("span", { class: "who" }, `member ${member}`),
         generations.map((own) => node(own[member], line.includes(own[member]))),
@@ -54,7 +86,7 @@ function lineage(rows, title) {
     const births = line.filter(
       (it) => !origin(it) || JSON.stringify(settings(it)) !== JSON.stringify(settings(before(it))),
     );
-    const since = (it) => (origin(it) ? `from ${figure(origin(it).done)}` : "from the start");
+    const since = (it) => (origin(it) ? `from ${figure(origin(it).done)} ${unit}` : "from the start");
     fill(
       history,
       settingsCard(
@@ -63,7 +95,9 @@ function lineage(rows, title) {
         true,
       ),
       settingsCard(
-        row.generation ? `All members, as compared at ${figure(row.done)}` : "All members, at the start",
+        row.generation
+          ? `All members, as compared after ${figure(row.done)} ${unit}`
+          : "All members, at the start",
         generations[row.generation].map((it) => [`member ${it.member}`, settings(it)]),
       ),
     );
@@ -71,17 +105,18 @@ function lineage(rows, title) {
 
   function node(row, isAncestor) {
     const leads = row.is_leader && row.generation > 0;
+    const wins = isOver && row === best;
     const properties = {
       type: "button",
       class: `${isAncestor ? "ancestor" : ""} ${row.parent == null ? "" : "replaced"}`,
       tabindex: row === chosen ? 0 : -1,
       "aria-pressed": String(row === chosen),
       "data-key": `${row.generation} ${row.member}`,
-      title: `Member ${row.member}, generation ${row.generation}${leads ? ", the leader" : ""}`,
+      title: `Member ${row.member}, generation ${row.generation}${wins ? ", the winner" : leads ? ", the leader" : ""}`,
       style: { "--merit": row.score == null ? 0 : (row.score - lowest) / (highest - lowest) || 0 },
       onclick: () => choose(row),
     };
-    return h("button", properties, leads && "★ ", figure(row.score));
+    return h("button", properties, leads && "★ ", figure(row.score), wins && " winner");
   }
 
   const move = (across, down) => () => {
@@ -94,8 +129,12 @@ function lineage(rows, title) {
     ArrowUp: move(0, -1),
     ArrowDown: move(0, 1),
   });
-  choose(generations.at(-1).find((it) => it.is_leader));
-  return [card(title, h("small", {}, GUIDE), h("div", { class: "table" }, diagram)), history];
+  choose(best ?? rows.at(-1));
+  const standing = best && `Member ${best.member} is the ${isOver ? "winner" : "leader so far"}. `;
+  return [
+    card(title, h("small", {}, standing, GUIDE), legend(isOver), h("div", { class: "table" }, diagram)),
+    history,
+  ];
 }
 
 function edge(from, to, isOnLine) {
@@ -106,7 +145,7 @@ function edge(from, to, isOnLine) {
 
 /** Each column is a heading and settings. If they follow each other in time, what changed is marked. */
 function settingsCard(title, columns, isSequence = false) {
-  const shown = (value) => (typeof value === "number" ? figure(value) : String(value));
+  const shown = (value) => (typeof value === "number" ? figure(value) : String(value ?? "–"));
   const cell =
     (key) =>
     ([, own], place) =>
@@ -119,6 +158,9 @@ function settingsCard(title, columns, isSequence = false) {
   return card(
     title,
     null,
-    table(["Setting", ...columns.map(([head]) => head)], Object.keys(columns[0][1]).map(row)),
+    table(
+      ["Setting", ...columns.map(([head]) => head)],
+      [...new Set(columns.flatMap(([, own]) => Object.keys(own)))].map(row),
+    ),
   );
 }

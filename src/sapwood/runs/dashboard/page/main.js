@@ -10,7 +10,7 @@ import { episodesView } from "./episodes/view.js";
 import { showHeading } from "./heading.js";
 import { startKeys } from "./keys.js";
 import { lineageView } from "./lineage.js";
-import { showProblem } from "./problems.js";
+import { showProblem, showUnreadable } from "./problems.js";
 import { amend, route } from "./route.js";
 import { settingsView } from "./settings.js";
 import { showSidebar } from "./sidebar.js";
@@ -19,7 +19,7 @@ import { startTheme } from "./theme.js";
 const POLL_MS = 2000;
 const VIEWS = [
   { name: "curves", label: "Curves", open: curvesView, fits: () => true },
-  { name: "episodes", label: "Episodes", open: episodesView, fits: (run) => run.has_episodes },
+  { name: "episodes", label: "Episodes", open: episodesView, fits: (run) => run.episodes_version },
   { name: "population", label: "Population", open: lineageView, fits: (run) => run.lineages.flat().length },
   { name: "settings", label: "Settings", open: settingsView, fits: () => true },
 ];
@@ -38,25 +38,30 @@ async function update() {
   $("#heading").hidden = Boolean(missing);
   if (missing) return open(missing, (root) => () => fill(root, note(missing)))();
 
-  const sound = chosen.filter((it) => it.status !== "damaged");
-  const runs = await Promise.all(
-    sound.map(async (it) => ({ ...it, ...(await ask("details", { run: it.name })) })),
-  );
+  const withDetails = async (it) => ({ ...it, ...(await ask("details", { run: it.name })) });
+  const runs = await Promise.all(chosen.map(withDetails)).catch((error) => {
+    // Whatever went wrong, other runs' figures must not stay under these names.
+    if (turn === latestTurn && String(shown.runs) !== String(names)) {
+      showHeading(chosen[0], []);
+      open("nothing", () => {});
+    }
+    throw error;
+  });
   if (turn !== latestTurn) return undefined;
   const views = VIEWS.filter((it) => it.fits(runs[0]));
   const view = views.find((it) => it.name === route().get("view")) ?? views[0];
   showHeading(runs[0], views, view.name);
-  return open(
-    view.name,
-    view.open,
-    runs.map((it) => it.name),
-  )(runs);
+  const updateView = open(view.name, view.open, names);
+  showUnreadable(
+    $("#unreadable"),
+    runs.flatMap((it) => it.unreadable),
+  );
+  return updateView(runs);
 }
 
 function whyNothing(run) {
   if (!summaries.length) return "There are no runs here yet. One will show as soon as it begins.";
-  if (!run) return `There is no run "${route().get("run")}" here.`;
-  return run.status === "damaged" && run.error;
+  return !run && `There is no run "${route().get("run")}" here.`;
 }
 
 function open(name, view, runs = []) {
@@ -65,7 +70,8 @@ function open(name, view, runs = []) {
     shown.closing?.abort();
     const [root, closing] = [h("div"), new AbortController()];
     fill($("#view"), root);
-    shown = { key, closing, update: view(root, runs, closing.signal) };
+    showUnreadable($("#unreadable"), []);
+    shown = { key, runs, closing, update: view(root, runs, closing.signal) };
   }
   return shown.update;
 }

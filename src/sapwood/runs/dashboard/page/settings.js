@@ -1,6 +1,6 @@
 // Runs' settings side by side: all of them, or those that differ.
 
-import { card, fill, h, note, onChange, swatch, table } from "./dom.js";
+import { card, fill, h, note, onChange, runHead, table } from "./dom.js";
 import { colour } from "./theme.js";
 
 export function settingsView(root) {
@@ -50,5 +50,5 @@ function settingsTable(runs, keys) {
       h("th", { scope: "row" }, key),
       runs.map((run) => cell(run.settings[key])),
     );
-  return table(["Setting", ...runs.map((run, place) => [swatch(colour(place)), run.name])], keys.map(row));
+  return table(["Setting", ...runs.map((run, place) => runHead(run.name, colour(place)))], keys.map(row));
 }

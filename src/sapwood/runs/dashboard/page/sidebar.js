@@ -33,7 +33,11 @@ function entry({ name, status, algorithm, steps }, chosen, view) {
     onchange: () => choose(place < 0 ? [...chosen, name] : chosen.filter((it) => it !== name)),
   });
   const href = link({ run: name, view }, new URLSearchParams());
-  const about = [status !== "completed" && status, count(steps, "step"), algorithm].filter(Boolean);
+  const about = [
+    status !== "completed" && status,
+    status !== "damaged" && count(steps, "step"),
+    algorithm,
+  ].filter(Boolean);
   return h(
     "li",
     { class: status },

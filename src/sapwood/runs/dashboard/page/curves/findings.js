@@ -11,7 +11,7 @@ export function findingsPart(signal) {
   const show = onChange((found) => fill(element, found.map(finding)));
 
   async function update(runs) {
-    const now = JSON.stringify(runs.map((it) => it.result));
+    const now = JSON.stringify(runs.map((it) => [it.status, it.result]));
     // An examination reads the whole log, so a run that goes on gets one only now and then.
     const isSoon = runs.some((it) => it.status === "running") && performance.now() - asked < QUIET_MS;
     if (now === state || isSoon) return;
@@ -31,8 +31,8 @@ function finding({ run, code, title, evidence, fix }) {
   return h(
     "article",
     { class: "finding" },
-    h("h2", {}, run && `${run}: `, title, code && h("code", {}, code)),
+    h("h2", {}, run && `${run}: `, title, code ? h("code", {}, code) : null),
     h("p", {}, evidence),
-    fix && h("p", { class: "fix" }, fix),
+    fix ? h("p", { class: "fix" }, fix) : null,
   );
 }

@@ -1,12 +1,21 @@
 // A run's metrics as the page holds them, and the lines that they make.
 
 import { ask } from "../api.js";
+import { figure } from "../format.js";
 
-const PROGRESS = ["env_steps", "updates"];
+/** What a chart's x axis can be, the most telling first: its name, and how a place on it is told. */
+export const AXES = {
+  all_env_steps: ["environment steps, with those that compared members", (at) => `${figure(at)} env steps`],
+  env_steps: ["environment steps of training", (at) => `${figure(at)} env steps`],
+  updates: ["updates", (at) => `update ${figure(at)}`],
+  step: ["step", (at) => `step ${figure(at)}`],
+};
+export const placeName = (axis, at) => AXES[axis][1](at);
 
 export class History {
   steps = new Map();
   evaluations = new Map();
+  unreadable = [];
   #edition = "";
 
   constructor(name) {
@@ -22,6 +31,7 @@ export class History {
     const [edition, count] = [this.#edition, this.length];
     const news = await ask("curves", { run: this.name, edition, count }, signal);
     if (edition !== this.#edition || count !== this.length) return false; // a later request came back first
+    this.unreadable = news.unreadable;
     const added = news.steps.step?.length ?? 0;
     const evaluations = new Map(Object.entries(news.evaluations));
     const isSame = JSON.stringify([...evaluations]) === JSON.stringify([...this.evaluations]);
@@ -31,6 +41,7 @@ export class History {
     const joined = (key) => [key, column(old, key, news.start).concat(column(fresh, key, added))];
     this.steps = new Map([...new Set([...old.keys(), ...fresh.keys()])].map(joined));
     [this.evaluations, this.#edition] = [evaluations, news.edition];
+    if (this.steps.has("env_steps")) this.steps.set("all_env_steps", withComparisons(this.steps));
     return true;
   }
 
@@ -42,18 +53,38 @@ export class History {
     return this.steps.has(key) || this.evaluations.has(key);
   }
 
-  /** The points of a metric against another, which is the step or one of PROGRESS. */
+  /** Where a step lies on an axis, or undefined if its row is missing. */
+  place(step, axis) {
+    return axis === "step" || step === 0
+      ? step
+      : this.steps.get(axis)?.[this.steps.get("step").indexOf(step)];
+  }
+
+  /** The points of a metric on one of AXES. */
   line(key, axis) {
-    const x = this.steps.get(axis) ?? [];
-    if (this.steps.has(key)) return { x, y: this.steps.get(key) };
-    const steps = this.evaluations.get("step") ?? [];
-    const place = (step) => (axis === "step" ? step : (x[this.steps.get("step")?.indexOf(step)] ?? 0));
-    return { x: steps.map(place), y: this.evaluations.get(key) ?? steps.map(() => null) };
+    const ofSteps = this.steps.has(key);
+    const x = ofSteps
+      ? this.steps.get(axis)
+      : (this.evaluations.get("step") ?? []).map((it) => this.place(it, axis));
+    const y = (ofSteps ? this.steps : this.evaluations).get(key) ?? x.map(() => null);
+    const isPlaced = (_, row) => x[row] != null;
+    return { x: x.filter(isPlaced), y: y.filter(isPlaced) };
   }
 }
 
-export const commonAxis = (histories) =>
-  PROGRESS.find((key) => histories.every((it) => it.steps.has(key))) ?? "step";
+function withComparisons(steps) {
+  let compared = 0;
+  return steps
+    .get("env_steps")
+    .map((it, row) => it + (compared += steps.get("comparison_steps")?.[row] ?? 0));
+}
+
+/** Beside other runs, a population is charged for comparing its members. */
+export function commonAxis(histories) {
+  const isCharged = histories.length > 1 && histories.some((it) => it.steps.has("comparison_steps"));
+  const axes = Object.keys(AXES).slice(isCharged ? 0 : 1);
+  return axes.find((key) => histories.every((it) => it.steps.has(key))) ?? "step";
+}
 
 /** An exponential mean over about `span` points, which does not lean toward the first of them. */
 export function smoothed(values, span) {

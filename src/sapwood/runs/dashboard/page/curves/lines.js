@@ -1,6 +1,5 @@
 // The lines that each chart draws of the runs' metrics.
 
-import { figure } from "../format.js";
 import { colour } from "../theme.js";
 import { smoothed } from "./history.js";
 
@@ -14,25 +13,23 @@ export function leadLines(histories, key, style) {
     ]);
   }
   const [only] = histories;
-  const bounds = [`${held}_high`, `${held}_low`].filter((it) => only.has(it));
-  return [
-    ...bounds.map((it) => ({ ...only.line(it, style.axis), kind: "bound", colour: colour(1) })),
-    ...curve(only, key, "training", 0, style),
-    ...curve(only, held, "held out", 1, style),
-  ];
+  return [...curve(only, key, "training", 0, style), ...curve(only, held, "held out", 1, style)];
 }
 
 /** `style.smoothing` is the share of a run that its curve is averaged over. */
 export function curve(history, key, label, place, { axis, smoothing }) {
   if (!history.has(key)) return [];
   const line = { ...history.line(key, axis), colour: colour(place) };
-  if (!history.steps.has(key)) return [{ ...line, kind: "dots", label }];
+  if (!history.steps.has(key)) {
+    const [low, high] = ["low", "high"].map((end) => history.line(`${key}_${end}`, axis).y);
+    const bounds = [low, high].map((y) => ({ ...line, y, kind: "bound" }));
+    return [...bounds, { ...line, low, high, kind: "dots", label }];
+  }
   const span = key === "leader" ? 0 : smoothing * history.length;
   if (span < 2) return [{ ...line, kind: "line", label }];
   const y = smoothed(line.y, span);
-  const overall = `≈ ${figure(y.findLast((it) => it != null))}`;
   return [
     { ...line, kind: "faint" },
-    { ...line, y, told: line.y, overall, kind: "line", label },
+    { ...line, y, told: line.y, smoothed: true, kind: "line", label },
   ];
 }

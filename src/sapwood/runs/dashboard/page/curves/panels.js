@@ -3,6 +3,7 @@
 import { fill, h, onChange } from "../dom.js";
 import { figure } from "../format.js";
 import { Chart } from "./chart.js";
+import { placeName } from "./history.js";
 import { curve } from "./lines.js";
 
 const FIRST = [
@@ -10,7 +11,7 @@ const FIRST = [
   /^(roles.*)?reward/,
   /^(eval\/|loss|grad_norm|.*entropy|kl|logprob_gap|flat_g)/,
 ];
-const UNCHARTED = /^(step|stage|stage_step|env_steps|updates|eval\/reward_(low|high))$/;
+const UNCHARTED = /^(step|stage|stage_step|(all_)?env_steps|updates|eval\/.*reward_(low|high))$/;
 // In a single run, keys that differ only in the marked part share a chart.
 const FAMILY =
   /^((?:eval\/)?(?:members|roles)\/)([^/]+)(\/.+)$|^((?:eval\/)?(?:reward\/|failed\/|pass@))(.+)$/;
@@ -44,7 +45,9 @@ export function panelsPart(board) {
     arrange([...panels.keys()].sort((one, other) => rank(one) - rank(other)));
     for (const [title, curves] of panels)
       charts.get(title).show(() => curves.flatMap((it) => curve(...it, style)));
-    const entries = [...constants].map(([key, value]) => h("li", {}, key, h("b", {}, figure(value))));
+    const entries = [...constants].map(([key, value]) =>
+      h("li", {}, key, h("b", {}, figure(value)), onlyPlace(histories, key, style.axis)),
+    );
     fill(steady, entries.length > 0 && h("li", {}, "Unchanging"), entries);
   }
   return { element: h("div", {}, grid, steady), update };
@@ -66,6 +69,13 @@ function panelsOf(histories, keys) {
   }
   const alone = ([history, key]) => [key, [[history, key, "", 0]]];
   return new Map([...panels].map(([title, own]) => (own.length > 1 ? [title, own] : alone(own[0]))));
+}
+
+/** A value that was measured once is not known to be unchanging, so it says when that was. */
+function onlyPlace(histories, key, axis) {
+  const lines = histories.map((it) => it.line(key, axis));
+  const places = new Set(lines.flatMap(({ x, y }) => x.filter((_, row) => y[row] != null)));
+  return places.size === 1 && h("span", { class: "remark" }, ` at ${placeName(axis, ...places)}`);
 }
 
 function onlyValue(histories, key) {

@@ -34,7 +34,10 @@ export function samplePart(signal) {
       card(`A group of step ${figure(group.step)}`, h("small", {}, shadingKey(), more), body),
     );
   });
-  return { element, update: (run, history) => update(run.name, lastLesson(history), run.has_episodes) };
+  return {
+    element,
+    update: (run, history) => update(run.name, lastLesson(history), Boolean(run.episodes_version)),
+  };
 }
 
 /** Only a group whose rewards differ teaches anything, so a recent step that had one is preferred. */

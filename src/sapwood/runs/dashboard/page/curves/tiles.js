@@ -1,23 +1,28 @@
 // A run's main figures, or with several runs, a table of them.
 
-import { card, h, swatch, table } from "../dom.js";
-import { duration, figure } from "../format.js";
+import { card, h, runHead, table } from "../dom.js";
+import { duration, figure, range } from "../format.js";
 import { colour } from "../theme.js";
+import { commonAxis, placeName } from "./history.js";
 
 const CAVEATS = [
-  ["Held-out episodes failed", "eval/failed_episodes"],
+  ["Held-out episodes crashed or unscored", "eval/failed_episodes"],
   ["Of those, lost and left out", "eval/lost_episodes"],
   ["Held-out replies cut off", "eval/cut_off_replies"],
   ["Held-out rows skipped", "eval/skipped_tasks"],
 ];
 const total = (values = []) => values.reduce((sum, it) => sum + it, 0);
 
-export function tiles(histories) {
-  const figures = histories.map(figuresOf);
-  if (histories.length === 1) {
-    const tile = ([name, value]) => h("div", { class: "card" }, h("dt", {}, name), h("dd", {}, value));
-    return h("dl", { class: "tiles" }, [...figures[0]].map(tile));
-  }
+/** A number above the words that say what it counts, or when it was measured. */
+export const captioned = (value, caption, kind = "") =>
+  h("span", { class: `figure ${kind}` }, h("b", {}, value), caption && h("small", {}, caption));
+
+export const tile = ([name, value]) => h("div", { class: "card" }, h("dt", {}, name), h("dd", {}, value));
+
+export function tiles(histories, runs) {
+  const axis = commonAxis(histories);
+  const figures = histories.map((it, place) => new Map([...scores(it, axis), ...costs(it, runs[place])]));
+  if (histories.length === 1) return h("dl", { class: "tiles" }, [...figures[0]].map(tile));
   const names = [...new Set(figures.flatMap((it) => [...it.keys()]))];
   const row = (name) =>
     h(
@@ -26,32 +31,63 @@ export function tiles(histories) {
       h("th", { scope: "row" }, name),
       figures.map((it) => h("td", {}, it.get(name) ?? "–")),
     );
-  const heads = histories.map((it, place) => [swatch(colour(place)), it.name]);
+  const heads = histories.map((it, place) => runHead(it.name, colour(place)));
   return card("Results", null, table(["Figure", ...heads], names.map(row)));
 }
 
-function figuresOf({ steps, evaluations, length }) {
-  const figures = new Map();
+function* scores(history, axis) {
+  const when = (at) => (at === 0 ? "step 0, before training" : placeName(axis, at));
   for (const measure of ["reward", "loss", "accuracy"]) {
-    const values = evaluations.get(`eval/${measure}`)?.filter((it) => it != null);
-    const from = values?.length > 1 && h("span", {}, figure(values[0]), " → ");
-    if (values) figures.set(`Held-out ${measure}`, [from, figure(values.at(-1))]);
+    const [{ x, y }, low, high] = ["", "_low", "_high"].map((end) =>
+      history.line(`eval/${measure}${end}`, axis),
+    );
+    const rows = [...y.keys()].filter((it) => y[it] != null);
+    const score = (row) => {
+      const interval = low.y[row] != null && h("span", {}, `95%: ${range(low.y[row], high.y[row])}`);
+      const kind = x[row] > 0 && row === rows.at(-1) ? "" : "earlier";
+      return captioned(figure(y[row]), [h("span", {}, when(x[row])), " ", interval], kind);
+    };
+    const from = rows.length > 1 && [score(rows[0]), h("span", { class: "arrow" }, " → ")];
+    if (rows.length) yield [`Held-out ${measure}`, [from, score(rows.at(-1))]];
   }
   for (const [name, key] of CAVEATS) {
-    const latest = evaluations.get(key)?.[evaluations.get("step").length - 1];
-    if (latest) figures.set(name, figure(latest));
+    const { x, y } = history.line(key, axis);
+    if (y.at(-1)) yield [name, captioned(figure(y.at(-1)), when(x.at(-1)))];
   }
-  const key = ["env_steps", "updates"].find((it) => steps.has(it));
-  if (key) figures.set(key === "updates" ? "Updates" : "Environment steps", figure(steps.get(key).at(-1)));
-  else figures.set("Steps", figure(length));
-  for (const [name, own] of [
+}
+
+function* costs({ steps }, { lineages }) {
+  const last = (key) => steps.get(key)?.at(-1) ?? 0;
+  const withComparisons = (training, compared) =>
+    captioned(
+      figure(training + compared),
+      compared > 0 && `${figure(training)} training + ${figure(compared)} comparing members`,
+    );
+  const compared = total(steps.get("comparison_steps"));
+  if (steps.has("env_steps")) yield ["Environment steps", withComparisons(last("env_steps"), compared)];
+  else if (steps.has("updates")) {
+    yield ["Updates", captioned(figure(last("updates")))];
+    if (compared) yield ["Steps comparing members", captioned(figure(compared))];
+  } else yield ["Steps", captioned(figure(last("step")))];
+
+  // In a language model's population, a step's plain counts are only the leader's.
+  const hasLeader = steps.has("leader") && !steps.has("comparison_steps");
+  for (const [name, key] of [
     ["Episodes", "episodes"],
     ["Rows", "rows"],
     ["Tokens sampled", "tokens_sampled"],
   ]) {
-    // Of a language model's population, the log has only the leader's counts.
-    const whose = steps.has("leader") && !key && own !== "rows" ? " (leader)" : "";
-    if (steps.has(own)) figures.set(name + whose, figure(total(steps.get(own))));
+    if (!steps.has(key)) continue;
+    const members = [...steps].filter(([it]) => it.startsWith("members/") && it.endsWith(`/${key}`));
+    const sum = total(steps.get(key).map((own, row) => total(members.map(([, it]) => it[row])) || own));
+    const inComparisons = total(lineages.flat().map((it) => it.episodes));
+    if (!hasLeader) yield [name, captioned(figure(sum))];
+    else if (!members.length) yield [name, captioned(figure(sum), "of the leader alone")];
+    else if (key === "episodes") yield [name, withComparisons(sum, inComparisons)];
+    else yield [name, captioned(figure(sum), "in all members' training")];
   }
-  return figures.set("Training time", duration(total(steps.get("seconds"))));
+  yield [
+    "Training time",
+    captioned(duration(total(steps.get("seconds"))), hasLeader && "without comparing members"),
+  ];
 }

@@ -13,6 +13,7 @@ export function timeLines(history, { axis, zoom }) {
     rows.slice(bar * size, (bar + 1) * size),
   );
   const x = bars.map((own) => places[own[0]]);
+  const until = bars.map((own) => places[own.at(-1)]);
   const parts = partsOf(history).map((it) => ({ ...it, sum: total(rows.map(it.seconds)) }));
   const whole = total(parts.map((it) => it.sum));
   let heights = bars.map(() => 0);
@@ -24,6 +25,7 @@ export function timeLines(history, { axis, zoom }) {
       return {
         kind: "bar",
         x,
+        until,
         y: heights,
         told,
         label,

@@ -1,7 +1,7 @@
 // The first view of a run: its findings, figures and curves, alone or beside those of others.
 
-import { fill, h } from "../dom.js";
-import { showProblem } from "../problems.js";
+import { fill, h, onChange } from "../dom.js";
+import { showProblem, showUnreadable } from "../problems.js";
 import { linkToView } from "../route.js";
 import { differencesPart } from "../settings.js";
 import { Board } from "./board.js";
@@ -20,7 +20,8 @@ export function curvesView(root, names, signal) {
   const [histories, isOne] = [names.map((name) => new History(name)), names.length === 1];
   const board = new Board(signal);
   const [findings, sample, panels] = [findingsPart(signal), samplePart(signal), panelsPart(board)];
-  const [differences, figures] = [differencesPart(), h("div")];
+  const [differences, figures] = [differencesPart(), h("div", { class: "results" })];
+  const unreadable = h("div", { class: "unreadable", role: "alert" });
   const lead = new Chart(board, "Reward");
   const time = new Chart(board, isOne ? "Seconds a step" : `Seconds a step in ${names[0]}`);
   const search = h("input", {
@@ -46,10 +47,11 @@ export function curvesView(root, names, signal) {
   for (const input of [search, slider]) input.addEventListener("input", draw);
   fill(
     root,
+    unreadable,
     findings.element,
-    isOne && figures,
-    h("div", { class: "leads" }, lead.element, time.element),
-    isOne ? sample.element : h("div", { class: "pair" }, differences.element, figures),
+    figures,
+    h("div", { class: isOne ? "leads" : "leads several" }, lead.element, time.element),
+    isOne ? sample.element : differences.element,
     h(
       "div",
       { class: "toolbar" },
@@ -61,16 +63,28 @@ export function curvesView(root, names, signal) {
     panels.element,
   );
 
+  let [latest, edition] = [[], 0];
+  const showFigures = onChange(() => fill(figures, tiles(histories, latest)));
   return async (runs) => {
-    board.onPick = runs[0].has_episodes
+    latest = runs;
+    board.onPick = runs[0].episodes_version
       ? (steps) => location.assign(linkToView("episodes", { steps }))
       : null;
     differences.update(runs);
-    if ((await Promise.all(histories.map((it) => it.update(signal)))).includes(true)) {
+    // A log that cannot be read at all hides no other run's.
+    const updates = await Promise.allSettled(histories.map((it) => it.update(signal)));
+    const refusals = updates.flatMap((it) => it.reason?.message ?? []);
+    if (signal.aborted) return;
+    showUnreadable(unreadable, [...refusals, ...histories.flatMap((it) => it.unreadable)]);
+    if (updates.some((it) => it.value)) {
       board.marks = isOne ? stageMarks(runs[0]) : [];
-      fill(figures, tiles(histories));
+      edition++;
       draw();
     }
+    showFigures(
+      edition,
+      runs.map((it) => [it.result, it.lineages.flat().length]),
+    );
     Promise.all([isOne && sample.update(runs[0], histories[0]), findings.update(runs)]).catch(showProblem);
   };
 }

@@ -1,63 +1,84 @@
-// The episodes that match, newest first. More are fetched as the end of the list comes into view.
+// The episodes that match, newest first. The list opens at the chosen one, and grows at either end as that
+// comes into view.
 
 import { ask } from "../api.js";
 import { $, h } from "../dom.js";
 import { count, figure, percent } from "../format.js";
-import { showProblem } from "../problems.js";
+import { showProblem, showUnreadable } from "../problems.js";
 import { amend } from "../route.js";
 
-const MOST_PROBLEMS = 5;
-const KINDS = { failed: ["failed", "failed"], cut_off: ["cut off", "interrupted"], tools: ["tools", ""] };
+const NEAR_PIXELS = 400;
+const BADGES = {
+  failed: ["crashed", "failed"],
+  unscored: ["unscored", "interrupted"],
+  cut_off: ["cut off", "interrupted"],
+  tools: ["tools", ""],
+};
 
 export class EpisodeList {
   #items = h("ol");
   #status = h("p", { class: "note", role: "status" }, "Searching");
   #unreadable = h("div", { class: "unreadable", role: "alert" });
+  #problems = [];
   #chosen = null;
-  #start = null;
-  #heading = "";
   #isLoading = false;
-  #isOver = false;
+  /** The address to go on from at each end. Null is the top of the list, and undefined is nothing more. */
+  #older;
+  #newer;
+  /** The first match that was found, or null once it is known that there is none. */
+  first;
   element = h(
     "nav",
-    { class: "card list", "aria-label": "Episodes" },
+    { class: "card list", "aria-label": "Episodes", onscroll: () => this.#load() },
     this.#unreadable,
     this.#items,
     this.#status,
   );
 
-  /** `onFirst` is called with the address of the first match, or null if there is none. */
-  constructor(query, signal, onFirst) {
-    Object.assign(this, { query, signal, onFirst });
-    const watcher = new IntersectionObserver(() => this.#load(), { root: this.element, rootMargin: "300px" });
-    watcher.observe(this.#status);
+  /** `origin` is the address to open at, or null for the top. `onFirst` is called once `first` is known. */
+  constructor(query, origin, signal, onFirst) {
+    Object.assign(this, { query, origin, signal, onFirst });
+    [this.#older, this.#newer] = [origin, origin ?? undefined];
+    const watcher = new ResizeObserver(() => this.#load());
+    watcher.observe(this.element);
     signal.addEventListener("abort", () => watcher.disconnect());
   }
 
+  has(address) {
+    return Boolean(this.#button(address));
+  }
+
   choose(address) {
+    const button = this.#button(address);
+    if (button && !button.hasAttribute("aria-current")) button.scrollIntoView({ block: "nearest" });
     this.#chosen = address;
-    for (const it of this.#items.querySelectorAll("[aria-current]")) {
+    for (const it of this.#items.querySelectorAll("[tabindex='0']")) {
       it.removeAttribute("aria-current");
       it.tabIndex = -1;
     }
-    const button = address && $(`[value="${CSS.escape(address)}"]`, this.#items);
-    button?.setAttribute?.("aria-current", "true");
-    (button || $("button", this.#items))?.setAttribute("tabindex", 0);
+    button?.setAttribute("aria-current", "true");
+    (button ?? this.#button(this.first))?.setAttribute("tabindex", 0);
   }
 
   move(by) {
     const buttons = [...this.#items.querySelectorAll("button")];
-    const next = buttons[buttons.findIndex((it) => it.value === this.#chosen) + by];
+    const place = buttons.indexOf(this.#button(this.#chosen));
+    const next = place < 0 ? this.#button(this.first) : buttons[place + by];
     next?.focus();
     next?.click();
+  }
+
+  #button(address) {
+    return address ? $(`[value="${CSS.escape(address)}"]`, this.#items) : null;
   }
 
   async #load() {
     if (this.#isLoading) return;
     this.#isLoading = true;
     try {
-      while (!this.#isOver && this.#wantsMore()) {
-        this.#add(await ask("episodes", { ...this.query, start: this.#start }, this.signal));
+      for (let end; (end = this.#endInView());) {
+        const [backward, start] = end === "newer" ? [true, this.#newer] : [null, this.#older];
+        this.#add(await ask("episodes", { ...this.query, start, backward }, this.signal), backward);
       }
     } catch (error) {
       this.#status.textContent = error.message;
@@ -66,43 +87,65 @@ export class EpisodeList {
     this.#isLoading = false;
   }
 
-  #wantsMore() {
+  #endInView() {
     const { scrollHeight, scrollTop, clientHeight } = this.element;
-    return scrollHeight - scrollTop - clientHeight < 400;
+    if (this.#older !== undefined && scrollHeight - scrollTop - clientHeight < NEAR_PIXELS) return "older";
+    return this.#newer !== undefined && scrollTop < NEAR_PIXELS && "newer";
   }
 
-  #add({ episodes, next, searched, unreadable }) {
-    const room = Math.max(MOST_PROBLEMS - this.#unreadable.childElementCount, 0);
-    this.#unreadable.append(...unreadable.slice(0, room).map((it) => h("p", {}, it)));
-    const wasEmpty = !this.#items.firstChild;
-    [this.#start, this.#isOver] = [next, !next];
-    for (const episode of episodes) {
-      const heading = `Step ${figure(episode.step)}${episode.address.includes("eval") ? ", held out" : ""}`;
-      if (heading !== this.#heading)
-        this.#items.append(h("li", { class: "step" }, (this.#heading = heading)));
-      this.#items.append(h("li", {}, this.#entry(episode)));
-    }
+  #add({ episodes, next, searched, unreadable }, backward) {
+    showUnreadable(this.#unreadable, (this.#problems = [...this.#problems, ...unreadable]));
+    const entries = episodes.map((it) => this.#entry(it));
+    const kept = $("button", this.#items);
+    const top = kept?.offsetTop;
+    if (backward) this.#items.prepend(...entries.reverse());
+    else this.#items.append(...entries);
+    this.#head(entries);
+    // What was in view stays there, and the episode that was opened gets some of its neighbours above it.
+    if (kept) this.element.scrollTop += kept.offsetTop - top;
+    if (backward && kept?.value === this.origin) kept.scrollIntoView({ block: "center" });
+    if (backward) this.#newer = next ?? undefined;
+    else this.#older = next ?? undefined;
+
     const found = this.#items.querySelectorAll("button").length;
-    this.#status.textContent = next ? `Searching, ${percent(searched)} done` : count(found, "episode");
+    const isWhole = this.#older === undefined && this.#newer === undefined;
+    const partly = this.#older === undefined ? "No older episodes" : `Searching, ${percent(searched)} done`;
+    this.#status.textContent = isWhole ? count(found, "episode") : partly;
+    const isNews = this.first === undefined && (found || isWhole);
+    if (isNews) this.first = episodes[0]?.address ?? null;
     this.choose(this.#chosen);
-    if (wasEmpty && (found || !next)) this.onFirst(episodes[0]?.address ?? null);
+    if (isNews) this.onFirst();
   }
 
-  #entry({ address, reward, kinds, prompt, result }) {
+  /** Puts a heading above each step's first episode, and above no other. */
+  #head(entries) {
+    for (const entry of entries) {
+      const { heading } = entry.dataset;
+      if (entry.previousSibling?.dataset.heading !== heading)
+        entry.before(h("li", { class: "step" }, heading));
+      if (entry.nextSibling?.matches(".step") && entry.nextSibling.textContent === heading)
+        entry.nextSibling.remove();
+    }
+  }
+
+  #entry({ address, step, reward, kinds, prompt, result }) {
     const onclick = () => {
       this.choose(address);
       amend({ episode: address });
     };
+    const badges = kinds.flatMap((it) =>
+      BADGES[it] ? h("span", { class: `badge ${BADGES[it][1]}` }, BADGES[it][0]) : [],
+    );
     return h(
-      "button",
-      { type: "button", value: address, tabindex: -1, onclick },
-      h("span", { class: "asked" }, prompt || "(no prompt)"),
-      h("b", {}, figure(reward)),
-      h("span", { class: "said" }, result),
+      "li",
+      { "data-heading": `Step ${figure(step)}${address.includes("eval") ? ", held out" : ""}` },
       h(
-        "span",
-        {},
-        kinds.map((it) => h("span", { class: `badge ${KINDS[it][1]}` }, KINDS[it][0])),
+        "button",
+        { type: "button", value: address, tabindex: -1, onclick },
+        h("span", { class: "asked" }, prompt || "(no prompt)"),
+        h("b", {}, figure(reward)),
+        h("span", { class: "said" }, result),
+        h("span", {}, badges),
       ),
     );
   }

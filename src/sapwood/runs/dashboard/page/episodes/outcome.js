@@ -13,7 +13,7 @@ export function score({ reward, failure, advantages }) {
     return h("span", properties, own.length > 1 ? `${role} ` : "adv ", values.map(signed).join(" "));
   };
   const main = failure
-    ? h("span", { class: "badge failed" }, "failed")
+    ? h("span", { class: "badge failed" }, failure.fault === "unscored" ? "unscored" : "crashed")
     : h("b", { title: "Reward" }, figure(reward));
   return h("span", { class: "score" }, own.map(advantage), main);
 }

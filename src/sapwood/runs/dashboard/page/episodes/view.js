@@ -2,7 +2,7 @@
 
 import { fill, h, note, onChange } from "../dom.js";
 import { onKeys } from "../keys.js";
-import { route } from "../route.js";
+import { amend, route } from "../route.js";
 import { detail } from "./detail.js";
 import { filtersPart } from "./filters.js";
 import { EpisodeList } from "./list.js";
@@ -13,7 +13,8 @@ export function episodesView(root, [run], signal) {
   // The list is not renewed by itself, or it would move under its reader.
   const newer = h("button", { type: "button", class: "newer", hidden: true }, "Show newer episodes");
   const [searching, reading] = [successive(signal), successive(signal)];
-  let list, first, steps, stepsListed;
+  const mistake = h("p", { class: "mistake", role: "alert" });
+  let list, version, listed;
 
   const showDetail = onChange(async (episode, mode) => {
     const own = reading();
@@ -22,32 +23,46 @@ export function episodesView(root, [run], signal) {
   });
 
   function choose() {
-    const episode = route().get("episode") ?? first;
+    const episode = route().get("episode") ?? list.first;
     list.choose(episode);
-    showDetail(episode, route().get("show"), episode === null);
+    // After a resume, the same address may hold another episode.
+    showDetail(episode, route().get("show"), episode === null, listed.version);
   }
 
-  function search(query) {
-    [first, stepsListed, newer.hidden] = [undefined, steps, true];
-    list = new EpisodeList({ run, ...query }, searching(), (address) => {
-      first = address;
-      choose();
-    });
-    fill(left, newer, list.element);
+  function update() {
+    const { query, mistakes } = filters.read();
+    if (mistake.textContent !== mistakes.join(" ")) mistake.textContent = mistakes.join(" ");
+    if (mistakes.length) {
+      searching();
+      list = listed = undefined;
+      fill(left);
+      return showDetail(undefined);
+    }
+    const [key, episode] = [JSON.stringify(query), route().get("episode")];
+    const isElsewhere = episode && list && episode !== list.origin && !list.has(episode);
+    const hasNothingToMove = list?.first === null && version !== listed?.version;
+    if (key !== listed?.key || isElsewhere || hasNothingToMove) {
+      listed = { key, version };
+      list = new EpisodeList({ run, ...query }, episode, searching(), choose);
+      fill(left, newer, list.element);
+    }
+    newer.hidden = version === listed.version;
+    return choose();
   }
 
-  const searchIfChanged = onChange(search);
-  newer.addEventListener("click", () => search(filters.query()));
-  const [down, up] = [() => list.move(1), () => list.move(-1)];
+  newer.addEventListener("click", () => {
+    listed = undefined;
+    amend({ episode: null });
+    update();
+  });
+  const [down, up] = [() => list?.move(1), () => list?.move(-1)];
   onKeys(document, { j: down, k: up }, signal);
   onKeys(left, { ArrowDown: down, ArrowUp: up });
-  fill(root, filters.element, h("div", { class: "browser" }, left, right));
+  fill(root, filters.element, mistake, h("div", { class: "browser" }, left, right));
 
   return (runs) => {
-    steps = runs[0].steps;
-    searchIfChanged(filters.query());
-    newer.hidden = steps === stepsListed;
-    choose();
+    version = runs[0].episodes_version;
+    update();
   };
 }
 
