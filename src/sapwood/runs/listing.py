@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -58,20 +58,26 @@ def resolve_folders(places: Sequence[str], *, skip: Sequence[str]) -> dict[str, 
 
 
 def find_runs(folders: Mapping[str, Path]) -> dict[str, Run]:
-    """Find the runs in some folders, each named by its relative path, or more if two names would clash."""
+    """Find the runs in some folders, by name."""
+    runs = {}
+    for name, path in find_folders(folders, is_run).items():
+        with suppress(InputError):  # it has just been removed
+            runs[name] = Run(path)
+    return runs
+
+
+def find_folders(folders: Mapping[str, Path], is_wanted: Callable[[Path], bool]) -> dict[str, Path]:
+    """Find the wanted folders within some, each named by its relative path, or more if names would clash."""
     found = [
         (place, path, path.relative_to(top))
         for place, top in folders.items()
-        for path in _runs_in(top, _MAX_DEPTH)
+        for path in _folders_in(top, _MAX_DEPTH, is_wanted)
     ]
     names = [str(within) if within.name else path.resolve().name for _, path, within in found]
     if len({*names}) < len(names):
         names = [f"{place.rstrip('/')}/{within}".removesuffix("/.") for place, _, within in found]
-    runs = {}
-    for name, (_, path, _) in zip(names, found, strict=True):
-        with suppress(InputError):  # it has just been removed
-            runs[os.fsencode(name).decode(errors="backslashreplace")] = Run(path)
-    return runs
+    printable = (os.fsencode(name).decode(errors="backslashreplace") for name in names)
+    return {name: path for name, (_, path, _) in zip(printable, found, strict=True)}
 
 
 def summarize_runs(runs: Mapping[str, Run]) -> list[RunSummary]:
@@ -83,13 +89,13 @@ def summarize_runs(runs: Mapping[str, Run]) -> list[RunSummary]:
     return [summary for _, summary in sorted(found, key=lambda entry: -entry[0])]
 
 
-def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+def _folders_in(folder: Path, depth: int, is_wanted: Callable[[Path], bool]) -> Iterator[Path]:
     with suppress(OSError):
-        if is_run(folder):
+        if is_wanted(folder):
             yield folder
         elif depth:
             for inner in sorted(path for path in folder.iterdir() if path.is_dir() and path.name[0] != "."):
-                yield from _runs_in(inner, depth - 1)
+                yield from _folders_in(inner, depth - 1, is_wanted)
 
 
 def _summary(name: str, run: Run, changed: float) -> RunSummary:
