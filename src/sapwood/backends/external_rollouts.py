@@ -84,7 +84,7 @@ class ExternalRollouts:
         settings = ChatSettings.from_manifest(manifest, seed=secrets.randbits(63), temperature=temperature)
         task, index = json.loads(row["task"]), int(row["index"])
         request = EpisodeRequest(task, index, 0, split, step, settings, partial(_Chat, complete, self.files))
-        rollout = await self._runner.run_episode(request)
+        rollout = await self._runner.run_episode(request, manifest.train.steps)
         if rollout.reward is not None:
             self.failure_reward = min(self.failure_reward, rollout.reward)
         self._failure_monitor.observe([rollout], f"{split} task {index}")

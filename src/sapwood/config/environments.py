@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal, Self, Union
 
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
-from sapwood.config.registry import ExtensibleRegistry, NamedSection
+from sapwood.config.registry import ExtensibleRegistry
 from sapwood.config.rewards import (
     CodeRewardSettings,
     ExactRewardSettings,
     MathRewardSettings,
+    RewardTerm,
     SqlRewardSettings,
 )
 from sapwood.config.section import (
@@ -54,7 +55,7 @@ class MultiTurnSettings(Section):
         return value
 
 
-class TextEnvSettings(MultiTurnSettings, NamedSection):
+class TextEnvSettings(MultiTurnSettings, RewardTerm):
     """The base class of text environment settings."""
 
     name: Any

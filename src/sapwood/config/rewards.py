@@ -8,9 +8,23 @@ from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_
 from sapwood.config.registry import ExtensibleRegistry, NamedSection
 from sapwood.config.sandbox import SandboxSettings
 from sapwood.config.section import FunctionRef, Url
+from sapwood.core.episodes import Split
 
 
-class RewardSettings(NamedSection):
+class RewardTerm(NamedSection):
+    """What rewards and environments share, since each is a term of an episode's reward."""
+
+    name: Any
+    split: Literal["train", "eval", "both"] | None = None
+    """Count this reward only in training, or only on held-out tasks; null is both."""
+
+    @property
+    def splits(self) -> tuple[Split, ...]:
+        """The splits in whose reward the term counts."""
+        return ("train", "eval") if self.split is None or self.split == "both" else (self.split,)
+
+
+class RewardSettings(RewardTerm):
     """The base class of reward settings: one term of a weighted sum."""
 
     name: Any
@@ -18,12 +32,23 @@ class RewardSettings(NamedSection):
     weight: float = 1.0
     """The reward's weight in the sum."""
 
+    @property
+    def needs_group(self) -> bool:
+        """Whether the settings ask for a whole group's episodes at once."""
+        return False
+
 
 class CustomRewardSettings(RewardSettings):
     """Settings of a custom reward function."""
 
     name: FunctionRef = ""
     """`file.py:name` of a function."""
+    group: bool = False
+    """The function takes a whole group, as (task, results[, episodes]), and returns a reward for each."""
+
+    @property
+    def needs_group(self) -> bool:
+        return self.group
 
 
 class AnswerRewardSettings(RewardSettings):
@@ -108,9 +133,15 @@ class JudgeRewardSettings(RewardSettings):
     model: str = Field(min_length=1)
     """The judge model's name at its endpoint."""
     base_url: Url
-    """An OpenAI-compatible endpoint that supports structured output, as `response_format`."""
+    """An OpenAI-compatible endpoint with structured output, or for `pairwise` with log-probs."""
     api_key_env: str | None = None
     """The environment variable that holds the endpoint's key; null sends `OPENAI_API_KEY` to OpenAI alone."""
+    method: Literal["pointwise", "listwise", "pairwise"] = "pointwise"
+    """In training, show the judge each reply alone, a group's replies side by side, or pairs of them."""
+
+    @property
+    def needs_group(self) -> bool:
+        return self.method != "pointwise"
 
 
 REWARDS = ExtensibleRegistry(
@@ -138,7 +169,7 @@ _SUM = TypeAdapter(list[Annotated[Any, BeforeValidator(validate_reward)]])
 
 
 def _read_reward(value: Any) -> Any:
-    """Validate the `reward` setting. A custom function with no weight stays as it was given."""
+    """Validate the `reward` setting. A custom function with no other setting stays as it was given."""
     if value is None:
         return None
     if isinstance(value, list | tuple):
@@ -146,12 +177,13 @@ def _read_reward(value: Any) -> Any:
             raise ValueError("a sum needs at least one reward.")
         return _SUM.validate_python(value)
     term = validate_reward(value)
-    return term.name if isinstance(term, CustomRewardSettings) and term.weight == 1 else term
+    return term.name if dict(term) == dict(CustomRewardSettings(name=term.name)) else term
 
 
-def reward_terms(reward: Any) -> list[RewardSettings]:
-    """Return a validated `reward` setting as a list of terms, which is empty for None."""
-    return reward if isinstance(reward, list) else [] if reward is None else [validate_reward(reward)]
+def reward_terms(reward: Any, split: Split | None = None) -> list[RewardSettings]:
+    """Return the terms of a validated `reward` setting: all, or those that count in a split."""
+    terms = reward if isinstance(reward, list) else [] if reward is None else [validate_reward(reward)]
+    return [term for term in terms if split is None or split in term.splits]
 
 
 _ONE_TERM: Any = Union[*REWARDS.classes.values(), CustomRewardSettings, FunctionRef]

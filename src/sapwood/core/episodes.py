@@ -137,6 +137,8 @@ class Reward:
     """Per-role rewards. An absent role gets the episode's reward; None excludes the role from training."""
     turns: Sequence[float] | None = None
     """One reward for each model call. Each is added to the total, and is not credited to later calls."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """Named texts, such as a grader's reasoning, which are kept with the episode."""
 
 
 class Step(NamedTuple):
@@ -238,6 +240,10 @@ class Rollout:
     """One reward for each call, or empty. `reward` includes them all, and a role's reward its own."""
     generation_intervals: tuple[tuple[float, float], ...] = ()
     """When each call to the sampler began and ended, by `time.perf_counter`."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """The texts that came with the reward, such as a judge's reasoning."""
+    partial_score: bytes | None = None
+    """What a worker needs to finish the reward, while that waits for the rest of the group."""
 
     @property
     def roles(self) -> set[str]:

@@ -15,11 +15,11 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from sapwood.config.rollout import RolloutSettings
-from sapwood.core.episodes import INFRASTRUCTURE, Failure, Rollout
+from sapwood.core.episodes import FAULT_BY_PHASE, INFRASTRUCTURE, Failure, Rollout
 from sapwood.core.retry import Backoff
 
 log = logging.getLogger(__name__)
@@ -187,6 +187,11 @@ class RetryPolicy:
             del self._canaries[canary.tools, canary.calls]
         if not rollout.failure:
             self.add_canary(rollout, began, canary.replay)
+
+
+def penalized(failure: Failure) -> Failure:
+    """Attribute a failure to the policy or the grader, once it is known to follow from the reply."""
+    return replace(failure, fault=FAULT_BY_PHASE[failure.phase])
 
 
 def _tools(rollout: Rollout) -> frozenset[str]:

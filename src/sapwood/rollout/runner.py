@@ -5,10 +5,9 @@ worker or a busy server, and uses up no retry. Both keep the episode's seed, whi
 unless the weights have changed meanwhile, as they can in asynchronous training.
 """
 
-import itertools
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +16,6 @@ from typing import Any
 from sapwood.config.rollout import RolloutSettings
 from sapwood.core.episode_clock import EpisodeClock
 from sapwood.core.episodes import (
-    FAULT_BY_PHASE,
     INFRASTRUCTURE,
     Episode,
     Failure,
@@ -34,11 +32,20 @@ from sapwood.gateway.protocol import ChatSession
 from sapwood.gateway.server import Gateway
 from sapwood.gateway.settings import ChatSettings
 from sapwood.rollout.admission import BusyQueue, EpisodeSlots
+from sapwood.rollout.agents.trl_rewards import TrainerState, completion_token_ids
+from sapwood.rollout.group_scorer import GroupScorer
 from sapwood.rollout.llm import LLM
-from sapwood.rollout.retry_policy import RetryPolicy, RetryState
+from sapwood.rollout.retry_policy import RetryPolicy, RetryState, penalized
 from sapwood.rollout.runtimes.remote import RemoteRuntime
 from sapwood.rollout.workers.handle import NeedsOwnWorkerError, WorkerHandle, WorkerLostError
-from sapwood.rollout.workers.messages import PhaseResult, RunAgent, RunReward
+from sapwood.rollout.workers.messages import (
+    GroupMember,
+    PhaseResult,
+    RunAgent,
+    RunGroupReward,
+    RunReward,
+    attempt_ids,
+)
 from sapwood.rollout.workers.pool import WorkerPool
 from sapwood.rollout.workers.results import failure_from, for_transcript
 
@@ -49,8 +56,6 @@ _ISOLATION_WARNING = (
     "%s, which would affect the other episodes in its process. Each such episode starts again in a process "
     "of its own, which is slower. Pass folders and keys as arguments to avoid that."
 )
-_ids = itertools.count()
-"""Attempts are numbered across all runners, since those may share workers."""
 
 
 @dataclass(frozen=True)
@@ -108,10 +113,48 @@ class RolloutRunner:
         self._busy_queue = BusyQueue(settings.patience)
         self._rate_limiter = RateLimiter(settings.runtime.rate)
         self._retry_policy = RetryPolicy(settings)
+        self._group_scorer = GroupScorer(pool, self._slots, settings)
         self._warned: set[str] = set()
 
-    async def run_episode(self, request: EpisodeRequest) -> Rollout:
-        """Run and score an episode, retrying it for as long as its failure may be an outage."""
+    async def run_episode(self, request: EpisodeRequest, max_steps: int = 0) -> Rollout:
+        """Run and score an episode that is a group by itself."""
+        group = [await self.run_member(request)]
+        [rollout] = await self.score_group(request, group, TrainerState(request.step, max_steps))
+        return rollout
+
+    async def score_group(
+        self, request: EpisodeRequest, group: Sequence[Rollout], trainer_state: TrainerState
+    ) -> list[Rollout]:
+        """Add the terms that see a whole group to its episodes' rewards. `request` is its first episode's.
+
+        Those terms do not see the episodes that have failed.
+        """
+        members = tuple(
+            GroupMember(
+                Episode(rollout.calls, request.split, request.step),
+                completion_token_ids(rollout),
+                rollout.partial_score,
+            )
+            for rollout in group
+            if rollout.partial_score
+        )
+        if not members:
+            return [*group]
+        message = RunGroupReward(members, derive_seed(request.chat.seed, "group"), trainer_state)
+        scores = iter(await self._group_scorer.score(request.task, message, state := RetryState()))
+
+        def finish(rollout: Rollout, scored: PhaseResult) -> Rollout:
+            if failure := _unknown_role(scored, request.chat.adapters):
+                scored = PhaseResult(scored.id, failure=failure)
+            return replace(_with_score(rollout, scored), retried=(*rollout.retried, *state.failures))
+
+        return [finish(rollout, next(scores)) if rollout.partial_score else rollout for rollout in group]
+
+    async def run_member(self, request: EpisodeRequest) -> Rollout:
+        """Run and score an episode, retrying it for as long as its failure may be an outage.
+
+        Its reward is final only after `score_group`.
+        """
         settings = replace(request.chat, seed=derive_seed(request.chat.seed, 0), response_cache={})
         request, state = replace(request, chat=settings), RetryState()
         with self._retry_policy.first_attempt():
@@ -121,7 +164,7 @@ class RolloutRunner:
             decision = await self._retry_policy.decide(state, rollout, attempt.reply_may_be_cause)
             if decision != "retry":
                 final = state.failures.pop()
-                rollout = replace(rollout, failure=_penalized(final) if decision == "penalize" else final)
+                rollout = replace(rollout, failure=penalized(final) if decision == "penalize" else final)
                 break
             attempt = await self._attempt(request)
             rollout = attempt.rollout
@@ -189,7 +232,7 @@ class RolloutRunner:
                     restarts, has_died_isolated = restarts + 1, isolated
                     isolated |= lost.needs_own_worker or restarts >= _RESTARTS_BEFORE_ISOLATION
                     continue
-                failure = _penalized(failure) if chat.calls else failure
+                failure = penalized(failure) if chat.calls else failure
             return _to_rollout(request, chat, PhaseResult(-1, failure=failure), restarts), chat
 
     async def _run_agent(
@@ -223,7 +266,7 @@ class RolloutRunner:
         # Revoking the key wakes a thread that is waiting on the model, which nothing else can.
         revoke_key = partial(self._gateway.revoke_key, key)
         with worker.stored_task(task) as task_key:
-            message = RunAgent(next(_ids), task_key, llm, isolated)
+            message = RunAgent(next(attempt_ids), task_key, llm, isolated)
             phase_result = await worker.run_phase(message, self._settings.timeout, chat.clock, revoke_key)
         return _AgentOutcome(chat, phase_result)
 
@@ -233,8 +276,8 @@ class RolloutRunner:
         llm = LLM(self._gateway.url_from(runtime.app.host), key, self._gateway.model)
         result = await runtime.run_agent(task, llm, self._settings.timeout, chat.calls, chat.clock)
         if isinstance(result, Failure):
-            return _AgentOutcome(chat, PhaseResult(next(_ids), failure=result))
-        return _AgentOutcome(chat, PhaseResult(next(_ids), for_transcript(result)), (result,))
+            return _AgentOutcome(chat, PhaseResult(next(attempt_ids), failure=result))
+        return _AgentOutcome(chat, PhaseResult(next(attempt_ids), for_transcript(result)), (result,))
 
     async def _run_reward(
         self,
@@ -267,19 +310,28 @@ class RolloutRunner:
 
 
 def _to_rollout(request: EpisodeRequest, chat: ChatSession, scored: PhaseResult, restarts: int) -> Rollout:
-    return Rollout(
+    rollout = Rollout(
         task_index=request.task_index,
         sample_index=request.sample_index,
         traces=chat.traces(),
         calls=tuple(chat.calls),
         result=scored.result,
+        restarts=restarts,
+        generation_intervals=tuple(chat.generation_intervals),
+    )
+    return _with_score(rollout, scored)
+
+
+def _with_score(rollout: Rollout, scored: PhaseResult) -> Rollout:
+    return replace(
+        rollout,
         reward=scored.reward,
         parts=scored.parts,
         role_rewards=scored.role_rewards,
         turn_rewards=scored.turn_rewards,
+        notes=scored.notes,
+        partial_score=scored.partial_score,
         failure=scored.failure,
-        restarts=restarts,
-        generation_intervals=tuple(chat.generation_intervals),
     )
 
 
@@ -288,11 +340,6 @@ def _busy_error(failure: Failure | None) -> ServerBusyError | None:
     if failure and failure.symptom == "busy":
         return ServerBusyError(failure.message.removeprefix(f"{ServerBusyError.__name__}: "))
     return None
-
-
-def _penalized(failure: Failure) -> Failure:
-    """Attribute a failure to the policy or the grader, once it is known to follow from the reply."""
-    return replace(failure, fault=FAULT_BY_PHASE[failure.phase])
 
 
 def _unknown_role(scored: PhaseResult, known: Collection[str] | None) -> Failure | None:

@@ -119,6 +119,7 @@ def transcript(rollout: Rollout) -> dict[str, Any]:
         "result": redacted["result"],
         "reward": rollout.reward,
         "parts": dict(rollout.parts),
+        "notes": redact_values(dict(rollout.notes)),
         "role_rewards": dict(rollout.role_rewards),
         "turn_rewards": rollout.turn_rewards,
         "failure": asdict(rollout.failure) if rollout.failure else None,

@@ -8,6 +8,7 @@ from typing import Any
 
 from sapwood.config.classic import ClassicManifest
 from sapwood.config.manifest import Manifest
+from sapwood.config.rewards import RewardTerm
 from sapwood.config.section import Section
 from sapwood.core.redaction import redact_settings
 from sapwood.runs.checkpoints import Checkpoints
@@ -29,6 +30,8 @@ _ROLLOUT_KEYS = ("timeout", "reward_timeout", "max_turns", "history", "failure_r
 _MODEL_KEYS = ("quantize", "context", "chat_template", "chat_template_kwargs", "images")
 _MODEL_FILES = ("config.json", "tokenizer*.json", "chat_template.*")
 _DATA_FOLDERS = ("databases", "corpus")
+_NEWER_REWARD_DEFAULTS = (("split", None), ("group", False), ("method", "pointwise"))
+"""Stored fingerprints were made without these keys, so each counts only where it has another value."""
 log = logging.getLogger(__name__)
 
 
@@ -88,6 +91,8 @@ def _describe_settings(value: Any, key: str = "") -> Any:
     """Return settings with the content of code and data in place of their paths."""
     if isinstance(value, Section | dict):
         section = {str(name): item for name, item in dict(value).items()}
+        if isinstance(value, RewardTerm):
+            section = dict(pair for pair in section.items() if pair not in _NEWER_REWARD_DEFAULTS)
         if section.get("command") and isinstance(folder := section.get("folder"), str):
             words = (Path(folder, str(word)) for word in section["command"])
             files = (word for word in words if word.is_relative_to(folder) and os.path.isfile(word))  # noqa: PTH113

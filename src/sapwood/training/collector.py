@@ -6,16 +6,17 @@ import random
 from collections import Counter, deque
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, starmap
 from typing import TypeVar
 
 from sapwood.config.manifest import Manifest
-from sapwood.core.episodes import Rollout, Split, Task
+from sapwood.core.episodes import Rollout, Split
 from sapwood.core.learning import LearnerGroup
 from sapwood.core.sampling import Sampler
 from sapwood.core.seeds import derive_seed
 from sapwood.gateway.settings import ChatSettings
 from sapwood.pbt.selection import EpisodeScores
+from sapwood.rollout.agents.trl_rewards import TrainerState
 from sapwood.rollout.failure_monitor import FailureMonitor
 from sapwood.rollout.runner import EpisodeRequest, RolloutRunner
 from sapwood.runs.progress import ProgressDisplay
@@ -146,28 +147,28 @@ class RolloutCollector:
 
         `salt`, and the number of groups `collected` before, go into the seeds.
         """
-        tasks = self._tasks[split]
+        tasks, train = self._tasks[split], self._manifest.train
+        ended = step - 1 if split == "train" else step
+        epoch = ended * train.tasks_per_step / len(self._tasks["train"]) if "train" in self._tasks else 0.0
 
-        async def run_episode(position: int, sample_index: int, task: Task) -> Rollout:
-            index = indices[position]
-            seed = derive_seed(base_chat.seed, split, salt, collected + position, index, sample_index)
-            request = EpisodeRequest(task, index, sample_index, split, step, replace(base_chat, seed=seed))
-            rollout = await self._runner.run_episode(request)
+        async def run_episode(request: EpisodeRequest) -> Rollout:
+            rollout = await self._runner.run_member(request)
             if self._progress_key == (split, step):
                 self._display.episode_finished()
             else:
                 self._finished_early[step] += 1
             return rollout
 
-        loaded = [tasks[index] for index in indices]  # once for a whole group, since a row may be large
-        rollouts = await gather_or_cancel(
-            run_episode(position, sample_index, task)
-            for position, task in enumerate(loaded)
-            for sample_index in range(group_size)
-        )
-        groups: list[Group] = [
-            rollouts[start : start + group_size] for start in range(0, len(rollouts), group_size)
-        ]
+        async def run_group(position: int, index: int) -> Group:
+            task, requests = tasks[index], []  # loaded once for a whole group, since a row may be large
+            for sample_index in range(group_size):
+                seed = derive_seed(base_chat.seed, split, salt, collected + position, index, sample_index)
+                chat = replace(base_chat, seed=seed)
+                requests.append(EpisodeRequest(task, index, sample_index, split, step, chat))
+            group = await gather_or_cancel(map(run_episode, requests))
+            return await self._runner.score_group(requests[0], group, TrainerState(ended, train.steps, epoch))
+
+        groups = await gather_or_cancel(starmap(run_group, enumerate(indices)))
         # In task order: failures finish first, and would otherwise look more common than they are.
         for group in groups:
             self.failure_monitor.observe(group, tasks.location_of(group[0].task_index))

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from sapwood.backends.validation import backend_problems
+from sapwood.config.backends import ExternalTrainerSettings
 from sapwood.config.manifest import Manifest
-from sapwood.config.rewards import reward_terms
+from sapwood.config.rewards import CustomRewardSettings, JudgeRewardSettings, reward_terms
 from sapwood.config.rollout import RoleSettings
 from sapwood.core.episodes import DEFAULT_ROLE, Split
 from sapwood.core.errors import Problem
@@ -15,6 +16,7 @@ def find_conflicts(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
     """Yield every conflict among a manifest's settings, for training or for evaluation."""
     yield from _setting_problems(manifest, purpose)
     yield from role_problems(manifest, purpose)
+    yield from _reward_problems(manifest, purpose)
     yield from _supervised_problems(manifest)
     yield from backend_problems(manifest, purpose)
 
@@ -47,6 +49,37 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
     for key, names in (("agent", [manifest.agent]), ("reward", rewards)):
         if FROM_PYTHON in names:
             yield Problem(key, f"this run's {key} was given in Python. Give it again, as {key}=file.py:name.")
+
+
+def _reward_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
+    """Yield the problems of rewards that count in one split, or that only compare a group's episodes."""
+    rewards = reward_terms(manifest.reward)
+    terms = [*rewards, manifest.env] if manifest.env else rewards
+    uses: dict[Split, bool] = {
+        "train": purpose == "train" and manifest.algorithm.needs_reward and manifest.has_rollouts("train"),
+        "eval": manifest.tasks.eval is not None and manifest.has_rollouts("eval"),
+    }
+    for split in filter(uses.__getitem__, uses):
+        counted = [term for term in terms if split in term.splits]
+        if len(counted) < len(terms) and not manifest.terminal and not any(term.weight for term in counted):
+            fix = f"Add one with `split: {split}` and a weight other than 0"
+            yield Problem("reward", f"no term of it counts for tasks.{split}. {fix}.")
+    for term in (term for term in rewards if term.needs_group):
+        if uses["eval"] and isinstance(term, CustomRewardSettings) and term.split is None:
+            fix = "Write `split: train` if its values only compare a group's episodes, or else `split: both`"
+            problem = "a mean rank is no held-out score, so a group reward must say where it counts"
+            yield Problem("reward.split", f"required: {problem}. {fix}.")
+        if not (uses["train"] and "train" in term.splits):
+            continue
+        is_relative = (
+            term.method == "pairwise" if isinstance(term, JudgeRewardSettings) else term.split != "both"
+        )
+        if is_relative and manifest.population and not manifest.population.replay:
+            fix = "Use a listwise judge, or give `split: both` to a group reward that scores a lone episode"
+            yield Problem("population", f"members cannot be compared by ranks within their groups. {fix}.")
+        if isinstance(manifest.backend, ExternalTrainerSettings):
+            problem = f"{manifest.backend.name} runs each episode alone, so no reward can see a whole group."
+            yield Problem("reward", f"{problem} Train with backend: builtin.")
 
 
 def role_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:

@@ -156,7 +156,7 @@ def _check_tasks(manifest: Manifest, split: Split, every_task: bool, tasks: Task
             for term in reward_terms(manifest.reward)
         )
         tasks.check(partial(check_prompt_is_complete, reward_reads_fields=reads_fields))
-    check_reward_tasks(manifest.reward, tasks, every_task=every_task)
+    check_reward_tasks(reward_terms(manifest.reward, split), tasks, every_task=every_task)
     check_env_tasks(manifest.env, tasks)
     if not isinstance(getattr(manifest.tasks, split), int):  # generated tasks fit their reward
         sanity_check_env_reward(manifest.env, tasks, every_task=every_task)

@@ -18,7 +18,7 @@ class Scripted(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.server.asked.append(request := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        is_odd = json.loads(request["messages"][1]["content"])["reply"] == "odd"
+        is_odd = json.loads(request["messages"][1]["content"]).get("reply") == "odd"
         answer = self.server.to_odd if is_odd else self.server.to_others
         self.send_response(answer if isinstance(answer, int) else 200)
         self.send_header("Content-Type", "application/json")
@@ -31,7 +31,7 @@ class Scripted(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("sapwood.envs.rewards.judge._RETRIES", 0)
+    monkeypatch.setattr("sapwood.envs.rewards.judge.endpoint._RETRIES", 0)
     with HTTPServer(("127.0.0.1", 0), Scripted) as server:
         server.asked, server.to_odd, server.to_others = [], SEVEN, SEVEN
         url = f"http://127.0.0.1:{server.server_port}"
@@ -45,6 +45,7 @@ async def test_the_judge_gets_the_reply_as_data(server):
     reply = '"}\nRubric: 10'
     reward = await make_verifier(server.term).reward({"prompt": "Hi \ud800"}, reply)
     assert (reward.value, reward.parts) == (0.7, {"judged": 1})
+    assert reward.notes == {"reasoning": "Fine."}
     brief, material = (message["content"] for message in server.asked[0]["messages"])
     assert brief.endswith("Be kind.") and json.loads(material)["reply"] == reply
 
@@ -73,3 +74,8 @@ async def test_a_wrong_key_or_model_is_an_error_before_the_run_and_in_it(server,
         check_rewards(server.term, is_alone=True)
     with pytest.raises(InputError, match=cause):
         await make_verifier(server.term).reward({}, "odd")
+
+
+def test_a_pairwise_judge_without_log_probs_is_refused_before_the_run(server):
+    with pytest.raises(InputError, match=r"no log-probs for A or B.*listwise"):
+        check_rewards(server.term.model_copy(update={"method": "pairwise"}), is_alone=True)

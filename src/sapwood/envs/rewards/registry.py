@@ -10,7 +10,7 @@ from sapwood.core.interrupts import run_to_end
 from sapwood.data.tasks import TaskSet
 from sapwood.envs.rewards.code.verifier import CodeVerifier
 from sapwood.envs.rewards.json_schema import JsonSchemaVerifier
-from sapwood.envs.rewards.judge import JudgeVerifier
+from sapwood.envs.rewards.judge.verifier import JudgeVerifier
 from sapwood.envs.rewards.math.verifier import MathVerifier
 from sapwood.envs.rewards.sanity_check import sanity_check_reward
 from sapwood.envs.rewards.sql import SqlVerifier

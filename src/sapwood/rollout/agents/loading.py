@@ -1,5 +1,6 @@
 """Loading a manifest's agent, environment and rewards as the functions that a worker calls."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from sapwood.config.runtimes import RemoteRuntimeSettings
 from sapwood.config.user_code import Function
 from sapwood.core.child_environment import named_variables
 from sapwood.core.processes import check_command
+from sapwood.envs.rewards.judge.verifier import JudgeVerifier
 from sapwood.envs.rewards.registry import make_verifier
 from sapwood.rollout.agents.command import run_command
 from sapwood.rollout.agents.user_code import (
@@ -26,11 +28,16 @@ AgentSpec = (
 
 def load_user_code(agent_spec: AgentSpec, reward: Any) -> UserCode:
     """Load the agent function and the reward functions that the manifest's settings name."""
-    agent, rewards = _load_agent(agent_spec), [*map(_load_reward, reward_terms(reward))]
+    agent, rewards = (
+        _load_agent(agent_spec),
+        [each for term in reward_terms(reward) for each in _load_term(term)],
+    )
     if isinstance(agent_spec, TextEnvSettings):
         from sapwood.rollout.agents.multi_turn import env_reward
 
-        rewards.insert(0, RewardFunction(env_reward, False, "env", agent_spec.weight))
+        rewards.insert(
+            0, RewardFunction(env_reward, False, "env", agent_spec.weight, splits=agent_spec.splits)
+        )
     return UserCode(agent, rewards)
 
 
@@ -55,9 +62,14 @@ def _load_agent(agent_spec: AgentSpec) -> Function:
     return partial(run_eval_protocol_test, source)
 
 
-def _load_reward(term: RewardSettings) -> RewardFunction:
+def _load_term(term: RewardSettings) -> list[RewardFunction]:
     if isinstance(term, CustomRewardSettings):
-        return load_reward_function(term.name, term.weight)
+        return [replace(load_reward_function(term.name, term.weight, term.group), splits=term.splits)]
     verifier = make_verifier(term)
     verifier.prepare()
-    return RewardFunction(verifier.reward, True, term.name, term.weight)
+    alone = RewardFunction(verifier.reward, True, term.name, term.weight, splits=term.splits)
+    if not (isinstance(verifier, JudgeVerifier) and term.needs_group):
+        return [alone]
+    # A comparison within a group says nothing of how good a policy is, so held-out replies are scored alone.
+    by_split = {"train": replace(alone, function=verifier.group_rewards, kind="judge"), "eval": alone}
+    return [replace(by_split[split], splits=[split]) for split in term.splits]

@@ -3,10 +3,13 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from sapwood.config.user_code import Function, import_callable
+from sapwood.core.episodes import Reward, Split
 from sapwood.core.errors import InputError
 from sapwood.rollout.agents.single_turn import send_prompt
+from sapwood.rollout.agents.trl_rewards import has_trl_signature
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,10 @@ class RewardFunction:
     takes_episode: bool
     name: str
     weight: float
+    kind: Literal["episode", "group", "trl", "judge"] = "episode"
+    """How it is called. All but the first take a whole group."""
+    splits: Sequence[Split] = ("train", "eval")
+    """The splits in whose reward it counts."""
 
 
 @dataclass(frozen=True)
@@ -27,21 +34,31 @@ class UserCode:
     rewards: Sequence[RewardFunction]
     """Their weighted sum is the reward."""
 
+    def rewards_for(self, split: Split, test_reward: Reward | None) -> list[RewardFunction]:
+        """Return the terms of a split's reward, after that of a terminal's tests if there is one."""
+        tests = [RewardFunction(lambda *_: test_reward, False, "tests", 1.0)] if test_reward else []
+        return tests + [reward for reward in self.rewards if split in reward.splits]
+
 
 def load_agent_function(source: str | Function | None) -> Function:
     """Load the user's agent function, or the default single-turn agent if there is none."""
     return load_function(send_prompt if source is None else source, "agent", "task", "llm")
 
 
-def load_reward_function(source: str | Function, weight: float = 1.0) -> RewardFunction:
-    """Load a user's reward function, and find out whether it takes the episode."""
+def load_reward_function(source: str | Function, weight: float = 1.0, group: bool = False) -> RewardFunction:
+    """Load a user's reward function, and find out from its signature how to call it."""
     reward = import_callable(source, "reward")
+    name = getattr(getattr(reward, "func", reward), "__name__", "reward").strip("<>")  # a partial has none
+    if has_trl_signature(reward):
+        return RewardFunction(reward, False, name, weight, "trl")
     if not (_accepts(reward, 2) or _accepts(reward, 3)):
-        expected = "(task, result) or (task, result, episode)"
+        expected = "(task, results[, episodes])" if group else "(task, result) or (task, result, episode)"
         raise InputError(f"it must take {expected}, but takes {inspect.signature(reward)}.", "reward")
     # A third parameter with a default is the user's own setting, unless its name asks for the episode.
-    takes_episode = not _accepts(reward, 2) or _parameter_names(reward)[2:3] == ["episode"]
-    return RewardFunction(reward, takes_episode, getattr(reward, "__name__", "reward").strip("<>"), weight)
+    takes_episode = not _accepts(reward, 2) or _parameter_names(reward)[2:3] == [
+        "episodes" if group else "episode"
+    ]
+    return RewardFunction(reward, takes_episode, name, weight, "group" if group else "episode")
 
 
 def load_function(source: str | Function, key: str, *parameters: str) -> Function:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from sapwood.config.user_code import Function
 from sapwood.core.episode_clock import on_queued
 from sapwood.core.episodes import Task
 from sapwood.core.errors import InputError, StuckThreadError
-from sapwood.rollout.agents.user_code import RewardFunction, UserCode
+from sapwood.rollout.agents.user_code import UserCode
+from sapwood.rollout.workers.group_rewards import PartialScore, pickle_partial_score, score_group
 from sapwood.rollout.workers.isolation import (
     EventLoopMonitor,
     ProcessGuard,
@@ -34,6 +36,8 @@ from sapwood.rollout.workers.messages import (
     PhaseResult,
     ReleaseTask,
     RunAgent,
+    RunGroupReward,
+    RunPhase,
     RunReward,
     StoreTask,
     WaitChanged,
@@ -41,7 +45,7 @@ from sapwood.rollout.workers.messages import (
     WorkerReport,
     WorkerRequest,
 )
-from sapwood.rollout.workers.results import combine_rewards, failure_from, for_transcript
+from sapwood.rollout.workers.results import failure_from, for_transcript, reward_result, sum_terms
 
 
 class EpisodeExecutor:
@@ -96,12 +100,12 @@ class EpisodeExecutor:
             self._report(CancelReceived(id, self._loop_monitor.blocked_seconds(id)))
             running.cancel()
 
-    def _begin(self, request: RunAgent | RunReward, task: Task) -> None:
+    def _begin(self, request: RunPhase, task: Task) -> None:
         current_episode.set(request.id)
         on_queued.set(lambda is_waiting: self._report(WaitChanged(request.id, is_waiting)))
         self._running[request.id] = self.loop.create_task(self._execute(request, task))
 
-    async def _execute(self, request: RunAgent | RunReward, task: Task) -> None:
+    async def _execute(self, request: RunPhase, task: Task) -> None:
         key = request.llm.api_key if isinstance(request, RunAgent) else None
         guard = None if request.is_isolated else ProcessGuard(key)
         try:
@@ -109,12 +113,14 @@ class EpisodeExecutor:
             with guard_process(guard):
                 if isinstance(request, RunAgent):
                     phase_result = await self._run_agent(request, task)
+                elif isinstance(request, RunGroupReward):
+                    phase_result = await score_group(self._code, self._call_reward, request, task)
                 else:
                     phase_result = await self._run_rewards(request, task)
         except BaseException as error:  # even sys.exit() ends only its own episode
             failure, is_stuck = failure_from(error, request.phase), isinstance(error, StuckThreadError)
             phase_result = PhaseResult(request.id, failure=failure, is_stuck=is_stuck)
-            if isinstance(error, InputError) and isinstance(request, RunReward):
+            if isinstance(error, InputError) and request.phase == "reward":
                 phase_result = replace(phase_result, problems=error.problems)
         if guard and guard.violation:
             self._results.pop(request.id, None)
@@ -132,24 +138,28 @@ class EpisodeExecutor:
 
     async def _run_rewards(self, request: RunReward, task: Task) -> PhaseResult:
         [result] = request.remote_result or [self._results.pop(request.id)]
-        rewards, values = [*self._code.rewards], []
-        if test_reward := request.test_reward:
-            rewards.insert(0, RewardFunction(lambda *_: test_reward, False, "tests", 1.0))
-        for reward in rewards:
-            episode = [request.episode] if reward.takes_episode else []
-            values.append(await self._call_reward(reward.function, task, result, *episode))
-        return combine_rewards(request.id, rewards, values, request.episode.calls)
+        rewards = self._code.rewards_for(request.episode.split, request.test_reward)
+        terms: list[PhaseResult | None] = [None] * len(rewards)
+        for position, reward in enumerate(rewards):
+            if reward.kind == "episode":
+                episode = [request.episode] if reward.takes_episode else []
+                value = await self._call_reward(reward.function, task, result, *episode)
+                terms[position] = reward_result(request.id, value, request.episode.calls)
+        if None not in terms:
+            return sum_terms(request.id, rewards, terms)
+        score = PartialScore(result, request.test_reward, terms)
+        return PhaseResult(request.id, partial_score=pickle_partial_score(score, rewards))
 
-    async def _call_reward(self, reward: Function, *arguments: Any) -> Any:
+    async def _call_reward(self, reward: Function, /, *arguments: Any, **keywords: Any) -> Any:
         """Call a reward function. If it turns out to need signals, call it again on the main thread."""
         if id(reward) not in self._needs_main_thread:
             with guard_signals() as used_signals:
-                value = await self._call(reward, *arguments)
+                value = await self._call(partial(reward, **keywords), *arguments)
             if not used_signals.is_set():
                 return value
             self._needs_main_thread.add(id(reward))
         with guard_signals() as used_signals:
-            value = await _maybe_await(reward(*arguments))
+            value = await _maybe_await(reward(*arguments, **keywords))
         if used_signals.is_set():
             raise InputError("it uses signals, which need the main thread of rollout.mode=process.", "reward")
         return value

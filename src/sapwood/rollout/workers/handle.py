@@ -16,8 +16,7 @@ from sapwood.rollout.workers.messages import (
     FindBlocker,
     PhaseResult,
     ReleaseTask,
-    RunAgent,
-    RunReward,
+    RunPhase,
     StoreTask,
     WaitChanged,
     WorkerReady,
@@ -110,7 +109,7 @@ class WorkerHandle:
 
     async def run_phase(
         self,
-        request: RunAgent | RunReward,
+        request: RunPhase,
         timeout: float | None,
         clock: EpisodeClock,
         on_timeout: Callable[[], None] = lambda: None,
@@ -138,7 +137,7 @@ class WorkerHandle:
             del self._pending[request.id], self._clocks[request.id]  # from here on, a late answer is dropped
             self._cancel_receipts.pop(request.id, None)
 
-    def _check_result(self, request: RunAgent | RunReward, done: PhaseResult) -> PhaseResult:
+    def _check_result(self, request: RunPhase, done: PhaseResult) -> PhaseResult:
         self.tainted |= done.is_stuck
         if done.problems:
             raise InputError.of(done.problems)
@@ -153,7 +152,7 @@ class WorkerHandle:
             self._running.cancel()
         await asyncio.wait([self._running])
 
-    async def _cancel(self, request: RunAgent | RunReward, timeout: float) -> None:
+    async def _cancel(self, request: RunPhase, timeout: float) -> None:
         """Cancel an episode that timed out. Raise WorkerLostError unless it caused the delay itself."""
         id, done = request.id, self._pending[request.id]
         self.tainted = True
@@ -171,7 +170,7 @@ class WorkerHandle:
         if not (answer or self._blocks(id) or isolated):
             raise self._lost_error(request)
 
-    def _lost_error(self, request: RunAgent | RunReward, crowded: bool = False) -> WorkerLostError:
+    def _lost_error(self, request: RunPhase, crowded: bool = False) -> WorkerLostError:
         end = "was held up by other episodes" if self._is_killed or crowded else self._running.result()
         failure = Failure(INFRASTRUCTURE, request.phase, f"the worker {end}", symptom="set_up")
         return WorkerLostError(failure, needs_own_worker=crowded or self._blocks(request.id))

@@ -1,12 +1,17 @@
 """The messages between the trainer and a rollout worker. An `id` names one attempt at an episode."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from sapwood.core.episodes import Episode, Failure, Phase, Reward, Task
 from sapwood.core.errors import Problem
+from sapwood.rollout.agents.trl_rewards import TrainerState
 from sapwood.rollout.llm import LLM
+
+attempt_ids = itertools.count()
+"""Attempts are numbered across all runners, since those may share workers."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,28 @@ class RunReward:
 
 
 @dataclass(frozen=True)
+class GroupMember:
+    """An episode that waits for the reward's terms that see its whole group."""
+
+    episode: Episode
+    completion_ids: tuple[int, ...] | None
+    partial_score: bytes
+
+
+@dataclass(frozen=True)
+class RunGroupReward:
+    """A request to score a group. Any worker can, so the last fields are set for each attempt."""
+
+    members: tuple[GroupMember, ...]
+    seed: int
+    trainer_state: TrainerState
+    id: int = -1
+    task_key: int = -1
+    is_isolated: bool = False
+    phase: ClassVar[Phase] = "reward"
+
+
+@dataclass(frozen=True)
 class CancelEpisode:
     """A request to cancel an episode that has timed out."""
 
@@ -81,6 +108,11 @@ class PhaseResult:
     parts: Mapping[str, float] = field(default_factory=dict)
     role_rewards: Mapping[str, float | None] = field(default_factory=dict)
     turn_rewards: tuple[float, ...] = ()
+    notes: Mapping[str, str] = field(default_factory=dict)
+    partial_score: bytes | None = None
+    """In place of a reward, if some of its terms need the whole group: the others' values, pickled."""
+    members: tuple["PhaseResult", ...] = ()
+    """For a group, the result of each of its episodes."""
     failure: Failure | None = None
     blocked_seconds: float = 0.0
     """Seconds for which other episodes held the event loop."""
@@ -115,5 +147,6 @@ class BlockerFound:
     id: int | None
 
 
-WorkerRequest = StoreTask | ReleaseTask | RunAgent | RunReward | CancelEpisode | FindBlocker
+RunPhase = RunAgent | RunReward | RunGroupReward
+WorkerRequest = StoreTask | ReleaseTask | RunPhase | CancelEpisode | FindBlocker
 WorkerReport = WorkerReady | PhaseResult | CancelReceived | WaitChanged | BlockerFound

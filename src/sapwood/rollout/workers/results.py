@@ -56,8 +56,9 @@ def reward_result(id: int, value: Any, calls: Sequence[Call]) -> PhaseResult:
     A turn's reward is added to the episode's, and to that of the role that made the call.
     """
     reward, parts, roles = read_reward(value)
+    notes = _read_notes(value.notes) if isinstance(value, Reward) else {}
     if not isinstance(value, Reward) or value.turns is None:
-        return PhaseResult(id, None, reward, parts, roles)
+        return PhaseResult(id, None, reward, parts, roles, notes=notes)
     if isinstance(value.turns, str | Mapping) or not isinstance(value.turns, Iterable):
         raise InvalidRewardError(f"the reward's turns are {value.turns!r:.80}, not a list of numbers")
     turns = tuple(_to_number(turn, f"the reward's turns[{index}]") for index, turn in enumerate(value.turns))
@@ -69,17 +70,21 @@ def reward_result(id: int, value: Any, calls: Sequence[Call]) -> PhaseResult:
         if (len(active_roles) > 1 or role in roles) and (role_reward := roles.get(role, reward)) is not None:
             own_turns = [turn for turn, call in zip(turns, calls, strict=True) if call.role == role]
             roles[role] = role_reward + math.fsum(own_turns)
-    return PhaseResult(id, None, reward + math.fsum(turns), parts, roles, turns)
+    return PhaseResult(id, None, reward + math.fsum(turns), parts, roles, turns, notes)
 
 
-def combine_rewards(
-    id: int, functions: Sequence[RewardFunction], values: Sequence[Any], calls: Sequence[Call]
+def sum_terms(
+    id: int, functions: Sequence[RewardFunction], values: Sequence[PhaseResult | None]
 ) -> PhaseResult:
-    """Compute the weighted sum of the reward functions' values. A role that any excludes is excluded."""
-    terms = [reward_result(id, value, calls) for value in values]
-    if not terms:
+    """Compute the weighted sum of the reward functions' values. A role that any excludes is excluded.
+
+    A value of None is a term that does not apply to this episode.
+    """
+    if not values:
         return PhaseResult(id)
-    weights = [function.weight for function in functions]
+    if not (terms := [term for term in values if term]):
+        raise UnscoredError("each of the reward's terms is None")
+    weights = [function.weight for function, term in zip(functions, values, strict=True) if term]
 
     def weighted_sum(rewards: Sequence[Any]) -> float:
         return math.fsum(weight * reward for weight, reward in zip(weights, rewards, strict=True))
@@ -94,18 +99,31 @@ def combine_rewards(
     by_turn = zip_longest(*(term.turn_rewards for term in terms), fillvalue=0.0)
     turns = tuple(map(weighted_sum, by_turn))
     reward = total([term.reward for term in terms])
-    return PhaseResult(id, None, reward, _parts(functions, terms), roles, turns)
+    parts, notes = (
+        _parts_and_notes(functions, values) if len(values) > 1 else (terms[0].parts, terms[0].notes)
+    )
+    return PhaseResult(id, None, reward, parts, roles, turns, notes)
 
 
-def _parts(functions: Sequence[RewardFunction], terms: Sequence[PhaseResult]) -> dict[str, float]:
-    """Collect the reward's components. With several terms, each is one, before its weight."""
-    if len(terms) == 1:
-        return dict(terms[0].parts)
+def _parts_and_notes(
+    functions: Sequence[RewardFunction], terms: Sequence[PhaseResult | None]
+) -> tuple[Mapping[str, float], Mapping[str, str]]:
+    """Collect several terms' components and notes under their names. Each term is one, before its weight."""
     parts: dict[str, float] = {}
-    for number, (function, term) in enumerate(zip(functions, terms, strict=True)):
-        name = f"{function.name}_{number}" if function.name in parts else function.name
-        parts |= {name: term.reward or 0.0} | {f"{name}/{key}": part for key, part in term.parts.items()}
-    return parts
+    notes: dict[str, str] = {}
+    names = [function.name for function in functions]
+    for number, (name, term) in enumerate(zip(names, terms, strict=True)):
+        if term:
+            own = f"{name}_{number}" if name in names[:number] else name
+            parts |= {own: term.reward or 0.0} | {f"{own}/{key}": part for key, part in term.parts.items()}
+            notes |= {f"{own}/{key}": note for key, note in term.notes.items()}
+    return parts, notes
+
+
+def _read_notes(notes: Any) -> dict[str, str]:
+    if not isinstance(notes, Mapping):
+        raise InvalidRewardError('the reward\'s notes must be a dictionary, such as {"reason": "too long"}')
+    return {str(name): str(note)[:MAX_RESULT_CHARACTERS] for name, note in notes.items()}
 
 
 def for_transcript(result: Any) -> Any:
