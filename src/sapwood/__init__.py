@@ -10,6 +10,7 @@ from sapwood.core.sampling import SampleRequest
 from sapwood.rollout.llm import LLM
 
 if TYPE_CHECKING:
+    from sapwood.api.comparison import compare
     from sapwood.api.engine import open_engine
     from sapwood.api.policy import Policy, load
     from sapwood.api.training import evaluate, train
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from sapwood.envs.tools.calculator import calculate
     from sapwood.envs.tools.functions import tool_schema
     from sapwood.runs.callbacks import Callback, TrainingState
+    from sapwood.runs.comparison import Comparison
     from sapwood.runs.evaluations import Evaluation
     from sapwood.runs.results import Run
     from sapwood.training.algorithms.grpo import GRPO
@@ -32,6 +34,7 @@ __all__ = [
     "Call",
     "Callback",
     "Client",
+    "Comparison",
     "Database",
     "EncodedRow",
     "Episode",
@@ -54,6 +57,7 @@ __all__ = [
     "TrainingState",
     "Trajectory",
     "calculate",
+    "compare",
     "demonstration",
     "evaluate",
     "load",
@@ -67,6 +71,8 @@ __all__ = [
 _ON_FIRST_USE = {
     "train": "sapwood.api.training",
     "evaluate": "sapwood.api.training",
+    "compare": "sapwood.api.comparison",
+    "Comparison": "sapwood.runs.comparison",
     "load": "sapwood.api.policy",
     "open_engine": "sapwood.api.engine",
     "open_sandbox": "sapwood.envs.sandbox.factory",

@@ -8,21 +8,28 @@ from pathlib import Path
 from sapwood.classic.trained import open_trained
 from sapwood.config.classic import ClassicManifest
 from sapwood.config.loading import RUN_MANIFEST, ManifestSource, load_any, load_classic
+from sapwood.core.episodes import Rollout
 from sapwood.core.errors import InputError
 from sapwood.core.interrupts import signals_deferred
 from sapwood.core.remote_objects import RemoteObjectFactory
 from sapwood.runs.borrowing import removing_unused_copies, with_earlier_copies, with_own_copies
 from sapwood.runs.callbacks import check_callbacks
-from sapwood.runs.checkpoint_rule import ChosenCheckpoint, describe_checkpoint
+from sapwood.runs.checkpoint_rule import describe_checkpoint
 from sapwood.runs.checkpoint_selection import Overrides, no_run_error
 from sapwood.runs.checkpoints import MARKER, Checkpoints
-from sapwood.runs.evaluations import Evaluation
+from sapwood.runs.episodes import transcript
 from sapwood.runs.folder import lock_run_folder
+from sapwood.runs.kept_evaluations import EvaluationOutput
 from sapwood.runs.progress import ProgressDisplay, open_display
-from sapwood.runs.reevaluation import evaluation_fingerprint, replace_evaluations, weights_to_reevaluate
+from sapwood.runs.reevaluation import (
+    evaluation_fingerprint,
+    replace_evaluations,
+    reward_fingerprint,
+    weights_to_reevaluate,
+)
 from sapwood.runs.results import EVALS, Run
 from sapwood.runs.resuming import check_classic_resumable, check_has_manifest
-from sapwood.runs.saved_manifest import check_nothing_from_python
+from sapwood.runs.saved_manifest import as_plain, check_nothing_from_python
 
 File = str | os.PathLike[str] | None
 
@@ -109,13 +116,13 @@ def _reevaluate_if_changed(manifest: ClassicManifest, run: Run, fingerprint: str
         with open_experiment(manifest, None, 0, {}) as experiment:
             if experiment.evaluator:
                 evaluations[0] = experiment.evaluator.evaluate(experiment.best_policy())
-    evaluations |= {step: jobs.evaluate(manifest, saved) for step, saved in weights.items() if saved}
+    evaluations |= {step: jobs.evaluate(manifest, saved)[0] for step, saved in weights.items() if saved}
     replace_evaluations(run, fingerprint, evaluations, {})
 
 
 def evaluate(
     manifest: ClassicManifest, checkpoint: Path | None, *, quiet: bool, video: File, record: File
-) -> tuple[Evaluation, ChosenCheckpoint | None]:
+) -> EvaluationOutput:
     """Evaluate a checkpoint, and optionally write a video or an offline dataset of its episodes."""
     from sapwood.classic import jobs
     from sapwood.classic.video import check_video
@@ -135,7 +142,15 @@ def evaluate(
         if chosen := describe_checkpoint(checkpoint) if checkpoint else None:
             chosen.announce()
         display.activity("evaluating")
-        return jobs.evaluate(manifest, checkpoint, video_path, data), chosen
+        evaluation, returns = jobs.evaluate(manifest, checkpoint, video_path, data)
+    settings = as_plain(manifest)
+    env = Path(str(settings["env"]["name"] or "table")).name  # a file counts by name, so that it may move
+    episodes = (
+        transcript(Rollout(index, 0, reward=float(reward), task={"env": env, "seed": seed}))
+        for index, (seed, reward) in enumerate(returns.items())
+    )
+    algorithm = settings["algorithm"]["name"]
+    return EvaluationOutput(evaluation, chosen, algorithm, reward_fingerprint(manifest), episodes)
 
 
 def validate(manifest: ClassicManifest) -> None:

@@ -5,25 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from sapwood.config.backends import ExternalTrainerSettings
-from sapwood.config.loading import ManifestSource
 from sapwood.config.manifest import Manifest
 from sapwood.config.stages import TrainingPlan
 from sapwood.core.errors import InputError, Problem
 from sapwood.core.interrupts import run_to_end, uninterrupted
 from sapwood.rollout.placement import LOCAL_PLACEMENT, Placement
 from sapwood.runs.borrowing import removing_unused_copies
-from sapwood.runs.checkpoint_rule import ChosenCheckpoint
 from sapwood.runs.checkpoint_selection import (
-    Overrides,
     checkpoint_in_use,
-    open_manifest_or_run,
-    run_for_manifest,
 )
-from sapwood.runs.evaluations import Evaluation
+from sapwood.runs.episodes import transcript
 from sapwood.runs.folder import lock_run_folder
+from sapwood.runs.kept_evaluations import EvaluationOutput
 from sapwood.runs.progress import open_display
+from sapwood.runs.reevaluation import reward_fingerprint
 from sapwood.runs.results import Run, is_run
 from sapwood.runs.resuming import check_has_manifest
+from sapwood.runs.saved_manifest import with_hosts_only
 from sapwood.training import jobs
 from sapwood.training.external_trainers import train_externally
 from sapwood.training.fingerprints import recorded_inputs
@@ -67,17 +65,32 @@ def train(
 
 
 def evaluate(
-    source: ManifestSource, overrides: Overrides, *, latest: bool, quiet: bool
-) -> tuple[Evaluation, ChosenCheckpoint | None]:
-    """Evaluate a manifest's model, a run or a checkpoint, and say which checkpoint it took."""
-    manifest, checkpoint = open_manifest_or_run(source, overrides, latest=latest)
+    manifest: Manifest,
+    checkpoint: Path | None,
+    run: Run | None,
+    *,
+    latest: bool = False,
+    quiet: bool,
+    needs_episodes: bool,
+) -> EvaluationOutput:
+    """Evaluate a manifest's model, or a checkpoint. `run` is the run that the settings are from, if any."""
     chosen = checkpoint_in_use(manifest, checkpoint, latest=latest)
     inputs = read_inputs(manifest, "eval", has_checkpoint=bool(checkpoint))
-    run = Run(source_run.path.absolute()).latest if (source_run := run_for_manifest(source)) else None
+    if needs_episodes and not manifest.has_rollouts("eval"):
+        problem = "the held-out rows are measured by their loss, so there are no episodes to keep or compare."
+        raise InputError(f"{problem} Give a reward, and tasks that it can grade.", "reward")
+    grader = reward_fingerprint(manifest)
+    stage = Run(run.path.absolute()).latest if run else None
     with open_display(quiet) as display:
         if chosen:
             chosen.announce()
-        return run_to_end(jobs.evaluate(inputs, checkpoint, display, run)), chosen
+        evaluation, groups = run_to_end(jobs.evaluate(inputs, checkpoint, display, stage))
+    model = manifest.model
+    place = f"at {with_hosts_only(str(model.base_url))}" if model.base_url else None
+    adapter = f"with {model.adapter}" if model.adapter and not (chosen or place) else None
+    episodes = (transcript(rollout) for group in groups for rollout in group)
+    name = " ".join(filter(None, [model.name, adapter, place]))
+    return EvaluationOutput(evaluation, chosen, name, grader, episodes)
 
 
 def validate(plan: TrainingPlan) -> None:

@@ -28,10 +28,11 @@ from sapwood.config.training import torchrun_world_size
 from sapwood.core.errors import InputError
 from sapwood.core.importing import import_without_gc
 from sapwood.data.readers.sources import make_rereadable
-from sapwood.runs.checkpoint_rule import ChosenCheckpoint
-from sapwood.runs.checkpoint_selection import Overrides, run_for_manifest
+from sapwood.runs.checkpoint_selection import Overrides, open_manifest_or_run, run_for_manifest
 from sapwood.runs.default_folder import last_folder, last_folder_from_before_a_move, new_folder
 from sapwood.runs.evaluations import Evaluation
+from sapwood.runs.files import new_folder_atomically
+from sapwood.runs.kept_evaluations import EvaluationOutput
 from sapwood.runs.results import Run
 from sapwood.runs.s3.cache import download_run, is_url, url_of, writable_folder
 from sapwood.runs.trackers import tracking
@@ -68,13 +69,14 @@ def train(
         InputError: If the manifest, the tasks or the user's code is invalid.
         RunError: If the run cannot continue.
     """
-    overrides = [_normalize_tasks(manifest_keys, "train")]
+    overrides = [normalize_tasks(manifest_keys, "train")]
     return train_with_overrides(manifest, overrides, out, resume=resume, overwrite=overwrite, quiet=quiet)
 
 
 def evaluate(
     manifest: ManifestSource | Run = None,
     *,
+    out: str | os.PathLike[str] | None = None,
     latest: bool = False,
     quiet: bool = False,
     video: classic.File = None,
@@ -86,6 +88,7 @@ def evaluate(
     Args:
         manifest: A manifest file, the folder of a project, a run or a checkpoint, an `s3://` URL, a `Run`,
             or a dictionary. It may be None if `manifest_keys` holds all the settings.
+        out: A new folder in which to keep the result and the episodes, for `compare` or as demonstrations.
         latest: Whether to take a run's latest checkpoint instead of its best.
         quiet: Whether to show only warnings, and no progress.
         video: For classic RL, an `.mp4` or `.gif` file to render the first episodes to.
@@ -99,10 +102,10 @@ def evaluate(
         InputError: If the manifest, the tasks or the user's code is invalid.
         RunError: If the evaluation cannot continue.
     """
-    overrides = [_normalize_tasks(manifest_keys, "eval")]
+    overrides = [normalize_tasks(manifest_keys, "eval")]
     return evaluate_with_overrides(
-        manifest, overrides, latest=latest, quiet=quiet, video=video, record=record
-    )[0]
+        manifest, overrides, out=out, latest=latest, quiet=quiet, video=video, record=record
+    ).evaluation
 
 
 def train_with_overrides(
@@ -166,22 +169,36 @@ def evaluate_with_overrides(
     source: ManifestSource,
     overrides: Overrides,
     *,
+    out: str | os.PathLike[str] | None = None,
     latest: bool = False,
     quiet: bool,
     video: classic.File = None,
     record: classic.File = None,
-) -> tuple[Evaluation, ChosenCheckpoint | None]:
-    """Evaluate a manifest's model or a run with a list of overrides, and say which checkpoint it took."""
+) -> EvaluationOutput:
+    """Evaluate a manifest's model or a run with a list of overrides, and keep the episodes in `out`."""
     _join_torchrun()
     if isinstance(source, str) and is_url(source):
         source = download_run(source, skip=["episodes"])
-    if found := classic.find_classic(source, overrides, latest=latest):
-        return classic.evaluate(*found, quiet=quiet, video=video, record=record)
-    if video or record:
-        raise InputError("--video and --record are for classic runs, and this is a language model's.")
-    from sapwood.api import language_model
+    with new_folder_atomically(out) if out else nullcontext() as draft:
+        if found := classic.find_classic(source, overrides, latest=latest):
+            output = classic.evaluate(*found, quiet=quiet, video=video, record=record)
+        elif video or record:
+            raise InputError("--video and --record are for classic runs, and this is a language model's.")
+        else:
+            from sapwood.api import language_model
 
-    return language_model.evaluate(source, overrides, latest=latest, quiet=quiet)
+            manifest, checkpoint = open_manifest_or_run(source, overrides, latest=latest)
+            output = language_model.evaluate(
+                manifest,
+                checkpoint,
+                run_for_manifest(source),
+                latest=latest,
+                quiet=quiet,
+                needs_episodes=bool(out),
+            )
+        if draft:
+            output.write(draft)
+    return output
 
 
 def validate_with_overrides(source: ManifestSource, overrides: Overrides) -> None:
@@ -227,10 +244,10 @@ def _default_folder(source: ManifestSource, resume: bool, overwrite: bool) -> Ab
     return nullcontext(last) if last else new_folder(name)
 
 
-def _normalize_tasks(keys: Mapping[str, Any], split: str) -> Mapping[str, Any]:
+def normalize_tasks(keys: Mapping[str, Any], split: str) -> Mapping[str, Any]:
     """Normalize the `tasks` keyword. Rows that are given without a split belong to `split`."""
     if isinstance(stages := keys.get("stages"), list | tuple):
-        stages = [_normalize_tasks(stage, split) if isinstance(stage, Mapping) else stage for stage in stages]
+        stages = [normalize_tasks(stage, split) if isinstance(stage, Mapping) else stage for stage in stages]
         keys = {**keys, "stages": stages}
     if (tasks := keys.get("tasks")) is None:
         return keys

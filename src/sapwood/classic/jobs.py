@@ -12,6 +12,7 @@ from sapwood.classic.experiment import open_experiment
 from sapwood.classic.loop import POSITION, ClassicLoop
 from sapwood.classic.offline.recording import DatasetRecorder
 from sapwood.classic.policy import MultiAgentPolicy, open_policy
+from sapwood.classic.runners.online import env_seed
 from sapwood.config.classic import ClassicManifest
 from sapwood.core.errors import InputError
 from sapwood.core.remote_objects import RemoteObjectFactory
@@ -29,8 +30,11 @@ def evaluate(
     checkpoint: Path | None,
     video_path: Path | None = None,
     record: Path | None = None,
-) -> Evaluation:
-    """Evaluate a checkpoint, or an untrained policy, and optionally record a video or a dataset."""
+) -> tuple[Evaluation, dict[int, float]]:
+    """Evaluate a checkpoint, or an untrained policy, and optionally record a video or a dataset.
+
+    Each episode's return is also given, by the seed that its environment was reset with.
+    """
     env_builder = EnvBuilder(manifest, checkpoint, {})
     if not env_builder.has_env:
         raise InputError("this run learnt from data alone. Name an environment to evaluate it in.", "env")
@@ -43,14 +47,15 @@ def evaluate(
         if video_path:
             _record_video(manifest, env_builder, policy, video_path)
         evaluator = Evaluator(manifest, vec_env, env_builder.episodes)
-        if not record:
-            return evaluator.evaluate(policy)
-        with atomic_path(record) as draft:
-            # Not on an evaluation's seeds, or what learns from it would be tested on its own data.
-            seed, recording = derive_seed(manifest.seed, "record"), DatasetRecorder(vec_env.teams)
-            evaluation = evaluator.summarise(evaluator.run_episodes(policy, seed, recording)[0])
-            recording.write(draft)
-        return evaluation
+        # A dataset is not of an evaluation's seeds, or what learns from it would be tested on its own data.
+        seed = derive_seed(manifest.seed, "record") if record else manifest.seed
+        recording = DatasetRecorder(vec_env.teams) if record else None
+        [episodes] = evaluator.run_episodes(policy, seed, recording)
+        if record and recording:
+            with atomic_path(record) as draft:
+                recording.write(draft)
+        returns = (episode.reward for episode in episodes)
+        return evaluator.summarise(episodes), dict(enumerate(returns, env_seed(seed, "eval")))
 
 
 def _record_video(

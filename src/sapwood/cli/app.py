@@ -10,6 +10,7 @@ import typer
 
 from sapwood.cli import datasets, deployments, env, jobs
 from sapwood.cli.chat import chat
+from sapwood.cli.compare import compare
 from sapwood.cli.deployments import agentcore, deploy
 from sapwood.cli.doctor import doctor
 from sapwood.cli.env import synthesize
@@ -21,7 +22,19 @@ from sapwood.cli.serve import serve
 from sapwood.cli.train import evaluate, train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_COMMANDS: list[Callable[..., None]] = [init, train, evaluate, runs, metrics, doctor, ui, serve, chat, export]
+_COMMANDS: list[Callable[..., None]] = [
+    init,
+    train,
+    evaluate,
+    compare,
+    runs,
+    metrics,
+    doctor,
+    ui,
+    serve,
+    chat,
+    export,
+]
 _COMMANDS += [synthesize, agentcore, validate, estimate, selftest, schema, models, deploy]
 for _command in _COMMANDS:
     app.command("eval" if _command is evaluate else None)(_command)

@@ -60,6 +60,9 @@ def train(
 def evaluate(
     manifest: ManifestArgument = ".",
     assignments: OverridesArgument = None,
+    out: Annotated[
+        str | None, typer.Option(help="A new folder to keep the episodes in, for `compare` or to train on.")
+    ] = None,
     video: Annotated[
         Path | None, typer.Option(help="Classic RL: render three episodes to an .mp4 or .gif file.")
     ] = None,
@@ -76,9 +79,11 @@ def evaluate(
 
     with exit_on_error(as_json):
         source, overrides = source_and_overrides(manifest, assignments)
-        evaluation, chosen = evaluate_with_overrides(
-            source, overrides, latest=latest, quiet=quiet, video=video, record=record
+        output = evaluate_with_overrides(
+            source, overrides, out=out, latest=latest, quiet=quiet, video=video, record=record
         )
+    evaluation, chosen = output.evaluation, output.chosen
     parts = [f"  {name} {value:.3f}" for name, value in evaluation.parts.items()]
     lines = [evaluation.summary(), *parts, *([f"Weights: {chosen.path}"] if chosen else [])]
+    lines += [f"Episodes: {out}"] if out else []
     report(as_json, evaluation.model_dump() | checkpoint_keys(chosen), "\n".join(lines))

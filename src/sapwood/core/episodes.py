@@ -240,6 +240,8 @@ class Rollout:
     """One reward for each call, or empty. `reward` includes them all, and a role's reward its own."""
     generation_intervals: tuple[tuple[float, float], ...] = ()
     """When each call to the sampler began and ended, by `time.perf_counter`."""
+    task: Task | None = None
+    """In evaluation, the task itself, by which the episode is paired with another model's."""
     notes: Mapping[str, str] = field(default_factory=dict)
     """The texts that came with the reward, such as a judge's reasoning."""
     partial_score: bytes | None = None

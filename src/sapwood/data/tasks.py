@@ -157,7 +157,7 @@ class TaskSet:
         self._identities = opened.identities
         if opened.identities is not None and use.as_demonstrations:
             missing = {}  # the names are those of the other split's tasks
-        digest, encode = hashlib.sha256(), json.JSONEncoder(skipkeys=True, default=_stable_repr).encode
+        digest, encode = hashlib.sha256(), json.JSONEncoder(skipkeys=True, default=stable_repr).encode
         first: Task | None = None
         for index, row in enumerate(opened.first_pass):
             if isinstance(row, UnreadableRow):
@@ -262,7 +262,7 @@ def _apply_field_names(row: Task, fields: Fields) -> Task:
     return task
 
 
-def _stable_repr(value: object) -> str:
+def stable_repr(value: object) -> str:
     """Represent a non-JSON value for hashing: by its type alone, if its repr may differ between processes."""
     is_plain = isinstance(value, bytes | datetime.date | datetime.time | decimal.Decimal)
     return repr(value) if is_plain else type(value).__name__

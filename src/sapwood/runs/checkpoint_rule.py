@@ -21,6 +21,8 @@ class ChosenCheckpoint:
 
     path: Path
     step: int
+    name: str
+    """Such as "step 40", or "step 40 of stage 1"."""
     reason: str
     """Such as "step 40, the latest and the best of 5 evaluated (held-out reward 0.910)"."""
     is_doubtful: bool
@@ -99,7 +101,7 @@ def describe_checkpoint(path: Path, *, suggest: bool = True) -> ChosenCheckpoint
     elif best == step != last:
         outcome = f"scored worse ({score(last)})" if last in scores else "was not evaluated"
         clauses.append(f"step {last} is later but {outcome}{': --latest' if suggest else ''}")
-    return ChosenCheckpoint(path, step, "; ".join(clauses), is_worse or step not in scores)
+    return ChosenCheckpoint(path, step, name, "; ".join(clauses), is_worse or step not in scores)
 
 
 def _step_of(checkpoint: Path) -> int:

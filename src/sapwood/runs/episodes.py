@@ -5,6 +5,7 @@ A transcript is an episode as a row of JSON, in which each message, tool, token 
 
 import base64
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -12,17 +13,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
-from sapwood.core.episodes import Rollout, Split, Trace
+from sapwood.core.episodes import Rollout, Split, Task, Trace
 from sapwood.core.images import FIRST_IMAGE_ID, image_format
 from sapwood.core.messages import map_image_urls
 from sapwood.core.redaction import redact_values
 from sapwood.core.transcripts import store_calls
 from sapwood.data.images.decoding import is_data_url
+from sapwood.data.tasks import stable_repr
 from sapwood.runs import removals
 from sapwood.runs.files import atomic_path, json_lines, write_atomically
 
 IMAGES = "images"
 EPISODES = "episodes"
+_MAX_TASK_CHARACTERS = 64_000
 _IMAGE = re.compile(rf"{IMAGES}/([0-9a-f]{{32}}\.\w+)".encode())
 _FILE = re.compile(r"(train|eval)-([0-9]+)\.jsonl")
 
@@ -115,6 +118,7 @@ def transcript(rollout: Rollout) -> dict[str, Any]:
     grammars = {grammar: number for number, grammar in enumerate(used)}
     return {
         "task_index": rollout.task_index,
+        **({} if rollout.task is None else _task_keys(rollout.task)),
         "member": rollout.sample_index,
         "result": redacted["result"],
         "reward": rollout.reward,
@@ -131,6 +135,27 @@ def transcript(rollout: Rollout) -> dict[str, Any]:
         "trees": {role: _tree_row(trace, grammars) for role, trace in traces.items()},
         "grammars": list(grammars),
     }
+
+
+def _task_keys(task: Task) -> dict[str, Any]:
+    """Return a transcript's `task_hash` and, unless it is large, its `task`.
+
+    The hash does not depend on the order of the fields, nor on where a Harbor task's folder lies.
+    """
+    fields = {str(name): value for name, value in task.items()}
+    text = json.dumps(fields, skipkeys=True, default=_as_json)
+    if isinstance(folder := fields.get("task_folder"), str):
+        fields["task_folder"] = Path(folder).name
+    hashed = json.dumps(sorted(fields.items()), skipkeys=True, default=_as_json)
+    keys: dict[str, Any] = {"task_hash": hashlib.sha256(hashed.encode()).hexdigest()[:32]}
+    if len(text) <= _MAX_TASK_CHARACTERS:
+        keys["task"] = redact_values(json.loads(text, parse_constant=str))
+    return keys
+
+
+def _as_json(value: Any) -> Any:
+    """Convert a value that JSON cannot hold. An array's `repr` would leave most of it out."""
+    return value.tolist() if hasattr(value, "tolist") else stable_repr(value)
 
 
 def _tree_row(trace: Trace, grammars: Mapping[str, int]) -> dict[str, Any]:

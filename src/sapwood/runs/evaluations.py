@@ -141,9 +141,13 @@ def wilson_interval(rates: Sequence[float]) -> tuple[float, float]:
 
 def student_t_interval(means: Sequence[float]) -> tuple[float, float] | None:
     """Compute the 95% Student's t interval for a mean, or None for fewer than two values."""
-    degrees = len(means) - 1
-    if degrees < 1:
+    if len(means) < 2:
         return None
-    series = _Z + (_Z**3 + _Z) / (4 * degrees) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * degrees**2)
-    half_width = _T_QUANTILES.get(degrees, series) * stdev(means) / math.sqrt(len(means))
+    half_width = student_t_quantile(len(means) - 1) * stdev(means) / math.sqrt(len(means))
     return fmean(means) - half_width, fmean(means) + half_width
+
+
+def student_t_quantile(degrees: int) -> float:
+    """Return the 97.5% quantile of Student's t distribution with these degrees of freedom."""
+    series = _Z + (_Z**3 + _Z) / (4 * degrees) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * degrees**2)
+    return _T_QUANTILES.get(degrees, series)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,27 @@ def atomic_path(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
         raise
     draft.replace(path)
+
+
+@contextmanager
+def new_folder_atomically(place: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield an empty folder that becomes `place` if the block succeeds. `place` must be new or empty."""
+    if "://" in str(place):
+        raise InputError(f"{place} is a URL. Name a new folder on this machine.")
+    folder = Path(place).expanduser().resolve()
+    try:
+        if folder == Path.cwd() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+            raise InputError(f"{folder} is already in use, and nothing is overwritten. Name a new folder.")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".sapwood-draft-", dir=folder.parent)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder.parent}: {error.strerror}.") from None
+    with scratch:
+        (draft := Path(scratch.name, "draft")).mkdir()
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            fsync(path)
+        draft.rename(folder)  # which fails if anything has been put there since
 
 
 def fsync(path: Path) -> None:

@@ -58,6 +58,16 @@ def evaluation_fingerprint(manifest: Manifest | ClassicManifest, graders: Iterab
     return value_checksum([redact_settings(_describe_settings(settings)), list(graders)])
 
 
+def reward_fingerprint(manifest: Manifest | ClassicManifest) -> str:
+    """Compute the fingerprint of what gives a manifest's rewards, whichever model earns them."""
+    graders: list[Any]
+    if isinstance(manifest, ClassicManifest):
+        graders = [manifest.env.name, manifest.env.options, manifest.env.wrappers, manifest.table]
+    else:
+        graders = [manifest.reward, manifest.env, manifest.terminal]
+    return value_checksum(redact_settings(_describe_settings(graders)))
+
+
 def weights_to_reevaluate(run: Run) -> dict[int, Path | None]:
     """Return, by step, the evaluated weights that a run still has. None stands for those it began with."""
     evaluated = {row["step"] for row in read_rows(run.path / EVALS)}

@@ -47,6 +47,8 @@ class Result(Record):
     """The checksum of the base model's weights, if they are in a folder."""
     evaluation_fingerprint: str | None = None
     """A checksum of all that decides a score besides the weights, such as the reward's code."""
+    reward_fingerprint: str | None = None
+    """A checksum of the reward alone, which is the same for other models that are graded alike."""
     graded_since: int = 0
     """The training rewards up to this step were given under another `evaluation_fingerprint`."""
     saved_step: int | None = None

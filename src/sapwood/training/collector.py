@@ -166,7 +166,9 @@ class RolloutCollector:
                 chat = replace(base_chat, seed=seed)
                 requests.append(EpisodeRequest(task, index, sample_index, split, step, chat))
             group = await gather_or_cancel(map(run_episode, requests))
-            return await self._runner.score_group(requests[0], group, TrainerState(ended, train.steps, epoch))
+            state = TrainerState(ended, train.steps, epoch)
+            scored = await self._runner.score_group(requests[0], group, state)
+            return [replace(rollout, task=task) for rollout in scored] if split == "eval" else scored
 
         groups = await gather_or_cancel(starmap(run_group, enumerate(indices)))
         # In task order: failures finish first, and would otherwise look more common than they are.

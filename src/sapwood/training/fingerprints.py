@@ -12,7 +12,7 @@ from sapwood.data.readers.harbor import CONFIG
 from sapwood.data.tasks import TaskSet
 from sapwood.runs.base_model import weights_checksum
 from sapwood.runs.checksums import folder_checksum, value_checksum
-from sapwood.runs.reevaluation import evaluation_fingerprint
+from sapwood.runs.reevaluation import evaluation_fingerprint, reward_fingerprint
 from sapwood.training.inputs import RunInputs
 
 _TASK_FOLDER = "task_folder"
@@ -36,6 +36,7 @@ def recorded_inputs(inputs: RunInputs) -> dict[str, Any]:
         "tasks_fingerprint": tasks_fingerprint(inputs),
         "base_checksum": weights_checksum(inputs.manifest.model.name),
         "evaluation_fingerprint": scoring_fingerprint(inputs),
+        "reward_fingerprint": reward_fingerprint(inputs.manifest),
         "skipped_tasks": inputs.skipped,
     }
 

@@ -90,12 +90,12 @@ async def train(
 
 async def evaluate(
     inputs: RunInputs, checkpoint: Path | None, display: ProgressDisplay, run: Run | None = None
-) -> Evaluation:
+) -> tuple[Evaluation, list[Group]]:
     """Evaluate some weights. Under their `run`'s own grader, a failure scores as low as it does there."""
     recorded = run.result.evaluation_fingerprint if run else None
     is_own_grader = recorded and recorded == await asyncio.to_thread(scoring_fingerprint, inputs)
     lowest = lowest_reward_in(run.path) if run and is_own_grader else None
-    return (await _evaluation_and_groups(inputs, checkpoint, display, lowest))[0]
+    return await _evaluation_and_groups(inputs, checkpoint, display, lowest)
 
 
 async def _evaluation_and_groups(

@@ -1,0 +1,158 @@
+"""`sapwood.compare`: finding each side's held-out scores, by evaluating it if it has kept none."""
+
+import gc
+import os
+import re
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sapwood.api import classic
+from sapwood.api.training import evaluate_with_overrides, normalize_tasks
+from sapwood.config.classic import ClassicManifest
+from sapwood.config.loading import RUN_MANIFEST, load_any
+from sapwood.core.errors import InputError
+from sapwood.runs.checkpoint_rule import ChosenCheckpoint, choose_checkpoint, is_checkpoint
+from sapwood.runs.checkpoint_selection import Overrides
+from sapwood.runs.checkpoints import Checkpoints
+from sapwood.runs.comparison import Comparison, compare_scores
+from sapwood.runs.kept_evaluations import is_kept_evaluation
+from sapwood.runs.results import Run, is_run, read_held_out_scores
+from sapwood.runs.s3.cache import download_run
+from sapwood.runs.task_scores import NotEvaluatedError, TaskScores, kept_scores, run_scores
+
+Source = str | os.PathLike[str]
+
+
+def compare(
+    a: Source,
+    b: Source | None = None,
+    *,
+    eval_set: str | None = None,
+    latest: bool = False,
+    quiet: bool = False,
+    **manifest_keys: Any,
+) -> Comparison:
+    """Compare two models on the same held-out tasks, task by task.
+
+    Args:
+        a: The reference: a run, a checkpoint, a run's step as `RUN@STEP`, or a kept evaluation's folder.
+        b: The other model, in the same forms. If it is None, `a` is compared with itself before training.
+        eval_set: The name of the held-out set, if there are several. The default is the first.
+        latest: Whether a run stands for its latest checkpoint instead of its best.
+        quiet: Whether to show only warnings, and no progress.
+        **manifest_keys: Overrides, as for `evaluate`. With any, runs and checkpoints are evaluated anew.
+
+    Returns:
+        The mean difference B - A with its confidence interval, and the tasks that got better and worse.
+
+    Raises:
+        InputError: If a side cannot be read or evaluated, or the two have no tasks in common.
+    """
+    overrides = [normalize_tasks(manifest_keys, "eval")] if manifest_keys else []
+    return compare_with_overrides(a, b, overrides, eval_set=eval_set, latest=latest, quiet=quiet)
+
+
+def compare_with_overrides(
+    a: Source, b: Source | None, overrides: Overrides, *, eval_set: str | None, latest: bool, quiet: bool
+) -> Comparison:
+    """Compare two models with a list of overrides."""
+    second = _find_side(os.fspath(b or a), latest)
+    first = _find_side(os.fspath(a), latest) if b else _before_training(second)
+    runs = [side.run for side in (first, second) if side.run]
+    if overrides and not runs:
+        raise InputError("a kept evaluation cannot be made again with other settings. Name a run instead.")
+    if len(runs) == 2 and isinstance(
+        manifest := load_any(runs[0].latest.path / RUN_MANIFEST), ClassicManifest
+    ):
+        overrides = [{"seed": manifest.seed}, *overrides]  # so that both begin from the same states
+    return compare_scores(*(_scores(side, overrides, eval_set, quiet) for side in (first, second)))
+
+
+@dataclass(frozen=True)
+class _Side:
+    """A kept evaluation, or else a step of a run or of a stage."""
+
+    name: str
+    folder: Path
+    run: Run | None = None
+    step: int = 0
+    chosen: ChosenCheckpoint | None = None
+    """The step's checkpoint, if it is kept."""
+
+
+def _find_side(name: str, latest: bool) -> _Side:
+    at_step = None if os.path.exists(name) else re.fullmatch(r"(.+)@([0-9]{1,12})", name)  # noqa: PTH110
+    folder = download_run(at_step[1] if at_step else name).absolute()
+    if is_kept_evaluation(folder) and not at_step:
+        return _Side(name, folder)
+    if at_step and is_run(folder):
+        run, step = Run(folder), int(at_step[2])
+        return _Side(name, folder, run, step, _checkpoint_at(run, step))
+    if at_step or not (is_run(folder) or is_checkpoint(folder)):
+        fix = "To compare any other model, keep its evaluation with `sapwood eval --out DIR`."
+        raise InputError(f"{name} is not a run, a checkpoint or a kept evaluation. {fix}")
+    chosen = choose_checkpoint(folder, latest=latest, label=name)
+    return _Side(name, folder, chosen.run, chosen.step, chosen)
+
+
+def _before_training(side: _Side) -> _Side:
+    if side.run is None:
+        raise InputError(f"{side.name} is one evaluation. Name another to compare it with.")
+    return _Side(side.name, side.folder, Run(side.folder) if is_run(side.folder) else side.run)
+
+
+def _checkpoint_at(run: Run, step: int) -> ChosenCheckpoint | None:
+    """Find a step's checkpoint. With stages, steps count from the first stage's start."""
+    for stage in run.stages or [run]:
+        for kept in Checkpoints(stage.path).kept():
+            if kept.step == step:
+                return choose_checkpoint(kept.path)
+        step -= stage.result.steps
+    return None
+
+
+def _scores(side: _Side, overrides: Overrides, eval_set: str | None, quiet: bool) -> TaskScores:
+    if side.run is None:
+        return kept_scores(side.folder, side.name, eval_set)
+    description = side.chosen.name if side.chosen else f"step {side.step}" if side.step else "before training"
+    with suppress(NotEvaluatedError):
+        if not overrides:
+            scores = run_scores(side.run, side.step, side.name, eval_set)
+            return replace(scores, description=description, notes=_selection_notes(side))
+    if side.step and not side.chosen:
+        raise InputError(
+            f"{side.folder} has kept neither the checkpoint nor the evaluation of step {side.step}."
+        )
+    with tempfile.TemporaryDirectory(prefix="sapwood-compare-") as scratch:
+        if side.chosen:
+            evaluate_with_overrides(side.chosen.path, overrides, out=scratch, quiet=quiet)
+        else:
+            _evaluate_untrained((side.run.stages or [side.run])[0], overrides, Path(scratch), quiet)
+        gc.collect()  # a model refers to itself, and would stay while the next one loads
+        return replace(kept_scores(Path(scratch), side.name, eval_set), description=description)
+
+
+def _evaluate_untrained(run: Run, overrides: Overrides, out: Path, quiet: bool) -> None:
+    manifest = load_any(run.path / RUN_MANIFEST, *overrides)
+    if isinstance(manifest, ClassicManifest):
+        classic.evaluate(manifest, None, quiet=quiet, video=None, record=None).write(out)
+    else:
+        from sapwood.api import language_model
+
+        language_model.evaluate(manifest, None, run, quiet=quiet, needs_episodes=True).write(out)
+
+
+def _selection_notes(side: _Side) -> list[str]:
+    """Warn of the winner's curse: the best of several noisy scores is probably too high."""
+    if not side.chosen or side.chosen.path != side.chosen.run.best:
+        return []
+    trained = [step for step in read_held_out_scores(side.chosen.run.path) if step]
+    if len(trained) < 2:
+        return []
+    return [
+        f"this is the best of {len(trained)} steps on the run's first held-out set, so its score there "
+        "may be lucky. Confirm it on other tasks."
+    ]

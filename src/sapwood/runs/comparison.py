@@ -1,0 +1,155 @@
+"""The paired comparison of two evaluations, task by task."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, median
+from typing import Any, Literal
+
+from sapwood.core.errors import InputError
+from sapwood.runs.evaluations import Record, Text, student_t_quantile
+from sapwood.runs.task_scores import TaskResult, TaskScores
+
+_TIE = 1e-9
+
+
+class ComparedModel(Record):
+    """One side of a comparison."""
+
+    name: Text
+    """The run, checkpoint or kept evaluation, as it was named."""
+    description: Text
+    """The weights that it stands for."""
+    step: int | None
+    """The step of those weights, if they are a run's."""
+    reward: float
+    """The mean reward on the tasks that both sides have."""
+
+
+class TaskChange(Record):
+    """A task on which two models scored differently."""
+
+    task_index: int
+    """The task's position among B's held-out tasks."""
+    task_index_a: int
+    """The task's position among A's."""
+    task: dict[str, Any] | None
+    """The task's fields, unless they were too large to keep."""
+    label: Text
+    """The start of the task's text."""
+    a: float
+    """A's mean reward on the task."""
+    b: float
+    """B's mean reward on the task."""
+
+
+class Comparison(Record):
+    """How model B scored against model A on the held-out tasks that both were evaluated on."""
+
+    a: ComparedModel
+    """The first model, which is the reference."""
+    b: ComparedModel
+    """The second model."""
+    difference: float
+    """The mean over tasks of B's reward minus A's."""
+    interval: tuple[float, float]
+    """A 95% confidence interval for the difference."""
+    verdict: Literal["better", "worse", "inconclusive"]
+    """Whether the interval is above 0, is below it, or includes it."""
+    tasks: int
+    """The number of tasks that were paired."""
+    unpaired_tasks: int
+    """The number of tasks that only one side has a score for, which are left out."""
+    better: list[TaskChange]
+    """The tasks on which B scored higher, from the largest gain down."""
+    worse: list[TaskChange]
+    """The tasks on which B scored lower, from the largest loss down."""
+    notes: list[Text]
+    """Reasons to read the result with care."""
+
+    def summary(self) -> str:
+        """Describe the difference and what it shows, in two sentences."""
+        low, high = self.interval
+        conclusion = f"B is {self.verdict}."
+        if self.verdict == "inconclusive":
+            conclusion = "These tasks do not show that either is better."
+        return (
+            f"B - A: {self.difference:+.3f} (95% interval {low:+.3f} to {high:+.3f}) "
+            f"over {self.tasks} tasks. {conclusion}"
+        )
+
+
+def compare_scores(a: TaskScores, b: TaskScores) -> Comparison:
+    """Pair two evaluations' tasks by their content, and compare the rewards."""
+    # One value for both, or the side whose other episodes are better would also fail more cheaply.
+    floor = min((side.failure_reward for side in (a, b) if side.failure_reward is not None), default=0.0)
+    pairs = [(a.tasks[key], result) for key, result in b.tasks.items() if key in a.tasks]
+    if len(pairs) < 2:
+        raise InputError(
+            f"{a.name} and {b.name} have scores for {len(pairs)} of the same tasks, and a comparison "
+            "needs 2. Evaluate both on the same ones: with runs, add tasks.eval=FILE."
+        )
+    changes = [_change(in_a, in_b, floor) for in_a, in_b in pairs]
+    differences = [change.b - change.a for change in changes]
+    rewards = [reward for change in changes for reward in (change.a, change.b)]
+    low, high = paired_interval(differences, max(rewards) - min(rewards) or 1.0)
+    ranked = sorted(changes, key=lambda change: -abs(change.b - change.a))
+    unpaired = len(a.tasks) + len(b.tasks) - 2 * len(pairs)
+    return Comparison(
+        a=_compared_model(a, fmean(change.a for change in changes)),
+        b=_compared_model(b, fmean(change.b for change in changes)),
+        difference=fmean(differences),
+        interval=(low, high),
+        verdict="better" if low > 0 else "worse" if high < 0 else "inconclusive",
+        tasks=len(pairs),
+        unpaired_tasks=unpaired,
+        better=[change for change in ranked if change.b - change.a > _TIE],
+        worse=[change for change in ranked if change.a - change.b > _TIE],
+        notes=_notes(a, b, unpaired, floor),
+    )
+
+
+def paired_interval(differences: Sequence[float], reward_range: float) -> tuple[float, float]:
+    """Compute a 95% confidence interval for the mean of paired differences.
+
+    Student's t interval is far too narrow when two models tie on most tasks, and is a point when they tie on
+    all. So half a pseudo-observation is added on each side of the median, as far from it as the farthest
+    difference, or `reward_range` away if all are equal. For pass-or-fail rewards, that is the adjustment of
+    Agresti and Min (2005), https://doi.org/10.1002/sim.1781.
+    """
+    middle, count = median(differences), len(differences) + 1
+    reach = max(abs(difference - middle) for difference in differences)
+    if reach <= _TIE:
+        reach = reward_range
+    mean = (math.fsum(differences) + middle) / count
+    squares = math.fsum((difference - mean) ** 2 for difference in differences)
+    squares += reach**2 + (middle - mean) ** 2
+    half_width = student_t_quantile(len(differences) - 1) * math.sqrt(squares) / count
+    return mean - half_width, mean + half_width
+
+
+def _change(a: TaskResult, b: TaskResult, failure_reward: float) -> TaskChange:
+    return TaskChange(
+        task_index=b.index,
+        task_index_a=a.index,
+        task=b.task or a.task,
+        label=b.label or a.label,
+        a=a.mean_reward(failure_reward),
+        b=b.mean_reward(failure_reward),
+    )
+
+
+def _compared_model(scores: TaskScores, reward: float) -> ComparedModel:
+    return ComparedModel(name=scores.name, description=scores.description, step=scores.step, reward=reward)
+
+
+def _notes(a: TaskScores, b: TaskScores, unpaired: int, failure_reward: float) -> list[str]:
+    notes = []
+    if a.grader and b.grader and a.grader != b.grader:
+        notes.append("The reward's settings or source files differ, so the two may not be graded alike.")
+    if unpaired:
+        notes.append(f"{unpaired} tasks have a score on one side only, and are left out.")
+    for letter, side in (("A", a), ("B", b)):
+        if failed := sum(result.rewards.count(None) for result in side.tasks.values()):
+            notes.append(f"{failed} of {letter}'s episodes failed, and each scores {failure_reward:g}.")
+        notes += [f"{letter}: {note}" for note in side.notes]
+    return notes
