@@ -3,11 +3,10 @@
 import csv
 import json
 import random
+import tomllib
 from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from agent import INSTRUCTIONS, TOOLS, find_order
 
@@ -56,7 +55,7 @@ def write_csv(name: str, tickets: list[dict[str, Any]], columns: list[str]) -> N
 
 
 if __name__ == "__main__":
-    by_intent = yaml.safe_load((HERE / "phrasings.yaml").read_text())
+    by_intent = tomllib.loads((HERE / "phrasings.toml").read_text())
     new = [(intent, text) for intent, texts in by_intent.items() for text in texts[2::3]]
     seen = [
         (intent, text) for intent, texts in by_intent.items() for text in texts if (intent, text) not in new
