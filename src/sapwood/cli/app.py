@@ -16,6 +16,7 @@ from sapwood.cli.doctor import doctor
 from sapwood.cli.env import synthesize
 from sapwood.cli.models import estimate, models
 from sapwood.cli.project import init, schema, validate
+from sapwood.cli.record import record
 from sapwood.cli.runs import export, metrics, runs, ui
 from sapwood.cli.selftest import selftest
 from sapwood.cli.serve import serve
@@ -35,7 +36,7 @@ _COMMANDS: list[Callable[..., None]] = [
     chat,
     export,
 ]
-_COMMANDS += [synthesize, agentcore, validate, estimate, selftest, schema, models, deploy]
+_COMMANDS += [record, synthesize, agentcore, validate, estimate, selftest, schema, models, deploy]
 for _command in _COMMANDS:
     app.command("eval" if _command is evaluate else None)(_command)
 app.add_typer(env.app, name="env")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
@@ -64,9 +64,9 @@ def redact_url(text: str) -> str:
     return _PARAMETER.sub(lambda match: match[1] + shown(match[2]), text)
 
 
-def redact_values(data: Any) -> Any:
-    """Replace the environment's secrets throughout JSON data. URLs are left, as they are data."""
-    secrets = _secret_values()
+def redact_values(data: Any, keys: Iterable[str] = ()) -> Any:
+    """Replace the environment's secrets and `keys` throughout JSON data. URLs are left, as they are data."""
+    secrets = _secret_values(keys)
     return _map_text(data, partial(_hide, secrets)) if secrets else data
 
 
@@ -108,23 +108,26 @@ def _secrets_in_url(url: str) -> Iterator[str]:
             yield user
 
 
-def _secret_values() -> list[tuple[str, str]]:
-    """List each spelling of each secret in the environment with its variable's name, longest first."""
-    names = {}
+def _secret_values(keys: Iterable[str] = ()) -> list[tuple[str, str]]:
+    """List each spelling of `keys` and the environment's secrets with its replacement, longest first."""
+    secrets = dict.fromkeys(keys, WITHHELD)
     for name, value in os.environ.items():
-        secrets = [*_secrets_in_url(value)] if _URL_WORD.fullmatch(value) else []
+        found = [*_secrets_in_url(value)] if _URL_WORD.fullmatch(value) else []
         if name in _named_keys or (_SECRET_VARIABLE.search(name) and not os.path.exists(value)):  # noqa: PTH110
-            secrets.append(value.strip())
-        for secret in secrets:
-            if _may_be_secret(secret):
-                for spelling in (secret, quote(secret, safe=""), unquote(secret), repr(secret)[1:-1]):
-                    names[spelling] = name
-    return sorted(names.items(), key=lambda pair: -len(pair[0]))
+            found.append(value.strip())
+        secrets |= dict.fromkeys(found, f"${{{name}}}")
+    replacements = {
+        spelling: replacement
+        for secret, replacement in secrets.items()
+        if _may_be_secret(secret)
+        for spelling in (secret, quote(secret, safe=""), unquote(secret), repr(secret)[1:-1])
+    }
+    return sorted(replacements.items(), key=lambda pair: -len(pair[0]))
 
 
 def _hide(secrets: list[tuple[str, str]], text: str) -> str:
-    for secret, name in secrets:
-        text = text.replace(secret, f"${{{name}}}")
+    for secret, replacement in secrets:
+        text = text.replace(secret, replacement)
     return text
 
 

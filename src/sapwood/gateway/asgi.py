@@ -43,8 +43,7 @@ async def serve_asgi(app: ASGIApp, host: str, port: int, **options: Any) -> Asyn
         lifespan="off",
         # Clients must be the ones to close an idle connection, or a call can race with its closing.
         timeout_keep_alive=24 * 3600,
-        timeout_graceful_shutdown=1,
-        **{"ws": "none", **options},
+        **{"ws": "none", "timeout_graceful_shutdown": 1, **options},
     )
     server, is_v6 = _Server(config), ":" in host
     # asyncio turns Nagle's delay off only on sockets that name their protocol.

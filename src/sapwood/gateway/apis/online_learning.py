@@ -36,7 +36,7 @@ class OnlineLearning(Protocol):
         """Return the body of `GET /v1/learning`."""
 
 
-class _RewardRequest(RequestModel):
+class RewardRequest(RequestModel):
     """The body of `POST /v1/rewards`."""
 
     episode: str
@@ -54,7 +54,7 @@ async def handle_learning_route(learning: OnlineLearning, route: str, body: byte
     """Handle a request to one of `LEARNING_ROUTES`, and return the response's body."""
     try:
         if route == "rewards":
-            posted = await process_request(partial(_RewardRequest.parse, body), len(body))
+            posted = await process_request(partial(RewardRequest.parse, body), len(body))
             is_new = await learning.post_reward(_check_episode_name(posted.episode), posted.reward)
             return {"episode": posted.episode, "reward": posted.reward, "duplicate": not is_new}
         if route == "learning/rollback":
