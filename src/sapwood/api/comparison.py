@@ -12,7 +12,7 @@ from typing import Any
 from sapwood.api import classic
 from sapwood.api.training import evaluate_with_overrides, normalize_tasks
 from sapwood.config.classic import ClassicManifest
-from sapwood.config.loading import RUN_MANIFEST, load_any
+from sapwood.config.loading import RUN_MANIFEST, load_any, load_classic, load_manifest
 from sapwood.core.errors import InputError
 from sapwood.runs.checkpoint_rule import ChosenCheckpoint, choose_checkpoint, is_checkpoint
 from sapwood.runs.checkpoint_selection import Overrides
@@ -136,12 +136,12 @@ def _scores(side: _Side, overrides: Overrides, eval_set: str | None, quiet: bool
 
 
 def _evaluate_untrained(run: Run, overrides: Overrides, out: Path, quiet: bool) -> None:
-    manifest = load_any(run.path / RUN_MANIFEST, *overrides)
-    if isinstance(manifest, ClassicManifest):
-        classic.evaluate(manifest, None, quiet=quiet, video=None, record=None).write(out)
+    if settings := load_classic(run.path / RUN_MANIFEST, *overrides):
+        classic.evaluate(settings, None, quiet=quiet, video=None, record=None).write(out)
     else:
         from sapwood.api import language_model
 
+        manifest = load_manifest(run.path / RUN_MANIFEST, *overrides)
         language_model.evaluate(manifest, None, run, quiet=quiet, needs_episodes=True).write(out)
 
 

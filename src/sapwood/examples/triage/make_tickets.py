@@ -4,44 +4,39 @@ import csv
 import json
 import random
 import tomllib
-from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 
-from agent import INSTRUCTIONS, TOOLS, find_order
+from agent import INSTRUCTIONS, OUTCOMES, TOOLS, run_tool
 
 HERE = Path(__file__).parent
-STATUSES = ("in transit", "delivered")
-QUEUES = {
-    "payment": ("billing", "billing"),
-    "missing": ("tracking", "claims"),
-    "unwanted": ("cancellations", "returns"),
-}
+DECISIONS = ("close", "escalate")
 rng = random.Random(0)
-numbers = iter(rng.sample(range(1000, 10000), 9000))
+orders = iter(rng.sample(range(1000, 10000), 9000))
 
 
-def make_tickets(phrasings: list[tuple[str, str]], count: int) -> list[dict[str, Any]]:
-    """Make tickets in a random order, which use each phrasing with each status in turn."""
-    cases = [*product(phrasings, STATUSES)]
-    rng.shuffle(cases)
+def make_tickets(phrasings: list[tuple[str, str]]) -> list[dict[str, Any]]:
+    """Make two tickets of each phrasing, one to close and one to escalate, in a random order."""
     tickets = []
-    for (intent, phrasing), status in islice(cycle(cases), count):
-        order = next(number for number in numbers if find_order(number) == status)
-        queue = QUEUES[intent][STATUSES.index(status)]
-        tickets.append({"ticket": phrasing.format(order), "order": order, "queue": queue})
+    for tool, phrasing in phrasings:
+        for outcome, decision in zip(OUTCOMES[tool], DECISIONS, strict=True):
+            order = next(order for order in orders if run_tool(tool, order) == outcome)
+            tickets.append(
+                {"ticket": phrasing.format(order), "tool": tool, "order": order, "decision": decision}
+            )
+    rng.shuffle(tickets)
     return tickets
 
 
 def demonstration(ticket: dict[str, Any]) -> dict[str, Any]:
     """Make the conversation in which a ticket is handled correctly."""
-    call = {"name": "find_order", "arguments": {"number": ticket["order"]}}
+    call = {"name": ticket["tool"], "arguments": {"order": ticket["order"]}}
     messages = [
         {"role": "system", "content": INSTRUCTIONS},
         {"role": "user", "content": ticket["ticket"]},
         {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": call}]},
-        {"role": "tool", "tool_call_id": "a", "content": find_order(ticket["order"])},
-        {"role": "assistant", "content": ticket["queue"]},
+        {"role": "tool", "tool_call_id": "a", "content": run_tool(ticket["tool"], ticket["order"])},
+        {"role": "assistant", "content": ticket["decision"]},
     ]
     return {"messages": messages, "tools": TOOLS}
 
@@ -55,13 +50,11 @@ def write_csv(name: str, tickets: list[dict[str, Any]], columns: list[str]) -> N
 
 
 if __name__ == "__main__":
-    by_intent = tomllib.loads((HERE / "phrasings.toml").read_text())
-    new = [(intent, text) for intent, texts in by_intent.items() for text in texts[2::3]]
-    seen = [
-        (intent, text) for intent, texts in by_intent.items() for text in texts if (intent, text) not in new
-    ]
-    rows = (json.dumps(demonstration(ticket)) + "\n" for ticket in make_tickets(seen, 2 * len(seen)))
+    by_tool = tomllib.loads((HERE / "phrasings.toml").read_text())
+    new = [(tool, text) for tool, texts in by_tool.items() for text in texts[2::3]]
+    seen = [(tool, text) for tool, texts in by_tool.items() for text in texts if (tool, text) not in new]
+    rows = (json.dumps(demonstration(ticket)) + "\n" for ticket in make_tickets(seen))
     (HERE / "demonstrations.jsonl").write_text("".join(rows))
-    write_csv("traffic.csv", make_tickets(seen, 2 * len(seen)), ["ticket"])
-    write_csv("tickets.csv", make_tickets(seen, 2 * len(seen)), ["ticket", "order", "queue"])
-    write_csv("new_tickets.csv", make_tickets(new, 2 * len(new)), ["ticket", "order", "queue"])
+    write_csv("traffic.csv", make_tickets(seen), ["ticket"])
+    write_csv("tickets.csv", make_tickets(seen), ["ticket", "tool", "order", "decision"])
+    write_csv("new_tickets.csv", make_tickets(new), ["ticket", "tool", "order", "decision"])

@@ -12,5 +12,5 @@ def solve(task: dict[str, Any], llm: sapwood.LLM) -> dict[str, str]:
 
 
 def score(task: dict[str, Any], result: dict[str, str]) -> float:
-    """Give 1 if the agent looked up the right order and named the right queue."""
-    return float(result == {"order": str(task["order"]), "queue": task["queue"]})
+    """Give 1 if the agent used the right tool on the right order, and then decided rightly."""
+    return float(result == {key: str(task[key]) for key in ("tool", "order", "decision")})
