@@ -31,6 +31,21 @@ TOOLS = (
     Tool("search", "Finds pages.", {"type": "object", "properties": SEARCH, "required": ["query"]}),
     Tool("wait", "Does nothing."),
 )
+_FIND = ToolCall("call12345", "search", {"query": 'naïve "雪", <b>: {{ 1 }} \\', "limit": 3, "pages": [1, 2]})
+_WAIT = ToolCall("call67890", "wait", {})
+_FOUND, _WAITED = (
+    {"role": "tool", "content": f'{{"{call.name}": "a\\b"}}', "tool_call_id": call.id}
+    for call in (_FIND, _WAIT)
+)
+_BRIEF, _ASK = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Find  it.\n"}
+CHATS = [
+    [_ASK],
+    [_BRIEF, _ASK, assistant_message("Done.", "Hm."), _ASK],
+    [_BRIEF, _ASK, assistant_message("", "", (_FIND,)), _FOUND],
+    [_ASK, assistant_message("So.", "Hm.", (_FIND,)), _FOUND, assistant_message("", "", (_WAIT,)), _WAITED],
+    [_ASK, assistant_message("", "", (_FIND,)), _FOUND, assistant_message("Here."), _ASK],
+]
+"""Prompts of an agent that has `TOOLS`."""
 WORDS = ["hi", "ok", "never", "naïve", "雪", "a\n\nb", "42", "x < y", "her"]
 _CONTROL = re.compile(
     r"<\|[^\s<>|]+\|?>|<[^\s<>|]+\|>|<｜[^\s<>｜]+｜>|</?s>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"

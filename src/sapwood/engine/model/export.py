@@ -1,9 +1,10 @@
-"""Exporting trained weights in the form that PEFT and transformers load."""
+"""Exporting trained weights in the forms that PEFT and transformers, or llama.cpp and Ollama, load."""
 
 import json
 import logging
 import shutil
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,15 +14,21 @@ from transformers.pytorch_utils import Conv1D
 
 from sapwood.config.model import ModelSettings
 from sapwood.config.rollout import SamplingSettings
+from sapwood.core.episodes import Call
 from sapwood.core.errors import InputError
 from sapwood.engine.model import adapter_files, quantization
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.experts import expert_weights
 from sapwood.engine.model.files import ModelFiles, base_stop_ids, open_model
+from sapwood.engine.model.gguf.architectures import architecture_of, context_length
+from sapwood.engine.model.gguf.vocabulary import read_vocabulary
+from sapwood.engine.model.gguf.writer import write_gguf
 from sapwood.engine.model.lora import LoraLayers
 from sapwood.engine.model.value_heads import warn_if_value_heads_unused
 from sapwood.engine.model.weights import load_weights, text_decoder
+from sapwood.gateway.templates.ollama.modelfile import modelfile
 
+GGUF_FILE, MODELFILE = "model.gguf", "Modelfile"
 _MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json")
 log = logging.getLogger(__name__)
 
@@ -56,6 +63,37 @@ def write_export(
     # safetensors makes files that only their owner can read, and a server often runs as someone else.
     for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / "tokenizer_config.json", file)
+
+
+def write_gguf_export(
+    settings: ModelSettings,
+    weights: Path,
+    folder: Path,
+    bits: int,
+    sampling: SamplingSettings,
+    calls: Sequence[Call] = (),
+) -> None:
+    """Write the trained model as a GGUF file, and a Modelfile for the tools in `calls`, into `folder`."""
+    whole = {} if settings.lora else {"name": str(weights), "revision": None}
+    files = open_model(settings.model_copy(update={"device": "cpu", "dtype": "float32"}))
+    config = files.config.get_text_config()
+    architecture_of(
+        files.config, trains_head=bool(settings.lora and "lm_head" in (settings.lora.targets or ()))
+    )
+    vocabulary = read_vocabulary(files.template, config.vocab_size)
+    context = min(files.context, context_length(config))
+    text = modelfile(GGUF_FILE, files.template, sampling, context, calls, vocabulary.bos, vocabulary.lead)
+    (folder / MODELFILE).write_text(text, encoding="utf-8", newline="")
+    warn_if_value_heads_unused(weights)
+    # The weights stay as they are stored, and only one at a time is widened to have its update added.
+    stored = str(files.config.dtype or "float32").removeprefix("torch.")
+    loading = files.settings.model_copy(update=whole | ({} if settings.quantize else {"dtype": stored}))
+    files = replace(files, settings=loading, sampling=sampling)
+    model, adapter = _unquantized(load_weights(files)), None
+    if settings.lora:
+        adapter = LoraLayers(model, text_decoder(model)).new_adapter(settings.lora, seed=0)
+        adapter_files.load_adapter(adapter, weights)
+    write_gguf(folder / GGUF_FILE, files, vocabulary, model, adapter, bits)
 
 
 def _copy_adapter(files: ModelFiles, weights: Path, folder: Path) -> None:

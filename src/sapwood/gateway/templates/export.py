@@ -17,9 +17,11 @@ from sapwood.gateway.templates.capabilities import (
     BEFORE_TOOLS,
     TemplateCapabilities,
 )
+from sapwood.gateway.templates.chat_template import ChatTemplate, RenderOptions
 
 TemplateSource = str | dict[str, str]
 """A tokenizer's chat template, or several by name."""
+_SET_BY_LLAMA_CPP = {"enable_thinking": True, "date_string": "today", "datetime": "today"}
 _END = "{#- End of Sapwood's preamble. #}\n"
 _PREAMBLE = re.compile(rf"\{{%- set sapwood = ([^\n]*) -%\}}\n.*?{re.escape(_END)}", re.DOTALL)
 
@@ -33,6 +35,24 @@ def with_preamble(
         used = [name for name in source if name != "tool_use" or capabilities.lists_tools]
         return {name: _preamble(capabilities, variables) + source[name] for name in used}
     return _preamble(capabilities, variables) + source
+
+
+def for_llama_cpp(template: ChatTemplate, variables: Mapping[str, Any], lead: str = "") -> dict[str, str]:
+    """Return a GGUF file's templates by name. `lead` is a text that each prompt has to begin with.
+
+    llama.cpp sets some variables of its own accord. Those that would change the prompt are unset again.
+    """
+    own: Any = template.vocabulary.tokenizer.chat_template
+    exported = with_preamble(own, template.capabilities, variables)
+    question = [{"role": "user", "content": "Hi"}]
+    unset = [
+        f"{{%- set {name} = sapwood_undefined -%}}\n"
+        for name, value in _SET_BY_LLAMA_CPP.items()
+        if template.render(question, RenderOptions(variables={name: value})) != template.render(question)
+    ]
+    start = "".join(unset) + (f"{{{{- {json.dumps(lead)} -}}}}\n" if lead else "")
+    named = exported if isinstance(exported, dict) else {"default": exported}
+    return {name: start + source for name, source in named.items()}
 
 
 def without_preamble(source: TemplateSource) -> tuple[TemplateSource, dict[str, Any]]:
