@@ -1,4 +1,3 @@
-import asyncio
 import json
 import os
 import shutil
@@ -13,7 +12,7 @@ from support.tiny import write_project
 
 import sapwood
 from sapwood import InputError
-from sapwood.api.export import export
+from sapwood.api.export import ExportOptions, export
 from sapwood.api.training import validate_with_overrides
 from sapwood.config.loading import parse_overrides
 from sapwood.runs.folder import RunFolder
@@ -121,7 +120,7 @@ def test_stages_are_one_run(unbroken):
 
 
 def test_export_takes_the_latest_weights(unbroken, tmp_path):
-    asyncio.run(export(unbroken.path, tmp_path / "adapter", [], merge=False, role=None))
+    export(unbroken.path, tmp_path / "adapter", [], ExportOptions())
     assert weights(tmp_path / "adapter").equal(weights(unbroken.stages[2].checkpoint))
 
 

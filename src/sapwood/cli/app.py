@@ -14,10 +14,11 @@ from sapwood.cli.compare import compare
 from sapwood.cli.deployments import agentcore, deploy
 from sapwood.cli.doctor import doctor
 from sapwood.cli.env import synthesize
+from sapwood.cli.export import export
 from sapwood.cli.models import estimate, models
 from sapwood.cli.project import init, schema, validate
 from sapwood.cli.record import record
-from sapwood.cli.runs import export, metrics, runs, ui
+from sapwood.cli.runs import metrics, runs, ui
 from sapwood.cli.selftest import selftest
 from sapwood.cli.serve import serve
 from sapwood.cli.train import evaluate, train

@@ -1,4 +1,4 @@
-"""The commands that read runs: `sapwood runs`, `metrics`, `export` and `ui`."""
+"""The commands that read runs: `sapwood runs`, `metrics` and `ui`."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sapwood.cli.arguments import ApiKey, AsJson, Host, Latest, OverridesArgument, Port
+from sapwood.cli.arguments import ApiKey, AsJson, Host, Port
 from sapwood.cli.reporting import announcer, exit_on_error, report, serve_until_stopped
 from sapwood.core.errors import InputError
 
@@ -104,36 +104,6 @@ def show_metrics(
     if as_csv:
         return report(False, None, tables.as_csv(rows, keys or ["step"]))
     return report(False, None, tables.as_table(rows, keys) if rows else "No step has finished yet.")
-
-
-def export(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL, or a checkpoint of it.")],
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    assignments: OverridesArgument = None,
-    merge: Annotated[
-        bool, typer.Option("--merge", help="Merge the LoRA adapter into the base model.")
-    ] = False,
-    role: Annotated[
-        str | None, typer.Option(help="The role to export, if roles have their own adapters.")
-    ] = None,
-    latest: Latest = False,
-    as_json: AsJson = False,
-) -> None:
-    """Export a run's best checkpoint as a PEFT adapter or a transformers model, with the tokenizer."""
-    from sapwood.api.export import export
-    from sapwood.config.loading import parse_overrides
-    from sapwood.core.interrupts import run_to_end
-    from sapwood.runs.checkpoint_rule import checkpoint_keys
-    from sapwood.runs.s3.cache import download_run
-
-    with exit_on_error(as_json):
-        overrides = parse_overrides(assignments or ())
-        source = download_run(run, skip=["episodes"])
-        chosen = run_to_end(export(source, folder, overrides, merge=merge, role=role, latest=latest))
-    names = sorted(file.name for file in folder.iterdir())
-    text = f"Wrote {', '.join(names)} to {folder}."
-    text += f"\nThese are the weights of {chosen.reason}." if chosen else ""
-    report(as_json, {"path": str(folder.absolute()), "files": names, **checkpoint_keys(chosen)}, text)
 
 
 def ui(
