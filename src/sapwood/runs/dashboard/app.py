@@ -18,7 +18,7 @@ from sapwood.core.server_auth import check_key
 from sapwood.runs.dashboard.endpoints import DashboardEndpoints, Query
 
 PAGE = Path(__file__).with_name("page")
-ENDPOINTS = ("runs", "details", "curves", "findings", "episodes", "group", "tokens", "image")
+ENDPOINTS = ("runs", "details", "curves", "findings", "comparison", "episodes", "group", "tokens", "image")
 # Named here, since the system's own table may give a script a type that browsers will not run.
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _CONTENT_SECURITY_POLICY = (

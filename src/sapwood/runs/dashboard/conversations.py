@@ -47,6 +47,14 @@ class EpisodeView:
     parts: dict[str, float]
     role_rewards: dict[str, float | None]
     advantages: dict[str, float | list[float]]
+    notes: dict[str, str]
+    """What the reward said of it, such as a judge's reasoning."""
+    task: dict[str, str]
+    """The task's fields, if they were stored."""
+    tools: dict[str, str]
+    """The description of each tool that the model was offered."""
+    model: str | None
+    """The provider's model, in a recording."""
     result: str
     failure: Failure | None
     retried: list[Failure]
@@ -62,6 +70,10 @@ def episode_view(row: Row, address: str, tokenizer: Tokenizer | None, with_token
         address=address,
         population_member=row.get("population_member"),
         advantages=row.get("advantages", {}),
+        notes={name: as_text(note) for name, note in row.get("notes", {}).items()},
+        task={name: as_text(value) for name, value in (row.get("task") or {}).items()},
+        tools={tool["name"]: tool["description"] for tool in row.get("tools", ())},
+        model=row.get("model"),
         result=as_text(row["result"]),
         turns=_turns(row, trees),
         **{key: row[key] for key in ("member", "reward", "parts", "role_rewards", "seconds")},

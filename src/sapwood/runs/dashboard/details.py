@@ -1,7 +1,7 @@
-"""What the dashboard shows of a run besides its metrics and episodes. A damaged file hides no other."""
+"""What the dashboard shows of a folder besides its metrics and episodes. A damaged file hides no other."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,15 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from sapwood.core.errors import InputError
-from sapwood.runs.episodes import EPISODES
+from sapwood.runs.checkpoint_rule import describe_checkpoint
+from sapwood.runs.checkpoints import Checkpoints
+from sapwood.runs.dashboard.episode_search import MISSHAPEN, StageEpisodes, episodes_by_stage
+from sapwood.runs.dashboard.sources import Source
+from sapwood.runs.episodes import EPISODES, stored_steps
+from sapwood.runs.evaluations import Evaluation
+from sapwood.runs.kept_evaluations import read_kept_evaluation
 from sapwood.runs.metrics import Row
-from sapwood.runs.results import LINEAGE, Result, Run
+from sapwood.runs.results import LINEAGE, Result, Run, read_held_out_scores
 from sapwood.runs.saved_manifest import FlatSettings, read_settings
 
 
@@ -38,13 +44,19 @@ class RunDetails:
     """Changes whenever episodes are stored or removed, and is empty if there have been none."""
     lineages: list[list[Row]] = field(default_factory=list)
     """Each stage's, or the run's own."""
+    evaluated_steps: list[int] = field(default_factory=list)
+    """The steps whose held-out episodes are stored."""
+    eval_sets: list[str] = field(default_factory=list)
+    """The names of the held-out sets, if they have any."""
+    checkpoint: Row | None = None
+    """The checkpoint that the run stands for: its `step` in the whole run, `reason` and `is_doubtful`."""
     unreadable: list[str] = field(default_factory=list)
     """What is wrong with each file that could not be read whole."""
 
 
-def read_details(run: Run) -> RunDetails:
-    """Read a run's details, and name the files that are damaged."""
-    details, parts = RunDetails(), run.stages or [run]
+def read_details(source: Source) -> RunDetails:
+    """Read a folder's details, and name the files that are damaged."""
+    details, stages = RunDetails(), [StageEpisodes(source.path, 0)]
 
     @contextmanager
     def noting_damage() -> Iterator[None]:
@@ -54,14 +66,44 @@ def read_details(run: Run) -> RunDetails:
             details.unreadable.append(str(error))
 
     with noting_damage():
-        details.result = run.result.model_dump(mode="json")
-    with noting_damage():
-        details.settings = read_settings(run.path)
-    with noting_damage():
-        details.lineages = [_read_lineage(part.path / LINEAGE, details.unreadable) for part in parts]
-    folders = (part.path / EPISODES for part in parts)
-    details.episodes_version = " ".join(str(each.stat().st_mtime_ns) for each in folders if each.is_dir())
+        stages = episodes_by_stage(source.path)
+        folders = (stage.run / EPISODES for stage in stages)
+        details.episodes_version = " ".join(str(each.stat().st_mtime_ns) for each in folders if each.is_dir())
+        stored = (
+            (split, stage.steps_before + step) for stage in stages for split, step in stored_steps(stage.run)
+        )
+        details.evaluated_steps = sorted({step for split, step in stored if split == "eval"})
+    if source.kind == "evaluation":
+        with noting_damage():
+            details.eval_sets = _set_names([read_kept_evaluation(source.path).evaluation])
+    if source.kind == "run":
+        with noting_damage():
+            details.result = (result := Run(source.path).result).model_dump(mode="json")
+            parts = result.stages or [result]
+            details.eval_sets = _set_names(end for part in parts for end in (part.baseline, part.final))
+        with noting_damage():
+            details.settings = read_settings(source.path)
+        with noting_damage():
+            details.lineages = [_read_lineage(stage.run / LINEAGE, details.unreadable) for stage in stages]
+        with suppress(InputError, *MISSHAPEN):  # the curves name a damaged log of evaluations
+            details.checkpoint = _standing_checkpoint(stages)
     return details
+
+
+def _set_names(evaluations: Iterable[Evaluation | None]) -> list[str]:
+    rows = (evaluation.model_dump() for evaluation in evaluations if evaluation)
+    return [*{name: None for row in rows if row.get("name") for name in (row["name"], *row["sets"])}]
+
+
+def _standing_checkpoint(stages: list[StageEpisodes]) -> Row | None:
+    """Describe `Run.best`, without its check of every weight, which is too slow to repeat at each poll."""
+    for stage in reversed(stages):
+        if kept := (checkpoints := Checkpoints(stage.run)).kept():
+            checkpoints.scores = read_held_out_scores(stage.run)
+            chosen = describe_checkpoint([*checkpoints.best(), kept[-1]][0].path, suggest=False)
+            step = stage.steps_before + chosen.step
+            return {"step": step, "reason": chosen.reason, "is_doubtful": chosen.is_doubtful}
+    return None
 
 
 def _read_lineage(file: Path, unreadable: list[str]) -> list[Row]:

@@ -13,14 +13,21 @@ from pydantic import TypeAdapter
 
 from sapwood.core.errors import InputError
 from sapwood.runs.dashboard import episode_search
+from sapwood.runs.dashboard.comparisons import Side, compare_sources
 from sapwood.runs.dashboard.conversations import episode_view
 from sapwood.runs.dashboard.details import RunDetails, read_details
-from sapwood.runs.dashboard.episode_search import EpisodeAddress, EpisodeFilter, SearchPage, episodes_by_stage
+from sapwood.runs.dashboard.episode_search import (
+    EpisodeAddress,
+    EpisodeFilter,
+    SearchPage,
+    StageEpisodes,
+    episodes_by_stage,
+)
+from sapwood.runs.dashboard.sources import Source, SourceSummary, find_sources, summarize_sources
 from sapwood.runs.dashboard.tokens import TreeSegment, find_tokenizer, token_trees
 from sapwood.runs.doctor.diagnosis import diagnose_with_status
 from sapwood.runs.doctor.findings import Finding
 from sapwood.runs.episodes import EPISODES
-from sapwood.runs.listing import RunSummary, find_runs, summarize_runs
 from sapwood.runs.metrics import LogReader, Row, evaluation_rows, keys_of
 from sapwood.runs.results import Metrics, Run
 
@@ -79,6 +86,10 @@ def _columns(rows: Sequence[Metrics]) -> Columns:
     return {key: values for key, values in columns.items() if values.count(None) < len(values)}
 
 
+def _number(query: Query, key: str) -> int:
+    return int(text) if re.fullmatch(r"[0-9]{1,12}", text := query.get(key, "")) else 0
+
+
 @contextmanager
 def _naming_damage(file: Path) -> Iterator[None]:
     try:
@@ -92,38 +103,45 @@ class DashboardEndpoints:
 
     def __init__(self, folders: Mapping[str, Path]) -> None:
         self._folders = folders
-        self._runs = find_runs(folders)
+        self._sources = find_sources(folders)
         self._reader = lru_cache(maxsize=16)(CurveReader)
 
-    def runs(self, query: Query) -> list[RunSummary]:
-        """List the runs."""
-        self._runs = find_runs(self._folders)
-        return summarize_runs(self._runs)
+    def runs(self, query: Query) -> list[SourceSummary]:
+        """List the runs, kept evaluations and recordings."""
+        self._sources = find_sources(self._folders)
+        return summarize_sources(self._sources)
 
     def details(self, query: Query) -> RunDetails:
         """Return a run's result, settings and population lineages."""
-        return read_details(self._run(query))
+        return read_details(self._source(query))
 
     def curves(self, query: Query) -> Curves:
         """Return the metrics that the page does not have yet."""
-        count = int(text) if re.fullmatch(r"[0-9]{1,12}", text := query.get("count", "")) else 0
-        return self._reader(self._run(query).path).since(query.get("edition", ""), count)
+        return self._reader(self._source(query).path).since(query.get("edition", ""), _number(query, "count"))
 
     def findings(self, query: Query) -> list[Finding]:
         """Return the doctor's findings."""
-        run = self._run(query)
+        run = Run(self._source(query).path)
         try:
             return diagnose_with_status(run)
         except InputError as error:
             return [Finding("", "The run could not be examined", str(error), "")]
 
+    def comparison(self, query: Query) -> Row:
+        """Return the paired comparison of `a` and `b`, each at its step and on its held-out set."""
+        a, b = (
+            Side(self._source(query, side), _number(query, f"{side}_step"), query.get(f"{side}_set"))
+            for side in "ab"
+        )
+        return compare_sources(a, b)
+
     def episodes(self, query: Query) -> SearchPage:
         """Return a page of the episodes that match the query."""
-        return episode_search.search(episodes_by_stage(self._run(query)), _FILTER.validate_python(query))
+        return episode_search.search(self._stages(query), _FILTER.validate_python(query))
 
     def group(self, query: Query) -> Row:
         """Return the group of an episode, with each member's conversation."""
-        stages, address = episodes_by_stage(self._run(query)), EpisodeAddress.parse(query.get("episode", ""))
+        stages, address = self._stages(query), EpisodeAddress.parse(query.get("episode", ""))
         rows, size = episode_search.read_group(stages, address)
         stage = stages[address.stage]
         tokenizer = find_tokenizer(stage.run)
@@ -137,6 +155,7 @@ class DashboardEndpoints:
             "step": stage.steps_before + address.step,
             "split": address.split,
             "task": next((row["task_index"] for row in rows.values()), None),
+            "eval_set": next((row.get("eval_set") for row in rows.values()), None),
             "size": size,
             "has_tokenizer": tokenizer is not None,
             "episodes": episodes,
@@ -144,24 +163,27 @@ class DashboardEndpoints:
 
     def tokens(self, query: Query) -> list[TreeSegment]:
         """Return an episode's token trees as text."""
-        stages, address = episodes_by_stage(self._run(query)), EpisodeAddress.parse(query.get("episode", ""))
+        stages, address = self._stages(query), EpisodeAddress.parse(query.get("episode", ""))
         episode = episode_search.read_episode(stages, address)
         with _naming_damage(stages[address.stage].file(address)):
             return token_trees(episode, find_tokenizer(stages[address.stage].run))
 
     def image(self, query: Query) -> Path:
         """Return the file of an episode's image."""
-        stages, address = episodes_by_stage(self._run(query)), EpisodeAddress.parse(query.get("episode", ""))
+        stages, address = self._stages(query), EpisodeAddress.parse(query.get("episode", ""))
         if _IMAGE.fullmatch(name := query.get("name", "")) and address.stage < len(stages):
             file = stages[address.stage].run / EPISODES / name
             if file.is_file() and not file.is_symlink():
                 return file
         raise InputError("This image is not in the run's folder.")
 
-    def _run(self, query: Query) -> Run:
-        """Return the run that a query names. A name is only ever looked up, and never made into a path."""
-        if (name := query.get("run", "")) not in self._runs:
-            self._runs = find_runs(self._folders)
-        if not (run := self._runs.get(name)):
+    def _stages(self, query: Query) -> list[StageEpisodes]:
+        return episodes_by_stage(self._source(query).path)
+
+    def _source(self, query: Query, key: str = "run") -> Source:
+        """Return the folder that a query names. A name is only ever looked up, and never made into a path."""
+        if (name := query.get(key, "")) not in self._sources:
+            self._sources = find_sources(self._folders)
+        if not (source := self._sources.get(name)):
             raise InputError(f'There is no run "{name:.200}" here.')
-        return run
+        return source

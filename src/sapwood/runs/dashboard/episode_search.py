@@ -19,7 +19,7 @@ from sapwood.core.errors import InputError
 from sapwood.core.messages import text_of
 from sapwood.runs.episodes import episode_file, stored_steps
 from sapwood.runs.metrics import Row
-from sapwood.runs.results import Run
+from sapwood.runs.results import Run, is_run
 from sapwood.runs.saved_manifest import read_settings
 
 _SNIPPET = 160
@@ -54,6 +54,8 @@ class EpisodeSummary:
     """Any of failed, unscored, wrong, cut_off and tools."""
     prompt: str
     result: str
+    eval_set: str | None
+    """The name of its held-out set, if those have names."""
 
 
 def parse_episode(line: bytes) -> Row | None:
@@ -88,7 +90,8 @@ def summarize_episode(row: Row, address: str, step: int, pass_reward: float) -> 
     result = failure["message"] if failure else row["result"]
     result = as_text(calls[-1]["reply"] if result is None and calls else result)[:_SNIPPET]
     names = [name for name, applies in kinds.items() if applies]
-    return EpisodeSummary(address, step, row["task_index"], row["reward"], names, prompt[:_SNIPPET], result)
+    task, reward = row["task_index"], row["reward"]
+    return EpisodeSummary(address, step, task, reward, names, prompt[:_SNIPPET], result, row.get("eval_set"))
 
 
 def as_text(value: Any) -> str:
@@ -98,7 +101,7 @@ def as_text(value: Any) -> str:
 
 def searchable_texts(row: Row) -> Iterator[str]:
     """Yield an episode's texts, but not the names of the fields that they are stored in."""
-    yield from _texts(row["result"])
+    yield from _texts([row["result"], *row.get("notes", {}).values()])
     for failure in filter(None, [row["failure"], *row["retried"]]):
         yield from (failure["message"], failure["traceback"])
     for call in row["calls"]:
@@ -153,6 +156,7 @@ class EpisodeFilter:
     lowest: float | None = None
     highest: float | None = None
     task: int | None = None
+    eval_set: str | None = None
     start: str | None = None
     """The address at which the page before ended."""
     backward: bool = False
@@ -183,6 +187,7 @@ class EpisodeFilter:
         return (
             (self.kind is None or self.kind in episode.kinds)
             and self.task in (None, episode.task)
+            and self.eval_set in (None, episode.eval_set)
             and self._is_in_range(episode.reward)
             and (not text or any(text in words.lower() for words in searchable_texts(row)))
         )
@@ -226,9 +231,10 @@ class StageEpisodes:
         return 1.0
 
 
-def episodes_by_stage(run: Run) -> list[StageEpisodes]:
-    """Return the episodes of each of a run's stages, or of the run itself."""
-    parts = run.stages or [run]
+def episodes_by_stage(folder: Path) -> list[StageEpisodes]:
+    """Return the episodes of each of a run's stages, or of the folder itself."""
+    if not (parts := Run(folder).stages if is_run(folder) else []):
+        return [StageEpisodes(folder, 0)]
     steps_before = accumulate((part.result.steps for part in parts[:-1]), initial=0)
     return [StageEpisodes(part.path, steps) for part, steps in zip(parts, steps_before, strict=True)]
 
@@ -290,7 +296,12 @@ def read_group(stages: list[StageEpisodes], address: EpisodeAddress) -> tuple[di
     """
 
     def group_of(row: Row | None) -> object:
-        return row and (row.get("population_member"), row.get("group"), row["task_index"])
+        return row and (
+            row.get("population_member"),
+            row.get("group"),
+            row.get("eval_set"),
+            row["task_index"],
+        )
 
     episode = read_episode(stages, address)
     marker, file = _TASK_MARKER % episode["task_index"], stages[address.stage].file(address)

@@ -30,3 +30,13 @@ function askForKey(wasWrong) {
     dialog.onclose = () => resolve(sessionStorage.setItem("key", input.value.replace(/[^!-~]/g, "")));
   });
 }
+
+/** Gives signals, each of which ends the one before. */
+export function successive(parent) {
+  let last;
+  return () => {
+    last?.abort();
+    last = new AbortController();
+    return AbortSignal.any([parent, last.signal]);
+  };
+}

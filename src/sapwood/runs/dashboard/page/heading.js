@@ -19,6 +19,7 @@ export function showHeading(run, views, current) {
   const about = [
     run.subject,
     run.algorithm,
+    run.outcome,
     run.status === "running" && `changed ${ago(run.updated)}`,
     run.resume && `resume with: ${run.resume}`,
   ];

@@ -6,7 +6,7 @@ const ACTIONS = {
   "/": () => $("#view input[type=search]")?.select(),
   "?": () => $("#keys").showModal(),
   t: () => $("#theme").click(),
-  ...Object.fromEntries([1, 2, 3, 4].map((it) => [it, () => $(`.tabs > :nth-child(${it})`)?.click()])),
+  ...Object.fromEntries([1, 2, 3, 4, 5].map((it) => [it, () => $(`.tabs > :nth-child(${it})`)?.click()])),
 };
 
 export function startKeys() {

@@ -1,9 +1,11 @@
 // Keeping the page in step with its address and with the runs.
 //
-// A view is a function of an element, the chosen runs' names, and a signal that says when it is closed.
-// It returns a function that brings it up to date, and takes those runs' summaries and details.
+// A view is a function of an element, the chosen runs, and a signal that says when it is closed.
+// It returns a function that brings it up to date, and takes those runs as they now are, and all summaries.
+// A run here is its summary and details, and may also be a kept evaluation or a recording.
 
 import { ask } from "./api.js";
+import { comparisonView } from "./comparison/view.js";
 import { curvesView } from "./curves/view.js";
 import { $, fill, h, note } from "./dom.js";
 import { episodesView } from "./episodes/view.js";
@@ -17,11 +19,25 @@ import { showSidebar } from "./sidebar.js";
 import { startTheme } from "./theme.js";
 
 const POLL_MS = 2000;
+const isRun = (it) => it.kind === "run";
+// `takes` says which of the ticked folders a view shows beside the open one.
 const VIEWS = [
-  { name: "curves", label: "Curves", open: curvesView, fits: () => true },
-  { name: "episodes", label: "Episodes", open: episodesView, fits: (run) => run.episodes_version },
-  { name: "population", label: "Population", open: lineageView, fits: (run) => run.lineages.flat().length },
-  { name: "settings", label: "Settings", open: settingsView, fits: () => true },
+  { name: "curves", label: "Curves", open: curvesView, fits: isRun, takes: isRun },
+  {
+    name: "episodes",
+    label: "Episodes",
+    open: episodesView,
+    fits: (it) => it.episodes_version || !isRun(it),
+  },
+  {
+    name: "compare",
+    label: "Compare",
+    open: comparisonView,
+    fits: (it) => it.evaluated_steps.length,
+    takes: (it) => it.kind !== "recording",
+  },
+  { name: "population", label: "Population", open: lineageView, fits: (it) => it.lineages.flat().length },
+  { name: "settings", label: "Settings", open: settingsView, fits: isRun, takes: isRun },
 ];
 let summaries = [];
 let shown = {};
@@ -41,7 +57,7 @@ async function update() {
   const withDetails = async (it) => ({ ...it, ...(await ask("details", { run: it.name })) });
   const runs = await Promise.all(chosen.map(withDetails)).catch((error) => {
     // Whatever went wrong, other runs' figures must not stay under these names.
-    if (turn === latestTurn && String(shown.runs) !== String(names)) {
+    if (turn === latestTurn && shown.names?.[0] !== names[0]) {
       showHeading(chosen[0], []);
       open("nothing", () => {});
     }
@@ -51,12 +67,13 @@ async function update() {
   const views = VIEWS.filter((it) => it.fits(runs[0]));
   const view = views.find((it) => it.name === route().get("view")) ?? views[0];
   showHeading(runs[0], views, view.name);
-  const updateView = open(view.name, view.open, names);
+  const taken = runs.filter((it, place) => !place || view.takes?.(it));
+  const updateView = open(view.name, view.open, taken);
   showUnreadable(
     $("#unreadable"),
     runs.flatMap((it) => it.unreadable),
   );
-  return updateView(runs);
+  return updateView(taken, summaries);
 }
 
 function whyNothing(run) {
@@ -65,13 +82,14 @@ function whyNothing(run) {
 }
 
 function open(name, view, runs = []) {
-  const key = JSON.stringify([name, runs]);
+  const names = runs.map((it) => it.name);
+  const key = JSON.stringify([name, names]);
   if (key !== shown.key) {
     shown.closing?.abort();
     const [root, closing] = [h("div"), new AbortController()];
     fill($("#view"), root);
     showUnreadable($("#unreadable"), []);
-    shown = { key, runs, closing, update: view(root, runs, closing.signal) };
+    shown = { key, names, closing, update: view(root, runs, closing.signal) };
   }
   return shown.update;
 }

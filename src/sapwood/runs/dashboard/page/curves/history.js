@@ -18,8 +18,17 @@ export class History {
   unreadable = [];
   #edition = "";
 
+  /** The names of the held-out sets, if they have any. */
+  sets = [];
+
   constructor(name) {
     this.name = name;
+  }
+
+  /** Each held-out set's name and its key for a measure. The first set's keys have no name in them. */
+  heldOut(measure) {
+    const [first, ...others] = this.sets;
+    return [[first, `eval/${measure}`], ...others.map((it) => [it, `eval/${it}/${measure}`])];
   }
 
   get length() {

@@ -5,15 +5,18 @@ import { smoothed } from "./history.js";
 
 /** Training beside the held-out tasks. */
 export function leadLines(histories, key, style) {
-  const held = `eval/${key}`;
+  const label = (set) => (set ? `held out, ${set}` : "held out");
   if (histories.length > 1) {
     return histories.flatMap((it, place) => [
       ...curve(it, key, it.name, place, style),
-      ...curve(it, held, "held out", place, style),
+      ...curve(it, `eval/${key}`, label(it.sets[0]), place, style),
     ]);
   }
   const [only] = histories;
-  return [...curve(only, key, "training", 0, style), ...curve(only, held, "held out", 1, style)];
+  const heldOut = only
+    .heldOut(key)
+    .flatMap(([set, own], place) => curve(only, own, label(set), place + 1, style));
+  return [...curve(only, key, "training", 0, style), ...heldOut];
 }
 
 /** `style.smoothing` is the share of a run that its curve is averaged over. */

@@ -31,9 +31,9 @@ export function panelsPart(board) {
   });
 
   function update(histories, style, lead, text) {
+    const inLead = histories.length > 1 ? [`eval/${lead}`] : histories[0].heldOut(lead).map(([, key]) => key);
     const keys = [...new Set(histories.flatMap((it) => it.keys()))].filter(
-      (key) =>
-        !UNCHARTED.test(key) && ![lead, `eval/${lead}`].includes(key) && key.toLowerCase().includes(text),
+      (key) => !UNCHARTED.test(key) && ![lead, ...inLead].includes(key) && key.toLowerCase().includes(text),
     );
     const constants = new Map(
       keys.map((key) => [key, onlyValue(histories, key)]).filter(([, it]) => it != null),

@@ -17,12 +17,16 @@ const total = (values = []) => values.reduce((sum, it) => sum + it, 0);
 export const captioned = (value, caption, kind = "") =>
   h("span", { class: `figure ${kind}` }, h("b", {}, value), caption && h("small", {}, caption));
 
-export const tile = ([name, value]) => h("div", { class: "card" }, h("dt", {}, name), h("dd", {}, value));
+const tile = ([name, value]) => h("div", { class: "card" }, h("dt", {}, name), h("dd", {}, value));
 
 export function tiles(histories, runs) {
   const axis = commonAxis(histories);
-  const figures = histories.map((it, place) => new Map([...scores(it, axis), ...costs(it, runs[place])]));
-  if (histories.length === 1) return h("dl", { class: "tiles" }, [...figures[0]].map(tile));
+  const figures = histories.map(
+    (it, place) => new Map([...scores(it, axis), ...drift(runs[place]), ...costs(it, runs[place])]),
+  );
+  if (histories.length === 1)
+    return [h("dl", { class: "tiles" }, [...figures[0]].map(tile)), standing(runs[0])];
+  runs.forEach(({ checkpoint }, place) => checkpoint && figures[place].set("Stands for", checkpoint.reason));
   const names = [...new Set(figures.flatMap((it) => [...it.keys()]))];
   const row = (name) =>
     h(
@@ -37,10 +41,11 @@ export function tiles(histories, runs) {
 
 function* scores(history, axis) {
   const when = (at) => (at === 0 ? "step 0, before training" : placeName(axis, at));
-  for (const measure of ["reward", "loss", "accuracy"]) {
-    const [{ x, y }, low, high] = ["", "_low", "_high"].map((end) =>
-      history.line(`eval/${measure}${end}`, axis),
-    );
+  const columns = ["reward", "loss", "accuracy"].flatMap((measure) =>
+    history.heldOut(measure).map(([set, key]) => [`Held-out ${measure}${set ? `, ${set}` : ""}`, key]),
+  );
+  for (const [name, key] of columns) {
+    const [{ x, y }, low, high] = ["", "_low", "_high"].map((end) => history.line(key + end, axis));
     const rows = [...y.keys()].filter((it) => y[it] != null);
     const score = (row) => {
       const interval = low.y[row] != null && h("span", {}, `95%: ${range(low.y[row], high.y[row])}`);
@@ -48,12 +53,29 @@ function* scores(history, axis) {
       return captioned(figure(y[row]), [h("span", {}, when(x[row])), " ", interval], kind);
     };
     const from = rows.length > 1 && [score(rows[0]), h("span", { class: "arrow" }, " → ")];
-    if (rows.length) yield [`Held-out ${measure}`, [from, score(rows.at(-1))]];
+    if (rows.length) yield [name, [from, score(rows.at(-1))]];
   }
   for (const [name, key] of CAVEATS) {
     const { x, y } = history.line(key, axis);
     if (y.at(-1)) yield [name, captioned(figure(y.at(-1)), when(x.at(-1)))];
   }
+}
+
+function* drift({ result: { drift } }) {
+  if (!drift) return;
+  const kept =
+    drift.answered > 0 && h("span", {}, `still answers ${drift.answered - drift.lost} of ${drift.answered}`);
+  const caption = [h("span", {}, `step ${figure(drift.step)}`), " ", kept];
+  yield ["Drift (KL a token)", captioned(figure(drift.kl), caption, drift.forgot ? "bad" : "")];
+}
+
+function standing({ checkpoint }) {
+  const words = [
+    "For eval, export, serve and deploy, this run stands for ",
+    h("b", {}, checkpoint?.reason),
+    ".",
+  ];
+  return checkpoint && h("p", { class: checkpoint.is_doubtful ? "standing doubtful" : "standing" }, words);
 }
 
 function* costs({ steps }, { lineages }) {

@@ -6,6 +6,7 @@ import { linkToView } from "../route.js";
 import { differencesPart } from "../settings.js";
 import { Board } from "./board.js";
 import { Chart } from "./chart.js";
+import { driftPart } from "./drift.js";
 import { findingsPart } from "./findings.js";
 import { commonAxis, History } from "./history.js";
 import { leadLines } from "./lines.js";
@@ -16,12 +17,14 @@ import { timeLines } from "./timing.js";
 
 const MOST_SMOOTHING = 0.25;
 
-export function curvesView(root, names, signal) {
+export function curvesView(root, opened, signal) {
+  const names = opened.map((it) => it.name);
   const [histories, isOne] = [names.map((name) => new History(name)), names.length === 1];
   const board = new Board(signal);
   const [findings, sample, panels] = [findingsPart(signal), samplePart(signal), panelsPart(board)];
   const [differences, figures] = [differencesPart(), h("div", { class: "results" })];
   const unreadable = h("div", { class: "unreadable", role: "alert" });
+  const drift = driftPart();
   const lead = new Chart(board, "Reward");
   const time = new Chart(board, isOne ? "Seconds a step" : `Seconds a step in ${names[0]}`);
   const search = h("input", {
@@ -51,6 +54,7 @@ export function curvesView(root, names, signal) {
     findings.element,
     figures,
     h("div", { class: isOne ? "leads" : "leads several" }, lead.element, time.element),
+    isOne && drift.element,
     isOne ? sample.element : differences.element,
     h(
       "div",
@@ -71,19 +75,22 @@ export function curvesView(root, names, signal) {
       ? (steps) => location.assign(linkToView("episodes", { steps }))
       : null;
     differences.update(runs);
+    drift.update(runs[0]);
+    const hasNewSets = histories.some((it, place) => String(it.sets) !== String(runs[place].eval_sets));
+    histories.forEach((it, place) => (it.sets = runs[place].eval_sets));
     // A log that cannot be read at all hides no other run's.
     const updates = await Promise.allSettled(histories.map((it) => it.update(signal)));
     const refusals = updates.flatMap((it) => it.reason?.message ?? []);
     if (signal.aborted) return;
     showUnreadable(unreadable, [...refusals, ...histories.flatMap((it) => it.unreadable)]);
-    if (updates.some((it) => it.value)) {
+    if (hasNewSets || updates.some((it) => it.value)) {
       board.marks = isOne ? stageMarks(runs[0]) : [];
       edition++;
       draw();
     }
     showFigures(
       edition,
-      runs.map((it) => [it.result, it.lineages.flat().length]),
+      runs.map((it) => [it.result, it.checkpoint, it.lineages.flat().length]),
     );
     Promise.all([isOne && sample.update(runs[0], histories[0]), findings.update(runs)]).catch(showProblem);
   };

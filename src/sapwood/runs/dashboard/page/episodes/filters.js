@@ -15,12 +15,12 @@ const KINDS = {
   tools: "Called a tool",
 };
 
-export function filtersPart(signal) {
-  const select = (name, label, options) =>
+export function filtersPart({ kind, eval_sets: sets }, signal) {
+  const select = (name, label, options, hidden) =>
     h(
       "select",
-      { name, "aria-label": label },
-      Object.entries(options).map(([value, it]) => h("option", { value }, it)),
+      { name, "aria-label": label, hidden },
+      options.map(([value, it]) => h("option", { value }, it)),
     );
   const input = (name, label, more) =>
     h("label", {}, label, h("input", { name, autocomplete: "off", ...more }));
@@ -35,13 +35,15 @@ export function filtersPart(signal) {
       placeholder: hint,
       "aria-label": hint,
     }),
-    select("split", "Split", SPLITS),
-    select("kind", "Kind", KINDS),
+    select("split", "Split", Object.entries(SPLITS), kind !== "run"),
+    select("eval_set", "Held-out set", [["", "Any set"], ...sets.map((it) => [it, it])], sets.length < 2),
+    select("kind", "Kind", Object.entries(KINDS)),
     input("steps", "Steps", { placeholder: "5-20" }),
     input("task", "Task"),
     input("lowest", "Reward", { "aria-label": "Lowest reward" }),
     input("highest", "to", { "aria-label": "Highest reward" }),
   );
+  form.elements.steps.parentNode.hidden = kind !== "run";
   const fields = [...form.elements];
   const inAddress = () => Object.fromEntries(fields.map(({ name }) => [name, route().get(name) ?? ""]));
   let timer, written;
@@ -68,14 +70,14 @@ export function filtersPart(signal) {
 
   /** Gives the address's filters as the server takes them, and what is wrong with them. */
   function read() {
-    const { query, mistakes } = parse(inAddress());
+    const { query, mistakes } = parse(inAddress(), sets);
     for (const field of fields) field.setAttribute("aria-invalid", field.name in mistakes);
     return { query, mistakes: Object.values(mistakes) };
   }
   return { element: form, read };
 }
 
-function parse({ text, split, kind, ...typed }) {
+function parse({ text, split, eval_set, kind, ...typed }, sets) {
   const [steps, task, lowest, highest] = ["steps", "task", "lowest", "highest"].map((it) => typed[it].trim());
   const [isRange, first, dash, end] = /^(\d{0,12})\s*(?:([-–])\s*(\d{0,12}))?$/.exec(steps) ?? [];
   const last = dash ? end : first;
@@ -83,6 +85,7 @@ function parse({ text, split, kind, ...typed }) {
   const checks = [
     ["text", text.length <= MOST_CHARACTERS, `A search has at most ${MOST_CHARACTERS} characters.`],
     ["split", Object.hasOwn(SPLITS, split), "The address names no split. Choose one."],
+    ["eval_set", ["", ...sets].includes(eval_set), "The address names a held-out set that is not here."],
     ["kind", Object.hasOwn(KINDS, kind), "The address names no kind of episode. Choose one."],
     ["steps", isRange !== undefined, "Steps takes one step or a range, such as 5 or 5-20."],
     ["steps", !(first && last && +first > +last), "A range of steps goes from the lower to the higher."],
@@ -91,7 +94,7 @@ function parse({ text, split, kind, ...typed }) {
     ["highest", isNumber(highest), "The highest reward must be a number, such as 0.5."],
     ["highest", !(lowest && highest && +lowest > +highest), "The highest reward is below the lowest."],
   ];
-  const given = Object.entries({ text, split, kind, first, last, task, lowest, highest });
+  const given = Object.entries({ text, split, eval_set, kind, first, last, task, lowest, highest });
   return {
     query: Object.fromEntries(given.filter(([, it]) => it)),
     mistakes: Object.fromEntries(

@@ -3,7 +3,7 @@
 import { h } from "../dom.js";
 import { count } from "../format.js";
 import { link, linkToView, route } from "../route.js";
-import { failures, parts, score } from "./outcome.js";
+import { failures, notes, parts, score } from "./outcome.js";
 import { tree } from "./tree.js";
 import { turn } from "./turn.js";
 
@@ -25,6 +25,7 @@ export function sideBySide({ episodes }, { chosen, isBrief, ...source }) {
       parts(episode),
       tree(episode.turns, show(episode), shared.length),
       failures(episode),
+      notes(episode),
     );
   }
 
@@ -37,7 +38,7 @@ export function sideBySide({ episodes }, { chosen, isBrief, ...source }) {
 }
 
 /** Of the messages before the first reply, all but the last are put away. */
-function folded(line, show) {
+export function folded(line, show) {
   const end = line.some((it) => it.reply) ? line.findIndex((it) => it.reply) : line.length;
   const earlier = line.slice(0, Math.max(end - 1, 0));
   const summary = h("summary", {}, count(earlier.length, "earlier message"));

@@ -36,8 +36,8 @@ export class EpisodeList {
   );
 
   /** `origin` is the address to open at, or null for the top. `onFirst` is called once `first` is known. */
-  constructor(query, origin, signal, onFirst) {
-    Object.assign(this, { query, origin, signal, onFirst });
+  constructor({ name, kind }, filters, origin, signal, onFirst) {
+    Object.assign(this, { query: { run: name, ...filters }, kind, origin, signal, onFirst });
     [this.#older, this.#newer] = [origin, origin ?? undefined];
     const watcher = new ResizeObserver(() => this.#load());
     watcher.observe(this.element);
@@ -128,17 +128,25 @@ export class EpisodeList {
     }
   }
 
-  #entry({ address, step, reward, kinds, prompt, result }) {
+  #entry({ address, step, eval_set: set, reward, kinds, prompt, result }) {
     const onclick = () => {
       this.choose(address);
       amend({ episode: address });
     };
+    const heldOut = set ? `held-out set ${set}` : address.includes("eval") && "held out";
+    const heading = {
+      run: [`Step ${figure(step)}`, heldOut],
+      evaluation: [set ?? "Held out"],
+      recording: ["Recorded"],
+    }[this.kind]
+      .filter(Boolean)
+      .join(", ");
     const badges = kinds.flatMap((it) =>
       BADGES[it] ? h("span", { class: `badge ${BADGES[it][1]}` }, BADGES[it][0]) : [],
     );
     return h(
       "li",
-      { "data-heading": `Step ${figure(step)}${address.includes("eval") ? ", held out" : ""}` },
+      { "data-heading": heading },
       h(
         "button",
         { type: "button", value: address, tabindex: -1, onclick },

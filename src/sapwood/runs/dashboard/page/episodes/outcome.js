@@ -1,4 +1,4 @@
-// How an episode ended: its reward and the parts of that, its advantage, and its failures.
+// How an episode ended: its reward and the parts of that, its advantage, the judge's notes, and its failures.
 
 import { h } from "../dom.js";
 import { figure, signed } from "../format.js";
@@ -22,6 +22,18 @@ export function parts({ parts: named, role_rewards: roles }) {
   const entries = [...Object.entries(named), ...Object.entries(roles)];
   const entry = ([name, value]) => h("li", {}, name, h("b", {}, figure(value)));
   return entries.length > 0 && h("ul", { class: "parts" }, entries.map(entry));
+}
+
+export function notes({ notes: named }) {
+  const shown = ([name, words]) =>
+    h("div", { class: "turn verdict" }, h("header", {}, h("b", {}, `the reward's ${name}`)), text(words));
+  return Object.entries(named).map(shown);
+}
+
+/** Named texts, which are put away until they are asked for. */
+export function fields(title, named) {
+  const pairs = Object.entries(named).map(([name, words]) => [h("dt", {}, name), h("dd", {}, text(words))]);
+  return pairs.length > 0 && h("details", { class: "fields" }, h("summary", {}, title), h("dl", {}, pairs));
 }
 
 export function failures({ failure, retried }) {

@@ -14,7 +14,7 @@ export function turn({ role, message, reply }, source) {
     {},
     h("b", {}, speaker),
     message.name,
-    reply && h("span", {}, count(reply.tokens, "token")),
+    reply?.tokens > 0 && h("span", {}, count(reply.tokens, "token")),
     reply?.finish_reason === "length" && h("span", { class: "badge interrupted" }, "cut off"),
     reply?.reward != null && h("span", {}, `reward ${signed(reply.reward)}`),
   );
@@ -48,6 +48,7 @@ function toolCall({ function: { name, arguments: given } }) {
 
 /** It is fetched, since an `img` would not send the server's key. */
 function image(name, { run, episode, signal }) {
+  if (!name.startsWith("images/")) return text(`(An image that is not stored: ${name})`, "reasoning");
   const element = h("img", { alt: "An image that the model was shown" });
   element.onload = element.onerror = () => URL.revokeObjectURL(element.src);
   fetched("image", { run, episode, name }, signal)

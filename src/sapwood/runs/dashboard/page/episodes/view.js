@@ -1,5 +1,6 @@
 // The episode browser: filters above, the matches at the left, and the chosen one beside them.
 
+import { successive } from "../api.js";
 import { fill, h, note, onChange } from "../dom.js";
 import { onKeys } from "../keys.js";
 import { amend, route } from "../route.js";
@@ -7,8 +8,8 @@ import { detail } from "./detail.js";
 import { filtersPart } from "./filters.js";
 import { EpisodeList } from "./list.js";
 
-export function episodesView(root, [run], signal) {
-  const filters = filtersPart(signal);
+export function episodesView(root, [opened], signal) {
+  const filters = filtersPart(opened, signal);
   const [left, right] = [h("div", { class: "matches" }), h("div", { class: "detail" })];
   // The list is not renewed by itself, or it would move under its reader.
   const newer = h("button", { type: "button", class: "newer", hidden: true }, "Show newer episodes");
@@ -18,7 +19,7 @@ export function episodesView(root, [run], signal) {
 
   const showDetail = onChange(async (episode, mode) => {
     const own = reading();
-    const shown = episode && (await detail(run, episode, mode, own).catch((error) => note(error.message)));
+    const shown = episode && (await detail(opened, episode, mode, own).catch((error) => note(error.message)));
     if (!own.aborted) fill(right, shown || (episode === null && note("No episode matches.")));
   });
 
@@ -43,7 +44,7 @@ export function episodesView(root, [run], signal) {
     const hasNothingToMove = list?.first === null && version !== listed?.version;
     if (key !== listed?.key || isElsewhere || hasNothingToMove) {
       listed = { key, version };
-      list = new EpisodeList({ run, ...query }, episode, searching(), choose);
+      list = new EpisodeList(opened, query, episode, searching(), choose);
       fill(left, newer, list.element);
     }
     newer.hidden = version === listed.version;
@@ -63,15 +64,5 @@ export function episodesView(root, [run], signal) {
   return (runs) => {
     version = runs[0].episodes_version;
     update();
-  };
-}
-
-/** Gives signals, each of which ends the one before. */
-function successive(parent) {
-  let last;
-  return () => {
-    last?.abort();
-    last = new AbortController();
-    return AbortSignal.any([parent, last.signal]);
   };
 }
