@@ -202,13 +202,9 @@ def test_settings_that_cannot_work_are_refused_before_weights_load(project, mode
     monkeypatch.setattr(
         "sapwood.engine.model.backbone.load_weights", lambda files: pytest.fail("weights were loaded")
     )
-    for name in ("foreign", "short"):
-        shutil.copytree(model, name)
-    tokenizer, config = project / "foreign/tokenizer.json", project / "short/config.json"
-    tokenizer.write_text(tokenizer.read_text().replace('"?"', '"!"'))
+    config = shutil.copytree(model, project / "short") / "config.json"
     config.write_text(json.dumps({**json.loads(config.read_text()), "max_position_embeddings": 64}))
     for algorithm, settings, message in [
-        ({"name": "distill", "teacher": "foreign"}, {}, r"algorithm.teacher: .* another tokenizer .* '\?'"),
         ({"name": "distill", "teacher": "short"}, {}, "Set model.context to 64"),
         ({"name": "distill", "teacher": "./absent"}, {}, "algorithm.teacher: there is no folder"),
         ({"name": "distill"}, {}, "algorithm.teacher: required"),

@@ -14,6 +14,7 @@ from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from sapwood.config.algorithm_registry import AlgorithmRegistry, AlgorithmSettings
 from sapwood.config.population import Range
 from sapwood.config.section import FunctionRef
+from sapwood.config.teacher import TeacherEndpointSettings
 from sapwood.core.episodes import Trajectory
 from sapwood.core.learning import Columns, EncodedRow, Example, GroupAdvantages, LossInput, LossOutput, Scorer
 
@@ -76,8 +77,14 @@ class LLMAlgorithm(AlgorithmSettings):
 
     @property
     def teacher_name(self) -> str | None:
-        """The model whose log-probs are distilled, as the setting `teacher` names it."""
-        return dict(self).get("teacher")
+        """The model to load whose log-probs are distilled, as the setting `teacher` names it."""
+        return None if self.teacher_endpoint else dict(self).get("teacher")
+
+    @property
+    def teacher_endpoint(self) -> TeacherEndpointSettings | None:
+        """The setting `teacher`, if that is a model behind an endpoint."""
+        teacher = dict(self).get("teacher")
+        return teacher if isinstance(teacher, TeacherEndpointSettings) else None
 
     @property
     def value_heads(self) -> ValueHeadSettings | None:
@@ -197,7 +204,9 @@ class RLAlgorithm(LLMAlgorithm):
         return self.top_logprobs if self.score_centering else 0
 
     def search_ranges(self) -> dict[str, Range]:
-        ranges = {**super().search_ranges(), "temperature": (0.7, 1.3)}
+        ranges = super().search_ranges()
+        if not self.teacher_endpoint:
+            ranges["temperature"] = (0.7, 1.3)
         if self.kl:
             ranges["kl"] = (self.kl / 10, self.kl * 10)
         clip = getattr(self, "clip_high", 0)

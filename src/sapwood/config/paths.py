@@ -155,9 +155,10 @@ def _function(value: Any, folders: Sequence[Path]) -> Any:
 
 
 _TASKS = _section(_file, dataset=_model)
+_TEACHER = _section(_model, tokenizer=_model, chat_template=_file)
 _RULES: Mapping[str, Rule] = {
     "model": _section(_model, name=_model, adapter=_file, chat_template=_file),
-    "algorithm": _section(_function, name=_function, loss=_function, estimator=_function, teacher=_model),
+    "algorithm": _section(_function, name=_function, loss=_function, estimator=_function, teacher=_TEACHER),
     "tasks": _section(train=_TASKS, eval=_TASKS),
     "agent": _section(_function, folder=_file, tools=_code),
     "env": _environment,

@@ -99,6 +99,8 @@ class Call:
     """How many of `reply_tokens` are reasoning."""
     tools: tuple[Tool, ...] = ()
     """The tools that the request declared, each with a `name`, a `description` and `parameters`."""
+    prefill: str = ""
+    """The start of the reply that the request gave, which `reply` continues."""
 
     @property
     def message(self) -> Message:

@@ -47,8 +47,8 @@ class EncodedRow:
         Args:
             other: The row whose reply is taken.
         """
-        prompt = _path_to(self.trace, self.trace.parents[self.trace.sampled[0]])
-        path = _path_to(other.trace, max(other.replies[0]))
+        prompt = path_to(self.trace, self.trace.parents[self.trace.sampled[0]])
+        path = path_to(other.trace, max(other.replies[0]))
         start = next(position for position, node in enumerate(path) if node in other.replies[0])
         reply = path[start : start + self.context - len(prompt)]
         tokens = (
@@ -64,8 +64,8 @@ class EncodedRow:
         return Trace(tokens, parents, sampled, (0.0,) * len(sampled), images=tuple(images))
 
 
-def _path_to(trace: Trace, node: int) -> list[int]:
-    """List the nodes from the root down to `node`."""
+def path_to(trace: Trace, node: int) -> list[int]:
+    """List a token tree's nodes from the root down to `node`."""
     path = []
     while node >= 0:
         path.append(node)

@@ -20,7 +20,14 @@ from sapwood.data.images.decoding import UNREACHABLE
 from sapwood.gateway.apis.handler import to_json
 from sapwood.gateway.apis.parameters import Json
 from sapwood.gateway.endpoint_format import EndpointResponse, EndpointUsage, request_body
-from sapwood.gateway.protocol import ChatRequest, StreamDelta, StreamEnd, StreamEvent, StreamStart
+from sapwood.gateway.protocol import (
+    ChatRequest,
+    StreamDelta,
+    StreamEnd,
+    StreamEvent,
+    StreamStart,
+    echo_unsupported,
+)
 from sapwood.gateway.settings import ChatSettings
 from sapwood.gateway.templates.images import ImageLoader, load_images_async
 
@@ -74,6 +81,8 @@ class EndpointChat:
 
     async def stream(self, request: ChatRequest) -> AsyncGenerator[StreamEvent, None]:
         self.settings.check_role(request.role)
+        if request.echo:
+            raise echo_unsupported()
         try:
             messages = await load_images_async(self._image_loader.load_messages, request.messages)
         except InvalidRequestError as error:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 
 from sapwood.core.episode_clock import EpisodeClock
 from sapwood.core.episodes import DEFAULT_ROLE, Call, Trace
-from sapwood.core.errors import Retry, ServerBusyError
+from sapwood.core.errors import InvalidRequestError, Retry, ServerBusyError
 from sapwood.core.messages import Message, Tool
 
 
@@ -37,6 +37,8 @@ class ChatRequest:
     n: int = 1
     logprobs: int | None = None
     """Report each token's log-prob, and this many of the likeliest tokens beside it."""
+    echo: bool = False
+    """Put each of `prompts` before its replies, with log-probs if asked. `max_tokens` may then be 0."""
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -50,6 +52,7 @@ class TokenLogprob:
     token_bytes: bytes
     """Bytes and not text, because a token may be part of a character."""
     logprob: float
+    """NaN for the first token of an echoed prompt, which nothing predicts."""
     top: tuple["TokenLogprob", ...] = ()
 
 
@@ -78,6 +81,8 @@ class StreamEnd:
     """One for each choice."""
     stop_strings: tuple[str | None, ...]
     """The stop string that ended each choice, if one did."""
+    echoes: tuple[str, ...] = ()
+    """The text of each prompt, if the request had `echo`. It came as the first delta of its choices."""
 
 
 StreamEvent = StreamStart | StreamDelta | StreamEnd
@@ -113,6 +118,11 @@ class ChatSession(Protocol):
 
     def override_warnings(self, request: ChatRequest) -> Iterator[str]:
         """Yield a warning for each of the request's sampling parameters that the run overrides."""
+
+
+def echo_unsupported() -> InvalidRequestError:
+    """Build the error for `echo` in an episode, whose calls must all be replies to train on or to score."""
+    return InvalidRequestError("echo works only under `sapwood serve`.", "unsupported_parameter", "echo")
 
 
 async def complete(chat: ChatSession, request: ChatRequest) -> tuple[Call, ...]:

@@ -2,10 +2,11 @@
 
 import asyncio
 import copy
+import math
 import secrets
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,6 +27,7 @@ from sapwood.gateway.protocol import (
     StreamEvent,
     StreamStart,
     TokenLogprob,
+    echo_unsupported,
 )
 from sapwood.gateway.settings import ChatSettings
 from sapwood.gateway.templates.chat_template import ChatTemplate, RenderOptions
@@ -36,6 +38,8 @@ from sapwood.gateway.tool_choice import callable_tools, grammar_cost, request_gr
 
 MAX_TOOLS = 1024
 SERVER_CACHED_TOKENS = 4_000_000
+ScorePrompt = Callable[[SampleRequest], Awaitable[Sequence[Token]]]
+"""Gives each token of a request's prompt but the first, with its log-prob at temperature 1."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +54,21 @@ class SampledTurn:
 class SamplerChat:
     """A `ChatSession` that samples token ids, and in training records every token that reached the agent."""
 
-    def __init__(self, sampler: Sampler, template: ChatTemplate, settings: ChatSettings) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        template: ChatTemplate,
+        settings: ChatSettings,
+        score_prompt: ScorePrompt | None = None,
+    ) -> None:
+        """Without `score_prompt`, a request for `echo` is refused."""
         self.settings = settings
         self.calls: list[Call] = []
         self.generation_intervals: list[tuple[float, float]] = []
         self.clock = EpisodeClock()
         self.infra_error: Retry | None = None
         self.busy_error: ServerBusyError | None = None
-        self._sampler, self._template = sampler, template
+        self._sampler, self._template, self._score_prompt = sampler, template, score_prompt
         max_cached_tokens = SERVER_CACHED_TOKENS if settings.serving else None
         self._prompt_builder = PromptBuilder(template, sampler.context, settings.history, max_cached_tokens)
         self._recorders: dict[str, TraceRecorder] = defaultdict(TraceRecorder)
@@ -84,6 +95,8 @@ class SamplerChat:
     async def stream(self, request: ChatRequest) -> AsyncGenerator[StreamEvent, None]:
         started = time.perf_counter()
         self.settings.check_role(request.role)
+        if request.echo and not self._score_prompt:
+            raise echo_unsupported()
         with self.clock.paused():  # a large request waits for a thread
             tools, prompts = callable_tools(request), await self._build_prompts(request)
             for prompt in prompts:
@@ -100,6 +113,21 @@ class SamplerChat:
             for _ in range(request.n)
         ]
         yield StreamStart(sum(len(prompt.ids) for prompt in prompts))
+        echoes: tuple[str, ...] = ()
+        if request.echo:
+            echoes = tuple(
+                each if isinstance(each, str) else self._template.decode(each) for each in request.prompts
+            )
+            for number, prompt in enumerate(prompts):
+                scored = await self._prompt_logprobs(
+                    prompt, sample_requests[number * request.n], request.logprobs
+                )
+                for index in range(number * request.n, (number + 1) * request.n):
+                    yield StreamDelta(index, content=echoes[number], logprobs=scored)
+        if request.max_tokens == 0:
+            empty = tuple(Call((), "", "length", len(choice.prompt.ids), 0) for choice in choices)
+            yield StreamEnd(empty, (None,) * len(empty), echoes)
+            return
         try:
             async with aclosing(_merge_streams([*map(self._sample, sample_requests)])) as tokens:
                 async for index, token in tokens:
@@ -116,7 +144,19 @@ class SamplerChat:
         if self._on_reply:
             for call, sample_request, choice in zip(calls, sample_requests, choices, strict=True):
                 self._on_reply(SampledTurn(call, sample_request, choice.tokens))
-        yield StreamEnd(calls, tuple(choice.stop_string for choice in choices))
+        yield StreamEnd(calls, tuple(choice.stop_string for choice in choices), echoes)
+
+    async def _prompt_logprobs(
+        self, prompt: Prompt, request: SampleRequest, count: int | None
+    ) -> tuple[TokenLogprob, ...]:
+        """Score a prompt's tokens, each with `count` alternatives, unless that is None."""
+        if count is None or not self._score_prompt:
+            return ()
+        # A BOS that the tokenizer added is no part of the text, so it must not move the offsets.
+        is_added = prompt.segments[0].ids and not prompt.segments[0].text
+        first = b"" if is_added else self._template.grammar_compiler.token_bytes(prompt.ids[0])
+        rest = await self._score_prompt(request)
+        return (TokenLogprob(first, math.nan), *(self._logprob(token, count) for token in rest))
 
     async def _sample(self, request: SampleRequest) -> AsyncGenerator[Token, None]:
         try:
@@ -197,6 +237,7 @@ class SamplerChat:
             role=role,
             reasoning_tokens=choice.reasoning_tokens,
             tools=prompt.options.tools if prompt.options else (),
+            prefill=prompt.prefill,
         )
         if not self.settings.serving:
             self._recorders[role].record(prompt, choice.tokens, grammar, len(self.calls))

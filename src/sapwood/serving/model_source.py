@@ -90,7 +90,9 @@ class ModelSource:
             serving=True,
             top_logprobs=manifest.rl_algorithm.sampler_top_logprobs if training else 0,
         )
-        return engine, partial(SamplerChat, engine.sampler, files.template, settings)
+        return engine, partial(
+            SamplerChat, engine.sampler, files.template, settings, engine.sampler.score_prompt
+        )
 
 
 def find_model(

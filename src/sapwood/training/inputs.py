@@ -33,7 +33,7 @@ from sapwood.runs.saved_manifest import FROM_PYTHON, check_nothing_from_python
 from sapwood.training.algorithms.user_code import check_functions
 from sapwood.training.conflicts import find_conflicts
 from sapwood.training.rows import check_shapes
-from sapwood.training.teacher import find_teacher
+from sapwood.training.teacher import check_teacher_endpoint, find_teacher
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,7 @@ def read_inputs(
     with collect_problems(problems):
         if purpose == "train":
             check_functions(manifest.algorithm)
+            check_teacher_endpoint(manifest)
             if manifest.algorithm.teacher_name:
                 teacher = find_teacher(manifest.algorithm.teacher_name, manifest.model, on_tinker)
     if problems:

@@ -33,7 +33,7 @@ from sapwood.training.population import make_population
 from sapwood.training.returns import Group
 from sapwood.training.run_state import RunState, lowest_reward_in
 from sapwood.training.starting_weights import for_all_nodes
-from sapwood.training.startup import open_endpoint, open_engine, open_supervised
+from sapwood.training.startup import open_distillation, open_endpoint, open_engine, open_supervised
 from sapwood.training.supervised import SupervisedLoop
 
 log = logging.getLogger(__name__)
@@ -64,12 +64,13 @@ async def train(
     loop: RLLoop | SupervisedLoop
     async with AsyncExitStack() as stack:
         if manifest.has_rollouts("train"):
+            files, teacher = await stack.enter_async_context(open_distillation(inputs, display))
             collector, learners = await stack.enter_async_context(
-                open_engine(inputs, display, weights, resume)
+                open_engine(inputs, display, weights, resume, files)
             )
             population = await make_population(manifest, learners, collector.sampler, weights, folder.path)
             state = RunState(manifest, lifecycle, population)
-            loop = RLLoop(manifest, collector, population, state, display)
+            loop = RLLoop(manifest, collector, population, state, display, teacher)
         else:
             started = open_supervised(inputs, display, weights, resume, is_checked)
             data, held_out, learners = await stack.enter_async_context(started)

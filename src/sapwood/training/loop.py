@@ -13,6 +13,7 @@ from sapwood.runs.progress import ProgressDisplay
 from sapwood.runs.results import Metrics
 from sapwood.training.batches import Batch, make_batch
 from sapwood.training.collector import RolloutCollector, RolloutQueue
+from sapwood.training.distillation.scoring import Teacher
 from sapwood.training.metrics import StepStats, idle_seconds
 from sapwood.training.population import Population
 from sapwood.training.returns import Group
@@ -32,6 +33,7 @@ class RLLoop:
     population: Population
     state: RunState
     display: ProgressDisplay
+    teacher: Teacher | None = None
 
     async def run(self) -> None:
         """Train from the last logged step to the end."""
@@ -68,7 +70,7 @@ class RLLoop:
         for member, batch in zip(self.population, batches, strict=True):
             if sampler_is_idle:  # its KV cache is for weights that are about to change
                 await member.learner_group.free_kv_cache()
-            pending.append(await forward_backward(batch, member.learner_group, member.manifest))
+            pending.append(await forward_backward(batch, member.learner_group, member.manifest, self.teacher))
         return pending
 
     async def _update_weights(

@@ -13,6 +13,7 @@ from sapwood.config.backends import ExternalTrainerSettings, TinkerSettings
 from sapwood.config.training import ParallelSettings, torchrun_world_size
 from sapwood.core.episodes import DEFAULT_ROLE
 from sapwood.core.importing import import_without_gc
+from sapwood.core.interrupts import run_to_end
 from sapwood.core.learning import LearnerGroup
 from sapwood.gateway.sampler_chat import SamplerChat
 from sapwood.gateway.server import Gateway
@@ -21,6 +22,8 @@ from sapwood.rollout.runner import RolloutRunner
 from sapwood.rollout.workers.pool import open_worker_pool
 from sapwood.runs.progress import ProgressDisplay
 from sapwood.training.collector import RolloutCollector
+from sapwood.training.distillation.scoring import Teacher
+from sapwood.training.distillation.startup import check_teacher, connect_teacher
 from sapwood.training.inputs import RunInputs
 from sapwood.training.rows import RowEncoder
 from sapwood.training.supervised_data import SupervisedData
@@ -71,6 +74,24 @@ async def open_engine(
             open_chat = partial(SamplerChat, sampler, files.template)
             runner = RolloutRunner(pool, gateway, open_chat, manifest.rollout)
             yield RolloutCollector(inputs, runner, engine.adapters, display, sampler), engine
+
+
+@asynccontextmanager
+async def open_distillation(
+    inputs: RunInputs, display: ProgressDisplay
+) -> AsyncIterator[tuple["ModelFiles | None", Teacher | None]]:
+    """Open a run's teacher, if it has one, with the student's files that it was checked against."""
+    if not _has_teacher(inputs):
+        yield None, None
+        return
+    display.activity("checking the teacher")
+    files, manifest = await asyncio.to_thread(open_files, inputs, check=False), inputs.manifest
+    async with connect_teacher(manifest, inputs.teacher, files, manifest.rollout.patience) as teacher:
+        yield files, teacher
+
+
+def _has_teacher(inputs: RunInputs) -> bool:
+    return "train" in inputs.tasks and bool(inputs.teacher or inputs.manifest.algorithm.teacher_endpoint)
 
 
 @asynccontextmanager
@@ -134,12 +155,10 @@ def _open_model(inputs: RunInputs) -> "ModelFiles":
 def open_files(inputs: RunInputs, check: bool) -> "ModelFiles":
     """Open the model without its weights, which is enough to `check` every prompt and row."""
     import_without_gc(_ENGINE)
-    from sapwood.engine.learner.teacher import open_teacher
-
     files = _open_model(inputs)
     if check:
-        if inputs.teacher:
-            open_teacher(inputs.teacher, files)
+        if _has_teacher(inputs):
+            run_to_end(check_teacher(inputs.manifest, inputs.teacher, files))
         inputs.check_prompt_lengths(files.template, files.context)
         for split, tasks in inputs.tasks.items():
             if not inputs.manifest.has_rollouts(split):

@@ -18,6 +18,7 @@ from sapwood.core.learning import Accumulated, AdamStep, Example, Learner, Learn
 from sapwood.training.algorithms.losses import total_loss
 from sapwood.training.algorithms.user_code import loss_function, policy_loss_function
 from sapwood.training.batches import Batch
+from sapwood.training.distillation.scoring import Teacher
 from sapwood.training.metrics import LearnerStats, count_sampled_tokens, weighted_means
 from sapwood.training.population import DivergedError, check_outputs
 from sapwood.training.run_state import RunState
@@ -56,9 +57,11 @@ class PendingStep:
     """The outputs of the first minibatch's backward passes, whose gradients wait in the learners."""
 
 
-async def forward_backward(batch: Batch, learner_group: LearnerGroup, manifest: Manifest) -> PendingStep:
+async def forward_backward(
+    batch: Batch, learner_group: LearnerGroup, manifest: Manifest, teacher: Teacher | None = None
+) -> PendingStep:
     """Compute the old policy's and other models' log-probs, and the gradients of the first minibatch."""
-    updates = await plan_updates(batch, learner_group, manifest)
+    updates = await plan_updates(batch, learner_group, manifest, teacher)
     first_outputs = [await update.forward_backward() for update in updates[0]] if updates else []
     return PendingStep(manifest, updates, first_outputs)
 
@@ -90,9 +93,12 @@ async def run_updates(pending: PendingStep, step: int, state: RunState) -> dict[
 
 
 async def plan_updates(
-    batch: Batch, learner_group: LearnerGroup, manifest: Manifest
+    batch: Batch, learner_group: LearnerGroup, manifest: Manifest, teacher: Teacher | None = None
 ) -> list[list[MinibatchUpdate]]:
-    """List the updates on each of a step's minibatches, with the log-probs and values that they read."""
+    """List the updates on each of a step's minibatches, with the log-probs and values that they read.
+
+    Without `teacher`, an algorithm's teacher is the learner group's, and reads the student's own tokens.
+    """
     algorithm, temperature = manifest.rl_algorithm, manifest.sampling.temperature
     is_async = manifest.train.max_staleness > 0
     loss = partial(
@@ -110,11 +116,13 @@ async def plan_updates(
                     for examples in minibatches
                 ]
             )
+        if teacher:
+            minibatches = await teacher.add_logprobs(minibatches, batch.groups, learner_group, temperature)
         policy, updates = learner_group.learners[name], []
         for number, examples in enumerate(minibatches):
             if algorithm.needs_reference:
                 examples = await with_logprobs(examples, "reference_logprobs", learner_group.reference(name))
-            if algorithm.teacher_name:
+            if algorithm.teacher_name and not teacher:
                 examples = await with_logprobs(examples, "teacher_logprobs", learner_group.teacher())
             if number > 0 or algorithm.epochs > 1:  # a first update's own forward pass is the old policy's
                 examples = await with_logprobs(examples, "old_logprobs", policy)

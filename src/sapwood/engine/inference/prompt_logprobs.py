@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.core.sampling import SampleRequest
+from sapwood.core.sampling import SampleRequest, Token
 from sapwood.engine.attention.layout import Segment
 from sapwood.engine.model.adapter import spans_for_all_rows
 from sapwood.engine.model.backbone import Backbone
@@ -50,3 +50,17 @@ def compute_prompt_logprobs(
             tempered, samples = logprobs, logprobs.argmax(-1, keepdim=True).expand(-1, num_samples)
         parts.append((logprobs.gather(1, ids), top.indices, top.values, samples, tempered.gather(1, samples)))
     return PromptLogprobs(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def score_prompt_tokens(backbone: Backbone, request: SampleRequest) -> list[Token]:
+    """Return each token of the prompt but the first, with its log-prob and the request's top tokens."""
+    ids, version = request.prompt[1:], backbone.published[request.adapter].version
+    scores = compute_prompt_logprobs(backbone, request, torch.tensor(ids)[:, None], request.top_logprobs, 0)
+    rows = zip(
+        ids,
+        scores.logprobs[:, 0].tolist(),
+        scores.top_ids.tolist(),
+        scores.top_logprobs.tolist(),
+        strict=True,
+    )
+    return [Token(id, logprob, version, top=tuple(zip(*top, strict=True))) for id, logprob, *top in rows]

@@ -13,6 +13,7 @@ from sapwood.core.learning import Learner
 from sapwood.core.sampling import SampleRequest, Token
 from sapwood.engine.compute_thread import COMPUTE_THREAD, on_compute_thread, time_slicer
 from sapwood.engine.inference.model_runner import ModelRunner, StepOutput
+from sapwood.engine.inference.prompt_logprobs import score_prompt_tokens
 from sapwood.engine.inference.request_router import RequestRouter
 from sapwood.engine.inference.sequence import RunningSequence
 from sapwood.engine.model.backbone import Backbone
@@ -83,6 +84,13 @@ class BuiltinSampler:
                     return
         finally:
             self._running.pop(sequence, None)
+
+    async def score_prompt(self, request: SampleRequest) -> list[Token]:
+        """Return each token of the prompt but the first, with its log-prob at temperature 1."""
+        self.check(request)
+        if len(request.prompt) < 2:
+            return []
+        return await time_slicer().run_learner_job(score_prompt_tokens, self._backbone, request)
 
     @property
     def decode_path(self) -> str:

@@ -1,7 +1,8 @@
-"""The model that is distilled: checking that it reads the student's tokens, and loading it."""
+"""The model that is distilled: finding whether it reads the student's tokens, and loading it."""
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sapwood.config.model import ModelSettings
 from sapwood.core.errors import InputError
@@ -13,27 +14,28 @@ from sapwood.engine.model.value_heads import warn_if_value_heads_unused
 _KEY = "algorithm.teacher"
 
 
-def open_teacher(settings: ModelSettings, student: ModelFiles) -> ModelFiles:
-    """Open a distillation teacher's files, and check that it reads the student's tokens.
+def has_student_tokens(teacher: Any, student: Any) -> bool:
+    """Tell whether a teacher's tokenizer has each token of the student's, under the same id."""
+    return bool(student.get_vocab().items() <= teacher.get_vocab().items())
 
-    No weights are loaded.
+
+def open_teacher(settings: ModelSettings, student: ModelFiles) -> ModelFiles:
+    """Open a distillation teacher's files, without its weights.
+
+    One that reads the student's tokens gets the student's template, and any other keeps its own.
     """
     try:
         files = open_model(settings)
     except InputError as error:
         raise InputError(error.problems[0].message, _KEY) from None
-    student_vocab, teacher_vocab = student.tokenizer.get_vocab(), files.tokenizer.get_vocab()
-    differing = [(id, token) for token, id in student_vocab.items() if teacher_vocab.get(token) != id]
-    fix = "Choose a teacher from the student's family."
-    if differing:
-        id, token = min(differing)
-        example = f"{token!r} (id {id} here, {teacher_vocab.get(token)} there)"
-        cause = f"{len(differing)} tokens differ, such as {example}"
-        raise InputError(f"{settings.name} has another tokenizer than the student: {cause}. {fix}", _KEY)
+    if not has_student_tokens(files.tokenizer, student.tokenizer):
+        student.template.refuse_images("a teacher with another tokenizer reads only text.")
+        return files
     if files.context < student.context:
         fix = f"Set model.context to {files.context} or less."
         raise InputError(f"{settings.name} reads fewer tokens than the student may write. {fix}", _KEY)
     if student.processor and not (files.processor and files.processor.has_same_tokens(student.processor)):
+        fix = "Choose a teacher from the student's family."
         student.template.refuse_images(f"the teacher does not make the same tokens of one. {fix}")
     # Grammars must allow the teacher just the tokens that they allowed the student.
     return replace(files, template=student.template)

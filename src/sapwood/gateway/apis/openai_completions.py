@@ -1,10 +1,11 @@
 """OpenAI's Completions API, which continues text or token ids with no chat template."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Discriminator, Field, StrictInt, Tag, field_validator
+from pydantic import Discriminator, Field, NonNegativeInt, StrictInt, Tag, field_validator
 
 from sapwood.core.errors import InvalidRequestError
 from sapwood.data.apis.content import BoundedList
@@ -23,7 +24,6 @@ from sapwood.gateway.apis.parameters import (
     GenerationRequest,
     Json,
     StopStrings,
-    TokenLimit,
     TopLogprobs,
 )
 from sapwood.gateway.protocol import ChatRequest, StreamDelta, StreamEnd, StreamEvent, TokenLogprob
@@ -39,10 +39,11 @@ class CompletionRequest(GenerationRequest):
     """The body of `POST /v1/completions`."""
 
     without_effect = METADATA_KEYS
-    neutral: ClassVar = {**NO_PENALTIES, "echo": (False,), "suffix": ("",)}
+    neutral: ClassVar = {**NO_PENALTIES, "suffix": ("",)}
 
     prompt: BoundedList[_Prompt] = Field(max_length=MAX_CHOICES)
-    max_tokens: TokenLimit | None = None
+    max_tokens: NonNegativeInt | None = None
+    echo: bool | None = None
     stop: StopStrings
     n: ChoiceCount | None = None
     best_of: int | None = None
@@ -70,6 +71,8 @@ class CompletionHandler(ApiHandler):
             raise InvalidRequestError(
                 f"n times the number of prompts may be {MAX_CHOICES} at most.", param="n"
             )
+        if request.max_tokens == 0 and not request.echo:
+            raise InvalidRequestError("max_tokens may be 0 only with echo.", param="max_tokens")
         chat_request = ChatRequest(
             prompts=tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in request.prompt),
             role=raw.role,
@@ -77,6 +80,7 @@ class CompletionHandler(ApiHandler):
             stop=tuple(filter(None, request.stop)),
             n=n,
             logprobs=request.logprobs,
+            echo=bool(request.echo),
             **request.sampling_params(),
         )
         super().__init__(chat_request, bool(request.stream), raw.model)
@@ -84,10 +88,10 @@ class CompletionHandler(ApiHandler):
         self._offsets: Counter[int] = Counter()
 
     def response_body(self, end: StreamEnd) -> Json:
-        choices = [
-            self._choice(index, call.reply, self.logprobs[index]) | _finish_fields(end, index)
-            for index, call in enumerate(end.calls)
-        ]
+        choices = []
+        for index, call in enumerate(end.calls):
+            text = end.echoes[index // self.request.n] + call.reply if end.echoes else call.reply
+            choices.append(self._choice(index, text, self.logprobs[index]) | _finish_fields(end, index))
         return self._completion(choices) | {"usage": self._usage(end)}
 
     def stream_events(self, event: StreamEvent) -> Iterator[str]:
@@ -117,9 +121,14 @@ class CompletionHandler(ApiHandler):
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token.token_bytes)
         return {
             "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
+            "token_logprobs": [
+                None if math.isnan(entry["logprob"]) else entry["logprob"] for entry in entries
+            ],
             "top_logprobs": [
-                {top["token"]: top["logprob"] for top in map(token_entry, token.top)} for token in tokens
+                {top["token"]: top["logprob"] for top in map(token_entry, token.top)}
+                if not math.isnan(token.logprob)
+                else None
+                for token in tokens
             ],
             "text_offset": offsets,
         }

@@ -61,8 +61,12 @@ class DemonstrationEncoder:
             }
         for index, start in trained.items():
             prompt = self._prompt_builder.build_chat(messages[: len(history) + index], self._options)
-            reply = self._encode_reply(prompt, messages[len(history) + index])
-            ids = (*reply.ids, _stop_id(self._template, "tool_calls" in reply.message))
+            message = messages[len(history) + index]
+            self._prompt_builder.check_size(
+                len(message["content"]) + len(message.get("reasoning_content", ""))
+            )
+            reply = encode_reply(self._template, prompt, message)
+            ids = (*reply.ids, reply_stop_id(self._template, "tool_calls" in reply.message))
             if (size := sum([len(segment.ids) for segment in prompt.segments]) + len(ids)) > self._context:
                 raise context_overflow(f"{size} tokens or more", self._context)
             self._prompt_builder.remember(prompt, reply)
@@ -103,60 +107,63 @@ class DemonstrationEncoder:
             count -= 1
         return count
 
-    def _encode_reply(self, prompt: Prompt, message: Message) -> SampledReply:
-        """Encode a reply in the first rendering that the gateway would parse back to this message."""
-        template = self._template
-        self._prompt_builder.check_size(len(message["content"]) + len(message.get("reasoning_content", "")))
-        expected = message
-        if "reasoning_content" not in message:  # datasets often keep it in the text, between its markers
-            inline = ReplyParser(template, "undecided", ()).feed(message["content"], is_last=True)
-            expected = {**message, "content": inline.content, "reasoning_content": inline.reasoning}
-        if expected["reasoning_content"].strip() and prompt.parser_state == "content":
-            raise InvalidRequestError(
-                "A reply has reasoning, but this model's chat template has none, or has it switched off. "
-                "Remove the reasoning, or move it into the content."
-            )
-        # Without calls, text that looks like one is still only the row's text.
-        tools = (self._options.tools or (Tool("any"),)) if "tool_calls" in message else ()
-        for text in self._renderings(prompt, expected):
-            parser = ReplyParser(template, prompt.parser_state, tools)
-            unescaped = text.replace(ESCAPE_MARK, "")
-            parser.feed(unescaped, is_last=True)
-            calls, _ = parser.parse_tool_calls("")
-            parsed = assistant_message(parser.content, parser.reasoning, calls)
-            if _essentials(parsed) == _essentials(expected):
-                ids = template.vocabulary.encode(text, continues=True)
-                return SampledReply(ids, unescaped, parser.call_text, message, has_stop_id=True)
-        raise InvalidRequestError(
-            f"This model's chat template has no way to write a reply so that it reads back the same: "
-            f"{message!r:.200}. Check its calls' names, their number, and their arguments' types."
-        )
 
-    def _renderings(self, prompt: Prompt, message: Message) -> Iterator[str]:
-        """Yield a reply's renderings: the template's own if it extends the prompt, then one from parts."""
-        template, options, thinking = self._template, self._options, self._template.reasoning_format
-        messages = [*prompt.messages, message]
-        if template.renders_incrementally(bool(options.tools)):
-            messages = recent_window(messages, len(prompt.messages))
-        opening = template.render(messages[:-1], options)
-        whole = template.render(messages, options, add_generation_prompt=False)
-        if whole.startswith(opening):
-            stop = template.stop_pattern.search(whole, len(opening))
-            yield whole[len(opening) : stop.start() if stop else None]
-        message = template.escape_reply(message)
-        text, reasoning = message["content"], message["reasoning_content"]
-        calls = [call["function"] for call in message.get("tool_calls", ())]
-        if thinking and (text or not template.capabilities.native_tool_format or not calls):
-            text = thinking.answer_open + text + thinking.answer_close
-        text = "\n".join(filter(None, [text, template.tool_format.render(calls) if calls else ""]))
-        if thinking and (reasoning or prompt.parser_state == "reasoning"):
-            opener = thinking.open if prompt.parser_state == "undecided" else ""
-            text = f"{opener}{reasoning}{thinking.close}{text}"
-        yield text
+def encode_reply(template: ChatTemplate, prompt: Prompt, message: Message) -> SampledReply:
+    """Encode a reply in the first rendering that the gateway would parse back to this message."""
+    options = prompt.options or RenderOptions()
+    expected = message
+    if "reasoning_content" not in message:  # datasets often keep it in the text, between its markers
+        inline = ReplyParser(template, "undecided", ()).feed(message["content"], is_last=True)
+        expected = {**message, "content": inline.content, "reasoning_content": inline.reasoning}
+    if expected["reasoning_content"].strip() and prompt.parser_state == "content":
+        raise InvalidRequestError(
+            "A reply has reasoning, but this model's chat template has none, or has it switched off. "
+            "Remove the reasoning, or move it into the content."
+        )
+    # Without calls, text that looks like one is still only the row's text.
+    tools = (options.tools or (Tool("any"),)) if "tool_calls" in message else ()
+    for text in _renderings(template, options, prompt, expected):
+        parser = ReplyParser(template, prompt.parser_state, tools)
+        unescaped = text.replace(ESCAPE_MARK, "")
+        parser.feed(unescaped, is_last=True)
+        calls, _ = parser.parse_tool_calls("")
+        parsed = assistant_message(parser.content, parser.reasoning, calls)
+        if _essentials(parsed) == _essentials(expected):
+            ids = template.vocabulary.encode(text, continues=True)
+            return SampledReply(ids, unescaped, parser.call_text, message, has_stop_id=True)
+    raise InvalidRequestError(
+        f"This model's chat template has no way to write a reply so that it reads back the same: "
+        f"{message!r:.200}. Check its calls' names, their number, and their arguments' types."
+    )
+
+
+def _renderings(
+    template: ChatTemplate, options: RenderOptions, prompt: Prompt, message: Message
+) -> Iterator[str]:
+    """Yield a reply's renderings: the template's own if it extends the prompt, then one from parts."""
+    thinking = template.reasoning_format
+    messages = [*prompt.messages, message]
+    if template.renders_incrementally(bool(options.tools)):
+        messages = recent_window(messages, len(prompt.messages))
+    opening = template.render(messages[:-1], options)
+    whole = template.render(messages, options, add_generation_prompt=False)
+    if whole.startswith(opening):
+        stop = template.stop_pattern.search(whole, len(opening))
+        yield whole[len(opening) : stop.start() if stop else None]
+    message = template.escape_reply(message)
+    text, reasoning = message["content"], message["reasoning_content"]
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    if thinking and (text or not template.capabilities.native_tool_format or not calls):
+        text = thinking.answer_open + text + thinking.answer_close
+    text = "\n".join(filter(None, [text, template.tool_format.render(calls) if calls else ""]))
+    if thinking and (reasoning or prompt.parser_state == "reasoning"):
+        opener = thinking.open if prompt.parser_state == "undecided" else ""
+        text = f"{opener}{reasoning}{thinking.close}{text}"
+    yield text
 
 
 @lru_cache(maxsize=8)
-def _stop_id(template: ChatTemplate, with_calls: bool) -> int:
+def reply_stop_id(template: ChatTemplate, with_calls: bool) -> int:
     """Find the token that ends a reply.
 
     Some templates end tool calls with a token of their own, and some leave the ending to the next message.

@@ -52,8 +52,10 @@ def total_loss(
     importance_weights = _off_policy_correction(algorithm, is_async)
     log_ratio_to_sampler = batch.old_logprobs - batch.sampler_logprobs
     metrics = {"logprob_gap": log_ratio_to_sampler.abs()}
-    if algorithm.teacher_name:
+    if algorithm.teacher_name or algorithm.teacher_endpoint:
         metrics["teacher_kl"] = batch.old_logprobs - batch.columns["teacher_logprobs"]
+    if "teacher_chunks" in batch.columns:
+        metrics["teacher_scored"] = (batch.columns["teacher_chunks"] >= 0).float()
     if algorithm.score_centering:
         losses = score_centered_loss(batch, importance_weights).losses
     else:
