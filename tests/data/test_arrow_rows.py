@@ -68,9 +68,11 @@ def test_a_split_is_chosen_and_evaluation_never_falls_back_on_the_training_one()
     )
     splits.save_to_disk("saved")
     assert [*read("saved"), *read({"dataset": "saved", "split": "test"}, "eval")] == ROWS
+    assert [*read("saved", "eval")] == [*read(splits, "eval")] == ROWS[1:]
+    (only_train := datasets.DatasetDict(train=splits["train"])).save_to_disk("only_train")
     for source, message in [
-        ("saved", "has the splits train, test"),
-        (splits, "has the splits train, test. Pass one"),
+        ("only_train", "has the splits train"),
+        (only_train, "has the splits train. Pass one"),
         ({"dataset": "saved", "splt": "test"}, 'tasks.eval.splt: unknown key. Did you mean "split"'),
         ({"dataset": "saved", "config": "main"}, "has no config"),
         ({"dataset": "saved/test", "split": "test"}, "saved without splits"),

@@ -74,7 +74,7 @@ def _try_language_model(plan: TrainingPlan, groups: int, folder: RunFolder, quie
     changes = {"train": manifest.train.model_copy(update=length), "population": None, "cluster": None}
     short = manifest.model_copy(update=changes | ({"parallel": None} if manifest.cluster else {}))
     with open_display(quiet) as display:
-        trial = replace(inputs, manifest=short, tasks={"train": tasks["train"]})
+        trial = replace(inputs, manifest=short, tasks={"train": tasks["train"]}, other_sets={})
         run_to_end(jobs.train(trial, folder, False, display))
     if "eval" in tasks:
         folder.update(shared_tasks=count_shared_tasks(tasks["train"], tasks["eval"]))

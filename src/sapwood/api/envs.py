@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import gymnasium
@@ -14,7 +13,6 @@ from sapwood.classic.envs.checker import inspect_classic
 from sapwood.config.environments import ExternalEnvSettings, is_text_env
 from sapwood.config.loading import load_classic, load_manifest
 from sapwood.config.manifest import Manifest
-from sapwood.config.tasks import DEFAULT_TASK_COUNTS
 from sapwood.config.user_code import import_callable
 from sapwood.core.env_check import EnvCheckReport
 from sapwood.core.episodes import Split
@@ -26,7 +24,7 @@ from sapwood.envs.adapters.openenv_client import MAX_FRAME_BYTES
 from sapwood.envs.adapters.packages import PACKAGES
 from sapwood.envs.checker import check_text_env
 from sapwood.envs.instance import EnvFactory
-from sapwood.envs.registry import BUILTIN_ENVS, check_env_tasks, check_server, load_env, load_split
+from sapwood.envs.registry import BUILTIN_ENVS, check_env_tasks, check_server, load_env
 from sapwood.envs.server import EnvServer
 from sapwood.envs.terminals.session import (
     SolutionCheck,
@@ -36,6 +34,7 @@ from sapwood.envs.terminals.session import (
 )
 from sapwood.gateway.asgi import serve_asgi
 from sapwood.runs.checkpoint_selection import Overrides
+from sapwood.training.task_sets import read_held_out_set, read_training_tasks
 
 log = logging.getLogger(__name__)
 _MAX_TEXT_STEPS, _MAX_CLASSIC_STEPS = 20, 1000
@@ -158,9 +157,14 @@ def _env_factory(manifest: Manifest) -> EnvFactory:
 
 
 def _tasks(manifest: Manifest) -> dict[Split, TaskSet]:
-    settings, check = manifest.tasks, partial(check_env_tasks, manifest.env)
-    return {
-        split: load_split(manifest.env, split, source, settings.fields, check, settings.skip_bad_rows)
-        for split in DEFAULT_TASK_COUNTS
-        if manifest.has_rollouts(split) and (source := getattr(settings, split))
-    }
+    """Read the training tasks and the first held-out set, as far as they are rolled out."""
+
+    def check(is_generated: bool, tasks: TaskSet) -> None:
+        check_env_tasks(manifest.env, tasks)
+
+    tasks: dict[Split, TaskSet] = {}
+    if manifest.has_rollouts("train") and manifest.tasks.train:
+        tasks["train"] = read_training_tasks(manifest, check)
+    if manifest.has_rollouts("eval") and (names := [*manifest.tasks.held_out]):
+        tasks["eval"] = read_held_out_set(manifest, names[0], check, is_alone=not tasks)
+    return tasks

@@ -14,7 +14,6 @@ from sapwood.runs.borrowing import removing_unused_copies
 from sapwood.runs.checkpoint_selection import (
     checkpoint_in_use,
 )
-from sapwood.runs.episodes import transcript
 from sapwood.runs.folder import lock_run_folder
 from sapwood.runs.kept_evaluations import EvaluationOutput
 from sapwood.runs.progress import open_display
@@ -23,9 +22,15 @@ from sapwood.runs.results import Run, is_run
 from sapwood.runs.resuming import check_has_manifest
 from sapwood.runs.saved_manifest import with_hosts_only
 from sapwood.training import jobs
+from sapwood.training.evaluation import evaluation_transcripts
 from sapwood.training.external_trainers import train_externally
 from sapwood.training.fingerprints import recorded_inputs
-from sapwood.training.inputs import collect_problems, read_inputs
+from sapwood.training.held_out import (
+    announce_held_out,
+    check_stages_keep_shares,
+    warn_if_share_was_trained_on,
+)
+from sapwood.training.inputs import RunInputs, collect_problems, read_inputs
 from sapwood.training.stages import train_stages
 from sapwood.training.starting_weights import as_resumed, pin_starting_weights, with_origins
 
@@ -39,6 +44,7 @@ def train(
         check_has_manifest(path)
     requested = replace(plan, manifests=plan.map(lambda stage: as_resumed(stage, path))) if resumed else plan
     inputs = with_origins(requested, resumed).map(lambda stage: read_inputs(stage, "train", has_checkpoint))
+    check_stages_keep_shares(inputs)
     checked = [replace(stage, placement=placement or LOCAL_PLACEMENT) for stage in inputs]
 
     async def job() -> None:
@@ -60,6 +66,7 @@ def train(
                 await jobs.train(stages[0], folder, resume, display)
 
     with open_display(quiet) as display:
+        announce_held_out(inputs)
         run_to_end(job())
     return Run(path.absolute())
 
@@ -84,27 +91,31 @@ def evaluate(
     with open_display(quiet) as display:
         if chosen:
             chosen.announce()
+        announce_held_out([inputs])
+        if stage and chosen:
+            warn_if_share_was_trained_on(manifest, stage)
         evaluation, groups = run_to_end(jobs.evaluate(inputs, checkpoint, display, stage))
     model = manifest.model
     place = f"at {with_hosts_only(str(model.base_url))}" if model.base_url else None
     adapter = f"with {model.adapter}" if model.adapter and not (chosen or place) else None
-    episodes = (transcript(rollout) for group in groups for rollout in group)
+    episodes = evaluation_transcripts(chosen.step if chosen else 0, groups)
     name = " ".join(filter(None, [model.name, adapter, place]))
     return EvaluationOutput(evaluation, chosen, name, grader, episodes)
 
 
 def validate(plan: TrainingPlan) -> None:
     """Raise InputError with every problem of every stage that can be found without loading torch."""
-    with_origins(plan).map(_validate)
+    check_stages_keep_shares(with_origins(plan).map(_validate))
 
 
-def _validate(manifest: Manifest) -> None:
+def _validate(manifest: Manifest) -> RunInputs:
     cannot_train = manifest.tasks.train is None or manifest.model.base_url is not None
     only_evaluates = cannot_train and manifest.tasks.eval is not None
     problems: list[Problem] = []
     with collect_problems(problems):
-        read_inputs(manifest, "eval" if only_evaluates else "train", every_task=True)
+        inputs = read_inputs(manifest, "eval" if only_evaluates else "train", every_task=True)
     with collect_problems(problems):
         run_to_end(jobs.check_user_code(manifest))
     if problems:
         raise InputError.of(problems)
+    return inputs

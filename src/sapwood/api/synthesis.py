@@ -137,7 +137,8 @@ async def _pass_rates(
     """Measure each task's pass rate at the training temperature, where a task must give a learning signal."""
     settings = manifest.eval.model_copy(update={"samples": samples, "measure": "reward", "temperature": None})
     manifest = manifest.model_copy(update={"tasks": TaskSettings(eval=tasks), "eval": settings})
-    groups = await jobs.rollout_held_out(read_inputs(manifest, "eval", bool(checkpoint)), checkpoint, display)
+    inputs = read_inputs(manifest, "eval", bool(checkpoint))
+    [groups] = (await jobs.rollout_held_out(inputs, checkpoint, display)).values()
     scored = [
         [reward for episode in group if (reward := episode.reward_or(-float("inf"))) is not None]
         for group in groups

@@ -251,8 +251,14 @@ def normalize_tasks(keys: Mapping[str, Any], split: str) -> Mapping[str, Any]:
         keys = {**keys, "stages": stages}
     if (tasks := keys.get("tasks")) is None:
         return keys
-    splits = tasks if isinstance(tasks, Mapping) else {split: tasks}
-    # Kept at once, because a generator would be empty for the second manifest that is made of these keys.
-    iterators = {name: rows for name, rows in splits.items() if isinstance(rows, Iterator)}
-    once = {name: make_rereadable(rows, f"tasks.{name}") for name, rows in iterators.items()}
-    return {**keys, "tasks": {**splits, **once}}
+    return {
+        **keys,
+        "tasks": _without_iterators({**tasks} if isinstance(tasks, Mapping) else {split: tasks}, "tasks"),
+    }
+
+
+def _without_iterators(value: Any, key: str) -> Any:
+    """Spool each generator at once, since it would be empty for the second manifest that is made of it."""
+    if type(value) is dict:
+        return {name: _without_iterators(item, f"{key}.{name}") for name, item in value.items()}
+    return make_rereadable(value, key) if isinstance(value, Iterator) else value

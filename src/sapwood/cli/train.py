@@ -42,11 +42,14 @@ def train(
     if result.stop_reason:
         lines.append(f"Stopped early: {result.stop_reason}")
     if result.stages:
-        lines += [f"Before: {result.baseline.summary()}"] if result.baseline else []
+        lines += [f"Before: {line}" for line in result.baseline.summaries()] if result.baseline else []
         finals = enumerate(stage.final for stage in result.stages)
-        lines += [f"After stage {number}: {final.summary()}" for number, final in finals if final]
+        lines += [
+            f"After stage {number}: {line}" for number, final in finals if final for line in final.summaries()
+        ]
     elif result.baseline and result.final:
-        lines += [f"Before: {result.baseline.summary()}", f"After:  {result.final.summary()}"]
+        for before, after in zip(result.baseline.summaries(), result.final.summaries(), strict=False):
+            lines += [f"Before: {before}", f"After:  {after}"]
     if chosen := describe_checkpoint(best, suggest=False) if (best := run.best) else None:
         lines.append(f"The run stands for {chosen.reason}.")
     lines += [f"Weights: {best or run.path / TRAINER / 'checkpoints'}"]
@@ -83,7 +86,9 @@ def evaluate(
             source, overrides, out=out, latest=latest, quiet=quiet, video=video, record=record
         )
     evaluation, chosen = output.evaluation, output.chosen
-    parts = [f"  {name} {value:.3f}" for name, value in evaluation.parts.items()]
-    lines = [evaluation.summary(), *parts, *([f"Weights: {chosen.path}"] if chosen else [])]
+    lines = []
+    for summary, each in zip(evaluation.summaries(), evaluation.by_name().values(), strict=True):
+        lines += [summary, *(f"  {name} {value:.3f}" for name, value in each.parts.items())]
+    lines += [f"Weights: {chosen.path}"] if chosen else []
     lines += [f"Episodes: {out}"] if out else []
     report(as_json, evaluation.model_dump() | checkpoint_keys(chosen), "\n".join(lines))

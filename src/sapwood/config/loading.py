@@ -24,8 +24,10 @@ from sapwood.config.stages import (
     parse_stages,
     stage_number,
     validate_stage,
+    with_common_share,
 )
 from sapwood.config.strict_yaml import parse_yaml
+from sapwood.config.tasks import HubDatasetSettings, is_hub_dataset
 from sapwood.config.training import TrainSettings
 from sapwood.config.validation_errors import explain_all
 from sapwood.core.errors import InputError
@@ -64,7 +66,7 @@ def load_plan(source: ManifestSource, *overrides: Mapping[str, Any]) -> Training
         raise InputError(f"{source} trains no language model. Use `sapwood eval` or sapwood.load on its run.")
     shared, stages = _split_stages(_without_importing(given, source, Manifest))
     if stages:
-        return TrainingPlan(for_each_stage(stages, partial(_validate, Manifest)), True)
+        return TrainingPlan(with_common_share(for_each_stage(stages, partial(_validate, Manifest))), True)
     return TrainingPlan([_validate(Manifest, shared)], False)
 
 
@@ -195,10 +197,17 @@ def parse_overrides(assignments: Sequence[str]) -> list[dict[str, Any]]:
     return overrides
 
 
+def _are_same_kind_of_tasks(base: Mapping[str, Any], over: Mapping[str, Any]) -> bool:
+    """Tell whether two values of `tasks.eval` are both hub datasets, or both sets by name."""
+    return type(base) is type(over) is dict and is_hub_dataset(base) == is_hub_dataset(over)
+
+
 def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
     if section and "name" in section.model_fields:
         base, over = expand_shorthand(base), expand_shorthand(over)
     if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
+        return over
+    if section is HubDatasetSettings and not _are_same_kind_of_tasks(base, over):
         return over
     is_renamed = over.get("name", base.get("name")) != base.get("name")
     if is_renamed and section in REGISTRIES and not REGISTRIES[section].shares_settings:

@@ -24,7 +24,7 @@ from sapwood.config.runtimes import LocalRuntimeSettings, RemoteRuntimeSettings
 from sapwood.config.samplers import AnySampler, BuiltinSamplerSettings, InferenceServerSettings
 from sapwood.config.sandbox import TerminalSettings
 from sapwood.config.section import FunctionRef, Section
-from sapwood.config.tasks import DEFAULT_TASK_COUNTS, TaskSettings
+from sapwood.config.tasks import DEFAULT_TASK_COUNTS, TaskSettings, saved_held_out_split
 from sapwood.config.trackers import Trackers
 from sapwood.config.training import EvalSettings, ParallelSettings, TrainSettings
 from sapwood.core.episodes import ROLE_NAME, Split
@@ -204,13 +204,23 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
         given = {split: getattr(self.tasks, split) for split in DEFAULT_TASK_COUNTS}
         for split, source in given.items():
             if isinstance(source, int) and not (self.env and self.has_rollouts(split)):
-                raise ValueError(f"tasks.{split}: only an env's tasks can be generated.")
+                fix = " For a share of tasks.train, write one such as 0.2." if split == "eval" else ""
+                raise ValueError(f"tasks.{split}: only an env's tasks can be generated.{fix}")
         rolled_out = [split for split in DEFAULT_TASK_COUNTS if self.has_rollouts(split)]
         makes_tasks = self.env and not isinstance(self.env, WorldEnvSettings)
         if makes_tasks and all(isinstance(given[split], int | None) for split in rolled_out):
             unset = (split for split in rolled_out if split not in self.tasks.model_fields_set)
             defaults: dict[str, int] = {split: DEFAULT_TASK_COUNTS[split] for split in unset}
             object.__setattr__(self, "tasks", self.tasks.model_copy(update=defaults))
+        return self
+
+    @model_validator(mode="after")
+    def _fill_held_out(self) -> Self:
+        """Evaluate on a saved `DatasetDict`'s own held-out split, unless `tasks.eval` is given."""
+        can_evaluate = self.has_reward or not self.has_rollouts("eval")
+        is_open = can_evaluate and "eval" not in self.tasks.model_fields_set
+        if is_open and (split := saved_held_out_split(self.tasks.train)):
+            object.__setattr__(self, "tasks", self.tasks.model_copy(update={"eval": split}))
         return self
 
     @model_validator(mode="after")

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sapwood.config.tasks import is_hub_dataset
+
 Rule = Callable[[Any, Sequence[Path]], Any]
 """Makes the paths in a value absolute. A value of the wrong type is left for validation to reject."""
 
@@ -154,12 +156,22 @@ def _function(value: Any, folders: Sequence[Path]) -> Any:
     return f"{sibling}:{name}" if os.path.isfile(sibling) else value  # noqa: PTH113
 
 
-_TASKS = _section(_file, dataset=_model)
+def _held_out(value: Any, folders: Sequence[Path]) -> Any:
+    has_names = type(value) is dict and not is_hub_dataset(value)
+    return (_each(_tasks) if has_names else _tasks)(value, folders)
+
+
+def _tasks(value: Any, folders: Sequence[Path]) -> Any:
+    if isinstance(value, Mapping) and not is_hub_dataset(value):
+        return value  # a DatasetDict, which a copy would make into named sets
+    return _section(_file, dataset=_model)(value, folders)
+
+
 _TEACHER = _section(_model, tokenizer=_model, chat_template=_file)
 _RULES: Mapping[str, Rule] = {
     "model": _section(_model, name=_model, adapter=_file, chat_template=_file),
     "algorithm": _section(_function, name=_function, loss=_function, estimator=_function, teacher=_TEACHER),
-    "tasks": _section(train=_TASKS, eval=_TASKS),
+    "tasks": _section(train=_tasks, eval=_held_out, eval_from=_tasks),
     "agent": _section(_function, folder=_file, tools=_code),
     "env": _environment,
     "reward": _reward,

@@ -114,5 +114,25 @@ def check_stage_continuity(manifests: Sequence[Manifest]) -> None:
                 )
 
 
+def with_common_share(manifests: Sequence[Manifest]) -> list[Manifest]:
+    """Have a stage that learns from rows roll out the share of the next stage that has tasks.
+
+    Its own rows are demonstrations, which lack the fields that the agent and the reward read.
+    """
+
+    def with_source(manifest: Manifest, later: Sequence[Manifest]) -> Manifest:
+        tasks = manifest.tasks
+        has_only_rows = manifest.has_rollouts("eval") and not manifest.has_rollouts("train")
+        if not (tasks.held_out_share and has_only_rows and tasks.eval_from is None):
+            return manifest
+        for other in (stage.tasks for stage in later if stage.has_rollouts("train")):
+            if other.held_out_share and other.fields.items() <= tasks.fields.items():
+                source = other.train if other.eval_from is None else other.eval_from
+                return manifest.model_copy(update={"tasks": tasks.model_copy(update={"eval_from": source})})
+        return manifest
+
+    return [with_source(manifest, manifests[number + 1 :]) for number, manifest in enumerate(manifests)]
+
+
 def _with_stage_prefix(problem: Problem, number: int) -> Problem:
     return Problem(f"stages.{number}.{problem.path}".rstrip("."), problem.message)

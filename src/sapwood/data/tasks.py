@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from sapwood.data.formats.values import RowFormatError
 from sapwood.data.images.rows import load_row_images
 from sapwood.data.readers.sources import RowSource
 from sapwood.data.recorded.selection import RowUse, open_rows
+from sapwood.data.shares import Share
 
 _SHUFFLE_ROUNDS = 48
 log = logging.getLogger(__name__)
@@ -43,6 +44,8 @@ class TaskSet:
     _rows: Sequence[Task]
     _fields: Fields
     _folders: Sequence[Path]
+    share: Share | None = None
+    """The part of their source that these tasks are, if they are not all of it."""
     _digest: str = ""
     _kept: Sequence[int] | None = None
     """The positions in `_rows` of the tasks, once any row has been skipped."""
@@ -132,7 +135,7 @@ class TaskSet:
         return [shuffled_index(position, len(self), seed) for position in range(start, start + count)]
 
     def _as_task(self, row: Task) -> Task:
-        return load_row_images(_apply_field_names(row, self._fields), self._folders)
+        return _as_task(self._fields, self._folders, row)
 
     def _keep(self, indices: Sequence[int]) -> None:
         location_of = self.location_of
@@ -192,6 +195,7 @@ def read_tasks(
     skip_bad_rows: bool = False,
     where: Callable[[int], str] | None = None,
     use: RowUse | None = None,
+    share: Share | None = None,
 ) -> TaskSet:
     """Read and validate the tasks of `source`, a value of `tasks.train`. `fields` is `tasks.fields`.
 
@@ -203,7 +207,10 @@ def read_tasks(
     opened = open_rows(
         source, key, [*paths, *(path.partition(".")[0] for path in paths), *columns], fields, use
     )
-    tasks = TaskSet(key, where or opened.where, opened.rows, fields, (*opened.folders, Path.cwd()))
+    folders = (*opened.folders, Path.cwd())
+    if share:
+        opened = share.select(opened, partial(_as_task, fields, folders))
+    tasks = TaskSet(key, where or opened.where, opened.rows, fields, folders, share)
     with tasks.collect_bad_rows(skip_bad_rows):
         tasks._read(opened, use)
         if check:
@@ -246,6 +253,10 @@ def _explain_row_error(error: RowFormatError | InvalidRequestError) -> str:
     if getattr(error, "code", None) == "images_not_supported":
         return f"{error} To leave a column out, set it to null in tasks.fields."
     return str(error)
+
+
+def _as_task(fields: Fields, folders: Sequence[Path], row: Task) -> Task:
+    return load_row_images(_apply_field_names(row, fields), folders)
 
 
 def _apply_field_names(row: Task, fields: Fields) -> Task:

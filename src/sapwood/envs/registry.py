@@ -16,6 +16,7 @@ from sapwood.data.formats.rows import parse_prompt
 from sapwood.data.generated import code, maths, search, sql
 from sapwood.data.generated.splits import generate_split, seed_tasks
 from sapwood.data.recorded.selection import RowUse
+from sapwood.data.shares import Share
 from sapwood.data.tasks import TaskSet, read_tasks
 from sapwood.envs import randomness
 from sapwood.envs.adapters.eval_protocol import EvalProtocolAdapter, disable_side_effects
@@ -85,16 +86,20 @@ def load_split(
     check: Callable[[TaskSet], None] | None = None,
     skip_bad_rows: bool = False,
     use: RowUse | None = None,
+    *,
+    key: str | None = None,
+    share: Share | None = None,
 ) -> TaskSet:
     """Read or generate the tasks of one split.
 
     `source` is the value of `tasks.train` or `tasks.eval`. The other arguments are those of `read_tasks`.
     """
-    read = partial(read_tasks, key=f"tasks.{split}", fields=fields, check=check, skip_bad_rows=skip_bad_rows)
+    key = key or f"tasks.{split}"
+    read = partial(read_tasks, key=key, fields=fields, check=check, skip_bad_rows=skip_bad_rows)
     if not (env and isinstance(source, int)):
-        return read(source, use=use)
+        return read(source, use=use, share=share)
     if isinstance(generate := _handler_for(env).generate, str):
-        raise InputError(generate, f"tasks.{split}")
+        raise InputError(generate, key)
     return read(generate(split, source), where=f"generated {split} task {{}}".format)
 
 

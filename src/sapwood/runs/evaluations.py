@@ -64,6 +64,21 @@ class Evaluation(Record):
     """For preferences, the share of pairs in which the chosen reply is preferred."""
     margin: float | None = None
     """For preferences, the mean margin of the chosen reply over the rejected one."""
+    name: str | None = None
+    """The name of the held-out set that all of the above is of, if `tasks.eval` names its sets."""
+    sets: dict[str, "Evaluation"] = {}
+    """The evaluations on the held-out sets after the first, by name."""
+
+    def by_name(self) -> dict[str, "Evaluation"]:
+        """Return the evaluation on each held-out set, the first included. A set without a name is `eval`."""
+        return {self.name or "eval": self.model_copy(update={"sets": {}}), **self.sets}
+
+    def summaries(self) -> list[str]:
+        """Describe each held-out set's evaluation in one line, after its name if it has one."""
+        return [
+            f"{name}: {each.summary()}" if each.name else each.summary()
+            for name, each in self.by_name().items()
+        ]
 
     def summary(self) -> str:
         """Describe the evaluation in one line."""

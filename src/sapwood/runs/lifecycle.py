@@ -151,7 +151,8 @@ class RunLifecycle:
         else:
             subject, position = "Held-out tasks", f"step {self.step}"
         when = f"after {position}" if self.step else "before training"
-        log.info("%s %s: %s", subject, when, evaluation.summary())
+        for summary in evaluation.summaries():
+            log.info("%s %s: %s", subject, when, summary)
         if self.step == 0:
             self.folder.update(baseline=evaluation)
         for callback in self._callbacks:

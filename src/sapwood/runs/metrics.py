@@ -112,23 +112,29 @@ def read_metrics_table(run: Run) -> list[Metrics]:
 
 
 def evaluation_rows(evaluations: Iterable[Row]) -> list[Metrics]:
-    """Flatten evaluations to one row of `eval/` metrics for each step.
+    """Flatten evaluations to one row of `eval/` metrics for each step, with later sets in `eval/<name>/`.
 
     Where a stage's last evaluation and the next stage's first differ, the earlier stage's is used.
     """
     rows: dict[int, Metrics] = {}
     for evaluation in evaluations:
-        values = {key: evaluation.get(key) for key in _EVALUATION_KEYS}
-        values |= dict(zip(("reward_low", "reward_high"), evaluation.get("interval") or (), strict=False))
-        values |= {f"reward/{name}": value for name, value in (evaluation.get("parts") or {}).items()}
-        values |= {f"roles/{role}/reward": value for role, value in (evaluation.get("roles") or {}).items()}
-        values |= {f"pass@{k}": value for k, value in (evaluation.get("pass_at") or {}).items()}
-        if evaluation.get("episodes"):
-            values |= {key: evaluation.get(key) for key in ("episodes", "failed_episodes")}
-        values |= {key: evaluation[key] for key in _CAVEAT_KEYS if evaluation.get(key)}
+        values = _evaluation_values(evaluation)
+        for name, other in (evaluation.get("sets") or {}).items():
+            values |= {f"{name}/{key}": value for key, value in _evaluation_values(other).items()}
         named = {f"eval/{key}": value for key, value in values.items() if value is not None}
         rows[evaluation["step"]] = {"step": evaluation["step"], **named, **rows.get(evaluation["step"], {})}
     return [*rows.values()]
+
+
+def _evaluation_values(evaluation: Row) -> Metrics:
+    values: Metrics = {key: evaluation.get(key) for key in _EVALUATION_KEYS}
+    values |= dict(zip(("reward_low", "reward_high"), evaluation.get("interval") or (), strict=False))
+    values |= {f"reward/{name}": value for name, value in (evaluation.get("parts") or {}).items()}
+    values |= {f"roles/{role}/reward": value for role, value in (evaluation.get("roles") or {}).items()}
+    values |= {f"pass@{k}": value for k, value in (evaluation.get("pass_at") or {}).items()}
+    if evaluation.get("episodes"):
+        values |= {key: evaluation.get(key) for key in ("episodes", "failed_episodes")}
+    return values | {key: evaluation[key] for key in _CAVEAT_KEYS if evaluation.get(key)}
 
 
 def keys_of(rows: Iterable[Metrics]) -> list[str]:

@@ -55,15 +55,16 @@ def _write_settings(settings: dict[str, Any], run: Path) -> None:
 
 
 def _with_tasks_saved(manifest: Manifest, run: Path, suffix: str = "") -> dict[str, Any]:
-    settings = as_saved(manifest)
-    for split in ("train", "eval"):
-        if is_python_iterable(rows := getattr(manifest.tasks, split)):
+    def saved(key: str, rows: Any) -> Any:
+        if is_python_iterable(rows):
             (run / "tasks").mkdir(exist_ok=True)
-            name = f"tasks/{split}{suffix}.jsonl"
-            with suppress(TypeError, ValueError):  # rows that JSON cannot hold keep their placeholder
+            name = f"tasks/{key}{suffix}.jsonl"
+            with suppress(TypeError, ValueError):  # rows that JSON cannot hold get a placeholder
                 write_atomically(run / name, (json_lines([row]) for row in rows))
-                settings["tasks"][split] = name
-    return settings
+                return name
+        return rows
+
+    return as_saved(manifest.model_copy(update={"tasks": manifest.tasks.with_sources(saved)}))
 
 
 def check_nothing_from_python(manifest: Section, within: str | tuple[str, ...] = "") -> None:
@@ -118,9 +119,8 @@ def as_saved(manifest: Manifest) -> dict[str, Any]:
     given: dict[str, Any] = dict.fromkeys(code := ("agent", "env", "reward", "callbacks"))
     algorithm_keys = {key: _importable_name(value) for key, value in manifest.algorithm}
     given["algorithm"] = manifest.algorithm.model_copy(update=algorithm_keys)
-    splits = (split for split in ("train", "eval") if is_python_iterable(getattr(manifest.tasks, split)))
-    tasks = dict.fromkeys(splits, FROM_PYTHON)
-    named = manifest.model_copy(update={**given, "tasks": manifest.tasks.model_copy(update=tasks)})
+    tasks = manifest.tasks.with_sources(lambda _, rows: FROM_PYTHON if is_python_iterable(rows) else rows)
+    named = manifest.model_copy(update={**given, "tasks": tasks})
     return named.model_dump(mode="json") | {key: as_plain(getattr(manifest, key)) for key in code}
 
 

@@ -14,6 +14,7 @@ from sapwood.core.episodes import Rollout, Split
 from sapwood.core.learning import LearnerGroup
 from sapwood.core.sampling import Sampler
 from sapwood.core.seeds import derive_seed
+from sapwood.data.tasks import TaskSet
 from sapwood.gateway.settings import ChatSettings
 from sapwood.pbt.selection import EpisodeScores
 from sapwood.rollout.agents.trl_rewards import TrainerState
@@ -21,7 +22,7 @@ from sapwood.rollout.failure_monitor import FailureMonitor
 from sapwood.rollout.runner import EpisodeRequest, RolloutRunner
 from sapwood.runs.progress import ProgressDisplay
 from sapwood.training.batches import make_batch
-from sapwood.training.evaluation import failure_floor
+from sapwood.training.evaluation import HeldOutGroups, failure_floor
 from sapwood.training.inputs import RunInputs
 from sapwood.training.population import Member, Population
 from sapwood.training.returns import Group
@@ -50,7 +51,7 @@ class RolloutCollector:
         """What the episodes sample from, unless that is another endpoint."""
         self.failure_monitor = FailureMonitor(inputs.manifest.rollout.max_failure_rate)
         self.can_evaluate = "eval" in inputs.tasks
-        self._manifest, self._tasks = inputs.manifest, inputs.tasks
+        self._manifest, self._tasks, self._held_out = inputs.manifest, inputs.tasks, inputs.held_out
         self._runner, self._adapters, self._display = runner, adapters, display
         self._progress_key: tuple[Split, int] | None = None
         """The split and step whose episodes the progress display counts."""
@@ -78,14 +79,17 @@ class RolloutCollector:
         indices = rng.choices(range(len(self._tasks["train"])), k=count)
         return await self._training_groups(step, member, indices, collected)
 
-    async def collect_evaluation(self, step: int, learner_group: LearnerGroup | None = None) -> list[Group]:
-        """Roll out `eval.samples` episodes on each held-out task."""
-        samples, count = self._manifest.eval.samples, len(self._tasks["eval"])
+    async def collect_evaluation(self, step: int, learner_group: LearnerGroup | None = None) -> HeldOutGroups:
+        """Roll out `eval.samples` episodes on each task of each held-out set."""
+        samples, count = self._manifest.eval.samples, sum(map(len, self._held_out.values()))
         self._progress_key = ("eval", step)
         self._display.activity("evaluating", count * samples)
         # Every evaluation has the same seeds, so that a change in its result is the policy's.
         chat = self._eval_chat_settings(learner_group)
-        return await self._run_groups("eval", step, range(count), samples, chat, salt=0)
+        return {
+            name: await self._run_groups("eval", step, range(len(tasks)), samples, chat, salt=0, tasks=tasks)
+            for name, tasks in self._held_out.items()
+        }
 
     async def score_members(
         self, members: Sequence[Member], step: int, seed: int, count: int, lowest_reward: float | None = None
@@ -142,12 +146,13 @@ class RolloutCollector:
         base_chat: ChatSettings,
         salt: int,
         collected: int = 0,
+        tasks: TaskSet | None = None,
     ) -> list[Group]:
-        """Run a group of `group_size` episodes on each task.
+        """Run a group of `group_size` episodes on each task, of `tasks` or else of the split.
 
         `salt`, and the number of groups `collected` before, go into the seeds.
         """
-        tasks, train = self._tasks[split], self._manifest.train
+        tasks, train = tasks or self._tasks[split], self._manifest.train
         ended = step - 1 if split == "train" else step
         epoch = ended * train.tasks_per_step / len(self._tasks["train"]) if "train" in self._tasks else 0.0
 

@@ -1,11 +1,18 @@
 """Summarizing groups of rollouts: the mean reward, its confidence interval, and pass@k."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
+from sapwood.config.manifest import Manifest
+from sapwood.config.tasks import held_out_key
+from sapwood.runs.episodes import transcript
 from sapwood.runs.evaluations import Evaluation, student_t_interval, wilson_interval
 from sapwood.training.returns import Group, roles_in
+
+HeldOutGroups = Mapping[str, Sequence[Group]]
+"""One group for each task of each held-out set, by the set's name."""
 
 
 def failure_floor(failure_reward: float | None, rewards: Iterable[float | None]) -> float | None:
@@ -70,6 +77,34 @@ def summarize_rollouts(
         pass_at={k: _mean(values) for k, values in pass_at_k.items()},
         pass_at_tasks={k: len(values) for k, values in pass_at_k.items()},
     )
+
+
+def summarize_sets(
+    groups: HeldOutGroups, manifest: Manifest, lowest_reward: float | None, skipped: Mapping[str, int]
+) -> Evaluation:
+    """Summarize the rollouts of each held-out set. `skipped` is as for `merge_sets`."""
+    settings = manifest.rollout.failure_reward, manifest.eval.pass_reward, lowest_reward
+    return merge_sets({name: summarize_rollouts(each, *settings) for name, each in groups.items()}, skipped)
+
+
+def merge_sets(evaluations: Mapping[str, Evaluation], skipped: Mapping[str, int]) -> Evaluation:
+    """Return the first set's evaluation with the others in it. `skipped` is a result's `skipped_tasks`."""
+    keys = ["eval", *map(held_out_key, [*evaluations][1:])]
+    first, *others = (
+        evaluation.model_copy(update={"name": name or None, "skipped_tasks": skipped.get(key, 0)})
+        for key, (name, evaluation) in zip(keys, evaluations.items(), strict=True)
+    )
+    return first.model_copy(update={"sets": {other.name: other for other in others}})
+
+
+def evaluation_transcripts(step: int, groups: HeldOutGroups) -> list[dict[str, Any]]:
+    """Return the stored rows of an evaluation's episodes, each with its set's name if that has one."""
+    return [
+        {"step": step, **({"eval_set": name} if name else {}), **transcript(rollout)}
+        for name, each in groups.items()
+        for group in each
+        for rollout in group
+    ]
 
 
 def _mean(values: Sequence[float]) -> float | None:

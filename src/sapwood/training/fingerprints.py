@@ -22,7 +22,7 @@ _HARBOR_GRADER = ("tests/**/*", CONFIG, "environment/Dockerfile")
 
 def tasks_fingerprint(inputs: RunInputs) -> str:
     """Return the fingerprint of a run's tasks. A Harbor task's folder counts by name, so that it may move."""
-    return "-".join(_task_set_fingerprint(tasks)[:16] for tasks in inputs.tasks.values())
+    return "-".join(_task_set_fingerprint(tasks)[:16] for _, tasks in inputs.all_sets)
 
 
 def scoring_fingerprint(inputs: RunInputs, manifest: Manifest | None = None) -> str:
@@ -49,7 +49,7 @@ def _task_set_fingerprint(tasks: TaskSet) -> str:
 
 
 def _harbor_graders(inputs: RunInputs) -> Iterator[str]:
-    for tasks in filter(_is_harbor, inputs.tasks.values()):
+    for tasks in (tasks for _, tasks in inputs.all_sets if _is_harbor(tasks)):
         for folder in (Path(str(task[_TASK_FOLDER])) for task in tasks if _TASK_FOLDER in task):
             yield from (folder_checksum(folder, pattern) for pattern in _HARBOR_GRADER)
 
@@ -63,13 +63,17 @@ def count_shared_tasks(train: TaskSet, held_out: TaskSet) -> tuple[int, int]:
 
     Ids are not compared, unless they are all that tells tasks apart.
     """
-    with_ids = [_digest(task, ()) for task in held_out]
-    without_ids = [_digest(task, _ID_FIELDS) for task in held_out]
+    with_ids = [_digest(task, ()) for task in _identities(held_out)]
+    without_ids = [_digest(task, _ID_FIELDS) for task in _identities(held_out)]
     content_differs = len(set(without_ids)) > max(len(set(with_ids)) / 2, 1)
     ignored, digests = (_ID_FIELDS, without_ids) if content_differs else ((), with_ids)
     unseen = set(digests)
-    unseen.difference_update(_digest(task, ignored) for task in train)
+    unseen.difference_update(_digest(task, ignored) for task in _identities(train))
     return sum(digest not in unseen for digest in digests), len(digests)
+
+
+def _identities(tasks: TaskSet) -> Iterator[Task]:
+    return map(tasks.identity, range(len(tasks)))
 
 
 def _digest(task: Task, ignored: Collection[str]) -> bytes:

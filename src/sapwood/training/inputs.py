@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from sapwood.config.backends import TinkerSettings
@@ -13,14 +13,13 @@ from sapwood.config.manifest import Manifest
 from sapwood.config.model import ModelSettings
 from sapwood.config.model_files import check_model
 from sapwood.config.rewards import CustomRewardSettings, JudgeRewardSettings, reward_terms
+from sapwood.config.tasks import UNNAMED, held_out_key
 from sapwood.config.training import TrainSettings
 from sapwood.core.episodes import Split, Task
 from sapwood.core.errors import InputError, Problem
 from sapwood.data.formats.rows import check_prompt_is_complete, parse_prompt, parse_task_request
-from sapwood.data.readers.sources import make_rereadable
-from sapwood.data.recorded.selection import RowUse
 from sapwood.data.tasks import TaskSet
-from sapwood.envs.registry import check_env_tasks, check_server, load_split, sanity_check_env_reward
+from sapwood.envs.registry import check_env_tasks, check_server, sanity_check_env_reward
 from sapwood.envs.rewards.registry import check_reward_tasks, check_rewards
 from sapwood.envs.terminals.session import check_terminal_tasks
 from sapwood.gateway.apis.openai_chat import parse_request
@@ -29,10 +28,11 @@ from sapwood.gateway.templates.chat_template import ChatTemplate
 from sapwood.rollout.placement import LOCAL_PLACEMENT, Placement
 from sapwood.rollout.runtimes.apps import check_runtime
 from sapwood.runs.callbacks import check_callbacks
-from sapwood.runs.saved_manifest import FROM_PYTHON, check_nothing_from_python
+from sapwood.runs.saved_manifest import check_nothing_from_python
 from sapwood.training.algorithms.user_code import check_functions
 from sapwood.training.conflicts import find_conflicts
 from sapwood.training.rows import check_shapes
+from sapwood.training.task_sets import read_held_out_set, read_training_tasks, with_rereadable_sources
 from sapwood.training.teacher import check_teacher_endpoint, find_teacher
 
 
@@ -42,8 +42,23 @@ class RunInputs:
 
     manifest: Manifest
     tasks: dict[Split, TaskSet]
+    """The training tasks, and the first held-out set."""
     teacher: ModelSettings | None = None
     placement: Placement = LOCAL_PLACEMENT
+    other_sets: dict[str, TaskSet] = field(default_factory=dict)
+    """The held-out sets after the first, by name."""
+
+    @property
+    def held_out(self) -> dict[str, TaskSet]:
+        """Every held-out set, by name."""
+        if "eval" not in self.tasks:
+            return {}
+        return {next(iter(self.manifest.tasks.held_out), UNNAMED): self.tasks["eval"], **self.other_sets}
+
+    @property
+    def all_sets(self) -> list[tuple[Split, TaskSet]]:
+        """The training tasks and every held-out set, each with its split."""
+        return [*self.tasks.items(), *(("eval", tasks) for tasks in self.other_sets.values())]
 
     @property
     def has_rollouts(self) -> bool:
@@ -51,13 +66,14 @@ class RunInputs:
         return any(map(self.manifest.has_rollouts, self.tasks))
 
     @property
-    def skipped(self) -> dict[Split, int]:
-        """The number of bad rows that were left out of each split that had any."""
-        return {split: tasks.skipped for split, tasks in self.tasks.items() if tasks.skipped}
+    def skipped(self) -> dict[str, int]:
+        """How many bad rows were left out, under `train`, `eval` or `eval.<a later set>`."""
+        others = ((held_out_key(name), tasks) for name, tasks in self.other_sets.items())
+        return {key: tasks.skipped for key, tasks in (*self.tasks.items(), *others) if tasks.skipped}
 
     def fingerprint(self) -> str:
         """Return a short checksum of the tasks."""
-        return "-".join(tasks.fingerprint()[:16] for tasks in self.tasks.values())
+        return "-".join(tasks.fingerprint()[:16] for _, tasks in self.all_sets)
 
     def check_prompt_lengths(self, template: ChatTemplate, context: int) -> None:
         """Check that each task's prompt fits the context.
@@ -71,7 +87,7 @@ class RunInputs:
             check_fits(template, request.messages, context, request.tools)
 
         if self.manifest.agent_source is None:
-            for tasks in (self.tasks[split] for split in self.tasks if self.manifest.has_rollouts(split)):
+            for tasks in (tasks for split, tasks in self.all_sets if self.manifest.has_rollouts(split)):
                 tasks.check(check_task)
 
 
@@ -85,23 +101,8 @@ def read_inputs(
     if purpose == "train" or not manifest.has_rollouts("eval"):
         manifest = import_algorithm(manifest)
     problems, on_tinker = [*find_conflicts(manifest, purpose)], isinstance(manifest.backend, TinkerSettings)
-    sources = {"train": manifest.tasks.train, "eval": manifest.tasks.eval}
-    tasks: dict[Split, TaskSet] = {}
-    splits: list[Split] = ["train", "eval"] if purpose == "train" else ["eval"]
-    for split in splits:
-        with collect_problems(problems):
-            source = sources[split]
-            if source is None and split == purpose:
-                raise InputError(f"required. Name a file of tasks to {split} on.", f"tasks.{split}")
-            if isinstance(source, str) and source.endswith(FROM_PYTHON):
-                raise InputError("this run's tasks were given in Python. Give them again.", f"tasks.{split}")
-            if source is not None:
-                sources[split] = make_rereadable(source, f"tasks.{split}")  # the run folder gets a copy later
-                check, settings = partial(_check_tasks, manifest, split, every_task), manifest.tasks
-                use = RowUse(not manifest.has_rollouts(split), settings.min_reward, split == "eval")
-                tasks[split] = load_split(
-                    manifest.env, split, sources[split], settings.fields, check, settings.skip_bad_rows, use
-                )
+    manifest = manifest.model_copy(update={"tasks": with_rereadable_sources(manifest.tasks, purpose)})
+    tasks, other_sets = _read_task_sets(manifest, purpose, every_task, problems)
     with collect_problems(problems):
         if any(map(manifest.has_rollouts, tasks)):
             check_rewards(manifest.reward, is_alone=not (manifest.env or manifest.terminal))
@@ -126,12 +127,36 @@ def read_inputs(
     if problems:
         raise InputError.of(dict.fromkeys(problems))
     if manifest.tasks.skip_bad_rows and not manifest.model.base_url:
-        _skip_rows_that_do_not_encode(RunInputs(manifest, tasks))
+        _skip_rows_that_do_not_encode(RunInputs(manifest, tasks, other_sets=other_sets))
     train = _epochs_to_steps(manifest.train, len(tasks["train"])) if "train" in tasks else manifest.train
-    manifest = manifest.model_copy(
-        update={"tasks": manifest.tasks.model_copy(update=sources), "train": train}
-    )
-    return RunInputs(manifest, tasks, teacher)
+    return RunInputs(manifest.model_copy(update={"train": train}), tasks, teacher, other_sets=other_sets)
+
+
+def _read_task_sets(
+    manifest: Manifest, purpose: Split, every_task: bool, problems: list[Problem]
+) -> tuple[dict[Split, TaskSet], dict[str, TaskSet]]:
+    """Return the `tasks` and the `other_sets` of a run's inputs, and append what is wrong to `problems`."""
+    tasks: dict[Split, TaskSet] = {}
+    other_sets = {}
+    if getattr(manifest.tasks, purpose) is None:
+        share = ", or a share of tasks.train such as 0.2" if purpose == "eval" else ""
+        problems.append(
+            Problem(f"tasks.{purpose}", f"required. Name a file of tasks to {purpose} on{share}.")
+        )
+    elif purpose == "train":
+        with collect_problems(problems):
+            tasks["train"] = read_training_tasks(
+                manifest, partial(_check_tasks, manifest, "train", every_task)
+            )
+    check = partial(_check_tasks, manifest, "eval", every_task)
+    for number, name in enumerate(manifest.tasks.held_out):
+        with collect_problems(problems):
+            held_out = read_held_out_set(manifest, name, check, is_alone=purpose == "eval")
+            if number:
+                other_sets[name] = held_out
+            else:
+                tasks["eval"] = held_out
+    return tasks, other_sets
 
 
 @contextmanager
@@ -143,7 +168,9 @@ def collect_problems(problems: list[Problem]) -> Iterator[None]:
         problems += error.problems
 
 
-def _check_tasks(manifest: Manifest, split: Split, every_task: bool, tasks: TaskSet) -> None:
+def _check_tasks(
+    manifest: Manifest, split: Split, every_task: bool, is_generated: bool, tasks: TaskSet
+) -> None:
     if not manifest.has_rollouts(split):
         check_shapes(tasks, manifest)
         return
@@ -159,7 +186,7 @@ def _check_tasks(manifest: Manifest, split: Split, every_task: bool, tasks: Task
         tasks.check(partial(check_prompt_is_complete, reward_reads_fields=reads_fields))
     check_reward_tasks(reward_terms(manifest.reward, split), tasks, every_task=every_task)
     check_env_tasks(manifest.env, tasks)
-    if not isinstance(getattr(manifest.tasks, split), int):  # generated tasks fit their reward
+    if not is_generated:  # generated tasks fit their reward
         sanity_check_env_reward(manifest.env, tasks, every_task=every_task)
     check_terminal_tasks(manifest.terminal, tasks)
 
@@ -169,7 +196,7 @@ def _skip_rows_that_do_not_encode(inputs: RunInputs) -> None:
     from sapwood.training.startup import open_files  # it imports this module
 
     with ExitStack() as stack:
-        for tasks in inputs.tasks.values():
+        for _, tasks in inputs.all_sets:
             stack.enter_context(tasks.collect_bad_rows(skip_bad_rows=True))
         open_files(inputs, check=True)
 

@@ -12,7 +12,6 @@ from sapwood.config.manifest import Manifest
 from sapwood.core.errors import InputError
 from sapwood.core.interrupts import uninterrupted
 from sapwood.rollout.workers.pool import open_worker_pool
-from sapwood.runs.episodes import transcript
 from sapwood.runs.evaluations import Evaluation
 from sapwood.runs.folder import TRAINER, RunFolder
 from sapwood.runs.lifecycle import RunLifecycle
@@ -20,7 +19,7 @@ from sapwood.runs.progress import ProgressDisplay
 from sapwood.runs.reevaluation import replace_evaluations, weights_to_reevaluate
 from sapwood.runs.results import EVALS, STAGES, Run
 from sapwood.runs.resuming import check_resumable
-from sapwood.training.evaluation import summarize_rollouts
+from sapwood.training.evaluation import HeldOutGroups, evaluation_transcripts, summarize_sets
 from sapwood.training.fingerprints import (
     count_shared_tasks,
     recorded_inputs,
@@ -30,7 +29,6 @@ from sapwood.training.fingerprints import (
 from sapwood.training.inputs import RunInputs
 from sapwood.training.loop import RLLoop
 from sapwood.training.population import make_population
-from sapwood.training.returns import Group
 from sapwood.training.run_state import RunState, lowest_reward_in
 from sapwood.training.starting_weights import for_all_nodes
 from sapwood.training.startup import open_distillation, open_endpoint, open_engine, open_supervised
@@ -91,7 +89,7 @@ async def train(
 
 async def evaluate(
     inputs: RunInputs, checkpoint: Path | None, display: ProgressDisplay, run: Run | None = None
-) -> tuple[Evaluation, list[Group]]:
+) -> tuple[Evaluation, HeldOutGroups]:
     """Evaluate some weights. Under their `run`'s own grader, a failure scores as low as it does there."""
     recorded = run.result.evaluation_fingerprint if run else None
     is_own_grader = recorded and recorded == await asyncio.to_thread(scoring_fingerprint, inputs)
@@ -101,16 +99,12 @@ async def evaluate(
 
 async def _evaluation_and_groups(
     inputs: RunInputs, checkpoint: Path | None, display: ProgressDisplay, lowest_reward: float | None
-) -> tuple[Evaluation, list[Group]]:
-    manifest, groups = inputs.manifest, []
-    if manifest.has_rollouts("eval"):
+) -> tuple[Evaluation, HeldOutGroups]:
+    if inputs.manifest.has_rollouts("eval"):
         groups = await rollout_held_out(inputs, checkpoint, display)
-        failure_reward, pass_reward = manifest.rollout.failure_reward, manifest.eval.pass_reward
-        evaluation = summarize_rollouts(groups, failure_reward, pass_reward, lowest_reward)
-    else:
-        async with open_supervised(inputs, display, checkpoint) as (data, _, _):
-            evaluation = await data.evaluate()
-    return evaluation.model_copy(update={"skipped_tasks": inputs.tasks["eval"].skipped}), groups
+        return summarize_sets(groups, inputs.manifest, lowest_reward, inputs.skipped), groups
+    async with open_supervised(inputs, display, checkpoint) as (data, _, _):
+        return await data.evaluate(), {}
 
 
 async def reevaluate_if_grader_changed(inputs: RunInputs, run: Run, display: ProgressDisplay) -> None:
@@ -133,16 +127,17 @@ async def reevaluate_if_grader_changed(inputs: RunInputs, run: Run, display: Pro
         evaluations[step], groups = await _evaluation_and_groups(
             for_all_nodes(inputs), checkpoint, display, lowest
         )
-        log.info("Held-out tasks at step %d, measured anew: %s", step, evaluations[step].summary())
+        for summary in evaluations[step].summaries():
+            log.info("Held-out tasks at step %d, measured anew: %s", step, summary)
         if groups and inputs.manifest.train.keep_episodes != 0:
-            episodes[step] = [{"step": step, **transcript(episode)} for group in groups for episode in group]
+            episodes[step] = evaluation_transcripts(step, groups)
         gc.collect()  # a model refers to itself, and would stay while the next one loads
     replace_evaluations(run, fingerprint, evaluations, episodes)
 
 
 async def rollout_held_out(
     inputs: RunInputs, checkpoint: Path | None, display: ProgressDisplay
-) -> list[Group]:
+) -> HeldOutGroups:
     """Roll out the held-out tasks with a checkpoint's weights, or on the manifest's endpoint."""
     if inputs.manifest.model.base_url:
         async with open_endpoint(inputs, display) as collector:

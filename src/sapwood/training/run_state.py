@@ -1,6 +1,6 @@
 """The state of a language-model run between steps: its logs, checkpoints and evaluations."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,10 +14,9 @@ from sapwood.runs.files import read_rows
 from sapwood.runs.lifecycle import RunLifecycle
 from sapwood.runs.results import EVALS, METRICS, Metrics, Run
 from sapwood.training.batches import Batch
-from sapwood.training.evaluation import summarize_rollouts
+from sapwood.training.evaluation import HeldOutGroups, evaluation_transcripts, summarize_sets
 from sapwood.training.metrics import StepStats, step_metrics
 from sapwood.training.population import Population
-from sapwood.training.returns import Group
 
 
 def lowest_reward_in(run: Path) -> float | None:
@@ -108,9 +107,7 @@ class RunState:
         if lifecycle.is_checkpoint_due(self._manifest.train.checkpoint_every):
             await uninterrupted(self.save_checkpoint())
         if evaluate and lifecycle.is_evaluation_due:
-            if not (evaluation := lifecycle.stored_evaluation):
-                skipped = self._folder.result.skipped_tasks.get("eval", 0)
-                evaluation = (await evaluate()).model_copy(update={"skipped_tasks": skipped})
+            evaluation = lifecycle.stored_evaluation or await evaluate()
             self._track_lowest_reward(evaluation.lowest_reward)
             await run_in_thread(lifecycle.log_evaluation, evaluation)
         if lifecycle.should_save_best:
@@ -124,11 +121,9 @@ class RunState:
             await self._weights.save(checkpoint.path)
             self._lifecycle.commit_checkpoint(checkpoint)
 
-    def record_evaluation_rollouts(self, groups: Sequence[Group]) -> Evaluation:
+    def record_evaluation_rollouts(self, groups: HeldOutGroups) -> Evaluation:
         """Write the episodes of an evaluation, and return its summary."""
         manifest = self._manifest
-        rows = [{"step": self.step, **transcript(rollout)} for group in groups for rollout in group]
+        rows = evaluation_transcripts(self.step, groups)
         self._folder.log_episodes("eval", self.step, rows, manifest.train.keep_episodes)
-        return summarize_rollouts(
-            groups, manifest.rollout.failure_reward, manifest.eval.pass_reward, self.lowest_reward
-        )
+        return summarize_sets(groups, manifest, self.lowest_reward, self._folder.result.skipped_tasks)

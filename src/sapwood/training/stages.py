@@ -107,9 +107,9 @@ def _evaluates_alike(before: RunInputs, after: RunInputs) -> bool:
     """Tell whether the same weights would get the same evaluation in both stages."""
 
     def settings(inputs: RunInputs) -> tuple[object, ...]:
-        manifest, tasks = inputs.manifest, inputs.tasks.get("eval")
+        manifest = inputs.manifest
         common = manifest.model, manifest.rollout, manifest.eval.model_copy(update={"every": None})
-        data = tasks and tasks.fingerprint()
+        data = [(name, tasks.fingerprint()) for name, tasks in inputs.held_out.items()]
         if not manifest.has_rollouts("eval"):
             return *common, data, manifest.algorithm.name, manifest.supervised.loss_settings()
         agent = manifest.agent_source, manifest.terminal, manifest.roles

@@ -8,6 +8,7 @@ from sapwood.config.backends import ExternalTrainerSettings, TinkerSettings
 from sapwood.config.loading import RUN_MANIFEST, load_any
 from sapwood.config.manifest import Manifest
 from sapwood.config.stages import TrainingPlan, check_stage_continuity
+from sapwood.config.tasks import saved_held_out_split
 from sapwood.runs.base_model import resolve_base_model, with_commit
 from sapwood.runs.borrowing import with_earlier_copies, with_originals, with_own_copies
 from sapwood.training.inputs import RunInputs
@@ -15,10 +16,15 @@ from sapwood.training.teacher import find_teacher
 
 
 def as_resumed(manifest: Manifest, run: Path) -> Manifest:
-    """Return the manifest with the weights that a run began with: its copies, and its commit on the hub."""
+    """Return the manifest with the weights that a run began with: its copies, and its commit on the hub.
+
+    A run that began without its `DatasetDict`'s held-out split goes on without it.
+    """
     if not (run / RUN_MANIFEST).exists() or not isinstance(saved := load_any(run / RUN_MANIFEST), Manifest):
         return manifest
-    manifest = with_earlier_copies(manifest, run)
+    manifest, tasks = with_earlier_copies(manifest, run), manifest.tasks
+    if saved.tasks.eval is None and (split := saved_held_out_split(tasks.train)) and tasks.eval == split:
+        manifest = manifest.model_copy(update={"tasks": tasks.model_copy(update={"eval": None})})
     if manifest.model.name == saved.model.name and saved.model.revision and not manifest.model.revision:
         model = manifest.model.model_copy(update={"revision": saved.model.revision})
         return manifest.model_copy(update={"model": model})

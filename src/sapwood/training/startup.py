@@ -160,7 +160,7 @@ def open_files(inputs: RunInputs, check: bool) -> "ModelFiles":
         if _has_teacher(inputs):
             run_to_end(check_teacher(inputs.manifest, inputs.teacher, files))
         inputs.check_prompt_lengths(files.template, files.context)
-        for split, tasks in inputs.tasks.items():
+        for split, tasks in inputs.all_sets:
             if not inputs.manifest.has_rollouts(split):
                 RowEncoder(inputs.manifest, files.template, files.context).check(split, tasks)
     return files

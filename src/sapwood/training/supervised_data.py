@@ -19,9 +19,11 @@ from sapwood.core.learning import (
     LossOutput,
 )
 from sapwood.core.sampling import DEFAULT_ADAPTER
+from sapwood.data.tasks import TaskSet
 from sapwood.pbt.selection import EpisodeScores
 from sapwood.runs.evaluations import Evaluation
 from sapwood.training.algorithms.user_code import loss_function
+from sapwood.training.evaluation import merge_sets
 from sapwood.training.inputs import RunInputs
 from sapwood.training.metrics import weighted_means
 from sapwood.training.population import Member
@@ -95,14 +97,17 @@ class SupervisedData:
     """A supervised run's training and held-out rows."""
 
     def __init__(self, inputs: RunInputs, encoder: RowEncoder, learner_group: LearnerGroup) -> None:
-        self.tasks = inputs.tasks
+        self.tasks, self._held_out, self._skipped = inputs.tasks, inputs.held_out, inputs.skipped
         self._manifest, self._encoder, self._learner_group = inputs.manifest, encoder, learner_group
         # Members are compared on the run's own loss, whatever their hyperparameters make of theirs.
         self._held_out_algorithm = inputs.manifest.supervised.for_evaluation()
 
     async def batch(self, split: Split, indices: Sequence[int]) -> SupervisedBatch:
         """Encode the rows at these indices. Those that `algorithm.skip_long_rows` leaves out are missing."""
-        rows = await asyncio.to_thread(list, self._encoder.encode(self.tasks[split], indices))
+        return await self._batch_of(self.tasks[split], indices)
+
+    async def _batch_of(self, tasks: TaskSet, indices: Sequence[int]) -> SupervisedBatch:
+        rows = await asyncio.to_thread(list, self._encoder.encode(tasks, indices))
         reference = self._learner_group.reference(DEFAULT_ADAPTER) if self._manifest.needs_reference else None
         return SupervisedBatch(rows, reference)
 
@@ -121,16 +126,20 @@ class SupervisedData:
         return [*scores]
 
     async def evaluate(self, learner_group: LearnerGroup | None = None) -> Evaluation:
-        """Measure the held-out loss, as a mean over all tokens or over all rows."""
-        algorithm = self._held_out_algorithm
+        """Measure each held-out set's loss, as a mean over all its tokens or over all its rows."""
         learner = (learner_group or self._learner_group).learners[DEFAULT_ADAPTER]
-        indices, rows, parts = range(len(self.tasks["eval"])), 0, []
+        evaluations = {name: await self._measure(tasks, learner) for name, tasks in self._held_out.items()}
+        return merge_sets(evaluations, self._skipped)
+
+    async def _measure(self, tasks: TaskSet, learner: Learner) -> Evaluation:
+        algorithm = self._held_out_algorithm
+        indices, rows, parts = range(len(tasks)), 0, []
         for start in indices[::_EVAL_BATCH_ROWS]:
-            batch = await self.batch("eval", indices[start : start + _EVAL_BATCH_ROWS])
+            batch = await self._batch_of(tasks, indices[start : start + _EVAL_BATCH_ROWS])
             if batch.rows:
                 result = await batch.measure(algorithm, learner)
                 size = len(batch.rows) if algorithm.mean_over == "rows" else batch.trained_tokens
                 parts.append(({**result.metrics, "loss": result.loss}, size))
                 rows += len(batch.rows)
         means = {key: mean for key, mean in weighted_means(parts).items() if key in _EVAL_METRICS}
-        return Evaluation.model_validate({"rows": rows, "skipped_tasks": self.tasks["eval"].skipped, **means})
+        return Evaluation.model_validate({"rows": rows, **means})

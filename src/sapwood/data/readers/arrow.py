@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sapwood.config.tasks import HubDatasetSettings
+from sapwood.config.tasks import HubDatasetSettings, held_out_split
 from sapwood.core.episodes import Task
 from sapwood.core.errors import InputError
 
@@ -56,8 +56,8 @@ def open_dataset(source: HubDatasetSettings, key: str) -> Any:
         if is_saved and split:
             raise InputError(f"{name} was saved without splits. Remove `split`.", key)
         return loaded
-    # Never the default for evaluation, which would then be on the training tasks.
-    split = split or ("train" if key.endswith("train") else None)
+    is_held_out = f"{key}.".startswith("tasks.eval.")
+    split = split or (held_out_split(loaded) if is_held_out else "train")
     if split not in loaded:
         fix = f"Write {{dataset: {name}, split: one of them}}."
         raise InputError(f"{name} has the splits {', '.join(map(str, loaded))}. {fix}", key)
