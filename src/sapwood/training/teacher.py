@@ -9,7 +9,7 @@ from sapwood.config.model_files import check_model
 from sapwood.core.api_keys import endpoint_key, url_with_keys
 from sapwood.core.errors import InputError
 from sapwood.runs.base_model import check_same_base
-from sapwood.runs.checkpoint_rule import choose_checkpoint
+from sapwood.runs.checkpoint_rule import choose_checkpoint, is_checkpoint
 from sapwood.runs.results import is_run
 
 TEACHER_KEY = "algorithm.teacher"
@@ -36,7 +36,7 @@ def check_teacher_endpoint(manifest: Manifest) -> None:
 def find_teacher(name: str, student: ModelSettings, on_tinker: bool = False) -> ModelSettings:
     """Return the teacher's model settings, with the student's device and precision. This loads no torch."""
     try:
-        if is_run(name):
+        if is_run(name) or is_checkpoint(Path(name)):
             model = _trained_model(Path(name))
         else:
             model = ModelSettings(name=name, lora=_UNTRAINED_LORA, images=student.images)
