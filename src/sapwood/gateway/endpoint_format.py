@@ -167,6 +167,7 @@ class EndpointChoice(BaseModel):
             tool_calls=tuple(calls),
             role=request.role,
             tools=request.tools,
+            prefill=request.messages[-1]["content"] if request.prefill else "",
             **counts,
         )
 
