@@ -82,6 +82,12 @@ def test_equal_models_get_an_interval_that_is_no_point(keep):
     assert -low == high > 0.09
 
 
+def test_a_difference_in_pass_rates_is_at_most_1(keep):
+    a, b = (keep(str(reward), [(str(n), reward) for n in range(5)]) for reward in (0, 1))
+    low, high = compare_scores(a, b).interval
+    assert 0 < low < high == 1
+
+
 def test_a_named_set_is_chosen_and_the_first_is_the_default(keep):
     results = [({"prompt": str(n), "set": "main" if n < 3 else "new"}, 1.0) for n in range(5)]
     assert (len(keep("a", results).tasks), len(keep("a", results, eval_set="new").tasks)) == (3, 2)

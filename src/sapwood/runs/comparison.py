@@ -92,6 +92,8 @@ def compare_scores(a: TaskScores, b: TaskScores) -> Comparison:
     differences = [change.b - change.a for change in changes]
     rewards = [reward for change in changes for reward in (change.a, change.b)]
     low, high = paired_interval(differences, max(rewards) - min(rewards) or 1.0)
+    if 0 <= min(rewards) <= max(rewards) <= 1:
+        low, high = max(low, -1.0), min(high, 1.0)
     ranked = sorted(changes, key=lambda change: -abs(change.b - change.a))
     unpaired = len(a.tasks) + len(b.tasks) - 2 * len(pairs)
     return Comparison(
