@@ -42,6 +42,7 @@ nav:
   - Start:
       - Overview: index.md
       - tutorial.md
+      - production.md
       - migrating.md
       - coding_agents.md
       - glossary.md
@@ -72,6 +73,7 @@ nav:
   - Runs and tuning:
       - runs.md
       - evaluation.md
+      - compare.md
       - callbacks.md
       - evolution.md
       - watching.md
