@@ -43,7 +43,7 @@ def backend_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
             yield Problem("algorithm.name", f"only grpo is handed to {backend.name}. {fix}")
             return
         for key in _changed_keys(manifest):
-            if not key.startswith(_SUPPORTED_BY_TRAINERS):
+            if key != "drift" and not key.startswith(_SUPPORTED_BY_TRAINERS):  # `drift` can only be off
                 yield Problem(key, f"this is not handed to {backend.name}. {fix}")
         if isinstance(backend, SlimeSettings) and manifest.model.lora:
             yield Problem("model.lora", "slime trains every weight. Set it to null.")

@@ -50,6 +50,9 @@ def train(
     elif result.baseline and result.final:
         for before, after in zip(result.baseline.summaries(), result.final.summaries(), strict=False):
             lines += [f"Before: {before}", f"After:  {after}"]
+    if drift := result.drift:
+        remark = ". It has forgotten how to chat: see `sapwood doctor`." if drift.forgot else ""
+        lines.append(f"Drift:  {drift.summary()}{remark}")
     if chosen := describe_checkpoint(best, suggest=False) if (best := run.best) else None:
         lines.append(f"The run stands for {chosen.reason}.")
     lines += [f"Weights: {best or run.path / TRAINER / 'checkpoints'}"]

@@ -9,6 +9,7 @@ from sapwood.config.algorithms import AnyAlgorithm, RLAlgorithm, SupervisedAlgor
 from sapwood.config.backends import AnyBackend, BuiltinBackendSettings
 from sapwood.config.callbacks import Callbacks
 from sapwood.config.cluster import ClusterSettings
+from sapwood.config.drift import DriftSettings
 from sapwood.config.environments import (
     USER_ROLE,
     AnyEnvironment,
@@ -71,6 +72,8 @@ class Manifest(Section, json_schema_extra=_required_unless_staged):
     """The length of training, its batch size and its checkpoints."""
     eval: EvalSettings = EvalSettings()
     """Evaluation on the held-out tasks."""
+    drift: DriftSettings | None = DriftSettings()
+    """Measuring forgetting on general prompts, and replay against it; null measures nothing."""
     population: PopulationSettings | None = None
     """Population-based training (PBT): train several adapters at once, and tune their hyperparameters."""
     cluster: ClusterSettings | None = None

@@ -178,6 +178,7 @@ _RULES: Mapping[str, Rule] = {
     "rollout": _section(runtime=_section(folder=_file)),
     "sampler": _section(folder=_file),
     "backend": _section(folder=_file, python=_program),
+    "drift": _section(prompts=_file, replay_prompts=_file),
     "population": _section(replay=_each(_file)),
     "callbacks": _code,
     "network": _code,

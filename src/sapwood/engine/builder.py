@@ -25,6 +25,7 @@ from sapwood.engine.memory_estimate import MemoryPlan, can_reuse_activations
 from sapwood.engine.model.backbone import Backbone
 from sapwood.engine.model.files import ModelFiles, open_model
 from sapwood.engine.model.value_heads import warn_if_value_heads_unused
+from sapwood.gateway.templates.chat_template import ChatTemplate
 
 _LearnerFactory = Callable[..., BuiltinLearner]
 
@@ -55,6 +56,11 @@ class Engine:
     def learner(self) -> BuiltinLearner:
         """The learner of the shared adapter, or of the whole model."""
         return self.learners[DEFAULT_ADAPTER]
+
+    @property
+    def template(self) -> ChatTemplate:
+        """The model's chat template."""
+        return self.backbone.files.template
 
     @property
     def backbones(self) -> list[Backbone]:

@@ -17,6 +17,7 @@ from sapwood.core.redaction import redact
 from sapwood.runs import removals
 from sapwood.runs.checkpoints import Checkpoint, Checkpoints
 from sapwood.runs.default_folder import is_named_after_project
+from sapwood.runs.drift import DRIFT, STARTING_REPLIES, Drift
 from sapwood.runs.episodes import EPISODES, IMAGES, EpisodeFiles, episode_file, stored_steps
 from sapwood.runs.errors import FULL_DISK, DiagnosedError, is_full_disk
 from sapwood.runs.evaluations import Evaluation
@@ -82,7 +83,17 @@ class RunFolder:
     def start(self, fingerprint: str) -> None:
         """Begin a new run, in place of any that is here. Files that are not a run's stay."""
         # Checkpoints go first: a crash in between must not leave them to be resumed as the new run's.
-        for name in (*BULK_FOLDERS, RUN_MANIFEST, METRICS, EVALS, LOG, LINEAGE, SCHEDULE):
+        for name in (
+            *BULK_FOLDERS,
+            RUN_MANIFEST,
+            METRICS,
+            EVALS,
+            LOG,
+            LINEAGE,
+            SCHEDULE,
+            DRIFT,
+            STARTING_REPLIES,
+        ):
             removals.remove(self.path / name)
         is_named = is_named_after_project(self.path)
         self.result = Result(tasks_fingerprint=fingerprint, is_named_after_project=is_named)
@@ -103,6 +114,9 @@ class RunFolder:
         for name in (METRICS, EVALS):
             rows = [row for row in read_rows(self.path / name) if row["step"] <= step]
             removals.rewrite_log(self.path / name, json_lines(rows))
+        drifts = [row for row in read_rows(self.path / DRIFT) if row["step"] <= step]
+        if (self.path / DRIFT).exists():
+            removals.rewrite_log(self.path / DRIFT, json_lines(drifts))
         self._read_evaluations()
         saved_step = max((checkpoint.step for checkpoint in self.checkpoints.kept()), default=None)
         self.update(
@@ -113,6 +127,7 @@ class RunFolder:
             saved_step=saved_step,
             graded_since=min(self.result.graded_since, step),
             final=None,
+            drift=drifts[-1] if drifts else None,
             stop_reason=None,
             error=None,
             cause=None,
@@ -153,6 +168,11 @@ class RunFolder:
         append_row(self.path / EVALS, {"step": step, **evaluation.model_dump()})
         self._last_evaluation = {step: evaluation}
         self.checkpoints.scores = read_held_out_scores(self.path)
+
+    def log_drift(self, drift: Drift) -> None:
+        """Append a measure of drift to drift.jsonl, and make it the result's."""
+        append_row(self.path / DRIFT, drift.model_dump())
+        self.update(drift=drift)
 
     def evaluation_at(self, step: int) -> Evaluation | None:
         """Return the evaluation of `step`, which is the step that the run has reached, if it has one."""

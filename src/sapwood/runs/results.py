@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError
 
 from sapwood.core.errors import InputError
 from sapwood.runs.checkpoints import Checkpoints, HeldOutScore
+from sapwood.runs.drift import Drift
 from sapwood.runs.evaluations import Evaluation, Record, Text, score_evaluations
 from sapwood.runs.files import FORMAT, read_record, read_rows
 
@@ -33,6 +34,8 @@ class Result(Record):
     steps: int = 0
     baseline: Evaluation | None = None
     final: Evaluation | None = None
+    drift: Drift | None = None
+    """The latest measure of how far the model has moved on general prompts."""
     stop_reason: Text | None = None
     """Why a callback or early stopping ended the run."""
     error: Text | None = None

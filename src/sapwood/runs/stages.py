@@ -58,6 +58,7 @@ class StageFolder(RunFolder):
             steps=self._steps_before + result.steps,
             baseline=results[0].baseline,
             final=result.final if is_last else None,
+            drift=next(filter(None, (each.drift for each in reversed(results))), None),
             stop_reason=result.stop_reason if is_last else None,
             error=result.error,
             skipped_tasks=result.skipped_tasks,

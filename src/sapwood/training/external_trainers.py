@@ -68,6 +68,8 @@ async def _launch(inputs: RunInputs, folder: RunFolder, resume: bool, lock: int)
         folder.start(inputs.fingerprint())
     save_manifest(manifest, folder.path, folder.root)
     write_launch_script(manifest, inputs.tasks, files.context, trainer_folder)
+    if manifest.drift:
+        log.info("Drift is not measured: %s has the weights.", backend.name)
     if not backend.launch:
         folder.update(status="prepared")
         return

@@ -31,6 +31,7 @@ from sapwood.runs.callbacks import check_callbacks
 from sapwood.runs.saved_manifest import check_nothing_from_python
 from sapwood.training.algorithms.user_code import check_functions
 from sapwood.training.conflicts import find_conflicts
+from sapwood.training.drift.prompts import read_general_prompts
 from sapwood.training.rows import check_shapes
 from sapwood.training.task_sets import read_held_out_set, read_training_tasks, with_rereadable_sources
 from sapwood.training.teacher import check_teacher_endpoint, find_teacher
@@ -117,6 +118,9 @@ def read_inputs(
     with collect_problems(problems):
         if purpose == "train":
             check_callbacks(manifest)
+    with collect_problems(problems):
+        if purpose == "train":
+            read_general_prompts(manifest)
     teacher = None
     with collect_problems(problems):
         if purpose == "train":

@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import logging
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from sapwood.config.loading import RUN_MANIFEST, load_manifest
@@ -19,6 +21,7 @@ from sapwood.runs.progress import ProgressDisplay
 from sapwood.runs.reevaluation import replace_evaluations, weights_to_reevaluate
 from sapwood.runs.results import EVALS, STAGES, Run
 from sapwood.runs.resuming import check_resumable
+from sapwood.training.drift.monitor import DriftMonitor
 from sapwood.training.evaluation import HeldOutGroups, evaluation_transcripts, summarize_sets
 from sapwood.training.fingerprints import (
     count_shared_tasks,
@@ -38,7 +41,12 @@ log = logging.getLogger(__name__)
 
 
 async def train(
-    inputs: RunInputs, folder: RunFolder, resume: bool, display: ProgressDisplay, is_checked: bool = False
+    inputs: RunInputs,
+    folder: RunFolder,
+    resume: bool,
+    display: ProgressDisplay,
+    is_checked: bool = False,
+    later_stages: Sequence[Manifest] = (),
 ) -> None:
     """Assemble a run's loop and train it. `is_checked` says that every row is known to encode."""
     manifest = inputs.manifest
@@ -60,6 +68,7 @@ async def train(
     if not weights and "eval" in inputs.tasks:
         shared = await asyncio.to_thread(count_shared_tasks, inputs.tasks["train"], inputs.tasks["eval"])
     loop: RLLoop | SupervisedLoop
+    make_monitor = partial(DriftMonitor, [manifest, *later_stages], folder, lifecycle.step)
     async with AsyncExitStack() as stack:
         if manifest.has_rollouts("train"):
             files, teacher = await stack.enter_async_context(open_distillation(inputs, display))
@@ -68,14 +77,16 @@ async def train(
             )
             population = await make_population(manifest, learners, collector.sampler, weights, folder.path)
             state = RunState(manifest, lifecycle, population)
-            loop = RLLoop(manifest, collector, population, state, display, teacher)
+            drift = make_monitor(population, collector.sampler or learners.sampler, learners.template)
+            loop = RLLoop(manifest, collector, population, state, drift, display, teacher)
         else:
             started = open_supervised(inputs, display, weights, resume, is_checked)
             data, held_out, learners = await stack.enter_async_context(started)
             sampler = held_out.sampler if held_out else None
             population = await make_population(manifest, learners, sampler, weights, folder.path)
             state = RunState(manifest, lifecycle, population)
-            loop = SupervisedLoop(manifest, data, held_out, population, state, display)
+            drift = make_monitor(population, sampler or learners.sampler, learners.template)
+            loop = SupervisedLoop(manifest, data, held_out, population, state, drift, display)
         lifecycle.begin(display)
         if shared:
             folder.update(shared_tasks=shared)

@@ -14,6 +14,7 @@ from sapwood.runs.results import Metrics
 from sapwood.training.batches import Batch, make_batch
 from sapwood.training.collector import RolloutCollector, RolloutQueue
 from sapwood.training.distillation.scoring import Teacher
+from sapwood.training.drift.monitor import DriftMonitor
 from sapwood.training.metrics import StepStats, idle_seconds
 from sapwood.training.population import Population
 from sapwood.training.returns import Group
@@ -32,6 +33,7 @@ class RLLoop:
     collector: RolloutCollector
     population: Population
     state: RunState
+    drift: DriftMonitor
     display: ProgressDisplay
     teacher: Teacher | None = None
 
@@ -40,7 +42,8 @@ class RLLoop:
         for member in self.population:
             await self.population.sync_weights(member, self.state.step)
         evaluate = self._evaluate if self.collector.can_evaluate else None
-        await self.state.finish_step(evaluate)
+        await self.drift.begin()
+        await self.state.finish_step(evaluate, self.drift.record)
         queue = RolloutQueue(self.manifest, self.collector, self.population, self.state)
         async with aclosing(queue):
             for step in self.state.remaining_steps():
@@ -48,10 +51,10 @@ class RLLoop:
                 groups = await queue.rollout(step)
                 batches = self._prepare_batches(step, groups)
                 rollout_end = time.perf_counter()
-                pending = await self._forward_backward(batches, queue.is_idle)
+                pending = await self._forward_backward(step, batches, queue.is_idle)
                 # An interrupt up to here discards the step. From here on, it waits until the step is logged.
                 await uninterrupted(self._update_weights(step, batches, pending, started, rollout_end))
-                await self.state.finish_step(evaluate)
+                await self.state.finish_step(evaluate, self.drift.record)
 
     def _prepare_batches(self, step: int, groups: Sequence[Sequence[Group]]) -> list[Batch]:
         """Compute each member's advantages and minibatches, log them, and stop if too many episodes fail."""
@@ -64,13 +67,17 @@ class RLLoop:
         self.collector.failure_monitor.check(at_end=step == self.manifest.train.steps)
         return batches
 
-    async def _forward_backward(self, batches: Sequence[Batch], sampler_is_idle: bool) -> list[PendingStep]:
+    async def _forward_backward(
+        self, step: int, batches: Sequence[Batch], sampler_is_idle: bool
+    ) -> list[PendingStep]:
         self.display.activity("learning")
-        pending = []
+        pending, replay = [], self.drift.replay(step)
         for member, batch in zip(self.population, batches, strict=True):
             if sampler_is_idle:  # its KV cache is for weights that are about to change
                 await member.learner_group.free_kv_cache()
-            pending.append(await forward_backward(batch, member.learner_group, member.manifest, self.teacher))
+            pending.append(
+                await forward_backward(batch, member.learner_group, member.manifest, self.teacher, replay)
+            )
         return pending
 
     async def _update_weights(
@@ -98,7 +105,7 @@ class RLLoop:
             step_stats = StepStats(learners, lr, rollout_seconds, learn_seconds, idle)
             rows.append(self.state.step_metrics(step, batch, step_stats))
         metrics = self.population.merge_metrics(rows)
-        self.state.log_metrics(metrics)
+        self.state.log_metrics(metrics | await self.drift.metrics(step))
         self.display.step_finished(step, self.manifest.train.steps, metrics)
         with self.state.block_checkpoint_on_error():
             score_members = partial(self.collector.score_members, lowest_reward=self.state.lowest_reward)

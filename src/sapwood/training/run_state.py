@@ -96,7 +96,11 @@ class RunState:
         yield
         self.has_unlogged_update = False
 
-    async def finish_step(self, evaluate: Callable[[], Awaitable[Evaluation]] | None) -> None:
+    async def finish_step(
+        self,
+        evaluate: Callable[[], Awaitable[Evaluation]] | None,
+        record_drift: Callable[[int], Awaitable[None]] | None = None,
+    ) -> None:
         """Do what is due after a step, and before the first: callbacks, checkpoint, evaluation and doctor.
 
         The doctor runs health checks on the logs. `evaluate` is None if nothing is held out.
@@ -106,6 +110,8 @@ class RunState:
         await run_in_thread(lifecycle.call_on_step)
         if lifecycle.is_checkpoint_due(self._manifest.train.checkpoint_every):
             await uninterrupted(self.save_checkpoint())
+        if record_drift and lifecycle.is_evaluation_due:
+            await record_drift(self.step)
         if evaluate and lifecycle.is_evaluation_due:
             evaluation = lifecycle.stored_evaluation or await evaluate()
             self._track_lowest_reward(evaluation.lowest_reward)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sapwood.config.loading import RUN_MANIFEST, load_plan
+from sapwood.config.manifest import Manifest
 from sapwood.config.stages import for_each_stage, in_stage
 from sapwood.core.errors import InputError
 from sapwood.runs.base_model import model_keys_for_checkpoint
@@ -42,7 +43,7 @@ async def train_stages(
                 await jobs.reevaluate_if_grader_changed(inputs, Run(folder.path), display)
             else:
                 log.info("Stage %d: %s.", number, inputs.manifest.algorithm.name)
-                await _train(inputs, folder, whole, number < begun, display)
+                await _train(inputs, folder, whole, number < begun, display, manifests[number + 1 :])
         if folder.skips_later_stages:
             return
         run = Run(Path(os.path.normpath(folder.path.absolute())))
@@ -53,10 +54,15 @@ async def train_stages(
 
 
 async def _train(
-    inputs: RunInputs, folder: StageFolder, whole: RunFolder, resume: bool, display: ProgressDisplay
+    inputs: RunInputs,
+    folder: StageFolder,
+    whole: RunFolder,
+    resume: bool,
+    display: ProgressDisplay,
+    later_stages: Sequence[Manifest],
 ) -> None:
     try:
-        await jobs.train(inputs, folder, resume, display, is_checked=True)
+        await jobs.train(inputs, folder, resume, display, is_checked=True, later_stages=later_stages)
     except BaseException as error:
         # Until its model has loaded, a stage has no result of its own to say this in.
         if whole.result.stages and whole.result.status == "running":

@@ -14,7 +14,6 @@ from sapwood.config.training import ParallelSettings, torchrun_world_size
 from sapwood.core.episodes import DEFAULT_ROLE
 from sapwood.core.importing import import_without_gc
 from sapwood.core.interrupts import run_to_end
-from sapwood.core.learning import LearnerGroup
 from sapwood.gateway.sampler_chat import SamplerChat
 from sapwood.gateway.server import Gateway
 from sapwood.gateway.templates.images import ImageLoader
@@ -43,7 +42,7 @@ async def open_engine(
     checkpoint: Path | None,
     resume: bool = False,
     files: "ModelFiles | None" = None,
-) -> AsyncIterator[tuple[RolloutCollector, LearnerGroup]]:
+) -> AsyncIterator[tuple[RolloutCollector, "Engine | TinkerLearnerGroup"]]:
     """Start the workers, the model and the gateway, with the quickest to find a mistake first."""
     manifest = inputs.manifest
     display.activity("loading the model")
@@ -101,7 +100,7 @@ async def open_supervised(
     checkpoint: Path | None,
     resume: bool = False,
     is_checked: bool = False,
-) -> AsyncIterator[tuple[SupervisedData, RolloutCollector | None, LearnerGroup]]:
+) -> AsyncIterator[tuple[SupervisedData, RolloutCollector | None, "Engine | TinkerLearnerGroup"]]:
     """Start a supervised run's learners. Workers and a gateway start only for held-out rollouts."""
     display.activity("checking the rows")
     files = await asyncio.to_thread(open_files, inputs, check=not is_checked)

@@ -14,6 +14,8 @@ from sapwood.runs.evaluations import Evaluation
 from sapwood.runs.progress import ProgressDisplay
 from sapwood.runs.results import ALL_TOO_LONG, Metrics
 from sapwood.training.collector import RolloutCollector
+from sapwood.training.drift.monitor import DriftMonitor
+from sapwood.training.drift.replay import add_replay
 from sapwood.training.population import Member, Population, check_outputs
 from sapwood.training.run_state import RunState
 from sapwood.training.supervised_data import SupervisedBatch, SupervisedData
@@ -30,6 +32,7 @@ class SupervisedLoop:
     """With one, held-out tasks are rolled out for their reward. Without, their loss is measured."""
     population: Population
     state: RunState
+    drift: DriftMonitor
     display: ProgressDisplay
 
     async def run(self) -> None:
@@ -37,22 +40,26 @@ class SupervisedLoop:
         manifest, data = self.manifest, self.data
         count = manifest.train.tasks_per_step
         evaluate = self._evaluate if "eval" in data.tasks else None
-        await self.state.finish_step(evaluate)
+        await self.drift.begin()
+        await self.state.finish_step(evaluate, self.drift.record)
         for step in self.state.remaining_steps():
             self.display.activity("learning")
             started = time.perf_counter()
             indices = data.tasks["train"].sample_indices(manifest.seed, (step - 1) * count, count)
             batch = await data.batch("train", indices)
-            passes = [await self._forward_backward(member, batch) for member in self.population]
+            passes = [await self._forward_backward(step, member, batch) for member in self.population]
             # An interrupt up to here discards the step. From here on, it waits until the step is logged.
             await uninterrupted(self._update_weights(step, batch, passes, started))
-            await self.state.finish_step(evaluate)
+            await self.state.finish_step(evaluate, self.drift.record)
 
-    async def _forward_backward(self, member: Member, batch: SupervisedBatch) -> Accumulated | None:
+    async def _forward_backward(
+        self, step: int, member: Member, batch: SupervisedBatch
+    ) -> Accumulated | None:
         if not batch.rows:
             return None
         learner = member.learner_group.learners[DEFAULT_ADAPTER]
-        return await batch.forward_backward(member.manifest.supervised, learner)
+        accumulated = await batch.forward_backward(member.manifest.supervised, learner)
+        return await add_replay(accumulated, learner, self.drift.replay(step))
 
     async def _update_weights(
         self, step: int, batch: SupervisedBatch, passes: Sequence[Accumulated | None], started: float
@@ -75,7 +82,7 @@ class SupervisedLoop:
             "tokens_trained": batch.trained_tokens,
             "tokens_computed": sum(accumulated.tokens_computed for accumulated in passes if accumulated),
         }
-        self.state.log_metrics(metrics)
+        self.state.log_metrics(metrics | await self.drift.metrics(step))
         self.display.step_finished(step, train.steps, metrics)
         with self.state.block_checkpoint_on_error():
             await self.population.evolve_if_due(step, self._score_members)

@@ -19,6 +19,7 @@ from sapwood.training.algorithms.losses import total_loss
 from sapwood.training.algorithms.user_code import loss_function, policy_loss_function
 from sapwood.training.batches import Batch
 from sapwood.training.distillation.scoring import Teacher
+from sapwood.training.drift.replay import add_replay
 from sapwood.training.metrics import LearnerStats, count_sampled_tokens, weighted_means
 from sapwood.training.population import DivergedError, check_outputs
 from sapwood.training.run_state import RunState
@@ -40,10 +41,13 @@ class MinibatchUpdate:
     temperature: float = 1.0
     entropy: bool = False
     is_critic: bool = False
+    replay: Sequence[Example] = ()
+    """General prompts, on which the policy is held to the starting model."""
 
     async def forward_backward(self) -> Accumulated:
         """Add this minibatch's gradient to the learner's."""
-        return await self.learner.accumulate(self.examples, self.loss, self.temperature, entropy=self.entropy)
+        task = await self.learner.accumulate(self.examples, self.loss, self.temperature, entropy=self.entropy)
+        return await add_replay(task, self.learner, self.replay)
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,14 @@ class PendingStep:
 
 
 async def forward_backward(
-    batch: Batch, learner_group: LearnerGroup, manifest: Manifest, teacher: Teacher | None = None
+    batch: Batch,
+    learner_group: LearnerGroup,
+    manifest: Manifest,
+    teacher: Teacher | None = None,
+    replay: Sequence[Example] = (),
 ) -> PendingStep:
     """Compute the old policy's and other models' log-probs, and the gradients of the first minibatch."""
-    updates = await plan_updates(batch, learner_group, manifest, teacher)
+    updates = await plan_updates(batch, learner_group, manifest, teacher, replay)
     first_outputs = [await update.forward_backward() for update in updates[0]] if updates else []
     return PendingStep(manifest, updates, first_outputs)
 
@@ -93,7 +101,11 @@ async def run_updates(pending: PendingStep, step: int, state: RunState) -> dict[
 
 
 async def plan_updates(
-    batch: Batch, learner_group: LearnerGroup, manifest: Manifest, teacher: Teacher | None = None
+    batch: Batch,
+    learner_group: LearnerGroup,
+    manifest: Manifest,
+    teacher: Teacher | None = None,
+    replay: Sequence[Example] = (),
 ) -> list[list[MinibatchUpdate]]:
     """List the updates on each of a step's minibatches, with the log-probs and values that they read.
 
@@ -127,7 +139,9 @@ async def plan_updates(
             if number > 0 or algorithm.epochs > 1:  # a first update's own forward pass is the old policy's
                 examples = await with_logprobs(examples, "old_logprobs", policy)
             entropy = algorithm.entropy_bonus > 0
-            updates.append(MinibatchUpdate(name, policy, examples, loss, None, temperature, entropy))
+            updates.append(
+                MinibatchUpdate(name, policy, examples, loss, None, temperature, entropy, replay=replay)
+            )
         by_model.append(updates)
     # Transpose to a list for each minibatch. A learner may have fewer minibatches than another.
     one_epoch = [[update for update in updates if update] for updates in zip_longest(*by_model)]

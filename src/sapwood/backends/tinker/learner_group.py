@@ -35,6 +35,7 @@ class TinkerLearnerGroup:
 
     def __init__(self, server: TinkerClients, manifest: Manifest, files: ModelFiles, context: int) -> None:
         self.sampler = NonStreamingSampler(self._complete, files.template, context)
+        self.template = files.template
         self.learners: dict[str, TinkerLearner] = {}
         self.adapters: dict[str, str | None] | None = None
         self.adapter_name_map: Mapping[str | None, str] = {}

@@ -11,6 +11,7 @@ from sapwood.config.manifest import Manifest
 from sapwood.core.errors import InputError
 from sapwood.runs.doctor import (
     classic_checks,
+    drift_checks,
     episode_checks,
     evaluation_checks,
     population_checks,
@@ -34,6 +35,7 @@ _LANGUAGE_MODEL_CHECKS = (
     update_checks.weights_not_moving,
     evaluation_checks.overfitting,
     evaluation_checks.shared_tasks,
+    drift_checks.forgetting,
     episode_checks.waiting_on_tools,
     population_checks.uniform_population,
 )

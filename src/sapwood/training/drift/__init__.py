@@ -1,0 +1,1 @@
+"""Drift from the starting model on general prompts: measuring it, and replay against forgetting."""

@@ -1,0 +1,196 @@
+"""A run's watch on its drift: it asks the starting model once, and compares the trained model with that."""
+
+import logging
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
+
+from sapwood.config.manifest import Manifest
+from sapwood.core.errors import InputError
+from sapwood.core.learning import Example, LearnerGroup
+from sapwood.core.sampling import DEFAULT_ADAPTER, Sampler, SampleRequest
+from sapwood.gateway.templates.chat_template import ChatTemplate
+from sapwood.runs.drift import STARTING_REPLIES, Drift, DriftReply, has_answer, is_forgetting
+from sapwood.runs.folder import RunFolder
+from sapwood.runs.results import Metrics
+from sapwood.training.collector import gather_or_cancel
+from sapwood.training.drift.prompts import GeneralPrompt, read_general_prompts
+from sapwood.training.drift.replies import (
+    TOP_LOGPROBS,
+    Reply,
+    as_examples,
+    load_replies,
+    sample_reply,
+    save_replies,
+    top_k_kl,
+)
+from sapwood.training.population import Population
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+# A reply in the probe is cut at the first length, or goes on towards the second until it has the answer.
+_SHORT_REPLY, _LONG_REPLY = 10, 40
+_REPLAYED_REPLY = 24
+_UNFIT = "no general prompt fits this model's context and vocabulary"
+_NOT_ASKED = "the starting model was not asked these prompts, and training has changed it since"
+
+
+class DriftMonitor:
+    """Measures a run's drift on general prompts, and supplies each step's examples to replay.
+
+    It uses only the `Sampler` and `Learner` protocols, and draws no random number. The starting model's
+    replies are kept in the whole run's folder, so a resumed run and a later stage need no copy of it.
+    """
+
+    def __init__(
+        self,
+        manifests: Sequence[Manifest],
+        folder: RunFolder,
+        step: int,
+        population: Population,
+        sampler: Sampler,
+        template: ChatTemplate,
+    ) -> None:
+        """`manifests` has this stage's and then the later ones'. `step` is the one that it begins from."""
+        self._manifest, self._folder, self._population = manifests[0], folder, population
+        self._sampler, self._template = sampler, template
+        self._is_at_start = step == 0 and not folder.stage
+        self._stages = [*map(read_general_prompts, manifests if self._is_at_start else manifests[:1])]
+        self._prompts = self._stages[0]
+        self._starting = {} if self._is_at_start else load_replies(folder.root / STARTING_REPLIES)
+        self._is_measuring = bool(self._prompts.probe) and not folder.is_trial
+        self._last_kl: tuple[int, LearnerGroup, dict[str, float]] | None = None
+        if not self._is_at_start:
+            self._check_replay(_NOT_ASKED)
+
+    def replay(self, step: int) -> list[Example]:
+        """Return the examples to replay in a step, which follow from its number."""
+        if not ((settings := self._manifest.drift) and settings.replay):
+            return []
+        replies = [reply for _, reply in self._asked(self._prompts.replay)]
+        positions = range((step - 1) * settings.replay, step * settings.replay)
+        return as_examples([replies[at % len(replies)] for at in positions], settings.replay_weight)
+
+    async def begin(self) -> None:
+        """Have the starting model answer every stage's prompts, unless an earlier process or stage has."""
+        if self._is_at_start:
+            for stage in self._stages:
+                await self._ask_starting_model(stage.replay, _REPLAYED_REPLY, _REPLAYED_REPLY)
+            self._check_replay(_UNFIT)
+            for stage in () if self._folder.is_trial else self._stages:
+                await self._unless_failing(self._ask_starting_model(stage.probe, _SHORT_REPLY, _LONG_REPLY))
+            if self._starting:
+                save_replies(self._folder.root / STARTING_REPLIES, self._starting)
+        if self._is_measuring and not self._asked(self._prompts.probe):
+            self._is_measuring = False
+            log.info("Drift is not measured: %s.", _UNFIT if self._is_at_start else _NOT_ASKED)
+
+    async def metrics(self, step: int) -> Metrics:
+        """Return the metric `drift` of a step that has just been taken, if it is one that is evaluated."""
+        every = self._manifest.eval.every
+        is_due = step == self._manifest.train.steps or (every and step % every == 0)
+        if self._is_measuring and is_due and (kls := await self._unless_failing(self._kls(step))):
+            return {"drift": max(kls.values())}
+        return {}
+
+    async def record(self, step: int) -> None:
+        """Record the drift after a step, with the trained model's replies, unless that has been done."""
+        last = self._folder.result.drift
+        if not self._is_measuring or step == 0 or (last and last.step == step):
+            return
+        if drift := await self._unless_failing(self._examine(step)):
+            self._folder.log_drift(drift)
+            log.info("Drift after step %d: %s", step, drift.summary())
+
+    async def _ask_starting_model(self, prompts: Sequence[GeneralPrompt], least: int, most: int) -> None:
+        new = {prompt.key: prompt for prompt in prompts if prompt.key not in self._starting}
+        encoded = (
+            (each, each.encode(self._template, self._sampler.context - least)) for each in new.values()
+        )
+        asked = [(prompt, ids) for prompt, ids in encoded if ids]
+        replies = await self._sample(DEFAULT_ADAPTER, 0, asked, least, most)
+        self._starting |= {prompt.key: reply for (prompt, _), reply in zip(asked, replies, strict=True)}
+
+    async def _kls(self, step: int) -> dict[str, float]:
+        """Return the KL divergence of each of the leader's learners. A PBT step may change who that is."""
+        group = self._population.leader.learner_group
+        if not (self._last_kl and self._last_kl[0] == step and self._last_kl[1] is group):
+            examples = as_examples([reply for _, reply in self._asked(self._prompts.probe)])
+            kls = {}
+            for name, learner in group.learners.items():
+                kls[name] = max((await learner.measure(examples, top_k_kl)).loss, 0.0)
+            self._last_kl = step, group, kls
+        return self._last_kl[2]
+
+    async def _examine(self, step: int) -> Drift:
+        kls, asked = await self._kls(step), self._asked(self._prompts.probe)
+        name = max(kls, key=kls.__getitem__)
+        prompts = [(prompt, tuple(reply.prompt)) for prompt, reply in asked]
+        trained = await self._sample(name, step, prompts, _SHORT_REPLY, _LONG_REPLY)
+        replies, answered = [], 0
+        for (prompt, starting), reply in zip(asked, trained, strict=True):
+            before, after = self._text(starting.tokens), self._text(reply.tokens)
+            was_answered = has_answer(before, prompt.answers, before)
+            is_lost = was_answered and not has_answer(after, prompt.answers, before)
+            replies.append(DriftReply(prompt=prompt.text, before=before, after=after, is_lost=is_lost))
+            answered += was_answered
+        lost = sum(reply.is_lost for reply in replies)
+        return Drift(
+            step=step,
+            kl=kls[name],
+            answered=answered,
+            lost=lost,
+            forgot=is_forgetting(kls[name], len(replies), answered, lost),
+            role=None if name == DEFAULT_ADAPTER else name.removeprefix("roles/"),
+            replies=tuple(replies),
+        )
+
+    async def _sample(
+        self,
+        name: str,
+        step: int,
+        prompts: Sequence[tuple[GeneralPrompt, tuple[int, ...]]],
+        least: int,
+        most: int,
+    ) -> list[Reply]:
+        """Sample a reply to each prompt with the present weights of one of the leader's learners."""
+        if not prompts:
+            return []
+        group = self._population.leader.learner_group
+        if not self._manifest.has_rollouts("train"):  # the RL loop keeps the sampler up to date itself
+            await self._sampler.update_weights(group.learners[name], step)
+
+        async def reply_to(prompt: GeneralPrompt, ids: tuple[int, ...]) -> Reply:
+            def is_enough(tokens: Sequence[int]) -> bool:
+                return not prompt.answers or has_answer(self._text(tokens), prompt.answers, "")
+
+            request = SampleRequest(
+                ids,
+                least,
+                stop_ids=self._template.stop_ids,
+                adapter=group.adapter_name_map.get(name, name),
+                top_logprobs=0 if step else TOP_LOGPROBS,
+            )
+            return await sample_reply(self._sampler, request, most, is_enough)
+
+        replies = await gather_or_cancel(reply_to(*each) for each in prompts)
+        await group.free_kv_cache()  # or the next rollouts would find a prefix in it, and round differently
+        return replies
+
+    def _asked(self, prompts: Sequence[GeneralPrompt]) -> list[tuple[GeneralPrompt, Reply]]:
+        return [(prompt, self._starting[prompt.key]) for prompt in prompts if prompt.key in self._starting]
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        return self._template.decode([token for token in tokens if token not in self._template.stop_ids])
+
+    def _check_replay(self, reason: str) -> None:
+        if self._prompts.replay and not self._asked(self._prompts.replay):
+            raise InputError(f"{reason}. Remove this, or start a new run.", "drift.replay")
+
+    async def _unless_failing(self, measure: Awaitable[T]) -> T | None:
+        try:
+            return await measure
+        except Exception as error:  # no reason to lose a run
+            if self._is_measuring:
+                log.warning("Drift cannot be measured, and the run goes on without: %r", error)
+            self._is_measuring = False
+            return None
