@@ -8,10 +8,12 @@ from typer.testing import CliRunner
 import sapwood
 from sapwood import Evaluation, InputError
 from sapwood.cli.app import app
+from sapwood.cluster.deployments.checkpoint import find_deployable
 from sapwood.config.loading import load_manifest
 from sapwood.runs.borrowing import with_own_copies
 from sapwood.runs.checkpoint_rule import choose_checkpoint
 from sapwood.runs.files import read_record, write_record
+from sapwood.training.teacher import find_teacher
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -98,7 +100,10 @@ def test_every_use_of_a_run_takes_the_same_checkpoint(project, tmp_path):
         named = {(output["checkpoint"], output["checkpoint_reason"]) for output in outputs}
         assert named == {(str(expected), choose_checkpoint(expected).reason)}
         assert (tmp_path / f"out-{number}" / WEIGHTS).read_bytes() == (expected / WEIGHTS).read_bytes()
+        deployable = find_deployable(run.path, "run", latest=bool(number))
+        assert {(str(deployable.checkpoint), deployable.reason)} == named
     assert command("eval", latest)["checkpoint"] == str(latest)
+    assert find_teacher(str(latest), load_manifest(project).model).adapter == str(latest)
     assert (sapwood.load(run).checkpoint, sapwood.load(run, latest=True).checkpoint) == (best, latest)
     with pytest.raises(InputError, match="--latest chooses among a run's checkpoints"):
         sapwood.evaluate(project, latest=True)

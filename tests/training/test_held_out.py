@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import sapwood
 from sapwood import InputError
 from sapwood.cli.app import app
+from sapwood.cluster.files.manifest_paths import find_paths
 from sapwood.config.loading import load_manifest
 from sapwood.runs.files import read_rows
 from sapwood.runs.metrics import evaluation_rows
@@ -117,6 +118,7 @@ def test_a_bad_row_is_named_once_at_its_own_line_and_counted_once(read, tmp_path
         ({"train": tickets(9), "eval": {"a b": 0.5}}, "cannot name a held-out set"),
         ({"train": tickets(9), "eval": {"a": 0.5, "b": "gone.csv"}}, "tasks.eval.b: .*does not exist"),
         ({"train": tickets(9), "eval": {"a": {"dataset": "x", "splitt": "y"}}}, "a.splitt"),
+        ({"train": tickets(9), "eval": {"reset_password": 0.5}}, "reads as the name of a secret"),
         ({"train": 0.8}, "set tasks.eval"),
         ({"eval": 0.2}, "a share is taken from tasks.train"),
     ],
@@ -135,6 +137,15 @@ def test_an_override_replaces_a_hub_dataset_with_named_sets_and_back():
     assert merged({"a": 0.1}, {"dataset": "x/y"})["dataset"] == "x/y"
     assert merged({"dataset": "x/y"}, {"split": "test"})["dataset"] == "x/y"
     assert merged({"a": 0.1, "b": 0.2}, {"a": None, "c": 0.3}) == {"b": 0.2, "c": 0.3}
+
+
+def test_a_job_uploads_the_file_of_every_set(tmp_path):
+    tasks = {"train": "a.csv", "eval": {"main": 0.2, "new": "b.csv"}, "eval_from": "c.csv"}
+    assert [path.name for path in find_paths([({"tasks": tasks}, [tmp_path])])[0]] == [
+        "a.csv",
+        "b.csv",
+        "c.csv",
+    ]
 
 
 def peaks_at_1_or_2(task, result, episode):

@@ -128,6 +128,8 @@ def with_common_share(manifests: Sequence[Manifest]) -> list[Manifest]:
         for other in (stage.tasks for stage in later if stage.has_rollouts("train")):
             if other.held_out_share and other.fields.items() <= tasks.fields.items():
                 source = other.train if other.eval_from is None else other.eval_from
+                if isinstance(source, str) and source == tasks.train:
+                    break
                 return manifest.model_copy(update={"tasks": tasks.model_copy(update={"eval_from": source})})
         return manifest
 

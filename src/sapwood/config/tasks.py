@@ -11,6 +11,7 @@ from pydantic import Field, FiniteFloat, ValidationError, field_validator, model
 
 from sapwood.config.section import STRING_IN_JSON_SCHEMA, Section
 from sapwood.core.episodes import Split, Task
+from sapwood.core.redaction import WITHHELD, redact_settings
 
 TaskSource = Annotated[str | Iterable[Task], STRING_IN_JSON_SCHEMA]
 DEFAULT_TASK_COUNTS: Mapping[Split, int] = {"train": 2000, "eval": 100}
@@ -143,6 +144,8 @@ class TaskSettings(Section):
             if not (isinstance(name, str) and _SET_NAME.fullmatch(name)) or name in _RESERVED_NAMES:
                 rule = f"Use letters, digits, _ and -, and none of {', '.join(_RESERVED_NAMES)}."
                 raise ValueError(f"{name!r:.80} cannot name a held-out set. {rule}")
+            if redact_settings("held_out.jsonl", name) == WITHHELD:  # a run would not keep the file's name
+                raise ValueError(f'"{name}" reads as the name of a secret. Give the set another.')
             try:
                 if source is not None:
                     sets[name] = _check_source(source, is_held_out=True)

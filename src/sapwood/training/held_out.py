@@ -27,15 +27,10 @@ def announce_held_out(stages: Sequence[RunInputs]) -> None:
         else:
             log.info("%s", line)
     last = stages[-1]
+    is_external = "train" in last.tasks and isinstance(last.manifest.backend, ExternalTrainerSettings)
     if not any(stage.held_out for stage in stages):
-        log.warning(
-            "Nothing is held out, so this run cannot show that the model got better. %s", _remedy(last)
-        )
-    elif (
-        "train" in last.tasks
-        and last.other_sets
-        and isinstance(last.manifest.backend, ExternalTrainerSettings)
-    ):
+        log.warning("Nothing is held out, so nothing will show that the model got better. %s", _remedy(last))
+    elif last.other_sets and is_external:
         message = "%s evaluates only the first held-out set. `sapwood eval` takes all of them."
         log.warning(message, last.manifest.backend.name)
 
