@@ -49,7 +49,7 @@ class BadRows:
 
 def _join_locations(first: str, others: Sequence[str]) -> str:
     """Join row locations. Those in the same file as the first are given by number, as in `lines 3, 7`."""
-    prefix = first.rstrip("0123456789")
+    prefix = first.partition(" (span ")[0].rstrip("0123456789")
     if not prefix.endswith((" line ", " row ")):
         return ", ".join(others)
     unit = prefix.split()[-1] + ("s" if len(others) > 1 else "")

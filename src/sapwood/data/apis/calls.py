@@ -16,6 +16,10 @@ _NO_WHOLE_REPLY = (
 )
 
 
+class NoReplyError(RowFormatError):
+    """Raised for a call that the provider did not answer: an error, a refusal, or a stream that broke off."""
+
+
 class FunctionTool(BaseModel):
     """A declared function. Options that do not reach the prompt are ignored."""
 
@@ -54,7 +58,7 @@ def build_call(
     If it `is_prefilled`, an assistant's message that ends the prompt is the start of the reply.
     """
     if stop_reason in _NO_WHOLE_REPLY:
-        raise RowFormatError(f'the provider gave no whole reply: it ended with "{stop_reason}".')
+        raise NoReplyError(f'the provider gave no whole reply: it ended with "{stop_reason}".')
     prefill = ""
     if is_prefilled and messages and messages[-1]["role"] == "assistant":
         messages, prefill = messages[:-1], messages[-1]["content"]

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from sapwood.core.episodes import Call
 from sapwood.core.errors import InvalidRequestError
 from sapwood.data.apis import anthropic_messages, openai_chat, openai_responses
+from sapwood.data.apis.calls import NoReplyError
 from sapwood.data.apis.event_streams import EventStream
 from sapwood.data.formats.values import Json, RowFormatError
 
@@ -81,14 +82,14 @@ def assemble_stream(events: Sequence[Json] | str) -> Json:
     except _MALFORMED as error:
         raise RowFormatError(f"the stream is not in its API's format ({error!r:.100}).") from None
     if body is None:
-        raise RowFormatError("the response's stream ended before the reply did.")
+        raise NoReplyError("the response's stream ended before the reply did.")
     return body
 
 
 def _check_error(body: Json) -> None:
     """Raise if a body or an event is an error. Its text is left out, since it may quote the API key."""
     if body.get("error") or body.get("type") == "error":
-        raise RowFormatError("the provider answered with an error.")
+        raise NoReplyError("the provider answered with an error.")
 
 
 def _describe(error: ValidationError) -> str:

@@ -10,6 +10,11 @@ from sapwood.data.bad_rows import UnreadableRow
 INSTRUCTION, CONFIG = "instruction.md", "task.toml"
 
 
+def is_harbor_folder(folder: Path) -> bool:
+    """Tell whether a folder is a task, or holds one."""
+    return any(any(folder.glob(depth + name)) for depth in ("", "[!.]*/") for name in (INSTRUCTION, CONFIG))
+
+
 def harbor_rows(folder: Path) -> dict[str, Task | UnreadableRow]:
     """Read the tasks in a folder, or the task that it is, keyed by path. Empty if there are none."""
     paths = (folder, *sorted(folder.iterdir()))

@@ -94,7 +94,7 @@ def _open_path(path: Path, key: str, columns: Collection[str]) -> RowSource:
         if tasks := harbor_rows(path):
             rows_found = [*tasks.values()]
             return RowSource(str(path), rows_found, rows_found, [*tasks].__getitem__)
-        kinds = "a folder that save_to_disk wrote, nor one of Harbor's tasks, nor one with stored episodes"
+        kinds = "a folder that save_to_disk wrote, nor one of Harbor's tasks, nor one with episodes or logs"
         raise InputError(f"{path} is not a file, nor {kinds}. Name a file.", key)
     if not path.is_file():
         hint = "" if path.suffix else " For a Hugging Face dataset, write {dataset: its name}."

@@ -78,8 +78,8 @@ def _conversations(calls: Sequence[Call]) -> Iterator[tuple[Call, set[int]]]:
     for call in calls:
         for message in call.messages:
             if id(message) not in keys:
-                keys[id(message)] = json.dumps(message, sort_keys=True)
-        texts = [*(keys[id(message)] for message in call.messages), json.dumps(call.message, sort_keys=True)]
+                keys[id(message)] = _without_ids(message)
+        texts = [*(keys[id(message)] for message in call.messages), _without_ids(call.message)]
         path = [nodes.setdefault((call.role, repr(call.tools)), len(nodes))]
         for text in texts:
             path.append(nodes.setdefault((path[-1], text), len(nodes)))
@@ -89,6 +89,12 @@ def _conversations(calls: Sequence[Call]) -> Iterator[tuple[Call, set[int]]]:
         if path[-1] in untrained and path[-1] not in continued:
             yield call, {index for index, node in enumerate(path) if node in untrained}
             untrained.difference_update(path)
+
+
+def _without_ids(message: Message) -> str:
+    """Serialize a message without the ids of tool calls, which agents and tracers replace or drop."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return json.dumps({**message, "tool_calls": calls, "tool_call_id": None}, sort_keys=True)
 
 
 def _tools_field(tools: Sequence[Tool]) -> Json:

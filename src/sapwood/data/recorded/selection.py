@@ -4,23 +4,28 @@ import hashlib
 import json
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
 from sapwood.core.episodes import Task
 from sapwood.core.errors import InputError
 from sapwood.data.bad_rows import UnreadableRow
-from sapwood.data.formats.field_paths import Fields, MissingFieldError, value_at
+from sapwood.data.formats.field_paths import Fields, MissingFieldError, has_path, value_at
 from sapwood.data.formats.values import is_present, parse_number
+from sapwood.data.readers.arrow import is_saved_dataset
+from sapwood.data.readers.harbor import is_harbor_folder
 from sapwood.data.readers.sources import LocatedRow, RowSource, SpooledRows, open_source
 from sapwood.data.recorded.episodes import RecordedEpisode
+from sapwood.data.recorded.logs import LogReader, is_log
 from sapwood.data.recorded.transcripts import episode_files, is_transcript, read_transcripts, warn_if_held_out
 
+_JSON_FILE = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
 log = logging.getLogger(__name__)
 
 
@@ -37,19 +42,44 @@ class RowUse:
 def open_rows(source: Any, key: str, columns: Collection[str], fields: Fields, use: RowUse) -> RowSource:
     """Open a task source as `open_source` does, with its episodes as rows and `use.min_reward` applied."""
     selection = _Selection(key, fields, use)
-    is_path = isinstance(source, str)
-    if is_path and Path(source).is_dir() and (files := episode_files(Path(source), key)):
-        rows = chain.from_iterable(open_source(str(file), key, ()).located() for file in files)
+    is_folder = isinstance(source, str) and Path(source).is_dir()
+    if is_folder and (files := episode_files(Path(source), key)):
         folders = tuple(dict.fromkeys(file.absolute().parent for file in files))
-        return selection.select(source, read_transcripts(rows), folders)
+        return selection.select(source, read_transcripts(_rows_of(files, key)), folders)
+    if is_folder and (files := _log_files(Path(source), key)):
+        return selection.select(source, LogReader(source, key, fields).read(_rows_of(files, key)), ())
     first_rows, opened = open_source(source, key, columns).peek()
     if any(map(is_transcript, first_rows)):
-        if is_path and not use.is_held_out:
+        if isinstance(source, str) and not use.is_held_out:
             warn_if_held_out(Path(source), key)
         return selection.select(opened.name, read_transcripts(opened.located()), opened.folders)
+    if any(map(is_log, first_rows)) and not _names_conversation(fields, first_rows):
+        return selection.select(opened.name, LogReader(opened.name, key, fields).read(opened.located()), ())
     if use.min_reward is None or (use.is_held_out and not use.as_demonstrations):
         return opened
     return selection.select(opened.name, opened.located(), opened.folders)
+
+
+def _rows_of(files: Iterable[Path], key: str) -> Iterator[LocatedRow]:
+    return chain.from_iterable(open_source(str(file), key, ()).located() for file in files)
+
+
+def _log_files(folder: Path, key: str) -> list[Path]:
+    """List the logs under a folder, such as a day's exports, or a batch's input and output."""
+    if is_saved_dataset(folder) or is_harbor_folder(folder):
+        return []
+    files = sorted(file for file in folder.rglob("[!.]*") if _JSON_FILE.search(file.name) and file.is_file())
+    are_logs = [any(map(is_log, open_source(str(file), key, ()).peek()[0])) for file in files]
+    others = [file for file, is_one in zip(files, are_logs, strict=True) if not is_one]
+    if others and any(are_logs):
+        log.warning("%s: leaving out %d files that are not logs, such as %s.", key, len(others), others[0])
+    return [*compress(files, are_logs)]
+
+
+def _names_conversation(fields: Fields, rows: Sequence[Task]) -> bool:
+    """Tell whether `tasks.fields` says where in a log's own rows the conversation is."""
+    paths = filter(None, map(fields.get, ("prompt", "messages", "conversations", "completion")))
+    return any(has_path(row, path) for path in paths for row in rows)
 
 
 @dataclass(frozen=True)

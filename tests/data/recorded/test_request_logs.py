@@ -1,0 +1,251 @@
+import csv
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+import sapwood
+from sapwood.core.errors import InputError
+from sapwood.data.formats.rows import parse_demonstration
+from sapwood.data.recorded.selection import RowUse
+from sapwood.data.tasks import read_tasks
+
+USER = {"role": "user", "content": "a"}
+REQUEST = {"model": "m", "messages": [USER]}
+CLAUDE = {
+    "type": "message",
+    "role": "assistant",
+    "content": [{"type": "text", "text": "b"}],
+    "stop_reason": "end_turn",
+}
+ITEM = {
+    "type": "message",
+    "id": "msg_1",
+    "role": "assistant",
+    "content": [{"type": "output_text", "text": "b"}],
+}
+CHUNKS = [{"choices": [{"delta": {"content": "b"}}]}, {"choices": [{"delta": {}, "finish_reason": "stop"}]}]
+BEDROCK = {"schemaType": "ModelInvocationLog"}
+LANGFUSE = {"id": "1", "traceId": "t", "type": "GENERATION"}
+
+
+def answer(text="b", reason="stop"):
+    return {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": reason}]}
+
+
+def read(source, as_demonstrations=True, min_reward=None, **options):
+    source = source if isinstance(source, list) else str(source)
+    return read_tasks(source, "tasks.train", use=RowUse(as_demonstrations, min_reward), **options)
+
+
+def write(file, rows):
+    file.write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows))
+    return file
+
+
+def texts(tasks):
+    return [[message["content"] for message in row["messages"]] for row in tasks]
+
+
+LAYOUTS = {
+    "plain": {"request": REQUEST, "response": answer()},
+    "bodies as text": {"request": {"body": json.dumps(REQUEST)}, "response": {"body": json.dumps(answer())}},
+    "anthropic": {"request": REQUEST, "response": CLAUDE},
+    "responses": {"request": {"model": "m", "input": "a"}, "response": {"output": [ITEM]}},
+    "chunks": {"request": REQUEST, "response": CHUNKS},
+    "events": {"request": REQUEST, "response": "".join(f"data: {json.dumps(each)}\n\n" for each in CHUNKS)},
+    "helicone": {"request_body": REQUEST, "response_body": answer(), "response_status": 200},
+    "merged batch": {
+        "custom_id": "1",
+        "url": "/v1/chat/completions",
+        "body": REQUEST,
+        "response": {"body": answer()},
+    },
+    "bedrock": {**BEDROCK, "input": {"inputBodyJson": REQUEST}, "output": {"outputBodyJson": CLAUDE}},
+    "bedrock batch": {"recordId": "1", "modelInput": REQUEST, "modelOutput": CLAUDE},
+    "langfuse text": {**LANGFUSE, "input": json.dumps([USER]), "output": "b"},
+    "langfuse responses": {**LANGFUSE, "input": "a", "output": ITEM},
+    "langfuse trace": {"observations": [{**LANGFUSE, "input": [USER], "output": CLAUDE["content"]}]},
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_gives_the_same_row(name):
+    assert [*read([LAYOUTS[name]])] == [{"messages": [USER, {"role": "assistant", "content": "b"}]}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [USER], "response": "b"},
+        {"instruction": "a", "input": {"messages": [USER]}, "output": "b"},
+        {"request": "a", "response": "b"},
+        {"custom_id": "1", "question": "a", "result": "b"},
+        {"question": "a", "type": "EVENT"},
+        {"prompt": "mine", **LAYOUTS["plain"]},
+    ],
+)
+def test_a_datasets_own_rows_are_not_taken_for_a_log(row):
+    assert [*read([row])] == [row]
+
+
+def test_fields_that_name_the_conversation_read_the_rows_as_they_are():
+    fields = {"prompt": "request.messages", "completion": "response.choices.0.message.content"}
+    [row] = read([{**LAYOUTS["plain"], "mine": 1}], fields=fields)
+    assert row["mine"] == 1 and [each["content"] for each in parse_demonstration(row).messages] == ["a", "b"]
+
+
+def test_bedrocks_converse_api_keeps_tools_reasoning_and_results():
+    use = {"toolUse": {"toolUseId": "t1", "name": "f", "input": {"x": 1}}}
+    asked = {"role": "assistant", "content": [{"reasoningContent": {"reasoningText": {"text": "Hmm."}}}, use]}
+    result = {
+        "role": "user",
+        "content": [{"toolResult": {"toolUseId": "t1", "content": [{"json": {"y": 2}}]}}],
+    }
+    tools = {
+        "tools": [
+            {"toolSpec": {"name": "f", "inputSchema": {"json": {"type": "object"}}}},
+            {"cachePoint": {}},
+        ]
+    }
+    turns = [
+        {"role": "user", "content": [{"text": "a"}]},
+        asked,
+        result,
+        {"role": "assistant", "content": [{"text": "b"}]},
+    ]
+    rows = [
+        {
+            **BEDROCK,
+            "input": {
+                "inputBodyJson": {"messages": turns[:end], "system": [{"text": "s"}], "toolConfig": tools}
+            },
+            "output": {"outputBodyJson": {"output": {"message": turns[end]}, "stopReason": reason}},
+        }
+        for end, reason in ((1, "tool_use"), (3, "end_turn"))
+    ]
+    [conversation] = map(parse_demonstration, read(rows))
+    assert [message["content"] for message in conversation.messages] == ["s", "a", "", '{"y": 2}', "b"]
+    assert conversation.messages[2]["reasoning_content"] == "Hmm." and [*conversation.trained_turns] == [2, 4]
+    assert conversation.tools[0]["function"]["parameters"] == {"type": "object"}
+
+
+def test_a_langfuse_export_in_csv_has_what_its_sdk_sent(tmp_path):
+    sample = Path(__file__).with_name("samples") / "langfuse.jsonl"
+    with (file := tmp_path / "export.csv").open("w", newline="") as text:
+        (writer := csv.writer(text)).writerow(["id", "traceId", "type", "input", "output"])
+        for span in json.loads(sample.read_text())["resourceSpans"][0]["scopeSpans"][0]["spans"]:
+            values = {
+                each["key"].split(".")[-1]: each["value"].get("stringValue") for each in span["attributes"]
+            }
+            writer.writerow([span["spanId"], "t", "GENERATION", values["input"], values["output"]])
+    assert [*read(file)] == [*read(sample)]
+
+
+def test_a_reply_whose_tool_calls_were_not_logged_is_not_trained_without_them():
+    attributes = {"ai.response.finishReason": "tool-calls"}
+    row = {**LANGFUSE, "input": [USER], "output": "I will look.", "metadata": {"attributes": attributes}}
+    with pytest.raises(InputError, match="ended in tool calls, but they were not logged"):
+        read([row])
+    attributes["ai.response.toolCalls"] = '[{"toolCallId": "1", "toolName": "f", "input": {"x": 1}}]'
+    assert read([row], False)[0]["tool_calls"] == [{"name": "f", "arguments": {"x": 1}}]
+
+
+def test_a_batchs_two_files_are_joined_by_custom_id(tmp_path):
+    asked = [
+        {"custom_id": id, "url": "/v1/chat/completions", "body": {"messages": [{**USER, "content": id}]}}
+        for id in "xyz"
+    ]
+    answered = [
+        {"custom_id": id, "response": {"status_code": 200, "body": answer(id * 2)}, "error": None}
+        for id in "yx"
+    ]
+    write(tmp_path / "in.jsonl", asked)
+    output = write(
+        tmp_path / "out.jsonl", [*answered, {"custom_id": "z", "response": None, "error": {"code": "x"}}]
+    )
+    assert texts(read(tmp_path)) == [["x", "xx"], ["y", "yy"]]
+    with pytest.raises(InputError, match="input file and output file in one folder"):
+        read(output)
+    write(tmp_path / "in2.jsonl", asked[:1])
+    with pytest.raises(InputError, match='several requests or responses have its "custom_id"'):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("order", ["oldest first", "newest first", "shuffled", "untimed"])
+def test_interleaved_conversations_come_apart_in_any_order(order):
+    rng, rows = random.Random(0), []
+    expected = [
+        [f"{speaker}{chat}.{turn}" for turn in range(1 + chat % 4) for speaker in "qa"] for chat in range(12)
+    ]
+    for said in expected:
+        messages = [
+            {"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(said)
+        ]
+        for end in range(1, len(said), 2):
+            time = {} if order == "untimed" else {"timestamp": f"2026-01-01T00:00:0{end // 4}Z"}
+            rows.append({"request": {"messages": messages[:end]}, "response": answer(said[end]), **time})
+    rng.shuffle(rows)
+    if order.endswith("first"):
+        rows.sort(key=lambda row: row["timestamp"], reverse=order == "newest first")
+    tasks = read(rows)
+    assert sorted(texts(tasks)) == sorted(expected) and "weight" not in str([*tasks])
+
+
+def test_all_broken_rows_are_named_but_errors_and_other_calls_are_not_broken(tmp_path, caplog):
+    good = json.dumps(LAYOUTS["plain"])
+    fine = [
+        {"request": REQUEST, "response": {"error": {"message": "overloaded"}}},
+        {"request": REQUEST, "response": "Bad Gateway", "status": 502},
+        {"request": REQUEST, "response": CHUNKS[:1]},
+        {"request": REQUEST, "response": answer("", "content_filter")},
+        {"request": {"model": "e", "input": "a"}, "response": {"object": "list", "data": []}},
+    ]
+    broken = [
+        good[:-9],
+        {"request": REQUEST},
+        {"request": REQUEST, "response": json.dumps(answer())[:-9]},
+        "[]",
+    ]
+    broken += [
+        {"request": {"messages": 7}, "response": answer()},
+        {"request": REQUEST, "response": {"choices": []}},
+    ]
+    file = write(tmp_path / "log.jsonl", [*broken, *fine, good])
+    with pytest.raises(InputError) as caught:
+        read(file)
+    assert [line for line in range(1, 13) if f"line {line}:" in str(caught.value)] == [1, 2, 3, 4, 5, 6]
+    with caplog.at_level("INFO"):
+        tasks = read(file, skip_bad_rows=True)
+    assert (texts(tasks), tasks.skipped) == ([["a", "b"]], 6)
+    assert "4 got an error or no whole reply, 1 are not chats" in caplog.text
+
+
+def test_a_task_has_the_fields_that_are_asked_for_and_no_keys_or_times():
+    first = {
+        "request": {**REQUEST, "headers": {"authorization": "secret"}},
+        "response": answer(),
+        "user": {"id": 1},
+    }
+    messages = [USER, {"role": "assistant", "content": "b"}, USER]
+    second = {"request": {"messages": messages}, "response": answer("c"), "user": {"id": 2}, "reward": 0.5}
+    [task] = read([{**first, "reward": 0}, second], False, 0.5, fields={"customer": "user.id"})
+    assert (task["customer"], task["reward"], task["answer"]) == (1, 0.5, "c") and "secret" not in str(task)
+
+
+def test_a_model_learns_from_a_log_and_is_scored_against_its_replies(project):
+    rows = [{"request": {"messages": [{**USER, "content": text}]}, "response": answer("b")} for text in "acd"]
+    file = str(write(project / "log.jsonl", rows))
+    run = sapwood.train(
+        project,
+        algorithm={"name": "sft", "lr": 0.02},
+        model={"lora": None},
+        tasks={"train": file, "eval": file},
+        agent=None,
+        reward="exact",
+        train={"steps": 15, "tasks_per_step": 3},
+        rollout={"mode": "inline"},
+        quiet=True,
+    )
+    assert (run.result.baseline.reward, run.result.final.reward) == (0, 1)
