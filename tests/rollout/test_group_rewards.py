@@ -40,7 +40,7 @@ async def test_a_group_term_is_summed_with_the_others_and_does_not_see_failed_ep
         group = await run_group("8", "no", "2")
     assert outcomes(group) == [14, "grader", 1]
     assert (group[0].parts, group[0].notes) == ({"rank": 1, "half": 4, "size": 2}, {"size/why": "8"})
-    assert group[0].turn_rewards == (4,) and not any(rollout.partial_score for rollout in group)
+    assert group[0].turn_rewards == (4,) and not any(rollout.pending for rollout in group)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from sapwood.cli.deployments import agentcore, deploy
 from sapwood.cli.doctor import doctor
 from sapwood.cli.env import synthesize
 from sapwood.cli.export import export
+from sapwood.cli.judge import judge
 from sapwood.cli.models import estimate, models
 from sapwood.cli.project import init, schema, validate
 from sapwood.cli.record import record
@@ -37,7 +38,7 @@ _COMMANDS: list[Callable[..., None]] = [
     chat,
     export,
 ]
-_COMMANDS += [record, synthesize, agentcore, validate, estimate, selftest, schema, models, deploy]
+_COMMANDS += [record, judge, synthesize, agentcore, validate, estimate, selftest, schema, models, deploy]
 for _command in _COMMANDS:
     app.command("eval" if _command is evaluate else None)(_command)
 app.add_typer(env.app, name="env")

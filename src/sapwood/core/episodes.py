@@ -215,6 +215,19 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class PendingScore:
+    """An episode that waits for the reward's terms that see its whole group."""
+
+    episode: Episode
+    partial_score: bytes
+    """Its result and the values of the other terms, as its worker pickled them."""
+    completion_ids: tuple[int, ...] | None
+    """The token ids of its last conversation after the prompt, unless another endpoint sampled them."""
+    last_reply: str | None
+    """Its last reply as it was sampled, before any reasoning was split off, if that is known."""
+
+
+@dataclass(frozen=True)
 class Rollout:
     """The full result of a finished episode: its token trees, its calls, and either a reward or a failure.
 
@@ -246,7 +259,7 @@ class Rollout:
     """In evaluation, the task itself, by which the episode is paired with another model's."""
     notes: Mapping[str, str] = field(default_factory=dict)
     """The texts that came with the reward, such as a judge's reasoning."""
-    partial_score: bytes | None = None
+    pending: PendingScore | None = None
     """What a worker needs to finish the reward, while that waits for the rest of the group."""
 
     @property

@@ -72,6 +72,7 @@ class SamplerChat:
         max_cached_tokens = SERVER_CACHED_TOKENS if settings.serving else None
         self._prompt_builder = PromptBuilder(template, sampler.context, settings.history, max_cached_tokens)
         self._recorders: dict[str, TraceRecorder] = defaultdict(TraceRecorder)
+        self._last_tokens: Sequence[Token] = ()
         self._prompt_counts: Counter[int] = Counter()
         self._on_reply: Callable[[SampledTurn], None] | None = None
 
@@ -85,6 +86,11 @@ class SamplerChat:
         return {
             role: recorder.trace(self.settings.top_logprobs) for role, recorder in self._recorders.items()
         }
+
+    def decode_last_reply(self) -> str:
+        """Return the latest reply exactly as it was sampled, without special tokens."""
+        ids = [token.id for token in self._last_tokens]
+        return str(self._template.vocabulary.tokenizer.decode(ids, skip_special_tokens=True))
 
     async def count_tokens(self, request: ChatRequest) -> int:
         return sum(len(prompt.ids) for prompt in await self._build_prompts(request))
@@ -242,6 +248,7 @@ class SamplerChat:
         if not self.settings.serving:
             self._recorders[role].record(prompt, choice.tokens, grammar, len(self.calls))
             self.calls.append(call)
+            self._last_tokens = choice.tokens
         return call
 
     def _logprob(self, token: Token, count: int) -> TokenLogprob:

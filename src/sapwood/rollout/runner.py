@@ -19,6 +19,7 @@ from sapwood.core.episodes import (
     INFRASTRUCTURE,
     Episode,
     Failure,
+    PendingScore,
     Reward,
     Rollout,
     Split,
@@ -29,6 +30,7 @@ from sapwood.core.outages import OutageKind, classify_error
 from sapwood.core.retry import RateLimiter
 from sapwood.core.seeds import derive_seed
 from sapwood.gateway.protocol import ChatSession
+from sapwood.gateway.sampler_chat import SamplerChat
 from sapwood.gateway.server import Gateway
 from sapwood.gateway.settings import ChatSettings
 from sapwood.rollout.admission import BusyQueue, EpisodeSlots
@@ -39,7 +41,6 @@ from sapwood.rollout.retry_policy import RetryPolicy, RetryState, penalized
 from sapwood.rollout.runtimes.remote import RemoteRuntime
 from sapwood.rollout.workers.handle import NeedsOwnWorkerError, WorkerHandle, WorkerLostError
 from sapwood.rollout.workers.messages import (
-    GroupMember,
     PhaseResult,
     RunAgent,
     RunGroupReward,
@@ -129,15 +130,7 @@ class RolloutRunner:
 
         Those terms do not see the episodes that have failed.
         """
-        members = tuple(
-            GroupMember(
-                Episode(rollout.calls, request.split, request.step),
-                completion_token_ids(rollout),
-                rollout.partial_score,
-            )
-            for rollout in group
-            if rollout.partial_score
-        )
+        members = tuple(rollout.pending for rollout in group if rollout.pending)
         if not members:
             return [*group]
         message = RunGroupReward(members, derive_seed(request.chat.seed, "group"), trainer_state)
@@ -148,7 +141,7 @@ class RolloutRunner:
                 scored = PhaseResult(scored.id, failure=failure)
             return replace(_with_score(rollout, scored), retried=(*rollout.retried, *state.failures))
 
-        return [finish(rollout, next(scores)) if rollout.partial_score else rollout for rollout in group]
+        return [finish(rollout, next(scores)) if rollout.pending else rollout for rollout in group]
 
     async def run_member(self, request: EpisodeRequest) -> Rollout:
         """Run and score an episode, retrying it for as long as its failure may be an outage.
@@ -319,7 +312,14 @@ def _to_rollout(request: EpisodeRequest, chat: ChatSession, scored: PhaseResult,
         restarts=restarts,
         generation_intervals=tuple(chat.generation_intervals),
     )
-    return _with_score(rollout, scored)
+    if not scored.partial_score:
+        return _with_score(rollout, scored)
+    episode = Episode(rollout.calls, request.split, request.step)
+    last_reply = chat.decode_last_reply() if isinstance(chat, SamplerChat) else None
+    return replace(
+        rollout,
+        pending=PendingScore(episode, scored.partial_score, completion_token_ids(rollout), last_reply),
+    )
 
 
 def _with_score(rollout: Rollout, scored: PhaseResult) -> Rollout:
@@ -330,7 +330,7 @@ def _with_score(rollout: Rollout, scored: PhaseResult) -> Rollout:
         role_rewards=scored.role_rewards,
         turn_rewards=scored.turn_rewards,
         notes=scored.notes,
-        partial_score=scored.partial_score,
+        pending=None,
         failure=scored.failure,
     )
 

@@ -9,9 +9,9 @@ from statistics import fmean
 from typing import Any
 
 from sapwood.config.user_code import Function
-from sapwood.core.episodes import Call, Episode, Reward, Rollout, Task
+from sapwood.core.episodes import PendingScore, Reward, Rollout, Task
 from sapwood.core.errors import InputError, InvalidRewardError
-from sapwood.core.messages import Message
+from sapwood.core.messages import Message, assistant_message
 
 _OWN_NAMES = {"prompts", "completions", "completion_ids"}
 _NOT_COLUMNS = {"prompt", "completion", "completion_ids"}
@@ -78,21 +78,17 @@ async def call_trl_reward(
     function: Function,
     call: Callable[..., Awaitable[Any]],
     task: Task,
-    episodes: Sequence[Episode],
-    token_ids: Sequence[Sequence[int] | None],
+    group: Sequence[PendingScore],
     state: TrainerState,
 ) -> list[Any]:
     """Score a group as one batch, through `call`. Logged metrics become parts, and logged columns notes."""
     metrics, extras = defaultdict[str, list[float]](list), defaultdict[str, list[Any]](list)
-    parameters, count = inspect.signature(function).parameters, len(episodes)
+    parameters, count = inspect.signature(function).parameters, len(group)
     keywords = {key: [value] * count for key, value in task.items() if key not in _NOT_COLUMNS}
-    keywords |= _prompts_and_completions(task, episodes, _wants_messages(parameters.get("completions")))
+    keywords |= _prompts_and_completions(task, group, _wants_messages(parameters.get("completions")))
     given: dict[str, Any] = {
         **keywords,
-        "completion_ids": [
-            _UnknownIds(sum(each.reply_tokens for each in episode.calls)) if ids is None else list(ids)
-            for episode, ids in zip(episodes, token_ids, strict=True)
-        ],
+        "completion_ids": [*map(_token_ids, group)],
         "trainer_state": state,
         "log_metric": lambda name, value: metrics[name].append(float(value)),
         "log_extra": lambda column, values: extras[column].extend(values),
@@ -135,28 +131,34 @@ def _wants_messages(completions: inspect.Parameter | None) -> bool:
 
 
 def _prompts_and_completions(
-    task: Task, episodes: Sequence[Episode], as_messages: bool
+    task: Task, group: Sequence[PendingScore], as_messages: bool
 ) -> dict[str, list[Any]]:
     """Lay out a group in the standard format if its `prompt` is text, and otherwise in the conversational."""
     if isinstance(prompt := task.get("prompt"), str) and not as_messages:
-        texts = ["".join(map(_as_decoded, episode.calls[-1:])) for episode in episodes]
-        return {"prompts": [prompt] * len(episodes), "completions": texts}
-    prompts = [list(episode.calls[0].messages) if episode.calls else [] for episode in episodes]
-    return {"prompts": prompts, "completions": [*map(_completion_messages, episodes, prompts)]}
+        return {"prompts": [prompt] * len(group), "completions": [*map(_last_reply, group)]}
+    prompts = [[*calls[0].messages] if (calls := member.episode.calls) else [] for member in group]
+    return {"prompts": prompts, "completions": [*map(_completion_messages, group, prompts)]}
 
 
-def _completion_messages(episode: Episode, prompt: list[Message]) -> list[Message]:
+def _completion_messages(member: PendingScore, prompt: list[Message]) -> list[Message]:
     """Return the messages after the prompt. TRL splits off reasoning only where it parses tool calls."""
-    if not episode.calls:
-        return [{"role": "assistant", "content": ""}]
-    last = episode.calls[-1]
-    between = last.messages[len(prompt) :] if list(last.messages[: len(prompt)]) == prompt else ()
-    return [*between, last.message if last.tools else {"role": "assistant", "content": _as_decoded(last)}]
+    *before, last = member.episode.messages or [{}]
+    if not any(call.tools for call in member.episode.calls):
+        last = assistant_message(_last_reply(member))
+    return [*before[len(prompt) :], last] if before[: len(prompt)] == prompt else [last]
 
 
-def _as_decoded(call: Call) -> str:
-    """Put a reply's reasoning back before it. The white space around the tags is not recorded."""
+def _last_reply(member: PendingScore) -> str:
+    """Return the last reply with its reasoning, which for another endpoint's has to be put back."""
+    if member.last_reply is not None or not member.episode.calls:
+        return member.last_reply or ""
+    call = member.episode.calls[-1]
     if not call.reasoning:
         return call.reply
-    is_cut_off = call.finish_reason == "length" and not call.reply
-    return f"<think>\n{call.reasoning}" + ("" if is_cut_off else f"\n</think>\n{call.reply}")
+    return f"<think>\n{call.reasoning}" + (f"\n</think>\n{call.reply}" if call.reply else "")
+
+
+def _token_ids(member: PendingScore) -> list[int] | _UnknownIds:
+    if member.completion_ids is None:
+        return _UnknownIds(sum(call.reply_tokens for call in member.episode.calls))
+    return [*member.completion_ids]

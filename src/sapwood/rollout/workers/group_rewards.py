@@ -67,10 +67,9 @@ async def score_group(code: UserCode, call: Caller, request: RunGroupReward, tas
 async def _call_term(
     reward: RewardFunction, call: Caller, request: RunGroupReward, task: Task, results: Sequence[Any]
 ) -> list[Any]:
-    episodes = [member.episode for member in request.members]
     if reward.kind == "trl":
-        token_ids = [member.completion_ids for member in request.members]
-        return await call_trl_reward(reward.function, call, task, episodes, token_ids, request.trainer_state)
+        return await call_trl_reward(reward.function, call, task, request.members, request.trainer_state)
+    episodes = [member.episode for member in request.members]
     extra = [episodes, request.seed] if reward.kind == "judge" else [episodes] if reward.takes_episode else []
     # A list of its own, since a function may sort it.
     return one_for_each(await call(reward.function, task, [*results], *extra), len(results))

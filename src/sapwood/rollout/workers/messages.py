@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from sapwood.core.episodes import Episode, Failure, Phase, Reward, Task
+from sapwood.core.episodes import Episode, Failure, PendingScore, Phase, Reward, Task
 from sapwood.core.errors import Problem
 from sapwood.rollout.agents.trl_rewards import TrainerState
 from sapwood.rollout.llm import LLM
@@ -57,19 +57,10 @@ class RunReward:
 
 
 @dataclass(frozen=True)
-class GroupMember:
-    """An episode that waits for the reward's terms that see its whole group."""
-
-    episode: Episode
-    completion_ids: tuple[int, ...] | None
-    partial_score: bytes
-
-
-@dataclass(frozen=True)
 class RunGroupReward:
     """A request to score a group. Any worker can, so the last fields are set for each attempt."""
 
-    members: tuple[GroupMember, ...]
+    members: tuple[PendingScore, ...]
     seed: int
     trainer_state: TrainerState
     id: int = -1

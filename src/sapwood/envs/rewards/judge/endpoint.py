@@ -6,15 +6,13 @@ from typing import Any
 import openai
 
 from sapwood.config.rewards import JudgeRewardSettings
-from sapwood.core.episodes import Task
 from sapwood.core.errors import InputError, Retry
 from sapwood.core.openai_clients import async_endpoint_client
 from sapwood.envs.rewards.judge.questions import Candidate, Grade, Question, pointwise
 
-Method = Callable[[Task, Sequence[Candidate]], Question]
+Method = Callable[[Sequence[Candidate]], Question]
 _ATTEMPTS, _RETRIES, _TIMEOUT_SECONDS = 3, 2, 300
-_CONTROL_TASK = {"prompt": "What is 2 + 2?"}
-_CONTROL = Candidate([], "4"), Candidate([], "5")
+_CONTROL = [Candidate({"prompt": "What is 2 + 2?"}, [], reply) for reply in "45"]
 """Harmless material. If the judge fails on this too, the policy's reply is not the cause."""
 
 
@@ -28,11 +26,11 @@ class JudgeEndpoint:
             url, variable, "reward.api_key_env", max_retries=_RETRIES, timeout=_TIMEOUT_SECONDS
         )
 
-    async def ask(self, method: Method, task: Task, candidates: Sequence[Candidate]) -> list[Grade] | None:
+    async def ask(self, method: Method, candidates: Sequence[Candidate]) -> list[Grade] | None:
         """Return a grade for each candidate, or None if the judge fails on these while it grades others."""
         for _ in range(_ATTEMPTS):
             try:
-                return await self._request(method(task, candidates))
+                return await self._request(method(candidates))
             except _NoScore as failure:
                 if failure.is_rate_limit:
                     raise Retry(f"the judge is busy: {failure}") from None
@@ -43,7 +41,7 @@ class JudgeEndpoint:
         """Raise Retry if the judge is down, and InputError if it is up but gives no score."""
         for _ in range(_ATTEMPTS):
             try:
-                await self._request(method(_CONTROL_TASK, _CONTROL[:1] if method is pointwise else _CONTROL))
+                await self._request(method(_CONTROL[:1] if method is pointwise else _CONTROL))
                 return
             except _NoScore as failure:
                 if failure.is_outage:

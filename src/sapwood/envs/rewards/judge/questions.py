@@ -9,8 +9,8 @@ from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any
 
-from sapwood.core.episodes import Episode, Task
-from sapwood.core.messages import Message
+from sapwood.core.episodes import Call, Task
+from sapwood.core.messages import Message, assistant_message
 from sapwood.envs.rewards.extraction import reply_text
 
 _MAX_SCORE, _TOP_LOGPROBS = 10, 20
@@ -35,20 +35,36 @@ _PAIRWISE = (
 class Candidate:
     """What a judge is shown of one episode."""
 
+    task: Task
     conversation: Sequence[Message]
     reply: str
 
     @classmethod
-    def of(cls, result: Any, episode: Episode | None) -> "Candidate":
+    def of(cls, task: Task, result: Any, messages: Sequence[Message]) -> "Candidate":
         """Make the candidate of an agent's result. A last message is left out, unless it calls a tool."""
-        messages = episode.messages if episode else []
         before = messages if messages and messages[-1].get("tool_calls") else messages[:-1]
-        return cls([*map(_without_ids, before)], reply_text(result))
+        return cls(task, [*map(_without_ids, before)], reply_text(result))
+
+    @classmethod
+    def of_calls(cls, task: Task, result: Any, calls: Sequence[Call]) -> "Candidate":
+        """Make the candidate of an episode, whose conversation is its last call's, with any prefill."""
+        if not calls:
+            return cls.of(task, result, [])
+        prefill = [assistant_message(calls[-1].prefill)] if calls[-1].prefill else []
+        return cls.of(task, result, [*calls[-1].messages, *prefill, calls[-1].message])
 
     @property
     def text(self) -> str:
         """The candidate as JSON, which is equal for episodes that a judge cannot tell apart."""
         return json.dumps([self.conversation, self.reply], ensure_ascii=False, default=str)
+
+    @property
+    def length(self) -> int:
+        """The number of characters that the policy wrote, in all its turns."""
+        own = (message for message in self.conversation if message["role"] == "assistant")
+        return len(self.reply) + sum(
+            len(str(each.get(key) or "")) for each in own for key in ("content", "tool_calls")
+        )
 
 
 @dataclass(frozen=True)
@@ -82,19 +98,19 @@ class Question:
         ]
 
 
-def pointwise(task: Task, candidates: Sequence[Candidate]) -> Question:
+def pointwise(candidates: Sequence[Candidate]) -> Question:
     """Ask for the score of one candidate."""
     [candidate] = candidates
     return Question(
         _POINTWISE,
-        {"task": task, "conversation": candidate.conversation, "reply": candidate.reply},
+        {"task": candidate.task, "conversation": candidate.conversation, "reply": candidate.reply},
         _structured_output(_grade_schema()),
         lambda choice: [_read_grade(json.loads(choice.message.content))],
         f"score from 0 to {_MAX_SCORE}",
     )
 
 
-def listwise(task: Task, candidates: Sequence[Candidate]) -> Question:
+def listwise(candidates: Sequence[Candidate]) -> Question:
     """Ask for the scores of several candidates, which the judge sees side by side."""
     letters = ascii_uppercase[: len(candidates)]
 
@@ -104,10 +120,10 @@ def listwise(task: Task, candidates: Sequence[Candidate]) -> Question:
 
     schema = _object_schema(dict.fromkeys(letters, _grade_schema()))
     expected = f"score from 0 to {_MAX_SCORE} for each reply"
-    return Question(_LISTWISE, _side_by_side(task, candidates), _structured_output(schema), read, expected)
+    return Question(_LISTWISE, _side_by_side(candidates), _structured_output(schema), read, expected)
 
 
-def pairwise(task: Task, candidates: Sequence[Candidate]) -> Question:
+def pairwise(candidates: Sequence[Candidate]) -> Question:
     """Ask which of two candidates is better, as in RLAIF (https://arxiv.org/abs/2309.00267).
 
     The scores are the probabilities of the two letters. A small model often names the same letter in both
@@ -124,26 +140,39 @@ def pairwise(task: Task, candidates: Sequence[Candidate]) -> Question:
 
     parameters = {"max_tokens": 1, "logprobs": True, "top_logprobs": _TOP_LOGPROBS}
     expected = 'log-probs for A or B (without those, use "method: listwise")'
-    return Question(_PAIRWISE, _side_by_side(task, candidates), parameters, read, expected)
+    return Question(_PAIRWISE, _side_by_side(candidates), parameters, read, expected)
 
 
-def _side_by_side(task: Task, candidates: Sequence[Candidate]) -> dict[str, Any]:
+def _side_by_side(candidates: Sequence[Candidate]) -> dict[str, Any]:
     """Lay out candidates under letters. What they share is given once, and first, for a prefix cache."""
     turns = zip(*(candidate.conversation for candidate in candidates), strict=False)
     shared = [turn[0] for turn in takewhile(lambda turn: turn.count(turn[0]) == len(turn), turns)]
-    said = [shared, *(message.get("content") for message in shared)]
-    context = {"task": {key: value for key, value in task.items() if not _is_among(value, said)}}
-    material: dict[str, Any] = {
-        key: value for key, value in {**context, "conversation": shared}.items() if value
-    }
-    for letter, candidate in zip(ascii_uppercase, candidates, strict=False):
-        own = candidate.conversation[len(shared) :]
-        material[letter] = {"conversation": own, "reply": candidate.reply} if own else candidate.reply
+    tasks = [*map(_unsaid_fields, candidates)]
+    is_one_task = tasks.count(tasks[0]) == len(tasks)
+    material = _filled(task=is_one_task and tasks[0], conversation=shared)
+    for letter, task, candidate in zip(ascii_uppercase, tasks, candidates, strict=False):
+        own = _filled(task=not is_one_task and task, conversation=candidate.conversation[len(shared) :])
+        material[letter] = {**own, "reply": candidate.reply} if own else candidate.reply
     return material
 
 
-def _is_among(value: Any, said: Sequence[Any]) -> bool:
-    return isinstance(value, str | list) and value in said
+def _unsaid_fields(candidate: Candidate) -> Task:
+    """Return a task without the prompt that its conversation repeats."""
+    messages = [*candidate.conversation]
+    asked = [message.get("content") for message in messages if message["role"] in ("system", "user")][:2]
+
+    def is_said(value: Any) -> bool:
+        return (
+            value in asked
+            if isinstance(value, str)
+            else isinstance(value, list) and value == messages[: len(value) or 1]
+        )
+
+    return {key: value for key, value in candidate.task.items() if not is_said(value)}
+
+
+def _filled(**fields: Any) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value}
 
 
 def _without_ids(message: Message) -> Message:

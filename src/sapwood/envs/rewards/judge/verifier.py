@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-_METHODS = {"pointwise": pointwise, "listwise": listwise, "pairwise": pairwise}
+METHODS: "dict[str, Method]" = {"pointwise": pointwise, "listwise": listwise, "pairwise": pairwise}
 _MAX_LIST = 16
 _UNOPPOSED = Grade(0.5, "There was no other reply to compare it with.")
 
@@ -62,11 +62,11 @@ class JudgeVerifier(Verifier[JudgeRewardSettings]):
 
     async def check_service(self) -> None:
         """Have the judge score the control reply. An outage is only a warning, since a run waits it out."""
-        by_split = {"train": _METHODS[self.settings.method], "eval": pointwise}
+        by_split = {"train": METHODS[self.settings.method], "eval": pointwise}
         methods = {by_split[split] for split in self.settings.splits}
         async with self.endpoint.client:
             try:
-                await gather_all(map(self.endpoint.check, methods))
+                await _gather_all(map(self.endpoint.check, methods))
             except Retry as error:
                 log.warning("reward: %s. A run waits for it.", error)
             finally:
@@ -75,7 +75,7 @@ class JudgeVerifier(Verifier[JudgeRewardSettings]):
     async def reward(self, task: Task, result: Any, episode: Episode | None = None) -> Reward:
         """Score a reply alone. One that the judge fails on, while it scores others, gets the worst score."""
         with queued():  # the judge's slowness is not the policy's
-            grades = await self.endpoint.ask(pointwise, task, [Candidate.of(result, episode)])
+            grades = await self.endpoint.ask(pointwise, [_candidate(task, result, episode)])
         return self._to_reward(grades[0] if grades else None)
 
     async def group_rewards(
@@ -83,10 +83,10 @@ class JudgeVerifier(Verifier[JudgeRewardSettings]):
     ) -> list[Reward]:
         """Score a group's replies by comparing them with each other."""
         with queued():
-            judgement = await self.judge(task, [*map(Candidate.of, results, episodes)], seed)
+            judgement = await self.judge([*map(partial(_candidate, task), results, episodes)], seed)
         return [*map(self._to_reward, judgement.mean_grades())]
 
-    async def judge(self, task: Task, candidates: Sequence[Candidate], seed: int) -> Judgement:
+    async def judge(self, candidates: Sequence[Candidate], seed: int) -> Judgement:
         """Grade a group by the settings' method.
 
         Equal candidates are shown once, so they tie. The others are shuffled, and each comparison is made
@@ -97,10 +97,10 @@ class JudgeVerifier(Verifier[JudgeRewardSettings]):
         random.Random(seed).shuffle(distinct)
         number_of = {candidate.text: number for number, candidate in enumerate(distinct)}
         judgement = Judgement([number_of[text] for text in texts], {n: [] for n in number_of.values()})
-        method, comparisons = _METHODS[self.settings.method], self._comparisons(len(distinct))
+        method, comparisons = METHODS[self.settings.method], self._comparisons(len(distinct))
         orders = [order for numbers in comparisons for order in (numbers, numbers[::-1])]
-        answers = await gather_all(
-            self.endpoint.ask(method, task, [distinct[number] for number in order]) for order in orders
+        answers = await _gather_all(
+            self.endpoint.ask(method, [distinct[number] for number in order]) for order in orders
         )
         for numbers, forward, backward in zip(comparisons, answers[::2], answers[1::2], strict=True):
             if forward and backward:  # one order alone would be biased
@@ -108,7 +108,7 @@ class JudgeVerifier(Verifier[JudgeRewardSettings]):
                 for number, *grades in zip(numbers, forward, backward[::-1], strict=True):
                     judgement.grades[number] += grades
         left = [number for number, grades in judgement.grades.items() if not grades]
-        alone = await gather_all(self._grade_alone(method, task, distinct[number]) for number in left)
+        alone = await _gather_all(self._grade_alone(method, distinct[number]) for number in left)
         judgement.grades.update(zip(left, alone, strict=True))
         return judgement
 
@@ -121,11 +121,11 @@ class JudgeVerifier(Verifier[JudgeRewardSettings]):
         lists = math.ceil(count / _MAX_LIST)
         return [[*range(first, count, lists)] for first in range(lists)]
 
-    async def _grade_alone(self, method: "Method", task: Task, candidate: Candidate) -> list[Grade]:
+    async def _grade_alone(self, method: "Method", candidate: Candidate) -> list[Grade]:
         """Grade a candidate that was in no comparison. If those failed, this finds whose fault it was."""
         if method is pairwise:
-            return [_UNOPPOSED] if await self.endpoint.ask(pairwise, task, [candidate] * 2) else []
-        return await self.endpoint.ask(pointwise, task, [candidate]) or []
+            return [_UNOPPOSED] if await self.endpoint.ask(pairwise, [candidate] * 2) else []
+        return await self.endpoint.ask(pointwise, [candidate]) or []
 
     def _to_reward(self, grade: Grade | None) -> Reward:
         if grade is None:
@@ -133,7 +133,11 @@ class JudgeVerifier(Verifier[JudgeRewardSettings]):
         return Reward(grade.score, {"judged": 1.0}, notes={"reasoning": grade.reasoning})
 
 
-async def gather_all(requests: Iterable[Awaitable[T]]) -> list[T]:
+def _candidate(task: Task, result: Any, episode: Episode | None) -> Candidate:
+    return Candidate.of_calls(task, result, episode.calls if episode else ())
+
+
+async def _gather_all(requests: Iterable[Awaitable[T]]) -> list[T]:
     """Await requests concurrently. The first error is raised once all have ended, so that none lingers."""
     answers: list[Any] = await asyncio.gather(*requests, return_exceptions=True)
     for answer in answers:
