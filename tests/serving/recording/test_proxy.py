@@ -210,6 +210,24 @@ async def test_no_key_is_stored_or_logged(provider, tmp_path, caplog, monkeypatc
     assert (b"authorization", b"Basic " + base64.b64encode(f"me:{keys['login']}".encode())) in head.headers
 
 
+async def test_the_environments_proxy_is_used_unless_the_provider_is_on_loopback(
+    provider, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("http_proxy", provider.url)
+    monkeypatch.setenv("no_proxy", "other.invalid")
+    for to in ("http://provider.invalid/v1", f"{provider.url}/v1"):
+        async with proxy_to(to, tmp_path) as proxy:
+            await proxy.chat()
+    targets = [head.target for head, _ in provider.requests]
+    assert targets == [b"http://provider.invalid/v1/chat/completions", b"/v1/chat/completions"]
+
+
+async def test_a_websocket_is_refused_with_what_to_do(provider, proxy):
+    headers = {"connection": "upgrade", "upgrade": "websocket"}
+    async with proxy.http.get(f"{proxy.base_url}/realtime", headers=headers) as response:
+        assert (response.status, "provider's own URL" in await response.text()) == (501, True)
+
+
 async def test_a_provider_that_is_down_is_a_502(tmp_path):
     async with proxy_to(f"http://127.0.0.1:{free_port('127.0.0.1')}/v1", tmp_path) as proxy:
         response = await proxy.post("messages", json=ASK, headers={"anthropic-version": "2023-06-01"})
@@ -233,6 +251,7 @@ async def test_a_key_guards_the_proxys_own_routes_and_without_one_web_pages_are_
         ("api.example/v1", {}, "base URL"),
         ("ftp://127.0.0.1", {}, "base URL"),
         ("http://127.0.0.1:port", {}, "base URL"),
+        ("http://127.0.0.1:9/v1/chat/completions", {}, "without /chat/completions"),
         ("http://localhost:8100/v1", {"port": 8100}, "own port"),
         ("http://127.0.0.1:9", {"host": "0.0.0.0"}, "needs a key"),
         ("http://me:secret@127.0.0.1:9", {"host": "0.0.0.0", "key": "ours"}, "holds a key"),

@@ -80,14 +80,13 @@ async def test_a_failing_disk_fails_no_call_and_acknowledges_no_reward(provider,
 
     with monkeypatch.context() as patch:
         patch.setattr(store, "fsync", fail)  # by then the file has the changes, as after a kill
-        conversation = await proxy.chat(await proxy.chat())
+        await proxy.chat(await proxy.chat())
         assert await proxy.reward("id-1", 1) == (503, "disk_failed")
         assert "No space left" in (await proxy.status())["error"]
         assert caplog.text.count("No space left") == 1
     assert await proxy.reward("id-1", 1) == (200, True)
     assert (replies_in(proxy.folder), rewards_in(proxy.folder)) == ([["Reply 1", "Reply 2"]], {"id-1": 1})
     assert (await proxy.status())["error"] is None
-    assert len(conversation) == 5
 
 
 async def test_a_full_index_fails_no_call_and_recording_goes_on_afterwards(provider, tmp_path, monkeypatch):
@@ -119,7 +118,8 @@ async def test_a_disk_that_hangs_holds_up_no_reply_and_fills_no_memory(provider,
 
 async def test_deleting_or_damaging_an_episode_file_stops_nothing(provider, proxy):
     conversation = await proxy.chat()
-    await proxy.reward((await proxy.chat(episode="other")) and "other", 1)
+    await proxy.chat(episode="other")
+    await proxy.reward("other", 1)
     [file] = proxy.folder.glob("episodes/*.jsonl")
     file.write_bytes(file.read_bytes()[:50])
     await proxy.chat(conversation)

@@ -12,6 +12,8 @@ from sapwood.core.errors import InputError
 from sapwood.core.network import is_loopback
 
 Headers = list[tuple[bytes, bytes]]
+# The Assistants API has a route that ends in /messages too.
+CHAT_ROUTE = re.compile(r"(?!.*/threads/).*/(chat/completions|responses|messages)/?")
 # These describe one connection, and so are not passed to the next (RFC 9110, section 7.6.1).
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"proxy-connection", b"proxy-authenticate", b"proxy-authorization"),
@@ -38,6 +40,8 @@ class Provider:
         if not is_valid:  # the URL is not shown, since it may hold a key
             raise InputError("--to must be the provider's base URL, such as https://api.openai.com/v1.")
         self.origin, self.path = str(url.origin()), url.raw_path.rstrip("/")
+        if route := CHAT_ROUTE.fullmatch(self.path):
+            raise InputError(f"--to must be the provider's base URL, without /{route[1]}.")
         self.has_key = bool(url.user or url.password or any(map(_SECRET_NAME.search, url.query)))
         """Whether the base URL holds a key, which the proxy adds to every request."""
         self.local_port = url.port if is_loopback(url.host or "") else None

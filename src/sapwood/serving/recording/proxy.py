@@ -16,12 +16,10 @@ from sapwood.gateway.apis.handler import ResponseWriter
 from sapwood.gateway.apis.online_learning import RewardRequest, requested_episode
 from sapwood.gateway.asgi import read_body
 from sapwood.serving.recording.capture import BodyCopy, Capture
-from sapwood.serving.recording.provider import Provider, end_to_end
+from sapwood.serving.recording.provider import CHAT_ROUTE, Provider, end_to_end
 from sapwood.serving.recording.recorder import MAX_COMMIT_SECONDS, Recorder
 
 _PATH = re.compile(r"(?:/episodes/(?P<episode>[^/]*)(?=/))?(?P<rest>.*)", re.DOTALL)
-# The Assistants API has a route that ends in /messages too.
-_CHAT_ROUTE = re.compile(r"(?!.*/threads/).*/(chat/completions|responses|messages)/?")
 
 
 class RecordingProxy:
@@ -67,7 +65,7 @@ class RecordingProxy:
     async def _forward(self, request: Request, path: str, episode: str | None, send: Send) -> None:
         url = self._provider.url_for(path, request.scope["query_string"].decode("latin-1"))
         headers, capture = self._provider.headers_for(request.scope["headers"]), None
-        if request.method == "POST" and _CHAT_ROUTE.fullmatch(path):
+        if request.method == "POST" and CHAT_ROUTE.fullmatch(path):
             try:
                 name = requested_episode(episode and unquote(episode), request.headers)
                 capture = Capture(name, request.headers, [*self._provider.secrets(url, headers)])
