@@ -64,7 +64,7 @@ async def latencies(http: aiohttp.ClientSession, direct: str, proxied: str) -> N
         for part, times in added.items():
             cuts = statistics.quantiles(times, n=100)
             print(
-                f"{name}, {part}: {cuts[49]:.1f} ms added at the median, {cuts[98]:.1f} at the 99th percentile"
+                f"{name}, {part}: {cuts[49]:.1f} ms more at the median, {cuts[98]:.1f} at the 99th percentile"
             )
 
 
