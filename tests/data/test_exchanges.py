@@ -64,6 +64,15 @@ def test_streamed_tool_calls_are_told_apart(pieces):
     assert (call.reply, call.finish_reason, call.prompt_tokens, call.reply_tokens) == ("", "tool_calls", 3, 4)
 
 
+def test_reasoning_among_the_parts_and_empty_objects_for_null_are_read():
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
+    blanks = {"audio": {"id": "", "expires_at": 0}, "function_call": {"name": "", "arguments": ""}}
+    whole = completion(content=[thought, {"type": "text", "text": "4"}], **blanks)
+    for answer in (whole, [chunk(content=[thought]), chunk("stop", content="4")]):
+        call = read_exchange({"messages": HI}, answer).call
+        assert (call.reasoning, call.reply) == ("Hm.", "4")
+
+
 @pytest.mark.parametrize("size", [1, 2, 7, 1000])
 def test_a_stream_may_be_cut_anywhere(size):
     events = [chunk(content="é\u2028"), chunk("stop")]

@@ -77,8 +77,17 @@ FIRST = call([SYSTEM, user("Go")], "Looking.", lookup(ID, a=1, b=None), reasonin
         [user("A summary."), assistant_message("", "", (lookup(ID, a=1.0),))],
         [SYSTEM, user("Go"), assistant_message("Calling tools: lookup(a=1)")],
         [user("Go"), assistant_message("Looking."), assistant_message("", "", FIRST.tool_calls)],
+        [*FIRST.messages, FIRST.message, result(ID), assistant_message("", "", (lookup("made up"),))],
     ],
-    ids=["serialized again", "new ids", "new system prompt", "summarized", "call as text", "split"],
+    ids=[
+        "serialized again",
+        "new ids",
+        "new system prompt",
+        "summarized",
+        "call as text",
+        "split",
+        "inserted",
+    ],
 )
 def test_a_history_that_the_agent_rewrote_still_joins(history):
     other, second = call([SYSTEM, user("Stop")], "Stopped."), call([*history, result(ID)], "Done.")

@@ -9,6 +9,7 @@ import json
 import sqlite3
 import string
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 import xxhash
 
@@ -24,6 +25,8 @@ CREATE INDEX IF NOT EXISTS digests_by_call ON open_calls (call);
 _WHITE_SPACE = string.whitespace.encode()
 # Anything shorter, such as "call_0" or "Done.", occurs in other conversations too.
 _UNIQUE_ID_CHARACTERS, _UNIQUE_REPLY_CHARACTERS = 9, 80
+_MAX_INSERTED_REPLIES = 3
+"""Frameworks add replies that no model wrote after the real one, such as an "OK" before a tool's image."""
 
 
 class EpisodeJoiner:
@@ -61,19 +64,20 @@ class EpisodeJoiner:
 
     def _continued_call(self, prompt: Sequence["_Turn"], retry: bytes, previous_id: str) -> int | None:
         """Find the call that a prompt continues, and close it, or else the call that it repeats."""
-        end = next((end for end in range(len(prompt), 0, -1) if prompt[end - 1].role == "assistant"), 0)
-        if not end:
+        if not (replies := _reply_spans(prompt)):
             return None
-        start = next((start for start in range(end, 0, -1) if prompt[start - 1].role != "assistant"), 0)
-        asked, reply = prompt[:start], prompt[start:end]
+        asked, reply = prompt[: replies[-1].start], prompt[replies[-1]]
         exact, *looser = [_id_digest(previous_id)] if previous_id else _strong_digests(asked, reply)
         for digest in (exact, retry, *looser):
             if found := self._open_calls(digest):
                 return found[0] if digest is retry else self._close_call(found[0])
-        for digest in () if previous_id else _weak_digests(asked, reply):
-            if len(found := self._open_calls(digest)) == 1:
-                return self._close_call(found[0])
-        return None
+        if previous_id:
+            return None
+        digests = _weak_digests(asked, reply)
+        for span in replies[-2 : -2 - _MAX_INSERTED_REPLIES : -1]:
+            digests += [_strong_digests(prompt[: span.start], prompt[span])[0], *_id_digests(prompt[span])]
+        only = next((found for found in map(self._open_calls, digests) if len(found) == 1), None)
+        return self._close_call(only[0]) if only else None
 
     def _open_calls(self, digest: bytes) -> list[int]:
         """Return the latest two open calls with a digest. An old one has probably ended its episode."""
@@ -111,6 +115,13 @@ class _Turn:
         self.exact = _digest(self.content, json.dumps(self.ids).encode())
 
 
+def _reply_spans(prompt: Sequence[_Turn]) -> list[slice]:
+    """Find each run of the assistant's messages."""
+    runs = groupby(range(len(prompt)), lambda place: prompt[place].role)
+    replies = [list(places) for role, places in runs if role == "assistant"]
+    return [slice(places[0], places[-1] + 1) for places in replies]
+
+
 def _strong_digests(prompt: Sequence[_Turn], reply: Sequence[_Turn]) -> list[bytes]:
     """Digest a reply with what came before it, the most exact first. Calls that share one are alike."""
     said, ids = _said(reply), [id.encode(errors="replace") for turn in reply for id in turn.ids]
@@ -126,7 +137,7 @@ def _strong_digests(prompt: Sequence[_Turn], reply: Sequence[_Turn]) -> list[byt
 
 def _weak_digests(prompt: Sequence[_Turn], reply: Sequence[_Turn]) -> list[bytes]:
     """Digest what an agent may leave of a call that it rewrites. One counts if no other call has it."""
-    digests = [_id_digest(id) for turn in reply for id in turn.ids if len(id) >= _UNIQUE_ID_CHARACTERS]
+    digests = _id_digests(reply)
     if sum(len(turn.text) + len(turn.functions) for turn in reply) >= _UNIQUE_REPLY_CHARACTERS:
         digests.append(_said(reply))
     return [*digests, _digest(b"prompt", *(turn.content for turn in prompt))]
@@ -135,6 +146,10 @@ def _weak_digests(prompt: Sequence[_Turn], reply: Sequence[_Turn]) -> list[bytes
 def _said(reply: Sequence[_Turn]) -> bytes:
     """Digest a reply, whether it is one message or several."""
     return _digest(b"".join([turn.text for turn in reply]), b"".join([turn.functions for turn in reply]))
+
+
+def _id_digests(reply: Sequence[_Turn]) -> list[bytes]:
+    return [_id_digest(id) for turn in reply for id in turn.ids if len(id) >= _UNIQUE_ID_CHARACTERS]
 
 
 def _id_digest(id: str) -> bytes:

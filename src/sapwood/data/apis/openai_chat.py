@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from sapwood.core.episodes import Call
 from sapwood.core.errors import InvalidRequestError
-from sapwood.core.messages import Message, ToolCall, assistant_message
+from sapwood.core.messages import Message, ToolCall, assistant_message, text_of
 from sapwood.data.apis.calls import FunctionTool, Usage, build_call
 from sapwood.data.apis.content import Arguments, BoundedList, MultimodalContent, Name, text_only
 from sapwood.data.formats.values import Json
@@ -68,6 +68,30 @@ class ChatMessage(BaseModel):
         return message
 
 
+class _LoggedMessage(ChatMessage):
+    """A message in a provider's own dialect."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_openai(cls, message: Json) -> Json:
+        # Servers that are written in Go send empty objects where OpenAI sends null.
+        message = message | {key: None for key in ("audio", "function_call") if _is_blank(message.get(key))}
+        parts = message["content"] if isinstance(message.get("content"), list) else []
+        if not (thoughts := [part["thinking"] for part in parts if "thinking" in part]):
+            return message
+        # Mistral sends reasoning as parts of the content.
+        reasoning = "".join([text_of(thought) for thought in thoughts])
+        return {
+            **message,
+            "content": [part for part in parts if "thinking" not in part],
+            "reasoning": reasoning,
+        }
+
+
+def _is_blank(value: Json | None) -> bool:
+    return not (value and any(value.values()))
+
+
 class _Tool(BaseModel):
     """A declared tool, which has no function if it is of another kind."""
 
@@ -77,7 +101,7 @@ class _Tool(BaseModel):
 class _Request(BaseModel):
     """The conversation and the tools of a request."""
 
-    messages: BoundedList[ChatMessage]
+    messages: BoundedList[_LoggedMessage]
     tools: BoundedList[_Tool] | None = None
     continue_final_message: bool | None = None
 
@@ -85,7 +109,7 @@ class _Request(BaseModel):
 class _Choice(BaseModel):
     """One choice of a response."""
 
-    message: ChatMessage
+    message: _LoggedMessage
     finish_reason: str | None = None
 
 
@@ -122,7 +146,8 @@ def read_call(request: Json, response: Json) -> Call:
 def assemble_stream(chunks: Iterable[Json]) -> Json | None:
     """Assemble a stream's first choice into the body of a response. Return None if it did not finish."""
     body: Json = {}
-    texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning_content": [], "reasoning": []}
+    texts: dict[str, list[str]] = {"refusal": [], "reasoning_content": [], "reasoning": []}
+    parts: list[Json] = []
     calls: list[_StreamedCall] = []
     latest: dict[int | None, _StreamedCall] = {}
     finish_reason = None
@@ -132,6 +157,8 @@ def assemble_stream(chunks: Iterable[Json]) -> Json | None:
             if choice.get("index"):
                 continue
             delta, finish_reason = choice.get("delta") or {}, choice.get("finish_reason") or finish_reason
+            content = delta.get("content") or []
+            parts += [{"text": content}] if isinstance(content, str) else content
             for key, pieces in texts.items():
                 pieces.append(delta.get(key) or "")
             for piece in delta.get("tool_calls") or ():
@@ -142,7 +169,11 @@ def assemble_stream(chunks: Iterable[Json]) -> Json | None:
                     latest[piece.get("index")] = call
                 call.name = call.name or function.get("name") or ""
                 call.arguments.append(function.get("arguments") or "")
-    message = {"role": "assistant", **{key: "".join(pieces) for key, pieces in texts.items()}}
+    message = {
+        "role": "assistant",
+        "content": parts,
+        **{key: "".join(pieces) for key, pieces in texts.items()},
+    }
     tool_calls = [
         {"id": call.id, "function": {"name": call.name, "arguments": "".join(call.arguments)}}
         for call in calls
