@@ -35,6 +35,8 @@ _CHANGES_AT_ONCE = 512
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
+-- A checkpoint waits for the disk, and a call with it. By default one comes every few dozen calls.
+PRAGMA wal_autocheckpoint = 10000;
 CREATE TABLE IF NOT EXISTS episodes (
     number INTEGER PRIMARY KEY, file INTEGER, conversation INTEGER, reward REAL, bytes INTEGER DEFAULT 0
 );
