@@ -50,6 +50,7 @@ nav:
   - Agents:
       - agents.md
       - frameworks.md
+      - recording.md
       - runtimes.md
       - gateway.md
       - templates.md

@@ -18,6 +18,7 @@ import yaml
 from bedrock_agentcore import BedrockAgentCoreApp
 from docs.pages import PAGES, blocks, save
 from serving.online.traffic import learning
+from serving.recording.proxies import proxy_to, raw_provider
 from support import seeing
 from support.rollouts import run_episodes, tool_call_text
 from support.tiny import SMOL
@@ -25,6 +26,8 @@ from typer.testing import CliRunner
 
 import sapwood
 from sapwood.cli.app import app
+from sapwood.data.recorded.selection import RowUse
+from sapwood.data.tasks import read_tasks
 
 WALKED = {"README", "tutorial"}
 """See test_walks.py."""
@@ -170,6 +173,18 @@ async def test_live_servers_take_a_reward(code, model):
         script = script.replace("http://127.0.0.1:8000/v1", server.base_url)
         await asyncio.to_thread(run, script.replace('api_key="any"', 'api_key="secret"'), openai=openai)
         assert (await server.status())["pending_rewards"] == 1
+
+
+async def test_recording_takes_a_reward_and_is_a_dataset_while_it_runs(code, monkeypatch):
+    [script] = code
+    monkeypatch.setenv("OPENAI_API_KEY", "any")
+    async with raw_provider() as provider, proxy_to(f"{provider.url}/v1", Path("recording")) as proxy:
+        await proxy.chat()
+        await asyncio.to_thread(
+            run, script.replace("http://127.0.0.1:8100/v1", proxy.base_url), openai=openai
+        )
+        tasks = read_tasks("recording", "tasks.train", None, use=RowUse(min_reward=1))
+        assert [(task["prompt"], task["answer"]) for task in tasks] == [("Name a prime.", "Reply 2")]
 
 
 async def test_migrating_wraps_the_reward_functions_of_trl_and_verl(code):

@@ -84,8 +84,8 @@ async def test_an_image_is_stored_once_and_the_sdk_posts_a_reward(proxy):
 
 async def test_a_refusal_that_comes_before_the_upload_has_ended_reaches_the_agent(tmp_path):
     async with running_gateway() as gateway, proxy_to(gateway.base_url, tmp_path) as proxy:
-        async with proxy.post("chat/completions", data=io.BytesIO(b" " * (40 << 20))) as response:
-            assert (response.status, (await response.json())["error"]["code"]) == (401, "invalid_api_key")
+        response = await proxy.post("chat/completions", data=io.BytesIO(b" " * (40 << 20)))
+        assert (response.status, (await response.json())["error"]["code"]) == (401, "invalid_api_key")
 
 
 def add(a: int, b: int) -> int:

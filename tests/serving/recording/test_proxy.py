@@ -232,6 +232,8 @@ async def test_a_provider_that_is_down_is_a_502(tmp_path):
     async with proxy_to(f"http://127.0.0.1:{free_port('127.0.0.1')}/v1", tmp_path) as proxy:
         response = await proxy.post("messages", json=ASK, headers={"anthropic-version": "2023-06-01"})
         assert (response.status, (await response.json())["error"]["type"]) == (502, "api_error")
+        [cause] = (await proxy.status())["unrecorded"]
+        assert cause.startswith("no whole response came from http://127.0.0.1:")
 
 
 async def test_a_key_guards_the_proxys_own_routes_and_without_one_web_pages_are_refused(

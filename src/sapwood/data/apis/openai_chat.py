@@ -76,16 +76,16 @@ class _LoggedMessage(ChatMessage):
     def _as_openai(cls, message: Json) -> Json:
         # Servers that are written in Go send empty objects where OpenAI sends null.
         message = message | {key: None for key in ("audio", "function_call") if _is_blank(message.get(key))}
-        parts = message["content"] if isinstance(message.get("content"), list) else []
-        if not (thoughts := [part["thinking"] for part in parts if "thinking" in part]):
-            return message
-        # Mistral sends reasoning as parts of the content.
-        reasoning = "".join([text_of(thought) for thought in thoughts])
-        return {
-            **message,
-            "content": [part for part in parts if "thinking" not in part],
-            "reasoning": reasoning,
-        }
+        return _with_reasoning_apart(message)
+
+
+def _with_reasoning_apart(message: Json) -> Json:
+    """Move reasoning out of the parts of a message or a delta, which is where Mistral sends it."""
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    if not (thoughts := [text_of(part["thinking"]) for part in parts if "thinking" in part]):
+        return message
+    rest = [part for part in parts if "thinking" not in part]
+    return {**message, "content": rest, "reasoning": "".join(thoughts)}
 
 
 def _is_blank(value: Json | None) -> bool:
@@ -146,8 +146,7 @@ def read_call(request: Json, response: Json) -> Call:
 def assemble_stream(chunks: Iterable[Json]) -> Json | None:
     """Assemble a stream's first choice into the body of a response. Return None if it did not finish."""
     body: Json = {}
-    texts: dict[str, list[str]] = {"refusal": [], "reasoning_content": [], "reasoning": []}
-    parts: list[Json] = []
+    texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning_content": [], "reasoning": []}
     calls: list[_StreamedCall] = []
     latest: dict[int | None, _StreamedCall] = {}
     finish_reason = None
@@ -156,11 +155,10 @@ def assemble_stream(chunks: Iterable[Json]) -> Json | None:
         for choice in chunk.get("choices") or ():
             if choice.get("index"):
                 continue
-            delta, finish_reason = choice.get("delta") or {}, choice.get("finish_reason") or finish_reason
-            content = delta.get("content") or []
-            parts += [{"text": content}] if isinstance(content, str) else content
+            delta = _with_reasoning_apart(choice.get("delta") or {})
+            finish_reason = choice.get("finish_reason") or finish_reason
             for key, pieces in texts.items():
-                pieces.append(delta.get(key) or "")
+                pieces.append(text_of(delta.get(key) or ""))
             for piece in delta.get("tool_calls") or ():
                 function, call = piece.get("function") or {}, latest.get(piece.get("index"))
                 # Some providers give every call the same index, or none, and tell them apart by their ids.
@@ -169,11 +167,7 @@ def assemble_stream(chunks: Iterable[Json]) -> Json | None:
                     latest[piece.get("index")] = call
                 call.name = call.name or function.get("name") or ""
                 call.arguments.append(function.get("arguments") or "")
-    message = {
-        "role": "assistant",
-        "content": parts,
-        **{key: "".join(pieces) for key, pieces in texts.items()},
-    }
+    message = {"role": "assistant", **{key: "".join(pieces) for key, pieces in texts.items()}}
     tool_calls = [
         {"id": call.id, "function": {"name": call.name, "arguments": "".join(call.arguments)}}
         for call in calls

@@ -20,7 +20,8 @@ MAX_COMMIT_SECONDS = 0.25
 MAX_WAITING_MEGABYTES = 256
 _WRITE_PAUSE_SECONDS, _MAX_WRITING_FRACTION, _MAX_WRITE_PAUSE_SECONDS = 0.2, 0.1, 5.0
 _MAX_CAUSES = 100
-_POSITION = re.compile(r"\.\d+\b| at line \d+ column \d+")
+_POSITION = re.compile(r"(?<=[a-z])\.\d+\b| at line \d+ column \d+")
+"""Where in a call its fault is, as in `messages.3.content`. It would make each call's cause a new one."""
 log = logging.getLogger(__name__)
 
 
