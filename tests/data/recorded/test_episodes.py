@@ -138,8 +138,9 @@ def test_an_opening_prompt_is_sent_whole_and_has_no_random_ids():
 
 
 def test_broken_transcripts_are_named_and_can_be_skipped(tmp_path):
-    good = transcript(make_rollout("a"))
-    lines = [json.dumps(good)[:50], json.dumps(good), json.dumps({**good, "calls": [{}]}), "7"]
+    good, bare = transcript(make_rollout("a")), transcript(make_rollout("a"))
+    del bare["calls"][0]["messages"][0]["role"]
+    lines = [json.dumps(good)[:50], json.dumps(good), json.dumps(bare), "7"]
     (file := tmp_path / "kept.jsonl").write_text("\n".join(lines))
     with pytest.raises(
         InputError, match=r"(?s)line 1: not valid JSON.*line 3: not an episode.*line 4: not an"

@@ -5,9 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
+
 from sapwood.core.errors import InputError
 from sapwood.core.transcripts import read_calls
 from sapwood.data.bad_rows import UnreadableRow
+from sapwood.data.formats.values import Json
 from sapwood.data.readers.sources import LocatedRow
 from sapwood.data.recorded.episodes import RecordedEpisode
 
@@ -15,6 +18,38 @@ _EPISODES, _RUN_RESULT = "episodes", "result.json"
 _HELD_OUT = "eval-"
 _MARKERS = (_RUN_RESULT, "recording.json", "evaluation.json")
 log = logging.getLogger(__name__)
+
+
+class _ToolCall(BaseModel):
+    """A tool call in a stored message."""
+
+    id: str
+    function: Json
+
+
+class _Message(BaseModel):
+    """What a stored message needs before its row can be made. The row's own check finds the rest."""
+
+    role: str
+    content: str | list[Json]
+    tool_calls: list[_ToolCall] = []
+    tool_call_id: str = ""
+
+
+class _Call(BaseModel):
+    """The new messages of a stored call."""
+
+    messages: list[_Message]
+
+
+class _Transcript(BaseModel):
+    """The fields of a transcript that make a row. A file may have been edited by hand."""
+
+    calls: list[_Call]
+    task: Json | None = None
+    reward: float | None
+    role_rewards: dict[str, float | None] = {}
+    failure: Any
 
 
 def episode_files(folder: Path, key: str) -> list[Path]:
@@ -57,13 +92,17 @@ def read_transcripts(rows: Iterable[LocatedRow]) -> Iterator[RecordedEpisode | L
             yield location, row
             continue
         try:
-            calls = [*read_calls(row)]
-            columns = {} if row["reward"] is None else {"reward": row["reward"]}
-            has_failed, role_rewards = bool(row["failure"]), row.get("role_rewards") or {}
+            stored, calls = _Transcript.model_validate(row), [*read_calls(row)]
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"{'.'.join(map(str, first['loc'])) or 'the row'}: {first['msg']}"
         except (AttributeError, LookupError, TypeError) as error:
-            yield location, UnreadableRow(f"not an episode as Sapwood stores them ({error!r:.100}).")
+            problem = f"{error!r:.100}"
         else:
-            yield RecordedEpisode(location, calls, row.get("task"), has_failed, columns, role_rewards)
+            columns = {} if stored.reward is None else {"reward": stored.reward}
+            yield RecordedEpisode(location, calls, stored.task, bool(stored.failure), columns, stored.role_rewards)
+            continue
+        yield location, UnreadableRow(f"not an episode as Sapwood stores them ({problem}).")
 
 
 def _is_held_out(file: Path) -> bool:
