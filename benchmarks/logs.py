@@ -33,10 +33,15 @@ def conversation(kind: str, rng: random.Random) -> Iterator[dict[str, Any]]:
         messages.append(said("user"))
         reply = said("assistant")
         if kind == "requests":
-            yield {"request": {"messages": messages, "tools": TOOLS}, "response": {"choices": [{"message": reply}]}}
+            yield {
+                "request": {"messages": messages, "tools": TOOLS},
+                "response": {"choices": [{"message": reply}]},
+            }
         else:
             values = {"input.messages": messages, "output.messages": [reply], "tool.definitions": TOOLS}
-            pairs = [{"key": f"gen_ai.{key}", "value": {"stringValue": json.dumps(values[key])}} for key in values]
+            pairs = [
+                {"key": f"gen_ai.{key}", "value": {"stringValue": json.dumps(values[key])}} for key in values
+            ]
             span = {"traceId": trace, "spanId": f"{turn:016x}", "attributes": pairs}
             yield {"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}
         messages.append(reply)
@@ -60,7 +65,9 @@ def main() -> None:
                     while file.tell() < megabytes * 1e6:
                         file.writelines(json.dumps(row) + "\n" for row in conversation(kind, rng))
                 episodes, seconds, memory = measure(__file__, path).result
-            print(f"| {kind} | {megabytes} MB | {episodes:,} | {seconds:.1f} s | {memory:.0f} MB |", flush=True)
+            print(
+                f"| {kind} | {megabytes} MB | {episodes:,} | {seconds:.1f} s | {memory:.0f} MB |", flush=True
+            )
 
 
 if __name__ == "__main__":

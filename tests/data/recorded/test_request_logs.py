@@ -173,6 +173,12 @@ def test_a_batchs_two_files_are_joined_by_custom_id(tmp_path):
         read(tmp_path)
 
 
+def test_an_anthropic_batch_is_joined_too():
+    results = {"1": {"type": "succeeded", "message": CLAUDE}, "2": {"type": "expired"}}
+    rows = [{"custom_id": id, "result": result} for id, result in results.items()]
+    assert texts(read([*rows, *({"custom_id": id, "params": REQUEST} for id in results)])) == [["a", "b"]]
+
+
 @pytest.mark.parametrize("order", ["oldest first", "newest first", "shuffled", "untimed"])
 def test_interleaved_conversations_come_apart_in_any_order(order):
     rng, rows = random.Random(0), []

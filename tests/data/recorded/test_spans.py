@@ -123,6 +123,18 @@ def test_a_call_that_several_layers_traced_is_trained_once():
         read([span("1", chat(), "0xf"), span("2", chat(), "0xf"), outer])
 
 
+def test_the_ai_sdks_attributes_give_a_reply_with_its_calls_and_tools():
+    attributes = {
+        "gen_ai.request.model": "m",
+        "ai.prompt.messages": json.dumps([{"role": "user", "content": [{"type": "text", "text": "q"}]}]),
+        "ai.prompt.tools": [json.dumps({"type": "function", "name": "f", "inputSchema": {"type": "object"}})],
+        "ai.response.toolCalls": json.dumps([{"toolCallId": "1", "toolName": "f", "input": '{"x": 1}'}]),
+    }
+    [task] = read([span("1", attributes)], False)
+    assert task["tool_calls"] == [{"name": "f", "arguments": {"x": 1}}]
+    assert task["tools"][0]["function"]["parameters"] == {"type": "object"}
+
+
 def test_json_that_a_model_wrote_stays_text_and_an_image_is_an_image():
     reply = '[{"text": "Zürich"}]'
     flat = {"gen_ai.prompt.0.content": "q", "gen_ai.completion.0.content": reply}

@@ -100,7 +100,9 @@ def read_transcripts(rows: Iterable[LocatedRow]) -> Iterator[RecordedEpisode | L
             problem = f"{error!r:.100}"
         else:
             columns = {} if stored.reward is None else {"reward": stored.reward}
-            yield RecordedEpisode(location, calls, stored.task, bool(stored.failure), columns, stored.role_rewards)
+            yield RecordedEpisode(
+                location, calls, stored.task, bool(stored.failure), columns, stored.role_rewards
+            )
             continue
         yield location, UnreadableRow(f"not an episode as Sapwood stores them ({problem}).")
 
