@@ -74,7 +74,7 @@ class _LoggedMessage(ChatMessage):
     @model_validator(mode="before")
     @classmethod
     def _as_openai(cls, message: Json) -> Json:
-        # Servers that are written in Go send empty objects where OpenAI sends null.
+        # Snowflake sends objects of empty values where OpenAI sends null.
         message = message | {key: None for key in ("audio", "function_call") if _is_blank(message.get(key))}
         return _with_reasoning_apart(message)
 
