@@ -94,6 +94,19 @@ def test_losing_the_workers_node_loses_no_step_and_the_samples_are_the_local_run
     assert [metric["restarts"] > 0 for metric in run.metrics] == [False, False, False, True, False]
 
 
+def test_a_group_is_scored_in_workers_on_another_node(cluster, project):
+    ranks = "def rank(task, results):\n    return [sorted(results).index(result) for result in results]\n"
+    (project / "agent.py").write_text(tiny.AGENT + ranks)
+    settings = f"cluster.worker={ON_FAR}", "reward={name: agent.py:rank, group: true}", "train.steps=1"
+    done = cluster.sapwood("train", *settings, "tasks.eval=null", "--out", "run", cwd=project)
+    assert done.returncode == 0, done.stderr
+    episodes = tiny.episodes(project / "run")
+    for episode in episodes:
+        results = sorted(other["result"] for other in episodes if other["group"] == episode["group"])
+        assert episode["reward"] == results.index(episode["result"])
+    assert max(episode["reward"] for episode in episodes) == 3
+
+
 def test_two_ranks_resume_from_their_checkpoint_when_their_node_is_lost(cluster, project, local):
     process = start_gated(
         cluster, project, f"cluster.learner={ON_FAR}", "parallel.ranks=2", "rollout.mode=inline"

@@ -20,6 +20,7 @@ from docs.pages import PAGES, blocks, save
 from serving.online.traffic import learning
 from serving.recording.proxies import proxy_to, raw_provider
 from support import seeing
+from support.groups import group_runner
 from support.rollouts import run_episodes, tool_call_text
 from support.tiny import SMOL
 from typer.testing import CliRunner
@@ -187,22 +188,23 @@ async def test_recording_takes_a_reward_and_is_a_dataset_while_it_runs(code, mon
         assert [(task["prompt"], task["answer"]) for task in tasks] == [("Name a prime.", "Reply 2")]
 
 
-async def test_migrating_wraps_the_reward_functions_of_trl_and_verl(code):
-    def my_trl_reward(prompts, completions, answer, **_):
-        return [float(reply[0]["content"] == right) for reply, right in zip(completions, answer, strict=True)]
-
+async def test_migrating_wraps_a_reward_function_of_verl(code):
     def compute_score(data_source, solution_str, ground_truth, extra_info):
         return {"score": float(solution_str == ground_truth)}
 
-    trl, verl = code
-    prompt = [{"role": "user", "content": TASK["prompt"]}]
-    task = {"prompt": prompt, "answer": "42", "data_source": "sums", "reward_model": {"ground_truth": "42"}}
-    for wrapper in (run(trl, my_trl_reward=my_trl_reward), run(verl, compute_score=compute_score)):
-        settings = {"tasks": {}, "reward": wrapper["score"], "rollout": {"concurrency": 1}}
-        assert [episode.reward for episode in await run_episodes(["42", "41"], task, task, **settings)] == [
-            1,
-            0,
-        ]
+    [verl] = code
+    task = {"prompt": TASK["prompt"], "data_source": "sums", "reward_model": {"ground_truth": "42"}}
+    score = run(verl, compute_score=compute_score)["score"]
+    settings = {"tasks": {}, "reward": score, "rollout": {"concurrency": 1}}
+    assert [episode.reward for episode in await run_episodes(["42", "41"], task, task, **settings)] == [1, 0]
+
+
+async def test_rewards_see_a_group_and_take_trls_signature(code):
+    group, trl, _tasks, _truth = code  # test_judge_walk.py runs the last two
+    reward = [{"name": run(group)["majority"], "group": True}, run(trl)["starts_with_answer"]]
+    async with group_runner(reward) as run_group:
+        episodes = await run_group("42", "41", "41", "41", task=TASK)
+    assert [episode.reward for episode in episodes] == [1.25, 0.75, 0.75, 0.75]
 
 
 def test_python_trains_and_every_metric_is_documented(code, model):
