@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from sapwood.runs.drift import Drift, DriftReply
 from support.browsers import card, expect
 from support.run_folders import MARKUP, begin, log_steps, serve_dashboard, user
 
@@ -165,3 +166,47 @@ def test_the_episodes_of_kept_evaluations_and_recordings_are_browsed(page, url):
     expect(card(page, "Episode 0 · large-1")).to_contain_text(ROUTE.description)
     page.keyboard.press("j")
     expect(page.locator(".detail")).to_contain_text("not stored: http://127.0.0.1:9/cat.png")
+
+
+def vowels(task, result):
+    return sum(map(result.count, "aeiou")) / 4
+
+
+def test_a_real_runs_named_sets_are_shown_and_compared_apart_through_its_stages(page, url, runs, model):
+    sets = {name: [{"prompt": f"{name} {number}"} for number in range(4)] for name in ("main", "new")}
+    run = sapwood.train(
+        model=str(model),
+        tasks={"train": [{"prompt": "Go."}], "eval": sets},
+        reward=vowels,
+        algorithm={"name": "grpo", "lr": 0.05},
+        sampling={"max_tokens": 6},
+        train={"steps": 2, "tasks_per_step": 1},
+        stages=[{}, {}],
+        rollout={"mode": "inline"},
+        out=runs / "staged",
+        quiet=True,
+    )
+    page.goto(f"{url}/#run=staged")
+    expect(page.locator(".tiles dt")).to_contain_text(["Held-out reward, main", "Held-out reward, new"])
+    expect(card(page, "Reward").locator("li")).to_contain_text(
+        ["training", "held out, main", "held out, new"]
+    )
+    page.goto(f"{url}/#run=staged&view=episodes&eval_set=new&task=1&steps=4")
+    expect(page.locator(".list .asked")).to_have_text(["new 1"])
+    expect(page.locator(".column")).to_have_count(1)
+    page.get_by_role("link", name="Compare").click()
+    page.get_by_role("combobox", name="Held-out set").select_option("new")
+    expect_comparison(page, sapwood.compare(run, eval_set="new", quiet=True))
+    expect(page.locator(".pair .column")).to_contain_text(["usernew ", "usernew "])
+
+
+def test_drift_is_shown_with_the_lost_replies_first(page, url, runs):
+    kept = DriftReply(prompt="Say hi.", before="Hi.", after="Hi!", is_lost=False)
+    lost = DriftReply(prompt="Name a fruit.", before="A pear.", after=MARKUP, is_lost=True)
+    log_steps(folder := begin(runs / "forgetful"), [1, 2])
+    folder.update(drift=Drift(step=2, kl=1.5, answered=2, lost=1, forgot=True, replies=(kept, lost)))
+    page.goto(f"{url}/#run=forgetful")
+    expect(page.locator(".tiles")).to_contain_text("1.5step 2 still answers 1 of 2")
+    first = page.locator(".drift tbody tr").first
+    expect(first.locator("td")).to_have_text(["Name a fruit.", "A pear.", f"{MARKUP}no longer answered"])
+    expect(first).to_be_visible()

@@ -91,8 +91,7 @@ def read_details(source: Source) -> RunDetails:
 
 
 def _set_names(evaluations: Iterable[Evaluation | None]) -> list[str]:
-    rows = (evaluation.model_dump() for evaluation in evaluations if evaluation)
-    return [*{name: None for row in rows if row.get("name") for name in (row["name"], *row["sets"])}]
+    return [*{name: None for each in evaluations if each and each.name for name in each.by_name()}]
 
 
 def _standing_checkpoint(stages: list[StageEpisodes]) -> Row | None:

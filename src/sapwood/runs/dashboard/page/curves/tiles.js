@@ -5,11 +5,12 @@ import { duration, figure, range } from "../format.js";
 import { colour } from "../theme.js";
 import { commonAxis, placeName } from "./history.js";
 
+const MEASURES = ["reward", "loss", "accuracy"].map((it) => [`Held-out ${it}`, it]);
 const CAVEATS = [
-  ["Held-out episodes crashed or unscored", "eval/failed_episodes"],
-  ["Of those, lost and left out", "eval/lost_episodes"],
-  ["Held-out replies cut off", "eval/cut_off_replies"],
-  ["Held-out rows skipped", "eval/skipped_tasks"],
+  ["Held-out episodes crashed or unscored", "failed_episodes"],
+  ["Of those, lost and left out", "lost_episodes"],
+  ["Held-out replies cut off", "cut_off_replies"],
+  ["Held-out rows skipped", "skipped_tasks"],
 ];
 const total = (values = []) => values.reduce((sum, it) => sum + it, 0);
 
@@ -41,10 +42,9 @@ export function tiles(histories, runs) {
 
 function* scores(history, axis) {
   const when = (at) => (at === 0 ? "step 0, before training" : placeName(axis, at));
-  const columns = ["reward", "loss", "accuracy"].flatMap((measure) =>
-    history.heldOut(measure).map(([set, key]) => [`Held-out ${measure}${set ? `, ${set}` : ""}`, key]),
-  );
-  for (const [name, key] of columns) {
+  const inEachSet = ([name, measure]) =>
+    history.heldOut(measure).map(([set, key]) => [set ? `${name}, ${set}` : name, key]);
+  for (const [name, key] of MEASURES.flatMap(inEachSet)) {
     const [{ x, y }, low, high] = ["", "_low", "_high"].map((end) => history.line(key + end, axis));
     const rows = [...y.keys()].filter((it) => y[it] != null);
     const score = (row) => {
@@ -55,7 +55,7 @@ function* scores(history, axis) {
     const from = rows.length > 1 && [score(rows[0]), h("span", { class: "arrow" }, " → ")];
     if (rows.length) yield [name, [from, score(rows.at(-1))]];
   }
-  for (const [name, key] of CAVEATS) {
+  for (const [name, key] of CAVEATS.flatMap(inEachSet)) {
     const { x, y } = history.line(key, axis);
     if (y.at(-1)) yield [name, captioned(figure(y.at(-1)), when(x.at(-1)))];
   }
