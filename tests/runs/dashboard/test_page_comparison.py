@@ -3,13 +3,13 @@
 import re
 
 import pytest
-from sapwood.runs.drift import Drift, DriftReply
 from support.browsers import card, expect
 from support.run_folders import MARKUP, begin, log_steps, serve_dashboard, user
 
 import sapwood
 from sapwood.core.episodes import Call, Rollout
 from sapwood.core.messages import Tool, ToolCall, image_part
+from sapwood.runs.drift import Drift, DriftReply
 from sapwood.runs.episodes import EpisodeFiles, transcript
 from sapwood.runs.evaluations import Evaluation
 from sapwood.runs.files import write_record
@@ -83,14 +83,17 @@ def region(page, name):
     return page.get_by_role("region", name=name, exact=True)
 
 
+def figure(value, sign=""):
+    return f"{value * (1 + 1e-12):{sign}.3g}"  # browsers round a half away from zero
+
+
 def expect_comparison(page, comparison):
     """The page must show what `sapwood compare` gives."""
-    expect(region(page, "Difference")).to_contain_text(f"{comparison.difference:+.3g} B")
-    expect(region(page, "Difference")).to_contain_text(
-        "interval {:+.3g} to {:+.3g}".format(*comparison.interval)
-    )
+    difference, low, high = (figure(each, "+") for each in (comparison.difference, *comparison.interval))
+    expect(region(page, "Difference").locator("p b")).to_have_text(difference)
+    expect(region(page, "Difference")).to_contain_text(f"interval {low} to {high}")
     for name, side in (("A", comparison.a), ("B", comparison.b)):
-        expect(region(page, name).locator("b")).to_have_text(f"{side.reward:.3g}")
+        expect(region(page, name).locator("b")).to_have_text(figure(side.reward))
     for name, changes in (("Better in B", comparison.better), ("Worse in B", comparison.worse)):
         expect(page.get_by_label(name).locator(".asked")).to_have_text([change.label for change in changes])
 
