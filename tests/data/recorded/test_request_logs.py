@@ -173,6 +173,27 @@ def test_a_batchs_two_files_are_joined_by_custom_id(tmp_path):
         read(tmp_path)
 
 
+def test_a_stream_of_another_api_is_a_bad_row_and_not_a_provider_error():
+    with pytest.raises(InputError, match="not one of OpenAI's or Anthropic's streams"):
+        read([{"request": REQUEST, "response": [{"outputText": "b"}]}])
+
+
+def test_messages_that_a_logger_cut_short_do_not_pass_for_text():
+    cut = json.dumps([USER])[:-3]
+    for row in ({"input": cut, "output": "b"}, {"input": "a", "output": cut}):
+        with pytest.raises(InputError, match="may have cut them short"):
+            read([LANGFUSE | row])
+    assert texts(read([{**LANGFUSE, "input": "a", "output": {"error": "none"}}])) == [
+        ["a", '{"error": "none"}']
+    ]
+
+
+def test_a_system_prompt_that_was_logged_apart_is_added_once():
+    messages = [{"role": "system", "content": "s"}, USER]
+    rows = [{**LANGFUSE, "input": {"messages": messages, "system": text}, "output": "b"} for text in "st"]
+    assert [texts(read([row])) for row in rows] == [[["s", "a", "b"]], [["s", "t", "a", "b"]]]
+
+
 def test_an_anthropic_batch_is_joined_too():
     results = {"1": {"type": "succeeded", "message": CLAUDE}, "2": {"type": "expired"}}
     rows = [{"custom_id": id, "result": result} for id, result in results.items()]

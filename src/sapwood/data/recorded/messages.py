@@ -4,6 +4,7 @@ Their parts are in the words of OpenTelemetry, Bedrock's Converse API, Anthropic
 """
 
 import json
+from itertools import takewhile
 from typing import Any
 
 from sapwood.core.messages import image_part
@@ -39,9 +40,10 @@ def chat_request(messages: Any, system: Any = None, tools: Any = None) -> Json:
                 declared.append(tool)  # where Langfuse's LangChain handler puts a definition
             case _:
                 given.append(message)
-    if system and not any(message.get("role") == "system" for message in given[:1]):
-        given.insert(0, {"role": "system", "content": system})
     converted = [each for message in given for each in _chat_messages(message)]
+    [apart] = _chat_messages({"role": "system", "content": system})
+    if system and apart not in converted:
+        converted.insert(len([*takewhile(lambda message: message["role"] == "system", converted)]), apart)
     return {"messages": converted, "tools": [{"function": each} for each in map(_function, declared) if each]}
 
 

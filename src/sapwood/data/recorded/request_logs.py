@@ -7,7 +7,14 @@ from typing import Any
 
 from sapwood.data.apis.calls import NoReplyError
 from sapwood.data.apis.exchanges import assemble_stream
-from sapwood.data.formats.values import Json, RowFormatError, is_non_empty, parse_if_encoded, parse_number
+from sapwood.data.formats.values import (
+    Json,
+    RowFormatError,
+    is_non_empty,
+    parse_if_encoded,
+    parse_number,
+    parse_objects,
+)
 from sapwood.data.recorded.log_records import LogRecord, NotChatError, RecordKind, parse_time
 from sapwood.data.recorded.messages import NotCapturedError, chat_request, chat_response
 
@@ -25,6 +32,7 @@ _NOT_CHAT = re.compile(
 )
 _NOT_CHAT_KEYS = frozenset({"data", "embedding", "embeddings", "results", "generation"})
 _STREAM_TEXT = re.compile(r"^(data|event): ?", re.MULTILINE)
+_ENCODED_ROLE = re.compile(r'"role": ?"(system|developer|user|assistant)"')
 _NO_PARTNER = "Put a batch's input file and output file in one folder, and name that folder."
 
 
@@ -65,6 +73,7 @@ def log_records(row: Json) -> Iterator[LogRecord]:
             metadata = parse_if_encoded(each.get("metadata"))
             data |= {
                 "response": each.get("output"),
+                "has_failed": each.get("level") == "ERROR",
                 "metadata": metadata if isinstance(metadata, dict) else {},
             }
             parent = _field(each, "parentObservationId", "parent_observation_id")
@@ -99,6 +108,7 @@ def read_observation(records: Sequence[Json], _: Json) -> tuple[Json, Any]:
         case [{"type": "text", "text": _} | {"type": "tool_use" | "thinking"}, *_]:
             reply = {"content": items}
         case _:  # text, which may be JSON
+            _check_not_cut_short(decoded)
             reply = {"content": output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)}
     attributes = metadata.get("attributes") or {}  # the AI SDK's calls are only here if the reply has text
     reply = {"tool_calls": attributes.get("ai.response.toolCalls"), **reply}
@@ -134,7 +144,12 @@ def _read_row(records: Sequence[Json], _: Json) -> tuple[Json, Any]:
         case str() if _STREAM_TEXT.search(response):
             response = assemble_stream(response)
         case [_, *_]:
-            response = assemble_stream([*map(parse_if_encoded, response)])
+            events = parse_objects(response, "its response", "a stream's events")
+            if not any("choices" in event or "type" in event for event in events):
+                raise RowFormatError(
+                    "its response is a list, but not one of OpenAI's or Anthropic's streams."
+                )
+            response = assemble_stream(events)
         case {"choices": [{"delta": _} as choice]} if "message" not in choice:
             response = assemble_stream([response])
         case {"type": "succeeded", "message": message}:
@@ -168,15 +183,21 @@ def _bodies(request: Json, response: Json) -> tuple[Json, Json]:
         raise RowFormatError(f'its request has no "messages" (found: {", ".join(request):.200}).')
     tools = request.get("tools") or request.get("functions") or (request.get("toolConfig") or {}).get("tools")
     messages = _as_request(messages)["messages"]
-    return request | chat_request(
-        messages, request.get("system") or request.get("instructions"), tools
-    ), response
+    system = request.get("system") or request.get("instructions")
+    return request | chat_request(messages, system, tools), response
 
 
 def _as_request(request: Any) -> Json:
     if isinstance(request, dict):
         return request
+    _check_not_cut_short(request)
     return {"messages": [{"role": "user", "content": request}] if isinstance(request, str) else request}
+
+
+def _check_not_cut_short(value: Any) -> None:
+    """Refuse messages that could not be decoded, which would otherwise pass for one message's text."""
+    if isinstance(value, str) and value.lstrip()[:1] in "[{" and _ENCODED_ROLE.search(value):
+        raise RowFormatError("its messages are not valid JSON. The logger may have cut them short.")
 
 
 def _request_of(row: Json) -> Any:
@@ -216,7 +237,7 @@ def _has_failed(row: Json) -> bool:
             return True
         if each.get("status") == "failure" or each.get("type") in ("errored", "canceled", "expired"):
             return True
-    return row.get("level") == "ERROR"
+    return False
 
 
 def _problem(row: Json) -> RowFormatError | None:
@@ -231,7 +252,8 @@ def _problem(row: Json) -> RowFormatError | None:
 
 
 def _is_observation(row: Json) -> bool:
-    return row.get("type") in _LANGFUSE_TYPES and _field(row, "traceId", "trace_id") is not None
+    is_typed = isinstance(kind := row.get("type"), str) and kind in _LANGFUSE_TYPES
+    return is_typed and _field(row, "traceId", "trace_id") is not None
 
 
 def _observations(row: Json) -> list[Json]:

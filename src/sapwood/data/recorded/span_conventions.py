@@ -72,7 +72,8 @@ def read_span(records: Sequence[Json], agent: Json) -> tuple[Json, Any]:
             [{"request": parse_if_encoded(request), "response": output, "has_failed": False}], {}
         )
     inherited = agent.get("attributes", {}) | attributes
-    system = parse_if_encoded(inherited.get("gen_ai.system_instructions")) or inherited.get("system_prompt")
+    holder = attributes if prompt[0].get("role") == "system" else inherited
+    system = parse_if_encoded(holder.get("gen_ai.system_instructions")) or holder.get("system_prompt")
     reasons = parse_if_encoded(
         attributes.get("gen_ai.response.finish_reasons") or attributes.get("llm.finish_reason")
     )
