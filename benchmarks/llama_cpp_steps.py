@@ -7,12 +7,15 @@ import sys
 import tempfile
 from itertools import product
 from pathlib import Path
-from typing import Any
 
-import gguf
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 from workloads import MODEL, WORKLOADS
+
+from sapwood.config.model import ModelSettings
+from sapwood.engine.model.files import open_model
+from sapwood.engine.model.gguf.vocabulary import read_vocabulary
+from sapwood.engine.model.gguf.writer import write_gguf
 
 SINGLE = WORKLOADS["single"]
 SEQUENCES = SINGLE.tasks_per_step * SINGLE.group_size
@@ -23,38 +26,6 @@ SETTINGS = [
     # From 32 rows on, a build with a BLAS multiplies with that, and below with its own kernels.
     for flash, cache, rows in product(("on", "off"), ("f16", "f32"), ("16", "512"))
 ]
-
-
-def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
-    """Write a Llama with SmolLM's tokenizer as a float32 GGUF file."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    ids, control = range(config.vocab_size), tokenizer.added_tokens_decoder
-    writer.add_token_list(tokenizer.convert_ids_to_tokens([*ids]))
-    writer.add_token_types([gguf.TokenType.CONTROL if id in control else gguf.TokenType.NORMAL for id in ids])
-    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-    writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(False)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE pairs neighbours, and not halves
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.detach().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def run(program: Path, *arguments: object) -> str:
@@ -68,8 +39,9 @@ def run(program: Path, *arguments: object) -> str:
 def prepare(folder: Path, path: Path) -> int:
     """Write the file, check that its greedy reply is transformers' own, and return the prompt's length."""
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    write_gguf(model, tokenizer, path)
+    files = open_model(ModelSettings(name=MODEL))
+    write_gguf(path, files, read_vocabulary(files.template, model.config.vocab_size), model, bits=32)
+    tokenizer = files.tokenizer
     text = tokenizer.apply_chat_template(
         SINGLE.tasks[0]["prompt"], add_generation_prompt=True, tokenize=False
     )

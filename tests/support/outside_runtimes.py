@@ -35,6 +35,13 @@ TEKKEN_PATTERN = (
 )
 CHATML_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 QWEN_TOKENS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
+GEMMA4_TOKENS = [
+    *(f"<|{name}>" for name in ("turn", "tool", "tool_call", "tool_response", "channel")),
+    '<|"|>',
+]
+GEMMA4_TOKENS += [
+    f"<{name}|>" for name in ("turn", "tool", "tool_call", "tool_response", "channel", "|think")
+]
 LLAMA3_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>", "<|eot_id|>"]
 
 
@@ -59,6 +66,9 @@ def ask_ollama(exports, requests, home):
         or subprocess.run([*isolated, "true"]).returncode
     ):
         pytest.skip("needs ollama on the PATH, and a network namespace")
+    for folder in exports.values():
+        with (folder / "Modelfile").open("a") as file:
+            file.write("PARAMETER num_thread 1\n")
     job = json.dumps([{name: str(folder) for name, folder in exports.items()}, requests])
     command = [*isolated, sys.executable, "-I", Path(__file__).with_name("ollama_client.py"), home]
     return json.loads(subprocess.run(command, input=job.encode(), stdout=subprocess.PIPE, check=True).stdout)
@@ -85,15 +95,16 @@ def _learn_merges(pre_tokenizer, alphabet, first=()):
 def family_tokenizer(family, template=CHATML):
     """A small tokenizer that is defined as the family's is."""
     whole_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    if family in ("gemma", "mistral", "legacy"):
+    if family in ("gemma", "gemma4", "mistral", "legacy"):
         first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
         learned = _learn_merges(pre_tokenizers.Metaspace(prepend_scheme="never", split=False), ["▁"], first)
     else:
         learned = _learn_merges(whole_bytes, pre_tokenizers.ByteLevel.alphabet())
     ordinary, names = [], {"eos_token": "<|im_end|>"}
-    if family == "gemma":
+    if family in ("gemma", "gemma4"):
         tokenizer = transformers.GemmaTokenizer(**learned, add_bos_token=True)
-        special, ordinary = ["<start_of_turn>", "<end_of_turn>"], ["\n\n", "▁▁", "<table>"]
+        special = GEMMA4_TOKENS if family == "gemma4" else ["<start_of_turn>", "<end_of_turn>"]
+        ordinary = ["\n\n", "▁▁", "<table>"]
     elif family in ("mistral", "legacy"):
         tokenizer = transformers.LlamaTokenizer(**learned, add_bos_token=True, legacy=family == "legacy")
         special = ["[INST]", "[/INST]"]
@@ -127,20 +138,22 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "ma
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
-def save_family_model(folder, tokenizer, model_type="llama", vision=None, **settings):
+def save_family_model(folder, tokenizer, model_type="llama", vision=None, noise=0.12, **settings):
     """Save a tiny random model in which every weight matters, with more embeddings than tokens."""
     text = SIZES | settings | {"vocab_size": len(tokenizer) + 5, "eos_token_id": tokenizer.eos_token_id}
-    text |= {"bos_token_id": None, "pad_token_id": None}
+    text |= {"bos_token_id": None, "pad_token_id": 0}
+    text |= {"vocab_size_per_layer_input": text["vocab_size"]} if model_type.startswith("gemma4") else {}
     sizes = {"text_config": text, "vision_config": vision} if vision else text
     config = transformers.AutoConfig.for_model(model_type, **sizes)
     torch.manual_seed(0)
     kind = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
     model = kind.from_config(config, attn_implementation="eager").eval()
-    for name, weight in model.named_parameters():
+    scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
+    for name, weight in (*model.named_parameters(), *scalars):
         if name.endswith(("A_log", "dt_bias")):
             weight.data = torch.linspace(-2, 0.5, len(weight))
         else:
-            weight.data += torch.randn_like(weight) * 0.12
+            weight.data += torch.randn_like(weight) * noise
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from gguf import MODEL_ARCH
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -19,7 +20,7 @@ from sapwood.core.errors import InputError
 from sapwood.engine.model import adapter_files, quantization
 from sapwood.engine.model.adapter import LoraAdapter
 from sapwood.engine.model.experts import expert_weights
-from sapwood.engine.model.files import ModelFiles, base_stop_ids, open_model
+from sapwood.engine.model.files import ModelFiles, base_stop_ids, has_vision, open_model
 from sapwood.engine.model.gguf.architectures import architecture_of, context_length
 from sapwood.engine.model.gguf.vocabulary import read_vocabulary
 from sapwood.engine.model.gguf.writer import write_gguf
@@ -77,14 +78,19 @@ def write_gguf_export(
     whole = {} if settings.lora else {"name": str(weights), "revision": None}
     files = open_model(settings.model_copy(update={"device": "cpu", "dtype": "float32"}))
     config = files.config.get_text_config()
-    architecture_of(
-        files.config, trains_head=bool(settings.lora and "lm_head" in (settings.lora.targets or ()))
-    )
+    trains_head = bool(settings.lora and "lm_head" in (settings.lora.targets or ()))
+    is_gemma4 = architecture_of(files.config, trains_head) == MODEL_ARCH.GEMMA4
     vocabulary = read_vocabulary(files.template, config.vocab_size)
-    context = min(files.context, context_length(config))
-    text = modelfile(GGUF_FILE, files.template, sampling, context, calls, vocabulary.bos, vocabulary.lead)
+    if is_gemma4:  # Ollama's renderer writes the BOS, as the template does
+        vocabulary = replace(vocabulary, bos="")
+    context, bos, lead = min(files.context, context_length(config)), vocabulary.bos, vocabulary.lead
+    text = modelfile(
+        GGUF_FILE, files.template, sampling, context, calls, bos=bos, lead=lead, is_gemma4=is_gemma4
+    )
     (folder / MODELFILE).write_text(text, encoding="utf-8", newline="")
     warn_if_value_heads_unused(weights)
+    if has_vision(files.config):
+        log.warning("The GGUF file has only the text model, and takes no images.")
     # The weights stay as they are stored, and only one at a time is widened to have its update added.
     stored = str(files.config.dtype or "float32").removeprefix("torch.")
     loading = files.settings.model_copy(update=whole | ({} if settings.quantize else {"dtype": stored}))

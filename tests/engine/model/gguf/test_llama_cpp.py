@@ -1,10 +1,11 @@
-"""GGUF files in real llama.cpp, against transformers and against the prompts that are trained."""
+"""GGUF files in real llama.cpp and Ollama, against transformers and against the prompts that are trained."""
 
 import pytest
 import torch
 from support.conversations import CHATS, TOOLS
 from support.outside_runtimes import (
     TEXTS,
+    ask_ollama,
     export_model,
     family_tokenizer,
     llama_server,
@@ -33,11 +34,16 @@ HYBRID |= rope(theta=1e7, partial_rotary_factor=0.25, mrope_section=[2, 1, 1], m
 HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 SLIDING = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 7}
-GEMMA3 = {**SLIDING, "num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+GEMMA3 = {**SLIDING, "num_hidden_layers": 6}
 GEMMA3["rope_parameters"] = {
     "full_attention": rope("linear", 1e6, factor=8.0)["rope_parameters"],
-    "sliding_attention": rope(theta=2e3)["rope_parameters"],
+    "sliding_attention": rope()["rope_parameters"],
 }
+GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 7, "final_logit_softcapping": 3.0}
+GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4_SMALL = {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_LARGE = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_LARGE |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 64}
 FAMILIES = {
@@ -66,6 +72,13 @@ FAMILIES = {
     ),
     "Gemma 3": ("gemma3_text", "gemma", "gemma3", GEMMA3),
     "Gemma 3 with vision": ("gemma3", "gemma", "gemma3", {**GEMMA3, "vision": SIGLIP}),
+    "Gemma 4 E2B": (
+        "gemma4",
+        "gemma4",
+        "gemma4",
+        {**GEMMA4, **GEMMA4_SMALL, "vision": {**SIGLIP, "num_key_value_heads": 1}},
+    ),
+    "Gemma 4 MoE": ("gemma4_text", "gemma4", "gemma4_v10", {**GEMMA4, **GEMMA4_LARGE}),
 }
 
 
@@ -104,6 +117,32 @@ def test_llama_cpp_gives_a_familys_token_ids_and_log_probs(family, tmp_path):
                 assert found == trained
         reply = template.vocabulary.encode("".join(TEXTS), continues=True)
         assert server.post("/detokenize", tokens=reply)["content"].strip() == "".join(TEXTS).strip()
+
+
+def test_ollama_gives_each_familys_log_probs(tmp_path):
+    """It has engines of its own for Qwen3, Qwen3.5, Gemma 3 and Gemma 4, and runs the others in llama.cpp."""
+    exports, requests, expected, messages = {}, [], [], [{"role": "user", "content": TEXTS[0]}]
+    for number, (model_type, vocabulary, source, settings) in enumerate(FAMILIES.values()):
+        tokenizer, name = family_tokenizer(vocabulary, real_template(source)), f"model{number}"
+        if model_type.startswith(
+            ("gemma3", "gemma4")
+        ):  # Ollama's window is a token longer, which shows in a tiny one
+            settings = {**settings, "sliding_window": 512}
+        model = save_family_model(tmp_path / name, tokenizer, model_type, **settings)
+        exports[name] = export_model(tmp_path / name, tmp_path / f"{name}-export")
+        prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        ids, is_gemma4 = tokenizer.encode(prompt, add_special_tokens=False), vocabulary == "gemma4"
+        logprobs = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1).topk(20).values.tolist()
+        expected.append((len(ids), pytest.approx(logprobs, abs=0.03)))
+        # JSON begins with a whole character, without which Ollama reports no log-probs.
+        body = {"model": name, "stream": False, "format": "json", "options": {"num_predict": 1}}
+        raw = {"prompt": prompt if is_gemma4 else prompt.removeprefix(tokenizer.bos_token or ""), "raw": True}
+        requests.append(("/api/chat", {**body, "messages": messages, "think": False}))
+        requests.append(("/api/generate", {**body, **raw, "logprobs": True, "top_logprobs": 20}))
+    answers = ask_ollama(exports, requests, tmp_path)
+    for family, chat, raw, wanted in zip(FAMILIES, answers[::2], answers[1::2], expected, strict=True):
+        found = [token["logprob"] for token in raw["logprobs"][0]["top_logprobs"]]
+        assert (chat["prompt_eval_count"], found) == wanted, family
 
 
 def test_eight_bits_are_half_the_size_and_close(tmp_path):

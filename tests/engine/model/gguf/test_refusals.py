@@ -26,6 +26,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_pos
         ("qwen3", {"attention_bias": True}, "attention_bias=True"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob=False"),
         ("gemma2", {"attn_logit_softcapping": None}, "attn_logit_softcapping=None"),
+        ("gemma3_text", {"num_hidden_layers": 5}, "layer_types"),
         ("gemma3_text", {"query_pre_attn_scalar": 100}, "query_pre_attn_scalar=100"),
     ],
 )

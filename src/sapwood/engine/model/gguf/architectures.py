@@ -6,6 +6,7 @@ from typing import Any
 from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType
 
 from sapwood.core.errors import InputError
+from sapwood.engine.model.gguf import gemma4
 
 ARCHITECTURES = {
     "llama": MODEL_ARCH.LLAMA,
@@ -19,12 +20,17 @@ ARCHITECTURES = {
     "gemma": MODEL_ARCH.GEMMA,
     "gemma2": MODEL_ARCH.GEMMA2,
     "gemma3": MODEL_ARCH.GEMMA3,
+    "gemma4": MODEL_ARCH.GEMMA4,
 }
 """llama.cpp's architecture for each `model_type`, without the "_text" of a model that has no vision."""
 GEMMAS = (MODEL_ARCH.GEMMA, MODEL_ARCH.GEMMA2, MODEL_ARCH.GEMMA3)
+"""Without Gemma 4, which has little in common with these."""
 HYBRIDS = (MODEL_ARCH.QWEN35, MODEL_ARCH.QWEN35MOE)
 # llama.cpp knows Gemma's 27B models by their depth, and scales their attention in another way.
 _LAYERS_OF_27B = {MODEL_ARCH.GEMMA2: 46, MODEL_ARCH.GEMMA3: 62}
+# Ollama reads neither of these from a file.
+_FULL_ATTENTION_PERIODS = {MODEL_ARCH.GEMMA2: 2, MODEL_ARCH.GEMMA3: 6}
+_LOCAL_ROPE = {"rope_type": "default", "rope_theta": 10_000}
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _YARN_OPTIONS = (*_YARN_DEFAULTS, "attention_factor", "mscale", "mscale_all_dim")
 
@@ -71,14 +77,17 @@ def write_hyperparameters(writer: GGUFWriter, config: Any, architecture: MODEL_A
     writer.add_context_length(context_length(config))
     writer.add_vocab_size(config.vocab_size)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(getattr(config, "intermediate_size", None) or config.moe_intermediate_size)
     writer.add_head_count(config.num_attention_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if architecture == MODEL_ARCH.GEMMA4:
+        gemma4.write_hyperparameters(writer, config)
+        return
+    writer.add_feed_forward_length(getattr(config, "intermediate_size", None) or config.moe_intermediate_size)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(head_size(config))
     writer.add_value_length(head_size(config))
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_dimension_count(int(head_size(config) * rope.get("partial_rotary_factor", 1)))
-    writer.add_rope_freq_base(rope["rope_theta"])
     if rope["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
@@ -110,8 +119,6 @@ def _write_linear_attention(writer: GGUFWriter, config: Any) -> None:
 
 def _write_sliding_attention(writer: GGUFWriter, config: Any) -> None:
     writer.add_sliding_window(config.sliding_window)
-    writer.add_sliding_window_pattern(_full_attention_period(config))
-    writer.add_rope_freq_base_swa(rope_of(config, "sliding_attention")["rope_theta"])
     if config.attn_logit_softcapping:
         writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
     if config.final_logit_softcapping:
@@ -120,13 +127,18 @@ def _write_sliding_attention(writer: GGUFWriter, config: Any) -> None:
 
 def _full_attention_period(config: Any) -> int:
     """Return n if every nth layer has full attention and no other does, or else 0."""
-    is_full = [kind == "full_attention" for kind in getattr(config, "layer_types", None) or ()]
-    period = [*is_full, True].index(True) + 1
-    return period if all(full == (n % period == 0) for n, full in enumerate(is_full, 1)) else 0
+    is_full = [
+        kind == "full_attention" for kind in getattr(config, "layer_types", None) or ["full_attention"]
+    ]
+    period = is_full.index(True) + 1 if any(is_full) else 0
+    return period if period and all(full == (n % period == 0) for n, full in enumerate(is_full, 1)) else 0
 
 
 def _unsupported_settings(config: Any, architecture: MODEL_ARCH, trains_head: bool) -> Iterator[str]:
     """Describe each setting that llama.cpp would ignore or fail on."""
+    if architecture == MODEL_ARCH.GEMMA4:
+        yield from gemma4.unsupported_settings(config)
+        return
     for key, values in _fixed_settings(config, architecture).items():
         if (value := getattr(config, key, values[0])) not in values:
             yield f"{key}={value}"
@@ -139,10 +151,10 @@ def _unsupported_settings(config: Any, architecture: MODEL_ARCH, trains_head: bo
             yield f"YaRN's {key}={rope[key]}"
     if architecture not in HYBRIDS and rope.get("partial_rotary_factor", 1) != 1:
         yield f"partial_rotary_factor={rope['partial_rotary_factor']}"
-    if architecture == MODEL_ARCH.GEMMA3 and rope_of(config, "sliding_attention")["rope_type"] != "default":
-        yield "RoPE scaling in its sliding layers"
-    period, has_two_kinds = _full_attention_period(config), architecture in (*HYBRIDS, *_LAYERS_OF_27B)
-    if not period or (period > 1 and not has_two_kinds):
+    if architecture == MODEL_ARCH.GEMMA3 and (local := rope_of(config, "sliding_attention")) != _LOCAL_ROPE:
+        yield f"the RoPE {local} in its sliding layers"
+    period = _full_attention_period(config)
+    if not period or (architecture not in HYBRIDS and period != _FULL_ATTENTION_PERIODS.get(architecture, 1)):
         yield f"layer_types={config.layer_types}"
     if architecture in (MODEL_ARCH.GEMMA, MODEL_ARCH.GEMMA2) and trains_head:
         yield "an adapter on lm_head"

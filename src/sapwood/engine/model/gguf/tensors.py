@@ -21,9 +21,11 @@ def convert_tensors(
     names = get_tensor_name_map(architecture, config.num_hidden_layers)
     if rope_of(config)["rope_type"] == "llama3":
         yield "rope_freqs.weight", _rope_divisors(config)
+    if rope_of(config)["rope_type"] == "proportional":
+        yield "rope_freqs.weight", _partial_rope_divisors(config)
     for weight in weights:
         for name, tensor in _rearrange(*weight, config, architecture):
-            if not (converted := names.get_name(name, try_suffixes=(".weight", ".bias"))):
+            if not (converted := names.get_name(name, try_suffixes=(".weight", ".bias", ".scale"))):
                 raise InputError(f"GGUF export has no place for {name} in a {config.model_type} model.")
             yield converted, tensor
 
@@ -36,14 +38,26 @@ def _rope_divisors(config: Any) -> Tensor:
     return torch.div(unscaled, scaled)
 
 
+def _partial_rope_divisors(config: Any) -> Tensor:
+    """Return divisors that stop the channels which Gemma 4's full attention does not turn."""
+    pairs = config.per_layer_config[config.layer_types.index("full_attention")].head_dim // 2
+    rope = rope_of(config)
+    turns = torch.arange(pairs) < int(pairs * rope.get("partial_rotary_factor", 1))
+    return torch.where(turns, rope.get("factor", 1.0), 1e30)
+
+
 def _rearrange(name: str, weight: Tensor, config: Any, architecture: MODEL_ARCH) -> list[NamedTensor]:
     if ".linear_attn." in name:
         return [_linear_attention(name, weight, config)]
-    if name.endswith("experts.gate_up_proj"):  # [experts, 2 * out, in]
+    if name.endswith("mlp.experts.gate_up_proj"):  # [experts, 2 * out, in]
         names = (name.replace("gate_up_proj", f"{part}_proj.weight") for part in ("gate", "up"))
         return list(zip(names, weight.chunk(2, dim=1), strict=True))
-    if name.endswith("experts.down_proj"):
+    if name.endswith(("experts.gate_up_proj", "experts.down_proj", "layer_scalar")):
         return [(f"{name}.weight", weight)]
+    if name.endswith("router.scale"):
+        return [(name.replace("router", "router.proj"), weight)]
+    if name.endswith("router.per_expert_scale"):
+        return [(name.replace("router.per_expert_scale", "experts.down_proj.scale"), weight)]
     if name.endswith("shared_expert_gate.weight"):
         return [(name, weight.flatten())]
     if name.endswith("norm.weight") and architecture in (*GEMMAS, *HYBRIDS):  # these store the scale less 1

@@ -86,9 +86,8 @@ def write_vocabulary(writer: GGUFWriter, vocabulary: GgufVocabulary, template: C
     writer.add_tokenizer_pre(vocabulary.pre_tokenizer or "default")
     writer.add_token_list(vocabulary.tokens)
     writer.add_token_types(vocabulary.types)
-    if vocabulary.pre_tokenizer:
-        writer.add_token_merges([" ".join(pair) for pair in vocabulary.merges])
-    else:  # SentencePiece makes the token with the highest score first, as BPE does its earliest merge
+    writer.add_token_merges([" ".join(pair) for pair in vocabulary.merges])  # Ollama's Gemma 4 needs them too
+    if not vocabulary.pre_tokenizer:  # SentencePiece makes the token with the highest score first
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(vocabulary.merges)))}
         writer.add_token_scores(
             [-float(ranks.get(token, len(vocabulary.merges))) for token in vocabulary.tokens]

@@ -77,9 +77,10 @@ def _merged_weights(model: Any, adapter: LoraAdapter | None, device: str) -> Ite
     decoder, head = text_decoder(model), model.get_output_embeddings()
     module_names = {module: name for name, module in model.named_modules()}
     updates: Mapping[str, tuple[Tensor, Tensor]] = adapter.layers if adapter else {}
+    scalars = [pair for pair in decoder.named_buffers() if pair[0].endswith("layer_scalar")]  # Gemma 4's
     weights = [
         (f"model.{name}", f"{module_names[decoder]}.{name}", weight)
-        for name, weight in decoder.named_parameters()
+        for name, weight in (*decoder.named_parameters(), *scalars)
     ]
     if head.weight is not model.get_input_embeddings().weight or module_names[head] in updates:
         weights.append(("lm_head.weight", f"{module_names[head]}.weight", head.weight))

@@ -66,8 +66,9 @@ def read_layout(template: ChatTemplate, with_tools: bool) -> Layout:
         with suppress(InvalidRequestError):  # what the template refuses, Ollama will too
             prompt = template.render(messages, RenderOptions(_TOOLS if tools else ()))
             fits = _add_prompt(layout, prompt, start, _pieces(template, layout, body, prompt))
-            # Few conversations have a later system message, and some templates count it as the user's.
-            layout.is_exact &= fits or any(message["role"] == "system" for message in body)
+            # Some templates take a later system message, or an opening reply, for the user's. Both are rare.
+            is_rare = body[0]["role"] != "user" or any(message["role"] == "system" for message in body)
+            layout.is_exact &= fits or is_rare
     for start in layout.heads:
         following = {key: text for key, text in layout.gaps.items() if key.startswith(f"{start}>")}
         layout.heads[start] += (shared := os.path.commonprefix(list(following.values())))  # noqa: RUF071

@@ -18,7 +18,7 @@ from sapwood.gateway.templates.ollama.layout import SYSTEM, TOOLS, Layout, read_
 
 log = logging.getLogger(__name__)
 # Ollama allocates the whole context at the start. Its own default, often 4096, drops older messages.
-_MAX_CONTEXT = 32_768
+MAX_CONTEXT = 32_768
 _PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", "required")
 
 
@@ -27,25 +27,18 @@ def modelfile(
     template: ChatTemplate,
     sampling: SamplingSettings,
     context: int,
-    calls: Sequence[Call] = (),
-    bos: str = "",
-    lead: str = "",
+    calls: Sequence[Call],
+    *,
+    bos: str,
+    lead: str,
+    is_gemma4: bool,
 ) -> str:
     """Return a Modelfile for the GGUF file named `weights`, which prompts, samples and stops as the run did.
 
     `calls` are some of the run's, and show its tools. Ollama itself adds `bos`, and `lead` begins a prompt.
     """
-    is_qwen_xml = template.tool_format.name == "Qwen XML"
-    layout = read_layout(template, with_tools=is_qwen_xml or not template.tool_format.key_values)
-    if not layout.listing:
-        log.warning("Ollama cannot write tools as this model's template does, so the Modelfile takes none.")
-    if not layout.is_exact:
-        log.warning("In a conversation of several turns, Ollama's prompt will differ from the trained one.")
-    layout.heads = {start: lead + head.removeprefix(bos) for start, head in layout.heads.items()}
-    lines = [f"FROM ./{weights}", f'TEMPLATE """{_go_template(template, layout, calls)}"""']
-    if is_qwen_xml and layout.listing:  # a template's own parser reads only JSON
-        opens_reasoning = layout.gaps["user>end"].rstrip().endswith("<think>")
-        lines.append(f"PARSER {'qwen3.5' if opens_reasoning else 'qwen3-coder'}")
+    prompting = _gemma4_renderer(template) if is_gemma4 else _derived_template(template, calls, bos, lead)
+    lines = [f"FROM ./{weights}", *prompting]
     parameters = {
         "temperature": sampling.temperature,
         "top_k": 0,
@@ -54,13 +47,37 @@ def modelfile(
         "repeat_penalty": 1,
     }
     lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
-    lines.append(f"PARAMETER num_ctx {min(context, _MAX_CONTEXT)}")
+    lines.append(f"PARAMETER num_ctx {min(context, MAX_CONTEXT)}")
     for stop in [*(template.decode([id]) for id in sorted(template.stop_ids)), *sampling.stop]:
         if '"""' in stop or not re.sub(r"[\t\r\n]", "", stop).isprintable():
             log.warning("A Modelfile cannot hold the stop string %r. Send it with each request.", stop)
         else:
             lines.append(f'PARAMETER stop """{stop}"""')
     return "\n".join(lines) + "\n"
+
+
+def _gemma4_renderer(template: ChatTemplate) -> list[str]:
+    """Choose the nearer of Ollama's two renderers, since it takes no template for this architecture."""
+    log.warning(
+        "Ollama writes Gemma 4's prompts by itself, and turns thinking on unless a request turns it off."
+    )
+    is_large = template.render([{"role": "user", "content": "Hi"}]).endswith("<channel|>")
+    return [f"RENDERER gemma4-{'large' if is_large else 'small'}", "PARSER gemma4"]
+
+
+def _derived_template(template: ChatTemplate, calls: Sequence[Call], bos: str, lead: str) -> list[str]:
+    is_qwen_xml = template.tool_format.name == "Qwen XML"
+    layout = read_layout(template, with_tools=is_qwen_xml or not template.tool_format.key_values)
+    if not layout.listing:
+        log.warning("Ollama cannot write tools as this model's template does, so the Modelfile takes none.")
+    if not layout.is_exact:
+        log.warning("In a conversation of several turns, Ollama's prompt will differ from the trained one.")
+    layout.heads = {start: lead + head.removeprefix(bos) for start, head in layout.heads.items()}
+    lines = [f'TEMPLATE """{_go_template(template, layout, calls)}"""']
+    if is_qwen_xml and layout.listing:  # a template's own parser reads only JSON
+        opens_reasoning = layout.gaps["user>end"].rstrip().endswith("<think>")
+        lines.append(f"PARSER {'qwen3.5' if opens_reasoning else 'qwen3-coder'}")
+    return lines
 
 
 def _go_template(template: ChatTemplate, layout: Layout, calls: Sequence[Call]) -> str:
