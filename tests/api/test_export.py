@@ -65,7 +65,9 @@ def test_a_merged_model_and_an_adapter_are_the_trained_policy(name, models, tmp_
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
     base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     *exported, untrained = gaps(run, merged, adapted, base)
-    print(f"{name}: merged and adapter {exported}, untrained {untrained}")  # the figures in docs/serving.md
+    print(
+        f"{name}: merged and adapter {exported}, untrained {untrained}"
+    )  # the figures in docs/benchmarks.md
     assert max(exported) < 5e-4 and untrained > 0.1
     tied = merged.get_output_embeddings().weight is merged.get_input_embeddings().weight
     assert tied == base.config.tie_word_embeddings

@@ -1,15 +1,25 @@
 """`sapwood export --format gguf`, from a run to the file and to the runtimes."""
 
 import json
+import shutil
 
 import gguf
 import numpy as np
 import pytest
-from support.outside_runtimes import export_model, family_tokenizer, save_family_model
+from support.outside_runtimes import (
+    ask_ollama,
+    export_model,
+    family_tokenizer,
+    real_template,
+    save_family_model,
+)
+from support.tiny import CHATML, episodes
 from typer.testing import CliRunner
 
 import sapwood
 from sapwood.cli.app import app
+from sapwood.core.messages import ToolCall, assistant_message, with_json_arguments
+from sapwood.core.transcripts import read_calls
 
 
 def export(*words):
@@ -52,3 +62,100 @@ def test_a_gguf_file_has_the_weights_of_the_merged_model(model_type, lora, tmp_p
     assert not np.allclose(found["blk.0.attn_q.weight"], untrained["blk.0.attn_q.weight"], atol=1e-3)
     for flags in (["--bits", "8"], ["--format", "gguf", "--bits", "4"]):
         assert "--bits" in export(run.path, tmp_path / "refused", *flags).stderr
+
+
+PARAMETERS = {
+    "properties": {"unit": {"type": "string", "title": "Unit"}, "city": {"type": "string"}},
+    "type": "object",
+}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
+CALL = ToolCall("a", "weather", {"unit": "C", "city": "Oslo"})
+DEMONSTRATION = [
+    {"role": "user", "content": "Oslo?"},
+    assistant_message("", "", (CALL,)),
+    {"role": "tool", "tool_call_id": "a", "content": "-3"},
+    assistant_message("Cold."),
+]
+AGENT = f"""
+def forecast(task, llm):
+    options, messages = dict(model=llm.model, tools={TOOLS!r}), [dict(role="user", content="Oslo?")]
+    reply = llm.openai().chat.completions.create(messages=messages, **options).choices[0].message
+    if not reply.tool_calls:
+        return ""
+    messages += [reply, dict(role="tool", tool_call_id=reply.tool_calls[0].id, content="-3")]
+    answer = llm.openai().chat.completions.create(messages=messages, **options).choices[0].message
+    return reply.tool_calls[0].function.arguments + answer.content
+
+def score(task, result):
+    return float(result == '{json.dumps(CALL.arguments)}Cold.')
+"""
+GEMMA3 = {"head_dim": 16, "query_pre_attn_scalar": 16, "num_hidden_layers": 6}
+
+
+def train_forecaster(folder, model_type="llama", vocabulary="smollm", source="smollm2", steps=100, **sizes):
+    """Teach a tiny model one conversation with a tool by heart."""
+    if not shutil.which("llama-server"):
+        pytest.skip("needs llama-server on the PATH")
+    tokenizer = family_tokenizer(vocabulary, real_template(source))
+    save_family_model(folder / "base", tokenizer, model_type, noise=0, **sizes)
+    (folder / "agent.py").write_text(AGENT)
+    (folder / "eval.jsonl").write_text('{"day": 1}\n{"day": 2}\n')
+    variables = {"enable_thinking": False} if source == "qwen3" else {}
+    return sapwood.train(
+        model={"name": folder / "base", "lora": None, "chat_template_kwargs": variables},
+        algorithm={"name": "sft", "lr": 4e-3},
+        tasks={"train": [{"messages": DEMONSTRATION, "tools": TOOLS}], "eval": folder / "eval.jsonl"},
+        agent=f"{folder}/agent.py:forecast",
+        reward=f"{folder}/agent.py:score",
+        train={"steps": steps, "tasks_per_step": 1, "checkpoint_every": steps},
+        eval={"every": steps, "temperature": 0},
+        sampling={"max_tokens": 100},
+        rollout={"mode": "inline"},
+        out=folder / "run",
+        quiet=True,
+    )
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        (("llama", "smollm", "smollm2"), {}),
+        (("llama", "llama3", "llama3_1"), {}),
+        (("qwen3", "qwen2", "qwen3"), {"head_dim": 16}),
+        (("qwen2", "qwen2", "qwen3_5_nothink"), {}),
+        (("gemma3_text", "gemma", "gemma3"), GEMMA3),
+    ],
+    ids=lambda value: value[2] if isinstance(value, tuple) else "",
+)
+def test_an_agent_calls_its_tools_in_llama_cpp_and_ollama_as_in_its_run(family, sizes, tmp_path):
+    run = train_forecaster(tmp_path, *family, **sizes)
+    assert run.result.final.reward == 1
+    done = export(run.path, tmp_path / "out", "--format", "gguf", "--bits", 8, "--check", "--json")
+    check = json.loads(done.stdout)["check"]
+    assert (check["same_prompts"] + check["respelled_prompts"], check["different_prompts"]) == (4, 0)
+    assert check["same_prompts"] >= 2 and check["comparison"]["b"]["reward"] == 1 and done.exit_code == 0
+    assert "In llama-server the held-out reward is 1.000" in (tmp_path / "out/README.md").read_text()
+
+    calls = list(read_calls(episodes(run.path, "eval")[-1]))
+    settings = {"model": "tiny", "temperature": 0, "max_tokens": 100, "tools": TOOLS}
+    bodies = [{**settings, "messages": list(map(with_json_arguments, call.messages))} for call in calls]
+    answers = ask_ollama(
+        {"tiny": tmp_path / "out"}, [("/v1/chat/completions", body) for body in bodies], tmp_path
+    )
+    for call, answer in zip(calls, answers, strict=True):
+        message = answer["choices"][0]["message"]
+        made = [json.loads(each["function"]["arguments"]) for each in message.get("tool_calls", ())]
+        assert (message["content"], made) == (call.reply, [each.arguments for each in call.tool_calls])
+    assert answers[0]["usage"]["prompt_tokens"] == calls[0].prompt_tokens
+
+
+@pytest.mark.outside
+def test_a_check_fails_if_llama_cpp_renders_other_prompts_and_the_export_stays(tmp_path, monkeypatch):
+    run = train_forecaster(tmp_path, steps=1)
+    (tmp_path / "other.jinja").write_text(CHATML)
+    monkeypatch.setenv("LLAMA_ARG_CHAT_TEMPLATE_FILE", str(tmp_path / "other.jinja"))
+    done = export(run.path, tmp_path / "out", "--format", "gguf", "--check")
+    assert done.exit_code == 1 and "0 of 2 prompts" in done.stdout and (tmp_path / "out/model.gguf").exists()
+    monkeypatch.setenv("PATH", "")
+    assert "not on the PATH" in export(run.path, tmp_path / "refused", "--format", "gguf", "--check").stderr

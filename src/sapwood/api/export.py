@@ -3,20 +3,22 @@
 import asyncio
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from sapwood.api.export_check import ExportCheck, check_export, require_checkable
 from sapwood.api.hub import HubRepository
 from sapwood.config.backends import TinkerSettings
 from sapwood.core.episodes import DEFAULT_ROLE, Call
-from sapwood.core.errors import InputError
+from sapwood.core.errors import InputError, RunError
 from sapwood.core.interrupts import run_to_end, uninterrupted
 from sapwood.core.transcripts import read_calls
 from sapwood.runs.checkpoint_rule import ChosenCheckpoint
 from sapwood.runs.checkpoint_selection import Overrides
 from sapwood.runs.checkpoints import MARKER
 from sapwood.runs.episodes import episode_file, stored_steps
-from sapwood.runs.files import fsync, read_rows
+from sapwood.runs.files import new_folder_atomically, read_rows, write_atomically
 from sapwood.runs.model_card import MODEL_CARD, Library, model_card
 from sapwood.runs.results import is_run
 from sapwood.serving.model_source import INFERENCE_KEYS, ModelSource, check_override_keys, locate_model
@@ -31,26 +33,52 @@ class ExportOptions:
     bits: int | None = None
     role: str | None = None
     latest: bool = False
+    check: bool = False
     repository: HubRepository | None = None
 
 
 @dataclass(frozen=True)
 class Export:
-    """What an export took, and where it was pushed."""
+    """What an export took, how its check went, and where it was pushed."""
 
     chosen: ChosenCheckpoint | None
+    check: ExportCheck | None
     url: str | None
 
 
 def export(run: Path, folder: Path, overrides: Overrides, options: ExportOptions) -> Export:
-    """Export a run's or a checkpoint's weights as a PEFT adapter, a transformers model or a GGUF file."""
-    folder = folder.resolve()
-    if folder == Path.cwd() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
-        raise InputError(f"{folder} is already in use, and nothing is overwritten. Name a new folder.")
+    """Export a run's or a checkpoint's weights as a PEFT adapter, a transformers model or a GGUF file.
+
+    The folder stays if a check or a push fails. An export that fails its check is not pushed.
+    """
+    folder = folder.expanduser().resolve()  # an agent may change the working folder
+    with new_folder_atomically(folder) as draft:
+        weights = _find_weights(run, overrides, options)
+        run_to_end(_write_weights(weights, draft, options))
+        (draft / MODEL_CARD).write_text(card := _card(weights, options), encoding="utf-8")
+    check = None
+    if options.check:
+        from sapwood.engine.model.export import GGUF_FILE
+
+        try:
+            check = check_export(weights, folder / GGUF_FILE, overrides)
+        except (InputError, RunError) as error:
+            raise RunError(f"The export is whole in {folder}, but could not be checked: {error}") from None
+        write_atomically(folder / MODEL_CARD, f"{card}\n## Checked in llama.cpp\n\n{check.summary()}\n")
+    is_fit = check is None or check.passed
+    return Export(
+        weights.chosen, check, options.repository.push(folder) if options.repository and is_fit else None
+    )
+
+
+def _find_weights(run: Path, overrides: Overrides, options: ExportOptions) -> ModelSource:
+    """Find what to export, and refuse all that can be refused before torch is imported."""
     if not (is_run(run) or (run / MARKER).exists()):
         raise InputError(f"{run} is not a run folder, nor one of a run's checkpoints.")
-    if options.bits is not None and (options.format != "gguf" or options.bits not in (16, 8)):
-        raise InputError("this is 16 or 8, and goes with --format gguf.", "--bits")
+    if options.format != "gguf" and (options.bits is not None or options.check):
+        raise InputError("this goes with --format gguf.", "--check" if options.check else "--bits")
+    if options.bits not in (None, 16, 8):
+        raise InputError("this is 16 or 8. llama-quantize makes smaller files from 16.", "--bits")
     check_override_keys(overrides, (*INFERENCE_KEYS, "backend."), "an export")
     weights = locate_model(run, [*overrides, {"model": {"device": "cpu"}}], latest=options.latest)
     if not isinstance(weights.manifest.backend, TinkerSettings):
@@ -58,52 +86,39 @@ def export(run: Path, folder: Path, overrides: Overrides, options: ExportOptions
     if not options.role and any(role.trains_own_adapter for role in weights.manifest.roles.values()):
         known = ", ".join(weights.manifest.roles)
         raise InputError(f"the roles of {run} have different weights. Choose one with --role: {known}.")
+    if options.check:
+        require_checkable(weights)
     if options.repository:
         options.repository.check()
-    run_to_end(_write(weights, folder, options))
-    return Export(weights.chosen, options.repository.push(folder) if options.repository else None)
+    return weights
 
 
-async def _write(weights: ModelSource, folder: Path, options: ExportOptions) -> None:
-    manifest = weights.manifest
-    role = options.role or next(
-        (name for name, role in manifest.roles.items() if not role.frozen), DEFAULT_ROLE
-    )
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".sapwood-export-", dir=folder.parent)
-    except OSError as error:
-        raise InputError(f"cannot write to {folder.parent}: {error.strerror}.") from None
-    with scratch:
-        from sapwood.engine.builder import role_weights_path
-        from sapwood.engine.model.export import write_export, write_gguf_export
+async def _write_weights(weights: ModelSource, folder: Path, options: ExportOptions) -> None:
+    from sapwood.engine.builder import role_weights_path
+    from sapwood.engine.model.export import write_export, write_gguf_export
 
-        source = role_weights_path(manifest, weights.checkpoint, role)
-        if source is None and not manifest.model.lora:
-            source = Path(manifest.model.name)
-        if source is None:
-            raise InputError(f'"{role}" is frozen or has no adapter: its weights are {manifest.model.name}.')
+    manifest, model = weights.manifest, weights.manifest.model
+    trained = (name for name, role in manifest.roles.items() if not role.frozen)
+    role = options.role or next(trained, DEFAULT_ROLE)
+    source = role_weights_path(manifest, weights.checkpoint, role)
+    if source is None and not model.lora:
+        source = Path(model.name)
+    if source is None:
+        raise InputError(f'"{role}" is frozen or has no adapter: its weights are {model.name}.')
+    with tempfile.TemporaryDirectory(dir=folder.parent) as fetched:
         if isinstance(manifest.backend, TinkerSettings):
             from sapwood.backends.tinker.session import download_adapter
 
-            (fetched := Path(scratch.name, "fetched")).mkdir()
-            await download_adapter(manifest.backend, source, fetched)
-            source = fetched
-        draft = Path(scratch.name, "draft")
-        draft.mkdir()
-        model, sampling = manifest.model, manifest.sampling
+            await download_adapter(manifest.backend, source, Path(fetched))
+            source = Path(fetched)
         if options.format == "gguf":
             calls = _latest_calls(weights.chosen.run.path) if weights.chosen else []
-            writing = asyncio.to_thread(
-                write_gguf_export, model, source, draft, options.bits or 16, sampling, calls
+            write = partial(
+                write_gguf_export, model, source, folder, options.bits or 16, manifest.sampling, calls
             )
         else:
-            writing = asyncio.to_thread(write_export, model, source, draft, options.merge, sampling)
-        await uninterrupted(writing)
-        (draft / MODEL_CARD).write_text(_card(weights, options), encoding="utf-8")
-        for path in (*draft.rglob("*"), draft):
-            fsync(path)
-        draft.rename(folder)  # which fails if anything has been put there since
+            write = partial(write_export, model, source, folder, options.merge, manifest.sampling)
+        await uninterrupted(asyncio.to_thread(write))
 
 
 def _card(weights: ModelSource, options: ExportOptions) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from sapwood.cli.arguments import AsJson, Latest, OverridesArgument
-from sapwood.cli.reporting import exit_on_error, report
+from sapwood.cli.reporting import EXIT_RUN_FAILED, exit_on_error, report
 from sapwood.core.errors import InputError
 
 
@@ -28,6 +28,12 @@ def export(
         str | None, typer.Option(help="The role to export, if roles have their own adapters.")
     ] = None,
     latest: Latest = False,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="For gguf: compare its prompts and score in llama-server with the run's."
+        ),
+    ] = False,
     push: Annotated[
         str | None,
         typer.Option(metavar="OWNER/NAME", help="Upload it to a new private repository on the hub."),
@@ -50,13 +56,20 @@ def export(
         overrides = parse_overrides(assignments or ())
         repository = None if push is None else HubRepository(push, public)
         source = download_run(run, skip=[] if format == "gguf" else ["episodes"])  # which show the tools
-        done = export(source, folder, overrides, ExportOptions(format, merge, bits, role, latest, repository))
+        options = ExportOptions(format, merge, bits, role, latest, check, repository)
+        folder = folder.expanduser().absolute()
+        done = export(source, folder, overrides, options)
     names = sorted(file.name for file in folder.iterdir())
     lines = [f"Wrote {', '.join(names)} to {folder}."]
-    values = {"path": str(folder.absolute()), "files": names, **checkpoint_keys(done.chosen)}
+    values: dict[str, object] = {"path": str(folder), "files": names, **checkpoint_keys(done.chosen)}
     if done.chosen:
         lines.append(f"These are the weights of {done.chosen.reason}.")
+    if done.check:
+        lines += [done.check.summary(), *([] if done.check.passed else ["The check failed."])]
+        values["check"] = {"passed": done.check.passed, **done.check.model_dump(mode="json")}
     if done.url:
         lines.append(f"Pushed to {done.url}")
         values["url"] = done.url
     report(as_json, values, "\n".join(lines))
+    if done.check and not done.check.passed:
+        raise typer.Exit(EXIT_RUN_FAILED)

@@ -13,6 +13,7 @@ from sapwood.config.loading import RUN_MANIFEST, load_manifest
 from sapwood.config.manifest import Manifest
 from sapwood.config.model import ModelSettings
 from sapwood.runs.checkpoint_rule import ChosenCheckpoint, describe_checkpoint
+from sapwood.runs.drift import drift_at
 from sapwood.runs.evaluations import Evaluation
 from sapwood.runs.files import read_rows
 from sapwood.runs.results import EVALS, STAGES, Run, is_run
@@ -106,12 +107,19 @@ def _training(stages: Sequence[_Stage], chosen: ChosenCheckpoint) -> list[str]:
         algorithm = stage.manifest.algorithm.name.rpartition(":")[2]  # a user's own begins with its file
         method = f"{algorithm}, {f'LoRA of rank {lora.rank}' if lora else 'full fine-tuning'}"
         results = (stage.evaluation(step) for step in (0, stage.step))
-        cells = [method, str(stage.step), *(each.summary() if each else "not evaluated" for each in results)]
+        cells = [
+            method,
+            str(stage.step),
+            *("<br>".join(each.summaries()) if each else "not evaluated" for each in results),
+        ]
         table.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
     reason = describe_checkpoint(chosen.path, suggest=False).reason
     paragraphs = ["## Training and results", f"These are the weights of {reason}.", "\n".join(table)]
     if (shared := chosen.run.result.shared_tasks) and shared[0]:
         paragraphs.append("{} of the {} held-out tasks were also trained on.".format(*shared))
+    if drift := drift_at(chosen.run.path, chosen.step):
+        forgot = " It has lost much of its ordinary chat." if drift.forgot else ""
+        paragraphs.append(f"Drift from the starting model on general prompts: {drift.summary()}.{forgot}")
     return paragraphs
 
 
