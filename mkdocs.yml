@@ -82,6 +82,7 @@ nav:
       - secrets.md
   - Serving:
       - serving.md
+      - export.md
       - tinker.md
       - deployments.md
   - Scaling:

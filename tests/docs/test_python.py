@@ -251,13 +251,13 @@ async def test_serving_takes_the_agent_that_was_trained(code):
     async def ask(task, llm):
         return await asyncio.to_thread(run(blocks("agents", "python")[0])["solve"], task, llm)
 
-    script, _ = code
+    [script] = code
     [episode] = await run_episodes(["42"], TASK, tasks={}, agent=solve, reward=lambda task, result: 0)
     assert episode.result == "42"
 
 
-def test_serving_generates_from_an_export_with_peft(code, project):
-    _, script = code
+def test_export_generates_from_an_adapter_with_peft(code, project):
+    [script] = code
     trained = sapwood.train(project, train={"steps": 1}, rollout={"mode": "inline"}, quiet=True)
     assert CliRunner().invoke(app, ["export", str(trained.path), "exported"]).exit_code == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained("exported")
