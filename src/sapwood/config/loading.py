@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from sapwood.config.algorithm_registry import AlgorithmRegistry
+from sapwood.config.algorithms import LLMAlgorithm
 from sapwood.config.classic import ClassicManifest, is_classic
 from sapwood.config.introspection import REGISTRIES, subsection
 from sapwood.config.manifest import Manifest
@@ -214,6 +215,8 @@ def _merge(base: Any, over: Any, section: type[Section] | None) -> Any:
         return over
     if section is ModelSettings and is_renamed:  # a revision belongs to one model
         base = {key: value for key, value in base.items() if key != "revision"}
+    if section is LLMAlgorithm and isinstance(over.get("teacher"), Mapping):  # a base_url keeps the name
+        base = {**base, "teacher": expand_shorthand(base.get("teacher"))}
     if section is TrainSettings and (over.get("epochs") or "steps" in over):  # each replaces the other
         base = {key: value for key, value in base.items() if key not in ("steps", "epochs")}
     return {**base, **{key: _merge(base.get(key), over[key], subsection(section, key)) for key in over}}

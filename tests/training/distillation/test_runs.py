@@ -13,6 +13,7 @@ from support.tinker_server import KEY, tinker_server
 from support.tiny import SIZES, episodes
 
 import sapwood
+from sapwood.config.loading import load_manifest
 from sapwood.training.algorithms.distill import Distillation
 
 USUAL = {"tasks": {"eval": None}, "reward": None, "rollout": {"mode": "inline"}, "quiet": True}
@@ -106,6 +107,13 @@ def test_the_server_scores_text_as_transformers_does(counting_teacher, tmp_path)
     assert max(choice.logprobs.top_logprobs[1].values()) == pytest.approx(logprobs[0].max().item(), abs=1e-4)
     assert first.text.startswith(text) and first.logprobs.tokens[: len(ids)] == choice.logprobs.tokens
     assert one_token.text.startswith("<s>") and one_token.logprobs.token_logprobs[0] is None
+
+
+def test_an_override_puts_a_named_teacher_behind_an_endpoint_or_takes_it_from_there():
+    local = {"model": "small", "algorithm": {"name": "distill", "teacher": "big"}}
+    served = {"algorithm": {"teacher": {"base_url": "http://127.0.0.1:9/v1"}}}
+    assert load_manifest(local, served).algorithm.teacher_endpoint.name == "big"
+    assert load_manifest(local, served, local).algorithm.teacher_name == "big"
 
 
 def test_what_cannot_work_is_refused_before_weights_load(project, model, monkeypatch):
