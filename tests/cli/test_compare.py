@@ -86,9 +86,21 @@ def test_an_unevaluated_checkpoint_is_evaluated_and_overrides_apply_to_both(trai
     assert (comparison.tasks, comparison.difference, comparison.a.description) == (3, 0, "step 1 of stage 1")
 
 
+def test_the_untrained_model_is_evaluated_as_the_latest_stage_is(project):
+    rows = [{"prompt": "hi", "completion": "1"}, {"prompt": "ok", "completion": "2"}]
+    sft = {"algorithm": "sft", "reward": None, "agent": None, "tasks": {"train": rows[:1], "eval": rows[1:]}}
+    staged = sapwood.train(project, stages=[sft, {"eval": {"every": 1}}], train={"steps": 2}, **INLINE)
+    comparison = sapwood.compare(staged, quiet=True)
+    assert (comparison.tasks, comparison.a.reward) == (8, sapwood.evaluate(project, **INLINE).reward)
+    assert "the best of 2 steps on these tasks" in comparison.notes[0]
+    assert not sapwood.compare(staged, tasks={"eval": rows}, **INLINE).notes
+
+
 def test_bad_sides_are_refused_by_name(trained, model):
     assert "nowhere is not a run, a checkpoint or a kept evaluation" in run("compare", "nowhere").stderr
     assert "neither the checkpoint nor the evaluation of step 9" in run("compare", f"{trained.path}@9").stderr
+    elsewhere = run("compare", trained.path, "model.base_url=http://127.0.0.1:9/v1")
+    assert "model.base_url: this would replace the weights of both sides" in elsewhere.stderr
     rows = [{"prompt": "Hi.", "completion": "Hello."}]
     with pytest.raises(sapwood.InputError, match="no episodes to keep or compare"):
         sapwood.evaluate(model=str(model), algorithm="sft", tasks=rows, out="kept")

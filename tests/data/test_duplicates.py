@@ -22,6 +22,7 @@ def turns(*texts):
         {"conversations": '[{"from": "human", "value": "Where is my order 12?"}]'},
         {"id": 7, "created_at": "2026-01-02 10:00", "ticket": TEXT, "queue": "billing"},
         {"ticket": "T-1023", "Body": TEXT, "customer": "a name that is much longer than the ticket's text"},
+        {"Ticket Description": TEXT, "Agent Comment": "The courier has been asked to look for it."},
         {"problem": "delivery", "ticket": TEXT},
         {"complaint": TEXT, "team": "Customer Care", "expected_answer": "It is on its way to you right now."},
     ],

@@ -18,19 +18,20 @@ FAILED, LOST = Failure("policy", "agent", "it crashed"), Failure("plumbing", "ag
 
 @pytest.fixture
 def keep(tmp_path):
-    def keep(name, results, failure_reward=0.0, grader="same", eval_set=None):
+    def keep(name, results, failure_reward=0.0, grader="same"):
         """`results` has a task, and then the reward or failure of each of its episodes."""
         rows = []
         for index, (task, *outcomes) in enumerate(results):
-            task = task if isinstance(task, dict) else {"prompt": task}
+            task = {**task} if isinstance(task, dict) else {"prompt": task}
+            eval_set = {"eval_set": task.pop("set")} if "set" in task else {}
             call = Call(({"role": "user", "content": task["prompt"]},), "reply", "stop", 1, 1)
             for sample, outcome in enumerate(outcomes):
                 ending = {"failure" if isinstance(outcome, Failure) else "reward": outcome}
                 rows.append(transcript(Rollout(index, sample, calls=(call,), task=task, **ending)))
-                rows[-1] |= {"eval_set": task["set"]} if "set" in task else {}
+                rows[-1] |= eval_set
         (folder := tmp_path / name).mkdir(exist_ok=True)
         EvaluationOutput(Evaluation(failure_reward=failure_reward), None, name, grader, rows).write(folder)
-        return kept_scores(folder, name, eval_set)
+        return kept_scores(folder, name)
 
     return keep
 
@@ -88,11 +89,29 @@ def test_a_difference_in_pass_rates_is_at_most_1(keep):
     assert 0 < low < high == 1
 
 
-def test_a_named_set_is_chosen_and_the_first_is_the_default(keep):
-    results = [({"prompt": str(n), "set": "main" if n < 3 else "new"}, 1.0) for n in range(5)]
-    assert (len(keep("a", results).tasks), len(keep("a", results, eval_set="new").tasks)) == (3, 2)
+def test_the_first_set_that_both_sides_have_is_compared_unless_one_is_named(keep):
+    def sets(side, **ranges):
+        return keep(side, [({"prompt": str(n), "set": name}, 1) for name in ranges for n in ranges[name]])
+
+    def chosen(*arguments):
+        result = compare_scores(*arguments)
+        return result.a.eval_set, result.b.eval_set, result.tasks
+
+    a, plain = sets("a", main=range(6), new=range(10, 13)), keep("c", [(str(n), 1) for n in (10, 11)])
+    grown, other = sets("b", main=range(1, 9), new=range(10, 13)), sets("d", own=range(4, 10), test=(10, 11))
+    assert (chosen(a, grown), chosen(a, grown, "new")) == (("main", "main", 5), ("new", "new", 3))
+    assert chosen(a, other) == chosen(a, other, "new") == chosen(a, other, "test") == ("new", "test", 2)
+    assert chosen(plain, a) == chosen(plain, a, "new") == (None, "new", 2)
     with pytest.raises(InputError, match=r'a has no held-out set "neww"\. Did you mean "new"'):
-        keep("a", results, eval_set="neww")
+        chosen(a, grown, "neww")
+    with pytest.raises(InputError, match='c has no held-out set "new"'):
+        chosen(plain, plain, "new")
+
+
+def test_a_label_leaves_out_the_instructions_that_every_task_begins_with(keep):
+    tasks = [f"{'Name the queue of this ticket. ' * 9}Ticket: {text}" for text in ("lost card", "low limit")]
+    a, b = (keep(str(reward), [(task, reward) for task in tasks]) for reward in (0, 1))
+    assert [change.label for change in compare_scores(a, b).better] == ["... lost card", "... low limit"]
 
 
 def test_a_large_task_is_paired_but_not_kept(keep):

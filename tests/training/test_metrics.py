@@ -4,9 +4,7 @@ import pytest
 
 from sapwood.config.loading import load_manifest
 from sapwood.core.episodes import Call, Rollout, Trace
-from sapwood.data.tasks import read_tasks
 from sapwood.training.batches import make_batch
-from sapwood.training.fingerprints import count_shared_tasks
 from sapwood.training.metrics import StepStats, idle_seconds, step_metrics
 
 
@@ -36,17 +34,3 @@ def test_calls_that_overlap_count_once():
     assert metrics_of([first, second])["tool_share"] == pytest.approx(1 - 7 / 20)
     batches = [SimpleNamespace(groups=[[rollout]]) for rollout in (first, second)]
     assert (idle_seconds(batches, 0, 10), idle_seconds(batches, 4, 10)) == (4, 4)
-
-
-@pytest.mark.parametrize(
-    ("train", "held_out", "shared"),
-    [
-        ([{"id": 1, "q": "a", "a": 1}], [{"a": 1, "q": "a\n", "id": 7}, {"a": 1, "q": "b", "id": 1}], 1),
-        ([{"q": "a", "image": [1]}], [{"q": "a", "image": [2]}], 0),
-        ([{"id": 1, "world": "shop"}], [{"id": number, "world": "shop"} for number in (1, 2, 3)], 1),
-        ([{"task_id": 1}], [{"task_id": 2}], 0),
-    ],
-)
-def test_labels_tell_tasks_apart_only_if_nothing_else_does(train, held_out, shared):
-    tasks = read_tasks(train, "tasks.train"), read_tasks(held_out, "tasks.eval")
-    assert count_shared_tasks(*tasks) == (shared, len(held_out))

@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,11 +20,12 @@ from sapwood.runs.checkpoint_selection import Overrides
 from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.comparison import Comparison, compare_scores
 from sapwood.runs.kept_evaluations import is_kept_evaluation
-from sapwood.runs.results import Run, is_run, read_held_out_scores
+from sapwood.runs.results import TOLERATED_LEAK, Run, is_run, read_held_out_scores
 from sapwood.runs.s3.cache import download_run
 from sapwood.runs.task_scores import NotEvaluatedError, TaskScores, kept_scores, run_scores
 
 Source = str | os.PathLike[str]
+_KEEP_ANOTHER = "To compare any other model, keep its evaluation with `sapwood eval --out DIR`."
 
 
 def compare(
@@ -40,7 +42,7 @@ def compare(
     Args:
         a: The reference: a run, a checkpoint, a run's step as `RUN@STEP`, or a kept evaluation's folder.
         b: The other model, in the same forms. If it is None, `a` is compared with itself before training.
-        eval_set: The name of the held-out set, if there are several. The default is the first.
+        eval_set: The name of the held-out set, if there are several. The default is the first that both have.
         latest: Whether a run stands for its latest checkpoint instead of its best.
         quiet: Whether to show only warnings, and no progress.
         **manifest_keys: Overrides, as for `evaluate`. With any, runs and checkpoints are evaluated anew.
@@ -64,11 +66,14 @@ def compare_with_overrides(
     runs = [side.run for side in (first, second) if side.run]
     if overrides and not runs:
         raise InputError("a kept evaluation cannot be made again with other settings. Name a run instead.")
+    models = [override["model"] for override in overrides if isinstance(override.get("model"), Mapping)]
+    if key := next((key for key in ("base_url", "adapter") for model in models if key in model), None):
+        raise InputError(f"this would replace the weights of both sides. {_KEEP_ANOTHER}", f"model.{key}")
     if len(runs) == 2 and isinstance(
         manifest := load_any(runs[0].latest.path / RUN_MANIFEST), ClassicManifest
     ):
         overrides = [{"seed": manifest.seed}, *overrides]  # so that both begin from the same states
-    return compare_scores(*(_scores(side, overrides, eval_set, quiet) for side in (first, second)))
+    return compare_scores(_scores(first, overrides, quiet), _scores(second, overrides, quiet), eval_set)
 
 
 @dataclass(frozen=True)
@@ -92,8 +97,7 @@ def _find_side(name: str, latest: bool) -> _Side:
         run, step = Run(folder), int(at_step[2])
         return _Side(name, folder, run, step, _checkpoint_at(run, step))
     if at_step or not (is_run(folder) or is_checkpoint(folder)):
-        fix = "To compare any other model, keep its evaluation with `sapwood eval --out DIR`."
-        raise InputError(f"{name} is not a run, a checkpoint or a kept evaluation. {fix}")
+        raise InputError(f"{name} is not a run, a checkpoint or a kept evaluation. {_KEEP_ANOTHER}")
     chosen = choose_checkpoint(folder, latest=latest, label=name)
     return _Side(name, folder, chosen.run, chosen.step, chosen)
 
@@ -114,14 +118,14 @@ def _checkpoint_at(run: Run, step: int) -> ChosenCheckpoint | None:
     return None
 
 
-def _scores(side: _Side, overrides: Overrides, eval_set: str | None, quiet: bool) -> TaskScores:
+def _scores(side: _Side, overrides: Overrides, quiet: bool) -> TaskScores:
     if side.run is None:
-        return kept_scores(side.folder, side.name, eval_set)
+        return kept_scores(side.folder, side.name)
     description = side.chosen.name if side.chosen else f"step {side.step}" if side.step else "before training"
+    notes = _doubts(side.chosen) if side.chosen and not any(map(_names_tasks, overrides)) else []
     with suppress(NotEvaluatedError):
-        if not overrides:
-            scores = run_scores(side.run, side.step, side.name, eval_set)
-            return replace(scores, description=description, notes=_selection_notes(side))
+        if not overrides and (side.step or _starts_as_it_ends(side.run)):
+            return replace(run_scores(side.run, side.step, side.name), description=description, notes=notes)
     if side.step and not side.chosen:
         raise InputError(
             f"{side.folder} has kept neither the checkpoint nor the evaluation of step {side.step}."
@@ -130,29 +134,50 @@ def _scores(side: _Side, overrides: Overrides, eval_set: str | None, quiet: bool
         if side.chosen:
             evaluate_with_overrides(side.chosen.path, overrides, out=scratch, quiet=quiet)
         else:
-            _evaluate_untrained((side.run.stages or [side.run])[0], overrides, Path(scratch), quiet)
+            _evaluate_untrained(side.run, overrides, Path(scratch), quiet)
         gc.collect()  # a model refers to itself, and would stay while the next one loads
-        return replace(kept_scores(Path(scratch), side.name, eval_set), description=description)
+        return replace(kept_scores(Path(scratch), side.name), description=description, notes=notes)
+
+
+def _names_tasks(override: Mapping[str, Any]) -> bool:
+    return isinstance(tasks := override.get("tasks"), Mapping) and "eval" in tasks
+
+
+def _starts_as_it_ends(run: Run) -> bool:
+    """Tell whether a run's first stage has the held-out tasks and the reward of its latest."""
+    results = (stage.result for stage in _first_and_latest(run))
+    return len({(each.tasks_fingerprint.partition("-")[2], each.reward_fingerprint) for each in results}) == 1
+
+
+def _first_and_latest(run: Run) -> tuple[Run, Run]:
+    """Return a run's first stage, and the latest that has a checkpoint. Without stages, both are the run."""
+    first = (run.stages or [run])[0]
+    return first, first if run.latest == run else run.latest
 
 
 def _evaluate_untrained(run: Run, overrides: Overrides, out: Path, quiet: bool) -> None:
-    if settings := load_classic(run.path / RUN_MANIFEST, *overrides):
+    """Evaluate the weights that a run began with, as its latest stage evaluates its own."""
+    first, last = _first_and_latest(run)
+    if settings := load_classic(first.path / RUN_MANIFEST, *overrides):
         classic.evaluate(settings, None, quiet=quiet, video=None, record=None).write(out)
     else:
         from sapwood.api import language_model
 
-        manifest = load_manifest(run.path / RUN_MANIFEST, *overrides)
-        language_model.evaluate(manifest, None, run, quiet=quiet, needs_episodes=True).write(out)
+        start, manifest = (load_manifest(stage.path / RUN_MANIFEST, *overrides) for stage in (first, last))
+        manifest = manifest.model_copy(update={"model": start.model})
+        language_model.evaluate(manifest, None, last, quiet=quiet, needs_episodes=True).write(out)
 
 
-def _selection_notes(side: _Side) -> list[str]:
-    """Warn of the winner's curse: the best of several noisy scores is probably too high."""
-    if not side.chosen or side.chosen.path != side.chosen.run.best:
-        return []
-    trained = [step for step in read_held_out_scores(side.chosen.run.path) if step]
-    if len(trained) < 2:
-        return []
-    return [
-        f"this is the best of {len(trained)} steps on the run's first held-out set, so its score there "
-        "may be lucky. Confirm it on other tasks."
-    ]
+def _doubts(chosen: ChosenCheckpoint) -> list[str]:
+    """Say why a checkpoint's score on its run's first held-out set may be too high."""
+    doubts = []
+    shared, count = chosen.run.result.shared_tasks or (0, 0)
+    if shared > TOLERATED_LEAK * count:
+        doubts.append(f"{shared} of the run's {count} held-out tasks were also trained on.")
+    scores = {step: score for step, score in read_held_out_scores(chosen.run.path).items() if step}
+    if len(scores) > 1 and scores.get(chosen.step) == max(scores.values()):  # the winner's curse
+        doubts.append(
+            f"this is the best of {len(scores)} steps on these tasks, so its score may be lucky. "
+            "Confirm it on other tasks."
+        )
+    return doubts

@@ -63,8 +63,8 @@ def diagnose(source: str, overrides: Overrides, groups: int, quiet: bool) -> Dia
 
 def _try_language_model(plan: TrainingPlan, groups: int, folder: RunFolder, quiet: bool) -> Forecast:
     from sapwood.training import jobs
-    from sapwood.training.fingerprints import count_shared_tasks
     from sapwood.training.inputs import read_inputs
+    from sapwood.training.leaks import find_shared_tasks
 
     first = replace(plan, manifests=plan.manifests[:1])
     [inputs] = first.map(lambda stage: read_inputs(resolve_base_model(stage), "train"))
@@ -77,7 +77,8 @@ def _try_language_model(plan: TrainingPlan, groups: int, folder: RunFolder, quie
         trial = replace(inputs, manifest=short, tasks={"train": tasks["train"]}, other_sets={})
         run_to_end(jobs.train(trial, folder, False, display))
     if "eval" in tasks:
-        folder.update(shared_tasks=count_shared_tasks(tasks["train"], tasks["eval"]))
+        shared = find_shared_tasks(tasks["train"], tasks["eval"])
+        folder.update(shared_tasks=(len(shared), len(tasks["eval"])))
     forecast = forecast_language_model(manifest, size, LogWindow(Run(folder.path).metrics))
     return forecast.with_note(_FIRST_STAGE) if len(plan.manifests) > 1 else forecast
 

@@ -25,12 +25,9 @@ from sapwood.training import jobs
 from sapwood.training.evaluation import evaluation_transcripts
 from sapwood.training.external_trainers import train_externally
 from sapwood.training.fingerprints import recorded_inputs
-from sapwood.training.held_out import (
-    announce_held_out,
-    check_stages_keep_shares,
-    warn_if_share_was_trained_on,
-)
+from sapwood.training.held_out import announce_held_out, warn_if_share_was_trained_on
 from sapwood.training.inputs import RunInputs, collect_problems, read_inputs
+from sapwood.training.leaks import check_stages_keep_shares, guard_held_out
 from sapwood.training.stages import train_stages
 from sapwood.training.starting_weights import as_resumed, pin_starting_weights, with_origins
 
@@ -43,8 +40,9 @@ def train(
     if resumed := path if resume and is_run(path) else None:
         check_has_manifest(path)
     requested = replace(plan, manifests=plan.map(lambda stage: as_resumed(stage, path))) if resumed else plan
-    inputs = with_origins(requested, resumed).map(lambda stage: read_inputs(stage, "train", has_checkpoint))
-    check_stages_keep_shares(inputs)
+    resolved = with_origins(requested, resumed)
+    read = resolved.map(lambda stage: read_inputs(stage, "train", has_checkpoint))
+    inputs = guard_held_out(read, resolved.manifests)
     checked = [replace(stage, placement=placement or LOCAL_PLACEMENT) for stage in inputs]
 
     async def job() -> None:

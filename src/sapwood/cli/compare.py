@@ -23,7 +23,8 @@ def compare(
     ] = None,
     assignments: OverridesArgument = None,
     eval_set: Annotated[
-        str | None, typer.Option("--set", help="The held-out set's name.", show_default="the first")
+        str | None,
+        typer.Option("--set", help="The held-out set's name.", show_default="the first that both have"),
     ] = None,
     latest: Latest = False,
     quiet: Quiet = False,
@@ -44,15 +45,16 @@ def compare(
 
 def _as_text(comparison: "Comparison") -> str:
     sides = {"A": comparison.a, "B": comparison.b}
-    lines = [
-        f"{key}: reward {side.reward:.3f}  {side.name} ({side.description})" for key, side in sides.items()
-    ]
+    lines = []
+    for key, side in sides.items():
+        on_set = f" on {side.eval_set}" if side.eval_set else ""
+        lines.append(f"{key}: reward {side.reward:.3f}  {side.name} ({side.description}){on_set}")
     lines.append(comparison.summary())
     for word, changes in (("better", comparison.better), ("worse", comparison.worse)):
         lines.append(f"B is {word} on {len(changes)} of them" + (":" if changes else "."))
         for change in changes[:_TASKS_SHOWN]:
             label = change.label if len(change.label) <= _LABEL_WIDTH else f"{change.label[:_LABEL_WIDTH]}..."
-            lines.append(f"  task {change.task_index:<5} {change.a:.3g} -> {change.b:.3g}  {label}")
+            lines.append(f"  task {change.task_index:<5} {change.a:.4g} -> {change.b:.4g}  {label}")
         if len(changes) > _TASKS_SHOWN:
             lines.append(f"  and {len(changes) - _TASKS_SHOWN} more, which --json and `sapwood ui` list")
     return "\n".join([*lines, *(f"Note: {note}" for note in comparison.notes)])

@@ -25,6 +25,8 @@ _TEXT_FIELDS = (
     *("prompt", "question", "problem", "query", "text", "body", "message", "content"),
     *("ticket", "request", "input", "description"),
 )
+_TEXT_SUFFIXES = frozenset({*_TEXT_FIELDS, "narrative", "complaint"})
+"""An export's own names, such as `ticket_description`, end in these."""
 _TARGET = re.compile(
     r"(^|_)(answer|label|target|solution|completion|output|response|reply|expected|gold|truth|reference"
     r"|reward|score|categor(y|ie)|class|queue|resolution|rationale|explanation|note)s?($|_)"
@@ -43,6 +45,8 @@ class TaskKey(NamedTuple):
     text: str
     origin: str
     """In words that follow "the same", such as "first user message"."""
+    wording: str
+    """The text as it was written, or nothing if the task is more than one text."""
 
 
 def task_key(task: Task, group_by: Sequence[str] = ()) -> TaskKey:
@@ -57,16 +61,17 @@ def task_key(task: Task, group_by: Sequence[str] = ()) -> TaskKey:
         return _key(opening, "first user message")
     row = {column_name(str(name)): parse_if_encoded(task[name]) for name in task if is_present(task[name])}
     texts = {name: value for name, value in row.items() if isinstance(value, str)}
-    if known := [
+    known = [
         name for name in _TEXT_FIELDS if name in texts and not _IDENTIFIER.fullmatch(texts[name].strip())
-    ]:
-        name = next(
-            (name for name in known if _WORDS.search(texts[name])), known[0]
-        )  # one word may be a label
+    ]
+    if known:
+        # One word may be a label.
+        name = next((name for name in known if _WORDS.search(texts[name])), known[0])
         return _key([texts[name]], _quoted([name]))
     inputs = sorted(name for name in row if not _TARGET.search(name))
     names = [name for name in inputs if not _BOOKKEEPING.search(name)] or inputs or sorted(row)
     if prose := [name for name in names if name in texts and _WORDS.search(texts[name])]:
+        prose = [name for name in prose if name.rpartition("_")[2] in _TEXT_SUFFIXES] or prose
         names = [max(prose, key=lambda name: len(_normalize(texts[name])))]
     return _key([row[name] for name in names], _quoted(names))
 
@@ -97,7 +102,8 @@ def _group_value(task: Task, path: str) -> Any:
 
 
 def _key(values: Sequence[Any], origin: str) -> TaskKey:
-    return TaskKey(json.dumps([*map(_normalize, values)], sort_keys=True, ensure_ascii=True), origin)
+    wording = values[0] if len(values) == 1 and isinstance(values[0], str) else ""
+    return TaskKey(json.dumps([*map(_normalize, values)], sort_keys=True, ensure_ascii=True), origin, wording)
 
 
 def _normalize(value: Any) -> Any:

@@ -8,7 +8,7 @@ import json
 import logging
 import random
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -52,6 +52,7 @@ class TaskSet:
     _bad: BadRows | None = None
     """The rows that the open `collect_bad_rows` block has rejected."""
     _identities: Sequence[Task] | None = None
+    _left_out: int = 0
 
     def __len__(self) -> int:
         return len(self._rows if self._kept is None else self._kept)
@@ -65,7 +66,7 @@ class TaskSet:
     @property
     def skipped(self) -> int:
         """The number of the source's rows that were skipped as bad."""
-        return len(self._rows) - len(self)
+        return len(self._rows) - len(self) - self._left_out
 
     def identity(self, index: int) -> Task:
         """Return what tells a task from others: the row itself, or the task that its episode was on."""
@@ -123,6 +124,11 @@ class TaskSet:
             yield
         except (RowFormatError, InvalidRequestError) as error:
             self.reject(index, _explain_row_error(error))
+
+    def leave_out(self, indices: Collection[int]) -> None:
+        """Remove some tasks, without counting them as bad."""
+        self._keep(array("Q", (index for index in range(len(self)) if index not in indices)))
+        self._left_out += len(indices)
 
     def fingerprint(self) -> str:
         """Return a hash that changes with the tasks and with which are skipped, but not with their format."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from statistics import fmean, median
 from typing import Any, Literal
 
@@ -21,6 +22,8 @@ class ComparedModel(Record):
     """The weights that it stands for."""
     step: int | None
     """The step of those weights, if they are a run's."""
+    eval_set: str | None
+    """The name of the held-out set that was compared, if it has one."""
     reward: float
     """The mean reward on the tasks that both sides have."""
 
@@ -78,15 +81,18 @@ class Comparison(Record):
         )
 
 
-def compare_scores(a: TaskScores, b: TaskScores) -> Comparison:
-    """Pair two evaluations' tasks by their content, and compare the rewards."""
+def compare_scores(a: TaskScores, b: TaskScores, eval_set: str | None = None) -> Comparison:
+    """Pair two evaluations' tasks by their content, and compare the rewards on a set that both have."""
+    a, b = _common_sets(a, b, eval_set)
+    [tasks_a], [tasks_b] = a.sets.values(), b.sets.values()
     # One value for both, or the side whose other episodes are better would also fail more cheaply.
     floor = min((side.failure_reward for side in (a, b) if side.failure_reward is not None), default=0.0)
-    pairs = [(a.tasks[key], result) for key, result in b.tasks.items() if key in a.tasks]
+    pairs = [(tasks_a[key], result) for key, result in tasks_b.items() if key in tasks_a]
     if len(pairs) < 2:
         raise InputError(
             f"{a.name} and {b.name} have scores for {len(pairs)} of the same tasks, and a comparison "
-            "needs 2. Evaluate both on the same ones: with runs, add tasks.eval=FILE."
+            "needs 2. Evaluate both on the same ones: with runs, add tasks.eval=FILE, or a kept "
+            "evaluation's folder."
         )
     changes = [_change(in_a, in_b, floor) for in_a, in_b in pairs]
     differences = [change.b - change.a for change in changes]
@@ -95,7 +101,7 @@ def compare_scores(a: TaskScores, b: TaskScores) -> Comparison:
     if 0 <= min(rewards) <= max(rewards) <= 1:
         low, high = max(low, -1.0), min(high, 1.0)
     ranked = sorted(changes, key=lambda change: -abs(change.b - change.a))
-    unpaired = len(a.tasks) + len(b.tasks) - 2 * len(pairs)
+    unpaired = len(tasks_a) + len(tasks_b) - 2 * len(pairs)
     return Comparison(
         a=_compared_model(a, fmean(change.a for change in changes)),
         b=_compared_model(b, fmean(change.b for change in changes)),
@@ -108,6 +114,20 @@ def compare_scores(a: TaskScores, b: TaskScores) -> Comparison:
         worse=[change for change in ranked if change.a - change.b > _TIE],
         notes=_notes(a, b, unpaired, floor),
     )
+
+
+def _common_sets(a: TaskScores, b: TaskScores, name: str | None) -> tuple[TaskScores, TaskScores]:
+    """Narrow both sides to their first sets with mostly the same tasks. `name` need be only one side's."""
+
+    def choices(side: TaskScores) -> list[TaskScores]:
+        is_named = name and (name in side.sets or name not in {*a.sets, *b.sets})
+        return [side.only(name)] if is_named else [*map(side.only, side.sets)]
+
+    def overlap(pair: tuple[TaskScores, TaskScores]) -> float:
+        [ours], [theirs] = (side.sets.values() for side in pair)
+        return min(len(ours.keys() & theirs.keys()) / max(min(len(ours), len(theirs)), 1), 0.5)
+
+    return max(product(choices(a), choices(b)), key=overlap)
 
 
 def paired_interval(differences: Sequence[float], reward_range: float) -> tuple[float, float]:
@@ -141,7 +161,10 @@ def _change(a: TaskResult, b: TaskResult, failure_reward: float) -> TaskChange:
 
 
 def _compared_model(scores: TaskScores, reward: float) -> ComparedModel:
-    return ComparedModel(name=scores.name, description=scores.description, step=scores.step, reward=reward)
+    [eval_set] = scores.sets
+    return ComparedModel(
+        name=scores.name, description=scores.description, step=scores.step, eval_set=eval_set, reward=reward
+    )
 
 
 def _notes(a: TaskScores, b: TaskScores, unpaired: int, failure_reward: float) -> list[str]:
@@ -151,7 +174,8 @@ def _notes(a: TaskScores, b: TaskScores, unpaired: int, failure_reward: float) -
     if unpaired:
         notes.append(f"{unpaired} tasks have a score on one side only, and are left out.")
     for letter, side in (("A", a), ("B", b)):
-        if failed := sum(result.rewards.count(None) for result in side.tasks.values()):
+        [tasks] = side.sets.values()
+        if failed := sum(result.rewards.count(None) for result in tasks.values()):
             notes.append(f"{failed} of {letter}'s episodes failed, and each scores {failure_reward:g}.")
         notes += [f"{letter}: {note}" for note in side.notes]
     return notes

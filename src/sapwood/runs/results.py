@@ -19,6 +19,8 @@ LINEAGE, SCHEDULE = "population.jsonl", "schedule.json"
 STAGES = "stages"
 LIVE_TRAFFIC = "live traffic"
 """What an online-learning run records in place of the fingerprint of its tasks."""
+TOLERATED_LEAK = 0.01
+"""The share of the held-out tasks that may also be training tasks without a remark."""
 # Reasons for a step's `skipped` that the doctor knows.
 ALL_CUT_OFF, ALL_TOO_LONG = "every episode was cut off", "every row is too long"
 ONLY_FROZEN = "only frozen roles called the model"
@@ -42,7 +44,7 @@ class Result(Record):
     cause: str | None = None
     """The code of the finding that the error stands for, if there is one."""
     shared_tasks: tuple[int, int] | None = None
-    """How many of the held-out tasks are also training tasks, and out of how many."""
+    """How many of the held-out tasks this stage or an earlier one trains on, and out of how many."""
     skipped_tasks: dict[str, int] = Field(default_factory=dict)
     """How many bad rows `tasks.skip_bad_rows` left out of each split."""
     tasks_fingerprint: str = ""

@@ -48,6 +48,8 @@ class RunInputs:
     placement: Placement = LOCAL_PLACEMENT
     other_sets: dict[str, TaskSet] = field(default_factory=dict)
     """The held-out sets after the first, by name."""
+    shared_tasks: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For each held-out set, how many of its tasks are trained on, and out of how many."""
 
     @property
     def held_out(self) -> dict[str, TaskSet]:
@@ -132,7 +134,7 @@ def read_inputs(
         raise InputError.of(dict.fromkeys(problems))
     if manifest.tasks.skip_bad_rows and not manifest.model.base_url:
         _skip_rows_that_do_not_encode(RunInputs(manifest, tasks, other_sets=other_sets))
-    train = _epochs_to_steps(manifest.train, len(tasks["train"])) if "train" in tasks else manifest.train
+    train = epochs_to_steps(manifest.train, len(tasks["train"])) if "train" in tasks else manifest.train
     return RunInputs(manifest.model_copy(update={"train": train}), tasks, teacher, other_sets=other_sets)
 
 
@@ -205,7 +207,8 @@ def _skip_rows_that_do_not_encode(inputs: RunInputs) -> None:
         open_files(inputs, check=True)
 
 
-def _epochs_to_steps(train: TrainSettings, tasks: int) -> TrainSettings:
+def epochs_to_steps(train: TrainSettings, tasks: int) -> TrainSettings:
+    """Return the settings with `epochs` turned into the steps that they take over that many tasks."""
     if not train.epochs:
         return train
     steps = math.ceil(round(train.epochs * tasks / train.tasks_per_step, 9))

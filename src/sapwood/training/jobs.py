@@ -24,7 +24,6 @@ from sapwood.runs.resuming import check_resumable
 from sapwood.training.drift.monitor import DriftMonitor
 from sapwood.training.evaluation import HeldOutGroups, evaluation_transcripts, summarize_sets
 from sapwood.training.fingerprints import (
-    count_shared_tasks,
     recorded_inputs,
     scoring_fingerprint,
     tasks_fingerprint,
@@ -64,9 +63,6 @@ async def train(
     if resume:
         await reevaluate_if_grader_changed(inputs, Run(folder.path), display)
     manifest, inputs = inputs.manifest, for_all_nodes(inputs)
-    shared = None
-    if not weights and "eval" in inputs.tasks:
-        shared = await asyncio.to_thread(count_shared_tasks, inputs.tasks["train"], inputs.tasks["eval"])
     loop: RLLoop | SupervisedLoop
     make_monitor = partial(DriftMonitor, [manifest, *later_stages], folder, lifecycle.step)
     async with AsyncExitStack() as stack:
@@ -88,7 +84,7 @@ async def train(
             drift = make_monitor(population, sampler or learners.sampler, learners.template)
             loop = SupervisedLoop(manifest, data, held_out, population, state, drift, display)
         lifecycle.begin(display)
-        if shared:
+        if shared := next(iter(inputs.shared_tasks.values()), None):
             folder.update(shared_tasks=shared)
         population.write_lineage()
         try:

@@ -36,8 +36,8 @@ def compare_sources(a: Side, b: Side) -> Row:
 
 def _scores(source: Source, step: int, held_out: str | None) -> TaskScores:
     if source.kind == "run":
-        return run_scores(Run(source.path), step, source.name, held_out)
-    return kept_scores(source.path, source.name, held_out)
+        return run_scores(Run(source.path), step, source.name).only(held_out)
+    return kept_scores(source.path, source.name).only(held_out)
 
 
 def _first_address(source: Source, scores: TaskScores) -> str:

@@ -10,10 +10,9 @@ from sapwood.runs.doctor.findings import Finding
 from sapwood.runs.doctor.history import RunHistory
 from sapwood.runs.doctor.significance import trend
 from sapwood.runs.evaluations import score_evaluations
-from sapwood.runs.results import Run
+from sapwood.runs.results import TOLERATED_LEAK, Run
 
 _LOSS_RISE = 0.1
-_SHARED = 0.01
 _FIXES = {
     "reward": "Read the highest-reward episodes for reward hacking. Then fix `reward`, widen tasks.train, "
     "or set algorithm.kl.",
@@ -66,7 +65,7 @@ def _is_worse(last: dict[str, Any], best: dict[str, Any], key: str, alpha: float
 def shared_tasks(history: RunHistory[Manifest]) -> Iterator[Finding]:
     """Find held-out tasks that are also training tasks."""
     shared, count = Run(history.path).result.shared_tasks or (0, 0)
-    if shared > _SHARED * count:
+    if shared > TOLERATED_LEAK * count:
         yield Finding(
             "shared_tasks",
             "Held-out tasks are also training tasks",
