@@ -35,7 +35,7 @@ test-cluster: $(VENV)/.installed
 	$(BIN)/pytest -m cluster tests/cluster
 
 test-vllm: $(VENV)/.installed
-	$(BIN)/pytest -m vllm tests/backends/servers
+	$(BIN)/pytest -m vllm tests/backends/servers tests/training/distillation
 
 test-agents: $(VENV)/.installed $(VENV)-agents/.installed
 	AGENTS_PYTHON=$(abspath $(VENV))-agents/bin/python $(BIN)/pytest -m agents tests/examples/test_terminal.py

@@ -65,6 +65,7 @@ nav:
   - LLM post-training:
       - algorithms.md
       - supervised.md
+      - distillation.md
       - live.md
       - adding_an_algorithm.md
   - Classic deep RL:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from gateway.apis import LEGACY_ROUTE
-from support.teachers import json_server, llama_style_tokenizer
+from support.teachers import echo_response, json_server, llama_style_tokenizer
 from support.tinker_server import KEY, tinker_server
 from support.tiny import SIZES, episodes
 
@@ -133,3 +133,32 @@ def test_what_cannot_work_is_refused_before_weights_load(project, model, monkeyp
         ]:
             with pytest.raises(sapwood.InputError, match=message):
                 distill(project, teacher | changes, **settings)
+        stages = [{"algorithm": "grpo"}, {"algorithm": {"name": "distill", "teacher": teacher}}]
+        with pytest.raises(sapwood.InputError, match="does not score text"):
+            sapwood.train(project, stages=stages, rollout={"mode": "inline"}, quiet=True)
+
+
+async def with_a_schema(task, llm):
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [12, 345, 6789]}}}
+    messages = [{"role": "user", "content": task["prompt"]}]
+    await llm.async_openai().chat.completions.create(model="any", messages=messages, response_format=schema)
+
+
+@pytest.mark.outside
+def test_a_run_under_a_grammar_stops_whole_when_its_teacher_goes_down(project):
+    tokenizer, statuses = llama_style_tokenizer(), []
+    tokenizer.save_pretrained(project / "tokenizer")
+
+    class GoesDown(sapwood.Callback):
+        def on_step(self, *_):
+            statuses.append(503)
+
+    def answer(body):
+        return (statuses[0], {}) if statuses else echo_response("sglang", tokenizer, body)
+
+    with json_server(answer) as url, pytest.raises(sapwood.RunError, match=r"not available.*Resume it"):
+        teacher = {"name": "big", "base_url": url, "tokenizer": "tokenizer"}
+        settings = {"rollout": {"mode": "inline", "patience": 0.1}, "sampling": {"max_tokens": 8}}
+        distill(project, teacher, agent=with_a_schema, callbacks=[GoesDown()], out="run", **settings)
+    run = sapwood.Run(project / "run")
+    assert [row["teacher_scored"] for row in run.metrics] == [1] and run.checkpoint.name == "step-000001"
