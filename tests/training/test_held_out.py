@@ -181,7 +181,7 @@ def reads_ticket(task, llm):
     return llm.openai().chat.completions.create(model=llm.model, messages=messages).choices[0].message.content
 
 
-def test_an_sft_stage_is_evaluated_on_the_tasks_share_and_never_learns_its_demonstrations(project, read):
+def test_an_sft_stage_is_evaluated_on_the_tasks_share_and_never_learns_its_demonstrations(project, capsys):
     rows = [{"ticket": f"ok {n}"} for n in range(12)]
     demonstrations = write(
         project / "demos.jsonl", [{"prompt": row["ticket"], "completion": "1"} for row in rows]
@@ -192,6 +192,8 @@ def test_an_sft_stage_is_evaluated_on_the_tasks_share_and_never_learns_its_demon
     sft, rl = (read_inputs(load_manifest(stage.path), "train").tasks for stage in run.stages)
     assert texts(sft["eval"]) == texts(rl["eval"]) and texts(sft["train"], "prompt") == texts(rl["train"])
     assert run.stages[0].result.final.failed_episodes == 0
+    sapwood.evaluate(run.stages[0], agent=reads_ticket, tasks={"eval": 0.9}, **INLINE)
+    assert "did not hold out this share" in capsys.readouterr().err
 
     stages[0]["tasks"]["eval"] = None
     with pytest.raises(
@@ -239,6 +241,7 @@ def test_a_dataset_dict_gives_both_sides(project, read):
     splits.save_to_disk("saved")
     for tasks in (splits, {"train": splits}, {"train": "saved"}, {"train": {"dataset": "saved"}}):
         assert sides(tasks) == ["train", "validation"]
+    assert sides({**splits, "eval": splits["test"].to_list()}) == ["train", "test"]
     for source in (splits, "saved"):
         assert sides({"train": source, "eval": None}) == ["train"]
         assert sides({"eval": source}, "eval") == ["validation"]

@@ -64,10 +64,11 @@ def diagnose(source: str, overrides: Overrides, groups: int, quiet: bool) -> Dia
 def _try_language_model(plan: TrainingPlan, groups: int, folder: RunFolder, quiet: bool) -> Forecast:
     from sapwood.training import jobs
     from sapwood.training.inputs import read_inputs
-    from sapwood.training.leaks import find_shared_tasks
+    from sapwood.training.leaks import guard_held_out
 
     first = replace(plan, manifests=plan.manifests[:1])
-    [inputs] = first.map(lambda stage: read_inputs(resolve_base_model(stage), "train"))
+    read = first.map(lambda stage: read_inputs(resolve_base_model(stage), "train"))
+    [inputs] = guard_held_out(read, first.manifests)
     manifest, tasks = inputs.manifest, inputs.tasks
     size = min(manifest.train.tasks_per_step, math.ceil(groups / _STEPS))
     length = {"steps": max(math.ceil(groups / size), _STEPS), "tasks_per_step": size, "max_staleness": 0}
@@ -76,9 +77,6 @@ def _try_language_model(plan: TrainingPlan, groups: int, folder: RunFolder, quie
     with open_display(quiet) as display:
         trial = replace(inputs, manifest=short, tasks={"train": tasks["train"]}, other_sets={})
         run_to_end(jobs.train(trial, folder, False, display))
-    if "eval" in tasks:
-        shared = find_shared_tasks(tasks["train"], tasks["eval"])
-        folder.update(shared_tasks=(len(shared), len(tasks["eval"])))
     forecast = forecast_language_model(manifest, size, LogWindow(Run(folder.path).metrics))
     return forecast.with_note(_FIRST_STAGE) if len(plan.manifests) > 1 else forecast
 

@@ -119,7 +119,7 @@ class TaskSettings(Section):
             splits = {key: item for key, item in value.items() if _is_dataset(item)}
             if not (name := held_out_split(splits)) and "train" not in splits:
                 raise _unknown_splits_error(splits)
-            return settings | ({"eval": splits[name]} if name else {})
+            return ({"eval": splits[name]} if name else {}) | settings
         if _is_dataset_dict(train := value.get("train")) and (name := held_out_split(train)):
             settings.setdefault("eval", train[name])
         return settings

@@ -50,7 +50,9 @@ def warn_if_share_was_trained_on(manifest: Manifest, run: Run) -> None:
     """Warn if a run is evaluated on a share of its own training tasks that it did not hold out."""
     now, then = manifest.tasks, load_manifest(run.path / RUN_MANIFEST).tasks
     is_own_source = (
-        now.eval_from is None and isinstance(now.train, type(then.train)) and now.train == then.train
+        now.eval_from == then.eval_from
+        and isinstance(now.train, type(then.train))
+        and now.train == then.train
     )
     is_other_share = now.held_out_share > then.held_out_share or now.group_fields != then.group_fields
     if (

@@ -45,7 +45,7 @@ def guard_held_out(stages: Sequence[RunInputs], manifests: Sequence[Manifest]) -
     found: dict[tuple[str, str], set[int]] = {}  # stages mostly have the same held-out tasks
 
     def count_shared(trained: Sequence[TaskSet], held_out: TaskSet) -> tuple[int, int]:
-        shared = set()
+        shared: set[int] = set()
         for rows in trained:
             if (pair := (rows.fingerprint(), held_out.fingerprint())) not in found:
                 found[pair] = find_shared_tasks(rows, held_out)
@@ -73,7 +73,7 @@ def _leave_out_quotations(stage: RunInputs, this_and_later: Sequence[RunInputs])
         first = rows.location_of(min(quoting))
         if len(quoting) == len(rows):
             raise InputError(f"every row holds a held-out task's text, as {first} does.", rows.key)
-        message = "%s: leaving out %d more rows, which hold a held-out task's text, such as %s."
+        message = "%s: leaving out %d rows that hold a held-out task's text, such as %s."
         log.warning(message, rows.key, len(quoting), first)
         rows.leave_out(quoting)
 
