@@ -75,6 +75,7 @@ def test_copies_of_a_task_count_as_they_do_in_the_evaluation(keep):
         keep("a", [("x", 0), ("x", 0), ("y", 0)]), keep("b", [("x", 1), ("x", 1), ("y", 0)])
     )
     assert (result.tasks, result.difference) == (3, pytest.approx(2 / 3))
+    assert result.notes[0].startswith("1 of the 2 tasks that changed repeat another's text")
 
 
 def test_equal_models_get_an_interval_that_is_no_point(keep):

@@ -11,6 +11,7 @@ from sapwood.runs.evaluations import Record, Text, student_t_quantile
 from sapwood.runs.task_scores import TaskResult, TaskScores
 
 _TIE = 1e-9
+_MANY_REPEATS = 0.2
 
 
 class ComparedModel(Record):
@@ -112,7 +113,7 @@ def compare_scores(a: TaskScores, b: TaskScores, eval_set: str | None = None) ->
         unpaired_tasks=unpaired,
         better=[change for change in ranked if change.b - change.a > _TIE],
         worse=[change for change in ranked if change.a - change.b > _TIE],
-        notes=_notes(a, b, unpaired, floor),
+        notes=[*_notes(a, b, unpaired, floor), *_repeats_note(changes)],
     )
 
 
@@ -179,3 +180,16 @@ def _notes(a: TaskScores, b: TaskScores, unpaired: int, failure_reward: float) -
             notes.append(f"{failed} of {letter}'s episodes failed, and each scores {failure_reward:g}.")
         notes += [f"{letter}: {note}" for note in side.notes]
     return notes
+
+
+def _repeats_note(changes: Sequence[TaskChange]) -> list[str]:
+    """Warn if the difference rests on copies of a few tasks, which the interval takes for independent."""
+    labels = [change.label for change in changes if abs(change.b - change.a) > _TIE]
+    repeats = len(labels) - len({*labels})
+    # Where all tasks open alike, something other than their text tells them apart.
+    if repeats <= _MANY_REPEATS * len(labels) or len({change.label for change in changes}) == 1:
+        return []
+    return [
+        f"{repeats} of the {len(labels)} tasks that changed repeat another's text. "
+        "If they are duplicates, the interval is too narrow."
+    ]
