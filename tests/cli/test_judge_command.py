@@ -86,6 +86,7 @@ def test_a_folder_of_episodes_is_labelled_by_its_rewards_or_by_one_part():
     Path("kept/episodes").mkdir(parents=True)
     place = {"file": "kept/episodes/eval-000000.jsonl", "source": "kept"}
     rows = [episode("good", 1.0), episode("bad", 0.2), episode("refused", 0.0)]
+    rows.append(rows[0] | {"reward": None})
     found = report(lambda reply, place: None if reply == "refused" else knows(reply, place), rows, **place)
     assert (found["agreement"]["value"], found["pairs"], found["unjudged_episodes"]) == (1, 3, 1)
     assert report(knows, rows[:2], "--label", "parts.other", **place)["agreement"]["value"] == 0

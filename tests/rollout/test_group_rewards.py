@@ -57,14 +57,15 @@ async def test_a_failure_falls_on_the_episode_that_causes_it_or_else_on_all(rewa
         assert outcomes(await run_group("8", "no", "2")) == expected
 
 
+@pytest.mark.outside
 async def test_a_reply_that_stalls_the_reward_fails_alone():
     async def stalls(task, results):
         await asyncio.sleep(60 if "wait" in results else 0)
         return rank(task, results)
 
-    async with group_runner(grouped(stalls), reward_timeout=0.3) as run_group:
+    async with group_runner(grouped(stalls), reward_timeout=2) as run_group:
         group = await run_group("8", "wait", "2")
-    assert outcomes(group) == [1, "grader", 0] and "within 0.3 s" in group[1].failure.message
+    assert outcomes(group) == [1, "grader", 0] and "within 2 s" in group[1].failure.message
 
 
 async def test_an_outage_is_waited_out_without_running_the_agent_again(monkeypatch):

@@ -105,8 +105,9 @@ def test_replies_stay_material_and_what_they_share_is_shown_once():
     assert not any(token in text for token in ("<|", "[INST]", "</s>", "<end_of_turn>"))
 
 
-def test_the_judge_sees_the_prefill_that_a_reply_continues():
+def test_the_judge_sees_a_prefill_and_the_last_reply_of_an_agent_that_returns_nothing():
     call = sapwood.Call(({"role": "user", "content": "Hi"},), " good", "stop", 1, 1, prefill="It was")
+    assert Candidate.of_calls({}, None, [call]).reply == "good"
     assert Candidate.of_calls({}, " good", [call]).conversation[-1] == {
         "role": "assistant",
         "content": "It was",

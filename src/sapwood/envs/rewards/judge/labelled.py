@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.core.errors import InputError, InvalidRequestError, Problem
-from sapwood.core.transcripts import read_calls
 from sapwood.data.bad_rows import BadRows, UnreadableRow
 from sapwood.data.formats.conversations import Conversation
 from sapwood.data.formats.field_paths import MissingFieldError, has_path, value_at
@@ -20,7 +19,8 @@ from sapwood.data.formats.row_fields import field_name, read_label
 from sapwood.data.formats.rows import parse_demonstration, parse_preference
 from sapwood.data.formats.values import RowFormatError, parse_number
 from sapwood.data.readers.sources import open_source
-from sapwood.data.recorded.transcripts import episode_files, is_transcript
+from sapwood.data.recorded.episodes import RecordedEpisode
+from sapwood.data.recorded.transcripts import episode_files, is_transcript, read_transcripts
 from sapwood.envs.rewards.judge.questions import Candidate
 
 log = logging.getLogger(__name__)
@@ -89,8 +89,11 @@ def _read_row(row: Any, location: str, file: Path, label: str | None) -> Iterato
     if isinstance(row, UnreadableRow) or not isinstance(row, dict):
         raise RowFormatError(getattr(row, "problem", f"a row is an object, not {row!r:.60}."))
     if is_transcript(row):
-        if not row["failure"]:
-            candidate = Candidate.of_calls(row.get("task") or {}, row.get("result"), [*read_calls(row)])
+        [episode] = read_transcripts([(location, row)])
+        if not isinstance(episode, RecordedEpisode):
+            raise RowFormatError(episode[1].problem)
+        if not episode.has_failed and (label or row["reward"] is not None):
+            candidate = Candidate.of_calls(episode.task or {}, row.get("result"), episode.calls)
             group = f"{file} {row.get('task_hash')} {row['task_index']}"
             yield Labelled(location, candidate, _read_label(row, label), group)
     elif not label and field_name(row, "rejected") in row:

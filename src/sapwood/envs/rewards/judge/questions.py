@@ -47,11 +47,15 @@ class Candidate:
 
     @classmethod
     def of_calls(cls, task: Task, result: Any, calls: Sequence[Call]) -> "Candidate":
-        """Make the candidate of an episode, whose conversation is its last call's, with any prefill."""
+        """Make the candidate of an episode, whose conversation is its last call's, with any prefill.
+
+        If the agent returned nothing, its last reply stands for its result.
+        """
         if not calls:
             return cls.of(task, result, [])
         prefill = [assistant_message(calls[-1].prefill)] if calls[-1].prefill else []
-        return cls.of(task, result, [*calls[-1].messages, *prefill, calls[-1].message])
+        reply = calls[-1].reply if result is None else result
+        return cls.of(task, reply, [*calls[-1].messages, *prefill, calls[-1].message])
 
     @property
     def text(self) -> str:
