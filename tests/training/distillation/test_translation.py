@@ -131,7 +131,7 @@ NAMES = sorted(file.stem for file in TRL_TEMPLATES.glob("*.jinja") if not file.s
     "name", [name if name == "llama3_1" else pytest.param(name, marks=pytest.mark.outside) for name in NAMES]
 )
 async def test_tool_calls_and_reasoning_are_in_each_real_templates_own_format(name):
-    teacher = template_of((TRL_TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"))
+    teacher = real_template(name)
     episode = Episode(CALL, "It snows.", "<think>Why?</think>Cold.")
     history = [USER, called := await episode.say(USER, tools=TOOLS)]
     history += [{"role": "tool", "content": "Yes.", "tool_call_id": called["tool_calls"][0]["id"]}]
@@ -148,6 +148,46 @@ async def test_tool_calls_and_reasoning_are_in_each_real_templates_own_format(na
     assert any(branch.startswith(teacher.render(history, RenderOptions(TOOLS))) for branch in branches)
     exact = "".join(ours for ours, theirs, is_variant in chunks if ours == theirs and not is_variant)
     assert all(word in exact for word in ("now", "t snows.", "hy?", "old."))
+
+
+def real_template(name):
+    if not (file := TRL_TEMPLATES / f"{name}.jinja").exists():
+        pytest.skip("needs TRL's chat templates")
+    return template_of(file.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "closing", "stop"),
+    [
+        ("laguna", "\n", "\n", "</assistant>"),
+        ("inkling", "<|content_text|>", "<|end_message|>", "<|content_model_end_sampling|>"),
+    ],
+)
+async def test_what_a_template_writes_before_its_stop_token_is_part_of_the_end_of_the_turn(
+    name, opening, closing, stop
+):
+    template, taught = real_template(name), Episode("No.", "Yes.")
+    await taught.say(USER, await taught.say(USER), USER)
+    assert taught.translate(template).chunks()[-2:] == [
+        (".", ".", False),
+        ("<|im_end|>", closing + stop, False),
+    ]
+    [branch] = taught.branches()
+    assert f"{opening}No.{closing}{stop}" in branch
+
+    student = Episode([*template.vocabulary.encode(f"{opening}No.{closing}{stop}")], student=template)
+    await student.say(USER)
+    assert student.translate().branches() == ["<s>[INST] Hi [/INST] No.</s>"]
+    assert student.chunks()[-1] == (closing + stop, "</s>", False)
+
+
+async def test_only_a_student_that_chose_not_to_reason_is_scored_for_it():
+    teacher, qwen = real_template("glm5"), real_template("qwen3")
+    unable = Episode("No.")
+    unwilling = Episode([*qwen.vocabulary.encode("<think>\n\n</think>\n\nNo.<|im_end|>")], student=qwen)
+    for episode, scored in [(unable, "No.<|user|>"), (unwilling, "</think>No.<|user|>")]:
+        await episode.say(USER)
+        assert "".join(theirs for _, theirs, _ in episode.translate(teacher).chunks()) == scored
 
 
 async def test_each_token_gets_its_chunks_log_ratio_and_a_variant_is_never_rewarded():

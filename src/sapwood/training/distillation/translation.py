@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from sapwood.core.episodes import Call, Trace
 from sapwood.core.errors import InputError, InvalidRequestError
@@ -18,7 +18,7 @@ from sapwood.training.distillation.alignment import shared_boundaries, token_byt
 from sapwood.training.teacher import TEACHER_KEY
 
 _END_OF_TURN = b"\xff"
-"""Stands for either model's stop token. No UTF-8 text has this byte."""
+"""Stands for either model's way to end its turn. No UTF-8 text has this byte."""
 _PROBE_REPLY = "replyText"
 
 
@@ -43,31 +43,36 @@ class Translation:
 
 
 class _Writer:
-    """One model's way to write a reply: its template, its tokens' bytes, and what it opens a reply with."""
+    """One model's way to write a reply: its template, its tokens' bytes, and what it puts around a reply."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template, self._token_bytes = template, token_bytes_of(template.vocabulary.tokenizer)
         builder = PromptBuilder(template, 1 << 20, "template")
         prompt = builder.build_chat([{"role": "user", "content": "Go on."}], RenderOptions())
         self.parser_state = prompt.parser_state
-        opening = encode_reply(template, prompt, assistant_message(_PROBE_REPLY)).text
-        self.opening = opening.partition(_PROBE_REPLY)[0]
+        probe = encode_reply(template, prompt, assistant_message(_PROBE_REPLY)).text
+        self.opening = probe.partition(_PROBE_REPLY)[0]
         """What comes before the text of a reply without reasoning, such as an empty block of it."""
+        self.closing = probe.partition(_PROBE_REPLY)[2]
+        """What comes between that text and the stop token."""
         self.markers = self.opening.removesuffix(" ")
         """The opening without a last space, which is part of the first word's token."""
 
-    def encode(self, text: str) -> tuple[int, ...]:
-        """Encode a model's text, in which a control token's spelling stays text."""
-        return self.template.vocabulary.encode(self.template.escape_reply(text), continues=True)
+    def encode(self, text: str, closing: str = "") -> tuple[int, ...]:
+        """Encode a model's text, in which a control token's spelling stays text, and then `closing`."""
+        return self.encode_markers(self.template.escape_reply(text) + closing)
 
     def encode_markers(self, text: str) -> tuple[int, ...]:
         """Encode text that may hold control tokens."""
         return self.template.vocabulary.encode(text, continues=True)
 
     def pieces(self, ids: Sequence[int], ends_turn: bool) -> list[bytes]:
-        """Return the bytes of a reply's tokens, of which the last may be a stop token."""
+        """Return the bytes of a reply's tokens. The closing and the stop token are one byte together."""
         pieces = [*map(self._token_bytes, ids)]
-        return [*pieces[:-1], _END_OF_TURN] if ends_turn else pieces
+        if not ends_turn:
+            return pieces
+        text = b"".join(pieces[:-1]).removesuffix(self.closing.encode()) + _END_OF_TURN
+        return [text[start:end] for start, end in pairwise([0, *accumulate(map(len, pieces))])]
 
 
 class Translator:
@@ -130,8 +135,9 @@ class Translator:
         if (size := len(prompt.ids) + len(reply.ids) + len(stop)) > self._context:
             raise context_overflow(f"{size} tokens", self._context)
         builder.remember(prompt, reply)
-        # A teacher that would rather have reasoned is told that the reasoning is over, and not asked.
-        markers = () if call.reasoning or prefill else teacher.encode_markers(teacher.markers)
+        # Where the student had no choice, a teacher that would rather reason is told that reasoning is over.
+        is_asked = call.reasoning or prefill or self._declines_to_reason(ids)
+        markers = () if is_asked else teacher.encode_markers(teacher.markers)
         if markers and reply.ids[: len(markers)] == markers:
             prompt = replace(prompt, segments=(*prompt.segments, PromptSegment(teacher.markers, markers)))
             return prompt, (*reply.ids[len(markers) :], *stop)
@@ -147,9 +153,10 @@ class Translator:
         markers, text = "", self._text(call, ids)
         if not call.prefill:
             markers, text = teacher.markers, teacher.opening.removeprefix(teacher.markers) + text
-        teacher_ids = (*teacher.encode_markers(markers), *teacher.encode(text))
+        closing = teacher.closing if ends_turn else ""
+        teacher_ids = (*teacher.encode_markers(markers), *teacher.encode(text, closing))
         message = {**call.message, "content": call.prefill + call.reply}
-        return SampledReply(teacher_ids, markers + text, "", message, ends_turn)
+        return SampledReply(teacher_ids, markers + text + closing, "", message, ends_turn)
 
     def _align(self, call: Call, ids: Sequence[int], teacher_ids: Sequence[int]) -> Iterator[Chunk]:
         """Yield a reply's chunks, by positions within the reply."""
@@ -173,16 +180,26 @@ class Translator:
         """Return the tokens that the student's own tokenizer and template would give its reply."""
         student = self._student
         opening = "" if call.prefill or call.reasoning else student.opening
-        stop = [reply_stop_id(student.template, bool(call.tool_calls))] if self._ends_turn(ids) else []
-        return [*student.encode_markers(opening + self._text(call, ids)), *stop]
+        text = opening + self._text(call, ids)
+        if not self._ends_turn(ids):
+            return [*student.encode_markers(text)]
+        stop = reply_stop_id(student.template, bool(call.tool_calls))
+        return [*student.encode_markers(text + student.closing), stop]
 
     def _text(self, call: Call, ids: Sequence[int]) -> str:
-        """Decode a reply, without its stop token and what the student's template opens it with."""
-        template, body = self._student.template, ids[:-1] if self._ends_turn(ids) else ids
+        """Decode a reply, without its stop token and what the student's template puts around it."""
+        student, decode = self._student, self._student.template.decode
+        body, closing = (ids[:-1], student.closing) if self._ends_turn(ids) else (ids, "")
         if call.prefill:  # SentencePiece drops the space that a text begins with
-            before = self._student.encode("a")
-            return template.decode([*before, *body]).removeprefix(template.decode(before))
-        return template.decode(body).removeprefix(self._student.opening)
+            before = student.encode("a")
+            return decode([*before, *body]).removeprefix(decode(before)).removesuffix(closing)
+        return decode(body).removeprefix(student.opening).removesuffix(closing)
+
+    def _declines_to_reason(self, ids: Sequence[int]) -> bool:
+        """Tell whether the student could have reasoned, and wrote its template's empty reasoning."""
+        student = self._student
+        can_reason = student.parser_state != "content" and bool(student.markers)
+        return can_reason and student.template.decode(ids).startswith(student.markers)
 
     def _ends_turn(self, ids: Sequence[int]) -> bool:
         return ids[-1] in self._student.template.stop_ids
