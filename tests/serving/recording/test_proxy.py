@@ -210,6 +210,22 @@ async def test_no_key_is_stored_or_logged(provider, tmp_path, caplog, monkeypatc
     assert (b"authorization", b"Basic " + base64.b64encode(f"me:{keys['login']}".encode())) in head.headers
 
 
+async def test_only_the_headers_that_hold_keys_are_withheld_from_messages(provider, tmp_path):
+    words = {"x-portkey-provider": "anthropic", "Idempotency-Key": "ticket-12345", "X-Author": "customer"}
+    keys = {"Authorization": "Bearer sk-a/0123456789", "Cookie": "a=first-0123456789; b=2"}
+    call = {"id": "1", "function": {"name": "f", "arguments": r'{"key": "sk-a\/0123456789"}'}}
+    messages = [
+        {"role": "user", "content": " ".join([*words.values(), "first-0123456789", "ours-0123456789"])},
+        {"role": "assistant", "tool_calls": [call]},
+    ]
+    async with proxy_to(f"{provider.url}/v1", tmp_path, key="ours-0123456789") as proxy:
+        headers = {**words, **keys, "Sapwood-Episode": "ticket-12345"}
+        await (await proxy.post("chat/completions", json={"messages": messages}, headers=headers)).read()
+        assert await proxy.reward("ticket-12345", 1, headers={"x-api-key": "ours-0123456789"}) == (200, False)
+        stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"anthropic ticket-12345 customer <withheld> <withheld>" in stored and b"0123456789" not in stored
+
+
 async def test_the_environments_proxy_is_used_unless_the_provider_is_on_loopback(
     provider, tmp_path, monkeypatch
 ):

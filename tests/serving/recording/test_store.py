@@ -137,6 +137,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.outside
 async def test_the_command_loses_nothing_to_a_kill_and_finishes_its_streams_on_sigterm(provider, tmp_path):
     async def start():
         words = ["record", "--to", f"{provider.url}/v1", "--out", str(tmp_path), "--port", "0", "--json"]

@@ -85,5 +85,7 @@ class Capture:
 
     def read(self, stored: MutableMapping[str, Any]) -> Exchange:
         """Read the call, with every key withheld from its text."""
-        request, response = redact_values([self.request.parse(), self.response.parse()], self.secrets)
+        # A tool call's arguments are JSON within JSON, in which some writers escape a slash.
+        secrets = [*self.secrets, *(secret.replace("/", "\\/") for secret in self.secrets)]
+        request, response = redact_values([self.request.parse(), self.response.parse()], secrets)
         return read_exchange(request, response, stored)

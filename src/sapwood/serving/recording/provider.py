@@ -20,7 +20,13 @@ _HOP_BY_HOP = {
     *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
 }
 _FOR_THE_PROXY = {b"host", b"expect", b"sapwood-episode"}
-_SECRET_NAME = re.compile(r"key|token|secret|auth|password|credential|cookie|^sig|^code$", re.IGNORECASE)
+# Only a name's end counts. The value of `x-portkey-provider` or `Idempotency-Key` may be a word of the chat.
+_SECRET_NAME = re.compile(
+    r"((?<!idempotency.)(?<!cache.)key|token|secret|auth(orization)?|password|credentials?|cookie|jwt"
+    r"|signature|^sig|^code)$",
+    re.IGNORECASE,
+)
+_COOKIE_VALUE = re.compile(r"=([^;]+)")
 _VERSION = re.compile(r"/v\d\w*(/|$)")
 _CONNECT_SECONDS = 30
 # Many servers close a connection after 5 idle seconds, and a request that races with that is lost.
@@ -82,7 +88,9 @@ class Provider:
         """Yield each key that a request carries, in its headers, its query or the base URL."""
         yield self._url.password or self._url.user or ""
         for name, value in (*headers, *url.query.items()):
-            if _SECRET_NAME.search(name):
+            if name == "cookie":
+                yield from _COOKIE_VALUE.findall(value)
+            elif _SECRET_NAME.search(name):
                 yield value.rpartition(" ")[2]  # without a scheme such as Bearer
 
     def open_session(self) -> aiohttp.ClientSession:

@@ -68,7 +68,8 @@ class RecordingProxy:
         if request.method == "POST" and CHAT_ROUTE.fullmatch(path):
             try:
                 name = requested_episode(episode and unquote(episode), request.headers)
-                capture = Capture(name, request.headers, [*self._provider.secrets(url, headers)])
+                secrets = [self._key or "", *self._provider.secrets(url, headers)]
+                capture = Capture(name, request.headers, secrets)
             except InvalidRequestError:
                 self._recorder.report("its episode's name is not valid, or its URL and header name two.")
         relay = _Relay(request, send, capture, self._recorder)
