@@ -7,9 +7,16 @@ import pytest
 
 from sapwood.core.episodes import Call
 from sapwood.core.messages import ToolCall, assistant_message
-from sapwood.data.apis.joining import EpisodeJoiner, join_calls
+from sapwood.data.apis.joining import EpisodeJoiner
 
 SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+def join_calls(calls):
+    joiner, episodes = EpisodeJoiner(), {}
+    for each in calls:
+        episodes.setdefault(joiner.join(each), []).append(each)
+    return [*episodes.values()]
 
 
 def user(text):

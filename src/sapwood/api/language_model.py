@@ -17,6 +17,7 @@ from sapwood.runs.checkpoint_selection import (
 from sapwood.runs.folder import lock_run_folder
 from sapwood.runs.kept_evaluations import EvaluationOutput
 from sapwood.runs.progress import open_display
+from sapwood.runs.recording_snapshots import with_snapshots
 from sapwood.runs.reevaluation import reward_fingerprint
 from sapwood.runs.results import Run, is_run
 from sapwood.runs.resuming import check_has_manifest
@@ -41,6 +42,7 @@ def train(
         check_has_manifest(path)
     requested = replace(plan, manifests=plan.map(lambda stage: as_resumed(stage, path))) if resumed else plan
     resolved = with_origins(requested, resumed)
+    resolved = replace(resolved, manifests=with_snapshots(resolved, resumed))
     read = resolved.map(lambda stage: read_inputs(stage, "train", has_checkpoint))
     inputs = guard_held_out(read, resolved.manifests)
     checked = [replace(stage, placement=placement or LOCAL_PLACEMENT) for stage in inputs]

@@ -101,6 +101,8 @@ class Call:
     """The tools that the request declared, each with a `name`, a `description` and `parameters`."""
     prefill: str = ""
     """The start of the reply that the request gave, which `reply` continues."""
+    schema: Mapping[str, Any] | None = None
+    """The JSON Schema that the request held the reply's text to, if it asked for structured output."""
 
     @property
     def message(self) -> Message:

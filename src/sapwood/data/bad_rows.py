@@ -1,7 +1,10 @@
 """Collecting the rows that failed validation, grouped by cause so that one message names them all."""
 
+import os
+import tempfile
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 _MAX_CAUSES, _MAX_LOCATIONS = 100, 1000
@@ -45,6 +48,18 @@ class BadRows:
                 locations = _join_locations(first, others)
                 problem += f" The same holds for {locations}{more} ({len(indices):,} rows in all)."
             yield f"{first}: {problem}"
+        if any(len(indices) > _MAX_LOCATIONS for indices in self._by_cause.values()):
+            with suppress(OSError):  # the causes above matter more than a full disk
+                yield f"Every one of these rows is named in {self._write_list(where)}."
+
+    def _write_list(self, where: Callable[[int], str]) -> str:
+        """Write each cause and the locations of all its rows to a temporary file, and return its path."""
+        descriptor, path = tempfile.mkstemp(".txt", "sapwood-bad-rows-")
+        with os.fdopen(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
+            for problem, indices in self._by_cause.items():
+                file.write(f"{problem}\n")
+                file.writelines(f"  {where(index)}\n" for index in sorted(indices))
+        return path
 
 
 def _join_locations(first: str, others: Sequence[str]) -> str:

@@ -168,6 +168,7 @@ class EndpointChoice(BaseModel):
             role=request.role,
             tools=request.tools,
             prefill=request.messages[-1]["content"] if request.prefill else "",
+            schema=request.schema,
             **counts,
         )
 

@@ -146,7 +146,7 @@ class SamplerChat:
         finally:  # a call that a deadline cuts short was a wait for the model too
             if not self.settings.serving:
                 self.generation_intervals.append((started, time.perf_counter()))
-        calls = tuple(self._record(request.role, choice, grammar) for choice in choices)
+        calls = tuple(self._record(request, choice, grammar) for choice in choices)
         if self._on_reply:
             for call, sample_request, choice in zip(calls, sample_requests, choices, strict=True):
                 self._on_reply(SampledTurn(call, sample_request, choice.tokens))
@@ -227,9 +227,9 @@ class SamplerChat:
             seed = derive_seed(settings.seed, call, self._prompt_counts[call])
         return [replace(sample_request, seed=derive_seed(seed, sample)) for sample in range(request.n)]
 
-    def _record(self, role: str, choice: IncrementalDetokenizer, grammar: str | None) -> Call:
+    def _record(self, request: ChatRequest, choice: IncrementalDetokenizer, grammar: str | None) -> Call:
         """Remember a finished choice for later prompts and, in a run, add it to the token tree."""
-        prompt = choice.prompt
+        prompt, role = choice.prompt, request.role
         self._prompt_builder.remember(prompt, choice.reply())
         is_truncated = choice.tokens[-1].finish == "length" and choice.stop_string is None
         call = Call(
@@ -244,6 +244,7 @@ class SamplerChat:
             reasoning_tokens=choice.reasoning_tokens,
             tools=prompt.options.tools if prompt.options else (),
             prefill=prompt.prefill,
+            schema=request.schema,
         )
         if not self.settings.serving:
             self._recorders[role].record(prompt, choice.tokens, grammar, len(self.calls))

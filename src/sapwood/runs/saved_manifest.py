@@ -19,7 +19,9 @@ from sapwood.config.tasks import is_python_iterable
 from sapwood.core.errors import InputError
 from sapwood.core.redaction import WITHHELD, redact_settings
 from sapwood.core.text_files import read_text
+from sapwood.data.recorded.snapshots import RecordingSnapshot
 from sapwood.runs.files import json_lines, write_atomically
+from sapwood.runs.recording_snapshots import save_snapshot
 from sapwood.runs.results import STAGES
 
 FROM_PYTHON = "<given in Python>"
@@ -56,7 +58,9 @@ def _write_settings(settings: dict[str, Any], run: Path) -> None:
 
 def _with_tasks_saved(manifest: Manifest, run: Path, suffix: str = "") -> dict[str, Any]:
     def saved(key: str, rows: Any) -> Any:
-        if is_python_iterable(rows):
+        if isinstance(rows, RecordingSnapshot):
+            save_snapshot(rows, run)
+        elif is_python_iterable(rows):
             (run / "tasks").mkdir(exist_ok=True)
             name = f"tasks/{key}{suffix}.jsonl"
             with suppress(TypeError, ValueError):  # rows that JSON cannot hold get a placeholder

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from sapwood.config.environments import ExternalEnvSettings, MultiTurnSettings
 from sapwood.config.manifest import Manifest
 from sapwood.config.tasks import TaskSettings, held_out_key
 from sapwood.core.episodes import Split
@@ -64,6 +65,9 @@ def _read(
         raise InputError("this run's tasks were given in Python. Give them again.", key)
     if (is_generated := isinstance(source, int)) and not (manifest.env and manifest.has_rollouts(split)):
         raise InputError("only an env's tasks can be generated. For a share, write one such as 0.2.", key)
+    agent = manifest.agent_source
+    is_built_in = isinstance(agent, MultiTurnSettings) and not isinstance(agent, ExternalEnvSettings)
+    has_own_agent = agent is not None and not is_built_in
     return load_split(
         manifest.env,
         split,
@@ -71,7 +75,7 @@ def _read(
         settings.fields,
         partial(check, is_generated),
         settings.skip_bad_rows,
-        RowUse(not manifest.has_rollouts(split), settings.min_reward, split == "eval"),
+        RowUse(not manifest.has_rollouts(split), settings.min_reward, split == "eval", has_own_agent),
         key=key,
         share=share,
     )

@@ -65,6 +65,11 @@ def test_tool_calls_reasoning_and_stored_images_come_back(tmp_path):
     )
 
 
+def test_a_reply_is_taught_with_its_prefill():
+    rows = [transcript(Rollout(0, 0, {}, (Call((user("q"),), '"a": 1}', "stop", 1, 1, prefill="{"),)))]
+    assert replies(read(rows, True)) == [read(rows)[0]["answer"]] == ['{"a": 1}']
+
+
 def test_failed_cut_off_and_poor_episodes_are_left_out_and_counted(tmp_path, caplog):
     group = [
         make_rollout("good", reward=1.0),

@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 import sapwood
+from sapwood.config.loading import load_manifest
 from sapwood.core.errors import InputError
-from sapwood.data.formats.rows import parse_demonstration
+from sapwood.data.formats.rows import parse_demonstration, parse_task_request
 from sapwood.data.recorded.selection import RowUse
 from sapwood.data.tasks import read_tasks
+from sapwood.training.inputs import read_inputs
 
 USER = {"role": "user", "content": "a"}
 REQUEST = {"model": "m", "messages": [USER]}
@@ -51,6 +53,7 @@ def texts(tasks):
 LAYOUTS = {
     "plain": {"request": REQUEST, "response": answer()},
     "bodies as text": {"request": {"body": json.dumps(REQUEST)}, "response": {"body": json.dumps(answer())}},
+    "no error, as text": {"request": REQUEST, "response": answer(), "error": "None"},
     "anthropic": {"request": REQUEST, "response": CLAUDE},
     "responses": {"request": {"model": "m", "input": "a"}, "response": {"output": [ITEM]}},
     "chunks": {"request": REQUEST, "response": CHUNKS},
@@ -84,6 +87,16 @@ def test_every_layout_gives_the_same_row(name):
         {"custom_id": "1", "question": "a", "result": "b"},
         {"question": "a", "type": "EVENT"},
         {"prompt": "mine", **LAYOUTS["plain"]},
+        {"instruction": "Name the object.", "input": "a", "output": '{"object": "cup"}'},
+        {"input": "Write a quiz.", "output": {"choices": ["a", "b"]}},
+        {"input": {"messages": [USER]}, "output": {"role": "assistant", "content": "b"}},
+        {"request": REQUEST, "response": "b"},
+        {"body": {"messages": ["Where is my parcel?"]}, "result": "shipping"},
+        {"params": {"model": "m", "input": "a"}, "output": [{"type": "number", "id": 1}]},
+        {"call_type": "inbound", "messages": [USER], "response": "b"},
+        {"type": "TOOL", "trace_id": "t", "label": "slow"},
+        {"body": "disk full", "trace_id": "t", "span_id": "s", "label": "page"},
+        {"custom_id": "1", "url": "/v1/chat/completions", "body": REQUEST},
     ],
 )
 def test_a_datasets_own_rows_are_not_taken_for_a_log(row):
@@ -94,6 +107,55 @@ def test_fields_that_name_the_conversation_read_the_rows_as_they_are():
     fields = {"prompt": "request.messages", "completion": "response.choices.0.message.content"}
     [row] = read([{**LAYOUTS["plain"], "mine": 1}], fields=fields)
     assert row["mine"] == 1 and [each["content"] for each in parse_demonstration(row).messages] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"prompt": "request.messages.0.content"}, {"question": "request"}, {"customer": "user"}]
+)
+def test_naming_any_field_of_a_logs_own_gives_its_rows_unjoined(fields, tmp_path):
+    later = {"messages": [USER, {"role": "assistant", "content": "b"}, USER]}
+    rows = [{"request": request, "response": answer(), "user": 1} for request in (REQUEST, later, REQUEST)]
+    for source in (write(tmp_path / "log.jsonl", rows), tmp_path):
+        tasks = read(source, False, fields=fields)
+        assert [{name: task[name] for name in task if name not in fields} for task in tasks] == rows
+
+
+def test_an_agent_of_the_users_own_gets_the_rows_fields_too_but_no_key(project):
+    headers = {"Authorization": "Bearer sk-0123456789", "x-api-key": "sk-0123456789"}
+    row = {**LAYOUTS["plain"], "label": "billing", "headers": headers, "sent": json.dumps(headers)}
+    file = str(write(project / "log.jsonl", [row]))
+    manifest = load_manifest(project / "sapwood.yaml", {"tasks": {"eval": file}})
+    [task] = read_inputs(manifest, "eval").tasks["eval"]
+    assert (task["request"], task["label"], task["prompt"], task["answer"]) == (REQUEST, "billing", "a", "b")
+    assert "0123456789" not in str(task)
+
+
+SCHEMA = {"type": "object", "properties": {"queue": {"type": "string"}}}
+FORMAT = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
+TEXT_FORMAT = {"type": "json_schema", "schema": SCHEMA}
+
+
+@pytest.mark.parametrize("text", ['{\n  "queue": "é"\n}\n', '```json\n{"queue": "é"}\n```'])
+def test_structured_output_is_taught_as_the_grammar_allows_it_and_its_task_keeps_the_schema(text):
+    blocks = {"content": [{"type": "text", "text": text}]}
+    rows = [
+        {"request": {**REQUEST, "response_format": FORMAT}, "response": answer(text)},
+        {**REQUEST, "response_format": json.dumps(FORMAT), "response": answer(text)},
+        {"request": {**REQUEST, "output_config": {"format": TEXT_FORMAT}}, "response": CLAUDE | blocks},
+        {"request": {"input": "a", "text": {"format": TEXT_FORMAT}}, "response": {"output": [ITEM | blocks]}},
+        {"request": {**REQUEST, "response_format": FORMAT}, "response": answer("I cannot help with that.")},
+    ]
+    assert texts(read(rows)) == [["a", '{"queue": "é"}']] * 4
+    [task] = read(rows, False)
+    assert (parse_task_request(task)["response_format"], task["answer"]) == (FORMAT, '{"queue": "é"}')
+
+
+def test_structured_output_that_a_tracer_parsed_is_whole():
+    parsed = {"text": "Sorry.", "queue": "billing"}
+    row = {**LANGFUSE, "input": [USER], "output": {"role": "assistant", "content": parsed}}
+    assert texts(read([row])) == [["a", json.dumps(parsed)]]
+    with pytest.raises(InputError, match='no "choices"'):
+        read([LAYOUTS["plain"], {"request": REQUEST, "response": {"content": "Sorry.", "queue": "billing"}}])
 
 
 def test_bedrocks_converse_api_keeps_tools_reasoning_and_results():
@@ -175,7 +237,7 @@ def test_a_batchs_two_files_are_joined_by_custom_id(tmp_path):
 
 def test_a_stream_of_another_api_is_a_bad_row_and_not_a_provider_error():
     with pytest.raises(InputError, match="not one of OpenAI's or Anthropic's streams"):
-        read([{"request": REQUEST, "response": [{"outputText": "b"}]}])
+        read([LAYOUTS["plain"], {"request": REQUEST, "response": [{"outputText": "b"}]}])
 
 
 def test_messages_that_a_logger_cut_short_do_not_pass_for_text():
@@ -249,6 +311,26 @@ def test_all_broken_rows_are_named_but_errors_and_other_calls_are_not_broken(tmp
     assert "4 got an error or no whole reply, 1 are not chats" in caplog.text
 
 
+def test_broken_rows_are_named_in_every_file_and_before_damage_that_ends_the_reading(tmp_path):
+    write(tmp_path / "1.jsonl", ['{"request": {"mess'])
+    write(tmp_path / "2.jsonl", [{"request": REQUEST}])
+    write(tmp_path / "3.jsonl", [LAYOUTS["plain"], {"response": answer()}, "\0" * 9])
+    with pytest.raises(InputError) as caught:
+        read(tmp_path)
+    for place in ("1.jsonl line 1", "2.jsonl line 1", "3.jsonl line 2", "3.jsonl line 3"):
+        assert place in str(caught.value)
+
+
+def test_more_broken_rows_than_an_error_holds_are_all_named_in_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    file = write(tmp_path / "log.jsonl", [LAYOUTS["plain"], *[{"request": REQUEST}] * 1001])
+    with pytest.raises(InputError, match="and 1 more") as caught:
+        read(file)
+    [listed] = tmp_path.glob("*.txt")
+    assert str(listed) in str(caught.value)
+    assert listed.read_text().splitlines()[1:] == [f"  {file} line {line}" for line in range(2, 1003)]
+
+
 def test_a_task_has_the_fields_that_are_asked_for_and_no_keys_or_times():
     first = {
         "request": {**REQUEST, "headers": {"authorization": "secret"}},
@@ -256,11 +338,12 @@ def test_a_task_has_the_fields_that_are_asked_for_and_no_keys_or_times():
         "user": {"id": 1},
     }
     messages = [USER, {"role": "assistant", "content": "b"}, USER]
-    second = {"request": {"messages": messages}, "response": answer("c"), "user": {"id": 2}, "reward": 0.5}
-    [task] = read([{**first, "reward": 0}, second], False, 0.5, fields={"customer": "user.id"})
-    assert (task["customer"], task["reward"], task["answer"]) == (1, 0.5, "c") and "secret" not in str(task)
+    second = {"request": {"messages": messages}, "response": answer("c"), "user": {"id": 2}}
+    [task] = read([first, second], False, 1.5, fields={"reward": "user.id", "ticket": "prompt"})
+    assert (task["ticket"], task["reward"], task["answer"]) == ("a", 2, "c") and "secret" not in str(task)
 
 
+@pytest.mark.outside
 def test_a_model_learns_from_a_log_and_is_scored_against_its_replies(project):
     rows = [{"request": {"messages": [{**USER, "content": text}]}, "response": answer("b")} for text in "acd"]
     file = str(write(project / "log.jsonl", rows))

@@ -135,6 +135,11 @@ def test_the_ai_sdks_attributes_give_a_reply_with_its_calls_and_tools():
     assert task["tools"][0]["function"]["parameters"] == {"type": "object"}
 
 
+def test_the_ai_sdks_generated_object_is_the_reply():
+    attributes = {"gen_ai.request.model": "m", "ai.prompt.messages": json.dumps(CONVERSATION[:2])}
+    assert replies(read([span("1", {**attributes, "ai.response.object": '{"a":1}'})])) == ['{"a":1}']
+
+
 def test_json_that_a_model_wrote_stays_text_and_an_image_is_an_image():
     reply = '[{"text": "Zürich"}]'
     flat = {"gen_ai.prompt.0.content": "q", "gen_ai.completion.0.content": reply}

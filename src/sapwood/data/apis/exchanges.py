@@ -6,7 +6,7 @@ same prompts when it is served. Unlike the gateway, this ignores parameters that
 
 import json
 from collections.abc import MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,7 +16,7 @@ from sapwood.core.errors import InvalidRequestError
 from sapwood.data.apis import anthropic_messages, openai_chat, openai_responses
 from sapwood.data.apis.calls import NoReplyError
 from sapwood.data.apis.event_streams import EventStream
-from sapwood.data.formats.values import Json, RowFormatError
+from sapwood.data.formats.values import Json, RowFormatError, parse_if_encoded
 
 _MALFORMED = (AttributeError, LookupError, TypeError, RecursionError)
 
@@ -48,10 +48,12 @@ def read_exchange(
             call = openai_chat.read_call(request, body)
         elif "output" in body:
             call = openai_responses.read_call(request, body, {} if stored is None else stored)
-        elif "content" in body:
+        elif "content" in body and ("stop_reason" in body or "role" in body):
             call = anthropic_messages.read_call(request, {"role": "assistant", **body})
         else:
-            raise RowFormatError('the response has no "choices", "output" or "content".')
+            raise RowFormatError(
+                'the response has no "choices", "output", or "content" with a "stop_reason".'
+            )
     except ValidationError as error:
         raise RowFormatError(_describe(error)) from None
     except InvalidRequestError as error:
@@ -59,9 +61,8 @@ def read_exchange(
     except _MALFORMED as error:
         raise RowFormatError(f"the call is not in its API's format ({error!r:.100}).") from None
     model = body.get("model") or request.get("model")
-    return Exchange(
-        call, str(body.get("id") or ""), request.get("previous_response_id") or "", str(model or "")
-    )
+    ids = str(body.get("id") or ""), request.get("previous_response_id") or ""
+    return Exchange(replace(call, schema=_reply_schema(request)), *ids, str(model or ""))
 
 
 def assemble_stream(events: Sequence[Json] | str) -> Json:
@@ -84,6 +85,21 @@ def assemble_stream(events: Sequence[Json] | str) -> Json:
     if body is None:
         raise NoReplyError("the response's stream ended before the reply did.")
     return body
+
+
+def _reply_schema(request: Json) -> Json | None:
+    """Return the JSON Schema of the structured output that a request asks for, in any of the APIs."""
+    match request:
+        case {"text": {"format": dict(asked)}} | {"output_config": {"format": dict(asked)}}:
+            pass
+        case _:
+            asked = parse_if_encoded(request.get("response_format") or request.get("output_format"))
+    match asked:
+        case {"json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}:
+            return schema
+        case {"type": "json_object" | "json_schema"}:
+            return {"type": "object"}
+    return None
 
 
 def _check_error(body: Json) -> None:

@@ -8,7 +8,7 @@ agents rewrite their history: they drop reasoning, serialize arguments again and
 import json
 import sqlite3
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 import xxhash
@@ -91,14 +91,6 @@ class EpisodeJoiner:
     def _episode_of(self, call: int) -> int:
         query = "SELECT episode FROM joined_calls WHERE call = ?"
         return int(self._database.execute(query, [call]).fetchone()[0])
-
-
-def join_calls(calls: Iterable[Call]) -> list[list[Call]]:
-    """Join calls, given in the order in which they finished, into episodes."""
-    joiner, episodes = EpisodeJoiner(), dict[int, list[Call]]()
-    for call in calls:
-        episodes.setdefault(joiner.join(call), []).append(call)
-    return list(episodes.values())
 
 
 class _Turn:

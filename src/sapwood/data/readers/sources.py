@@ -57,11 +57,12 @@ class RowSource:
             for row in islice(rest, _PEEKED_ROWS):
                 first.append(row)
         except InputError as error:
-            rest = _raise_when_read(error)  # so that the bad rows before it are reported with it
+            rest = raise_when_read(error)  # so that the bad rows before it are reported with it
         return [row for row in first if isinstance(row, dict)], replace(self, first_pass=chain(first, rest))
 
 
-def _raise_when_read(error: Exception) -> Iterator[Any]:
+def raise_when_read(error: Exception) -> Iterator[Any]:
+    """Return an iterator that raises an error in place of its first item."""
     yield from ()
     raise error
 

@@ -1,13 +1,17 @@
 """A recorded episode, and the rows that it makes: a task for RL, or demonstrations."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from sapwood.core.episodes import Call, Task
 from sapwood.core.messages import Message, Tool
-from sapwood.data.formats.values import Json
+from sapwood.data.formats.values import Json, is_present
+
+_CODE_FENCE = re.compile(r"\A```(json)?|```\Z")
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,12 @@ class RecordedEpisode:
     columns: Json = field(default_factory=dict)
     """What its rows have besides the conversation, such as `reward`."""
     role_rewards: Mapping[str, float | None] = field(default_factory=dict)
+    logged_fields: Json = field(default_factory=dict)
+    """The fields of its first row in a log, which its task keeps for the user's own agent."""
+
+    @cached_property
+    def _whole_calls(self) -> list[Call | None]:
+        return [*map(_with_whole_reply, self.calls)]
 
     @property
     def flaw(self) -> str | None:
@@ -30,7 +40,9 @@ class RecordedEpisode:
             return "failed"
         if not self.calls or not all(call.messages for call in self.calls):
             return "had no chat with the model"
-        return "had a reply cut off" if any(call.finish_reason == "length" for call in self.calls) else None
+        if any(call.finish_reason == "length" for call in self.calls):
+            return "had a reply cut off"
+        return None if all(self._whole_calls) else "had a reply that was not the JSON asked for"
 
     def identity(self) -> Task:
         """Return what all episodes of the same task share: the stored task, or else the opening request."""
@@ -47,14 +59,20 @@ class RecordedEpisode:
             return self.task
         made = [each for call in self.calls for each in call.tool_calls]
         tool_calls = [{"name": each.name, "arguments": each.arguments} for each in made]
-        return {**self.identity(), "answer": self.calls[-1].reply, "tool_calls": tool_calls, **self.columns}
+        answer = (self._whole_calls[-1] or self.calls[-1]).reply
+        task = {**self.identity(), "answer": answer, "tool_calls": tool_calls}
+        if (schema := self.calls[0].schema) is not None:
+            named = {"name": "reply", "schema": schema}
+            task["response_format"] = {"type": "json_schema", "json_schema": named}
+        own = {name: value for name, value in self.logged_fields.items() if is_present(value)}
+        return self.logged_fields | task | own | self.columns
 
     def as_demonstrations(self) -> Iterator[Task]:
         """Yield a row for each conversation, so that each reply is trained once, on the prompt that it had.
 
         A call that does not continue an earlier one exactly, with the same tools, begins a conversation.
         """
-        for call, trained in _conversations(self.calls):
+        for call, trained in _conversations([*filter(None, self._whole_calls)]):
             if self.role_rewards.get(call.role, 0) is None:  # the reward left this role out of training
                 continue
             messages = [
@@ -65,6 +83,22 @@ class RecordedEpisode:
             ]
             reward = {"reward": self.role_rewards[call.role]} if call.role in self.role_rewards else {}
             yield {"messages": messages, **_tools_field(call.tools), **self.columns, **reward}
+
+
+def _with_whole_reply(call: Call) -> Call | None:
+    """Return a call with the reply to imitate, or None if it lacks the structured output that was asked for.
+
+    The reply includes its prefill. JSON goes on one line, which is all that constrained decoding allows.
+    """
+    reply = call.prefill + call.reply
+    if call.schema is not None and not call.tool_calls:
+        reply = _CODE_FENCE.sub("", reply.strip()).strip()
+        try:
+            value = json.loads(reply)
+        except (ValueError, RecursionError):  # such as a refusal
+            return None
+        reply = json.dumps(value, ensure_ascii=False) if "\n" in reply else reply
+    return replace(call, reply=reply, prefill="")
 
 
 def _conversations(calls: Sequence[Call]) -> Iterator[tuple[Call, set[int]]]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -36,6 +36,8 @@ class LogRecord:
     time: float | None = None
     size: int = 0
     """The request's number of messages, which orders calls that have the same time."""
+    row: Json = field(default_factory=dict)
+    """The row of a request log that it came from."""
 
 
 def parse_time(value: Any) -> float | None:

@@ -4,6 +4,7 @@ Records and calls are kept on disk, so that only a small index grows with the lo
 """
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from functools import lru_cache
 from typing import Any
 
 from sapwood.core.errors import InputError
+from sapwood.core.redaction import WITHHELD
 from sapwood.data.apis.calls import NoReplyError
 from sapwood.data.apis.exchanges import Exchange, read_exchange
 from sapwood.data.apis.joining import EpisodeJoiner
@@ -26,14 +28,16 @@ from sapwood.data.recorded.request_logs import is_log_row, log_records
 from sapwood.data.recorded.spans import is_telemetry, telemetry_records
 
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError)
-_OUTCOMES = ("reward", "answer")
+OUTCOMES = ("reward", "answer")
 _MAX_DEPTH = 100
+_KEY_NAME = r"(?:authorization|cookie|api[-_]?key|access_token)"
+_KEY_FIELD = re.compile(rf"{_KEY_NAME}$", re.IGNORECASE)
+_ENCODED_KEY = re.compile(rf"""({_KEY_NAME}\\*["']: ?\\*["'])[^"'\\]+""", re.IGNORECASE)
 _TURN_ON_CAPTURE = (
     "For OpenTelemetry's instrumentations, set OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental and "
     "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY (older ones take true, and send the "
     "messages as log records: export those too). For OpenLLMetry, set TRACELOOP_TRACE_CONTENT=true. For "
-    "OpenInference, unset OPENINFERENCE_HIDE_*. For LiteLLM, unset turn_off_message_logging. For Helicone, "
-    "export with --include-body. For Bedrock, log text data."
+    "OpenInference, unset OPENINFERENCE_HIDE_*. For LiteLLM, unset turn_off_message_logging."
 )
 _NO_DEFINITIONS = (
     "call tools whose definitions were not logged, so their prompts will lack them. For Strands, add "
@@ -67,15 +71,18 @@ class _Node:
 class LogReader:
     """The reader of one log, which may be in several files."""
 
-    def __init__(self, name: str, key: str, fields: Fields) -> None:
-        self._name, self._key = name, key
-        self._outcomes = [fields.get(each) or each for each in _OUTCOMES]
+    def __init__(self, name: str, key: str, fields: Fields, keeps_fields: bool) -> None:
+        """With `keeps_fields`, an episode has the fields of its first row in a request log."""
+        self._name, self._key, self._keeps_fields = name, key, keeps_fields
+        self._outcomes = [fields.get(each) or each for each in OUTCOMES]
         # A path into what the episode's own rows have is followed there.
         paths = [*filter(None, fields.values()), *self._outcomes]
         self._paths = [path for path in paths if path.partition(".")[0] not in ("messages", "tools")]
         self._nodes: dict[str | int, _Node] = {}
         self._trace_columns: dict[str, Json] = {}
         self._unreadable: list[LocatedRow] = []
+        self._damage: InputError | None = None
+        """What ended the reading early. It is raised after the broken rows before it have been named."""
 
     def read(self, rows: Iterable[LocatedRow]) -> Iterator[RecordedEpisode | LocatedRow]:
         """Yield the log's broken rows, and then its episodes."""
@@ -89,23 +96,28 @@ class LogReader:
         broken = [node for node in calls if isinstance(node.problem, RowFormatError)]
         broken = [node for node in broken if not isinstance(node.problem, NoReplyError)]
         episodes = _join([node for node in calls if node.problem is None], exchanges)
-        self._report(calls, broken, len(episodes))
+        if not self._damage:
+            self._report(calls, broken, len(episodes))
         yield from self._unreadable
         for node in sorted(broken, key=lambda node: node.records[0]):
             fix = f" {_TURN_ON_CAPTURE}" if isinstance(node.problem, NotCapturedError) else ""
             yield node.location, UnreadableRow(f"{node.problem}{fix}")
+        if self._damage:
+            raise self._damage
         undeclared = 0
         for nodes in episodes:
             made = [exchanges[node.exchange].call for node in nodes]
             undeclared += any(call.tool_calls and not call.tools for call in made)
-            yield RecordedEpisode(nodes[0].location, made, columns=self._episode_columns(nodes))
+            own = _without_keys(records[nodes[0].records[0]].row) if self._keeps_fields else {}
+            columns = self._episode_columns(nodes)
+            yield RecordedEpisode(nodes[0].location, made, columns=columns, logged_fields=own)
         if undeclared:
             log.warning("%s: %d of the episodes in %s %s", self._key, undeclared, self._name, _NO_DEFINITIONS)
 
     def _index(self, rows: Iterable[LocatedRow]) -> Iterator[LogRecord]:
         """File each record under its node, and yield those that will be read again."""
         position, time = 0, 0.0
-        for location, record in self._records(rows):
+        for location, record in self._records(self._until_damage(rows)):
             time = time if record.time is None else record.time
             node = _Node(location, record.kind, record.parent, record.trace, (time, record.size))
             node.columns = self._columns(record.columns)
@@ -118,7 +130,13 @@ class LogReader:
             if record.kind in ("call", "agent"):
                 self._nodes[name].records.append(position)
                 position += 1
-                yield replace(record, columns={})
+                yield replace(record, columns={}, row=record.row if self._keeps_fields else {})
+
+    def _until_damage(self, rows: Iterable[LocatedRow]) -> Iterator[LocatedRow]:
+        try:
+            yield from rows
+        except InputError as error:
+            self._damage = error
 
     def _records(self, rows: Iterable[LocatedRow]) -> Iterator[tuple[str, LogRecord]]:
         for location, row in rows:
@@ -194,7 +212,7 @@ class LogReader:
 
     def _report(self, calls: list[_Node], broken: list[_Node], episodes: int) -> None:
         counts = Counter[type[Any]](type(node.problem) for node in calls)
-        if not episodes and counts[NotCapturedError] == len(broken) > 0:
+        if not episodes and counts[NotCapturedError] == len(broken) > 0 and not self._unreadable:
             problem = f"the {len(broken):,} model calls in {self._name} were logged without their messages."
             raise InputError(f"{problem} {_TURN_ON_CAPTURE}", self._key)
         reasons = {NoReplyError: "got an error or no whole reply", NotChatError: "are not chats"}
@@ -221,6 +239,18 @@ def _join(calls: list[_Node], exchanges: SpooledRows) -> list[list[_Node]]:
             by_trace[node.trace] = episode
         episodes.setdefault(episode, []).append(node)
     return sorted(episodes.values(), key=lambda nodes: nodes[0].records[0])
+
+
+def _without_keys(value: Any) -> Any:
+    """Withhold the API keys in a log's row, since a task is stored with its evaluation's episodes."""
+    if isinstance(value, dict):
+        return {
+            name: WITHHELD if _KEY_FIELD.search(str(name)) else _without_keys(item)
+            for name, item in value.items()
+        }
+    if isinstance(value, list):
+        return [*map(_without_keys, value)]
+    return _ENCODED_KEY.sub(rf"\1{WITHHELD}", value) if isinstance(value, str) else value
 
 
 def _describe(error: Exception) -> str:

@@ -64,6 +64,8 @@ def _chat_messages(message: Json) -> list[Json]:
     content = message["parts"] if "parts" in message else message.get("content")
     if role == "tool" and isinstance(content, dict):
         content = _tool_output(content)
+    elif isinstance(content, dict) and not is_typed_part(content):  # structured output that was parsed
+        content = json.dumps(content, ensure_ascii=False)
     results: list[Json] = []
     visible: list[Json] = []
     reasoning: list[str] = []

@@ -18,12 +18,15 @@ from sapwood.data.formats.values import (
 from sapwood.data.recorded.log_records import LogRecord, NotChatError, RecordKind, parse_time
 from sapwood.data.recorded.messages import NotCapturedError, chat_request, chat_response
 
+_DATASET_KEYS = ("prompt", "instruction", "conversations", "completion", "chosen")
 _REQUEST_KEYS = ("request", "request_body", "requestBody", "body", "params", "modelInput")
 _RESPONSE_KEYS = ("response", "response_body", "responseBody", "result", "modelOutput", "chunks", "output")
+_OWN_KEYS = ("tools", "system", "response_format")
 _WRAPPERS = ("body", "inputBodyJson", "outputBodyJson", "chunks")
 _TIME_KEYS = ("endTime", "end_time", "response_created_at", "request_created_at", "timestamp", "created_at")
 _STATUS_KEYS = ("status_code", "response_status", "status")
 _ERROR_KEYS = ("error", "errorCode", "error_str")
+_NO_ERROR = ("", "none", "null", "nan", "false", "0", "[]", "{}")
 _LANGFUSE_KINDS: dict[str, RecordKind] = {"GENERATION": "call", "TOOL": "tool"}
 _LANGFUSE_TYPES = (*_LANGFUSE_KINDS, "SPAN", "EVENT", "AGENT", "CHAIN", "RETRIEVER", "EMBEDDING")
 _RESPONSES_ITEMS = ("message", "function_call", "reasoning")
@@ -32,25 +35,47 @@ _NOT_CHAT = re.compile(
 )
 _NOT_CHAT_KEYS = frozenset({"data", "embedding", "embeddings", "results", "generation"})
 _STREAM_TEXT = re.compile(r"^(data|event): ?", re.MULTILINE)
+_CHAT_STREAM_TEXT = re.compile(r'^data: ?\{.*"(choices|message_start|response\.created)"', re.MULTILINE)
 _ENCODED_ROLE = re.compile(r'"role": ?"(system|developer|user|assistant)"')
 _NO_PARTNER = "Put a batch's input file and output file in one folder, and name that folder."
 
 
 def is_log_row(row: Json) -> bool:
-    """Tell whether a row is from a log. A dataset's `messages`, `input` and `response` do not make it one."""
-    if is_non_empty(row.get("prompt")):
+    """Tell whether a row is surely from a log: it holds a provider's response, or is a tracer's record.
+
+    A dataset may have any of the fields' names, so names alone never decide.
+    """
+    if any(is_non_empty(row.get(name)) for name in _DATASET_KEYS):
         return False
-    if _is_observation(row) or _observations(row) or _is_batch_half(row):
+    observations = _observations(row) or filter(_is_observation, [row])
+    if any(_field(each, "startTime", "start_time") or each["type"] == "GENERATION" for each in observations):
         return True
-    if row.get("schemaType") == "ModelInvocationLog" or row.keys() >= {"call_type", "messages", "response"}:
-        return True
-    request, response = _first(row, _REQUEST_KEYS), _first(row, _RESPONSE_KEYS)
-    if isinstance(request, dict) and ("messages" in request or request.keys() >= {"model", "input"}):
-        return not row.keys().isdisjoint((*_RESPONSE_KEYS, *_ERROR_KEYS))
-    is_body = isinstance(response, dict) and not response.keys().isdisjoint(
-        ("choices", "stop_reason", "object")
-    )
-    return is_body and _request_of(row) is not None
+    request, response = _request_of(row), _first(row, _RESPONSE_KEYS)
+    match response:
+        case {"error": {"message": _}} | {"role": "assistant"}:
+            return isinstance(request, dict) and request.keys() >= {"model", "messages"}
+        case {"type": "succeeded", "message": message}:
+            response = message
+    return (request is not None or "custom_id" in row) and _is_response(response)
+
+
+def has_log_fields(row: Json) -> bool:
+    """Tell whether a row has a field for a request or a response, as a failed call's row in a log does."""
+    return not row.keys().isdisjoint((*_REQUEST_KEYS, *_RESPONSE_KEYS))
+
+
+def _is_response(value: Any) -> bool:
+    """Tell whether a value is the body or the stream of a chat API's response."""
+    match value:
+        case {"choices": [{"message": {}} | {"delta": {}}, *_]} | {"stop_reason": _, "content": list()}:
+            return True
+        case {"output": {"message": _}, "stopReason": _} | {"type": "message_start" | "response.created"}:
+            return True
+        case {"output": [{"type": kind, "id": _}, *_]}:
+            return kind in _RESPONSES_ITEMS
+        case list():  # Azure's first chunk has no choices
+            return any(map(_is_response, value[:2]))
+    return isinstance(value, str) and bool(_CHAT_STREAM_TEXT.search(value))
 
 
 def log_records(row: Json) -> Iterator[LogRecord]:
@@ -65,6 +90,7 @@ def log_records(row: Json) -> Iterator[LogRecord]:
         messages = request.get("messages") if isinstance(request, dict) else request
         trace = str(_field(each, "traceId", "trace_id") or "")
         place: Json = {
+            "row": each,
             "trace": trace,
             "time": next((time for time in map(parse_time, times) if time is not None), None),
             "size": len(messages) if isinstance(messages, list) else 0,
@@ -83,7 +109,7 @@ def log_records(row: Json) -> Iterator[LogRecord]:
             place |= {"id": f"batch {each['custom_id']}", "is_fragment": request is not None}
             yield LogRecord("call", data, _read_batch, each, **place)
         else:
-            yield LogRecord("call", data | {"problem": _problem(each)}, _read_row, each, **place)
+            yield LogRecord("call", data, _read_row, each, **place)
 
 
 def read_observation(records: Sequence[Json], _: Json) -> tuple[Json, Any]:
@@ -124,8 +150,7 @@ def _read_batch(records: Sequence[Json], agent: Json) -> tuple[Json, Any]:
     if not requests:
         raise RowFormatError(f'no request has this response\'s "custom_id". {_NO_PARTNER}')
     if not responses:
-        alone = "For the requests alone as tasks, set tasks.fields: {messages: body.messages}."
-        raise RowFormatError(f'no response has this request\'s "custom_id". {_NO_PARTNER} {alone}')
+        raise RowFormatError(f'no response has this request\'s "custom_id". {_NO_PARTNER}')
     return _read_row([responses[0] | {key: requests[0][key] for key in ("request", "endpoint")}], agent)
 
 
@@ -136,8 +161,6 @@ def _read_row(records: Sequence[Json], _: Json) -> tuple[Json, Any]:
         raise NoReplyError
     if _NOT_CHAT.search(data["endpoint"].rpartition("/v1")[2]):
         raise NotChatError
-    if problem := data.get("problem"):
-        raise problem
     if isinstance(response, list) and all(isinstance(line, str) for line in response):
         response = "\n\n".join(response) if _STREAM_TEXT.search("".join(response[:1])) else response
     match response:
@@ -205,7 +228,7 @@ def _request_of(row: Json) -> Any:
         return request if isinstance(request, dict | list) else None
     if is_non_empty(row.get("messages")):  # LiteLLM keeps the rest of a request apart
         rest = parse_if_encoded(row.get("model_parameters") or row.get("proxy_server_request"))
-        own = {key: row[key] for key in ("tools", "system") if is_non_empty(row.get(key))}
+        own = {key: row[key] for key in _OWN_KEYS if is_non_empty(row.get(key))}
         return {
             **(rest if isinstance(rest, dict) else {}),
             **own,
@@ -233,22 +256,11 @@ def _has_failed(row: Json) -> bool:
         # Helicone's statuses below 0 are timeouts, cancellations and calls that have not ended.
         if any(status >= 400 or status < 0 for status in map(parse_number, map(each.get, _STATUS_KEYS))):
             return True
-        if any(each.get(key) and is_non_empty(each[key]) for key in _ERROR_KEYS):
+        if any(str(each.get(key)).strip().lower() not in _NO_ERROR for key in _ERROR_KEYS):
             return True
         if each.get("status") == "failure" or each.get("type") in ("errored", "canceled", "expired"):
             return True
     return False
-
-
-def _problem(row: Json) -> RowFormatError | None:
-    """Explain why a row of Bedrock's or Helicone's has no bodies, if it says so."""
-    halves = [half for half in (row.get("input"), row.get("output")) if isinstance(half, dict)]
-    if any(key.endswith("BodyS3Path") for half in halves for key in half):
-        return RowFormatError("Bedrock put its body in a file of its own, as it does above 100 KB.")
-    is_bedrock = row.get("schemaType") == "ModelInvocationLog"
-    if is_bedrock and not any("inputBodyJson" in half for half in halves):
-        return NotCapturedError()
-    return NotCapturedError() if "signed_body_url" in row and _request_of(row) is None else None
 
 
 def _is_observation(row: Json) -> bool:

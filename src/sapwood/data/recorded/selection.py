@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, compress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,11 @@ from sapwood.data.formats.field_paths import Fields, MissingFieldError, has_path
 from sapwood.data.formats.values import is_present, parse_number
 from sapwood.data.readers.arrow import is_saved_dataset
 from sapwood.data.readers.harbor import is_harbor_folder
-from sapwood.data.readers.sources import LocatedRow, RowSource, SpooledRows, open_source
+from sapwood.data.readers.sources import LocatedRow, RowSource, SpooledRows, open_source, raise_when_read
 from sapwood.data.recorded.episodes import RecordedEpisode
-from sapwood.data.recorded.logs import LogReader, is_log
+from sapwood.data.recorded.logs import OUTCOMES, LogReader, is_log
+from sapwood.data.recorded.request_logs import has_log_fields
+from sapwood.data.recorded.snapshots import RecordingSnapshot, snapshot_rows
 from sapwood.data.recorded.transcripts import episode_files, is_transcript, read_transcripts, warn_if_held_out
 
 _JSON_FILE = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
@@ -37,49 +39,73 @@ class RowUse:
     """Whether the rows' own replies are trained or measured on. Otherwise the rows are tasks to roll out."""
     min_reward: float | None = None
     is_held_out: bool = False
+    has_own_agent: bool = False
+    """Whether the user's code reads the tasks, and so may expect a log's own fields."""
 
 
 def open_rows(source: Any, key: str, columns: Collection[str], fields: Fields, use: RowUse) -> RowSource:
     """Open a task source as `open_source` does, with its episodes as rows and `use.min_reward` applied."""
     selection = _Selection(key, fields, use)
-    is_folder = isinstance(source, str) and Path(source).is_dir()
-    if is_folder and (files := episode_files(Path(source), key)):
-        folders = tuple(dict.fromkeys(file.absolute().parent for file in files))
-        return selection.select(source, read_transcripts(_rows_of(files, key)), folders)
-    if is_folder and (files := _log_files(Path(source), key)):
-        return selection.select(source, LogReader(source, key, fields).read(_rows_of(files, key)), ())
+    if isinstance(source, str) and _may_hold_episodes(folder := Path(source)):
+        if files := episode_files(folder, key):
+            rows = (
+                snapshot_rows(source, key) if isinstance(source, RecordingSnapshot) else _rows_of(files, key)
+            )
+            folders = tuple(dict.fromkeys(file.absolute().parent for file in files))
+            return selection.select(source, read_transcripts(rows), folders)
+        if files := _log_files(folder, key):
+            first_rows, rows = _first_rows(files[0], key), _rows_of(files, key)
+            if _names_own_fields(key, fields, first_rows):
+                return selection.select(source, rows, (folder.absolute(),))
+            return selection.select(source, LogReader(source, key, fields, use.has_own_agent).read(rows), ())
     first_rows, opened = open_source(source, key, columns).peek()
-    if any(map(is_transcript, first_rows)):
+    if any(map(is_transcript, first_rows)) and not _names_own_fields(key, fields, first_rows):
         if isinstance(source, str) and not use.is_held_out:
             warn_if_held_out(Path(source), key)
         return selection.select(opened.name, read_transcripts(opened.located()), opened.folders)
-    if any(map(is_log, first_rows)) and not _names_conversation(fields, first_rows):
-        return selection.select(opened.name, LogReader(opened.name, key, fields).read(opened.located()), ())
+    if any(map(is_log, first_rows)) and not _names_own_fields(key, fields, first_rows):
+        reader = LogReader(opened.name, key, fields, use.has_own_agent)
+        return selection.select(opened.name, reader.read(opened.located()), opened.folders)
     if use.min_reward is None or (use.is_held_out and not use.as_demonstrations):
         return opened
     return selection.select(opened.name, opened.located(), opened.folders)
+
+
+def _may_hold_episodes(path: Path) -> bool:
+    return path.is_dir() and not (is_saved_dataset(path) or is_harbor_folder(path))
 
 
 def _rows_of(files: Iterable[Path], key: str) -> Iterator[LocatedRow]:
     return chain.from_iterable(open_source(str(file), key, ()).located() for file in files)
 
 
+def _first_rows(file: Path, key: str) -> list[Task]:
+    return open_source(str(file), key, ()).peek()[0]
+
+
 def _log_files(folder: Path, key: str) -> list[Path]:
-    """List the logs under a folder, such as a day's exports, or a batch's input and output."""
-    if is_saved_dataset(folder) or is_harbor_folder(folder):
-        return []
-    files = sorted(file for file in folder.rglob("[!.]*") if _JSON_FILE.search(file.name) and file.is_file())
-    are_logs = [any(map(is_log, open_source(str(file), key, ()).peek()[0])) for file in files]
-    others = [file for file, is_one in zip(files, are_logs, strict=True) if not is_one]
-    if others and any(are_logs):
+    """List the logs under a folder, such as a day's exports, or a batch's input and output.
+
+    Beside a log, a file of only failed calls or of only broken rows is one too.
+    """
+    files, others, has_log = [], [], False
+    for file in sorted(folder.rglob("[!.]*")):
+        if _JSON_FILE.search(file.name) and file.is_file():
+            rows = _first_rows(file, key)
+            has_log |= (is_one := any(map(is_log, rows)))
+            (files if is_one or not rows or any(map(has_log_fields, rows)) else others).append(file)
+    if others and has_log:
         log.warning("%s: leaving out %d files that are not logs, such as %s.", key, len(others), others[0])
-    return [*compress(files, are_logs)]
+    return files if has_log else []
 
 
-def _names_conversation(fields: Fields, rows: Sequence[Task]) -> bool:
-    """Tell whether `tasks.fields` says where in a log's own rows the conversation is."""
-    paths = filter(None, map(fields.get, ("prompt", "messages", "conversations", "completion")))
-    return any(has_path(row, path) for path in paths for row in rows)
+def _names_own_fields(key: str, fields: Fields, rows: Sequence[Task]) -> bool:
+    """Tell whether `tasks.fields` takes more than an outcome from rows that would otherwise be episodes."""
+    for name, path in fields.items():
+        if path and name not in OUTCOMES and any(has_path(row, path) for row in rows):
+            log.info("%s: reading the rows as they are, since tasks.fields.%s names their own.", key, name)
+            return True
+    return False
 
 
 @dataclass(frozen=True)
@@ -106,15 +132,26 @@ class _Selection:
         self._lowest, self._highest = math.inf, -math.inf
         self._seen_tasks: set[bytes] = set()
         self._locations: list[str] = []
+        self._damage: InputError | None = None
 
     def select(
         self, name: str, items: Iterable[RecordedEpisode | LocatedRow], folders: tuple[Path, ...]
     ) -> RowSource:
         """Spool the rows that are kept, and report the others."""
-        pairs = SpooledRows(self._kept_pairs(items), self._key)
-        self._report(name)
+        pairs = SpooledRows(self._until_damage(self._kept_pairs(items)), self._key)
         rows, identities = _Column(pairs, 0), _Column(pairs, 1) if self._unit == "episodes" else None
-        return RowSource(name, rows, rows, self._locations.__getitem__, folders, identities)
+        first_pass: Iterable[Any] = rows
+        if self._damage:  # it is reported with the bad rows before it
+            first_pass = chain(rows, raise_when_read(self._damage))
+        else:
+            self._report(name)
+        return RowSource(name, rows, first_pass, self._locations.__getitem__, folders, identities)
+
+    def _until_damage(self, pairs: Iterable[Any]) -> Iterator[Any]:
+        try:
+            yield from pairs
+        except InputError as error:
+            self._damage = error
 
     def _reward_of(self, row: Task) -> Any:
         """Return a row's reward as it is written, or None."""
@@ -182,7 +219,7 @@ class _Selection:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self._left_out.most_common())
         has_rewards = self._lowest <= self._highest
         if "have no reward" in self._left_out and not has_rewards:
-            fix = "If the rewards have another name, set tasks.fields: {reward: that name}."
+            fix = "Remove it, or if the rewards have another name, set tasks.fields: {reward: that name}."
             raise InputError(f"nothing in {name} has a reward to filter by. {fix}", "tasks.min_reward")
         if self._left_out and not self._locations:
             highest = f" The highest reward is {self._highest:g}." if has_rewards else ""

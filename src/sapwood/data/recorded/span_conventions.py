@@ -176,7 +176,7 @@ def _openinference(attributes: Json) -> tuple[list[Json], list[Json]]:
 
 def _ai_sdk(attributes: Json) -> tuple[list[Json], list[Json]]:
     reply = {
-        "content": attributes.get("ai.response.text"),
+        "content": attributes.get("ai.response.text") or attributes.get("ai.response.object"),
         "tool_calls": attributes.get("ai.response.toolCalls"),
     }
     prompt = parse_objects(attributes.get("ai.prompt.messages") or [], "ai.prompt.messages", "messages")

@@ -16,7 +16,9 @@ def is_telemetry(row: Json) -> bool:
     match row:
         case {"context": {"trace_id": _, "span_id": _}, "attributes": _}:
             return True
-        case {"body": _, "trace_id": _, "span_id": _} | {"batches": [{"resource": _}, *_]}:
+        case {"body": _, "trace_id": _, "span_id": _, "severity_number": _, "resource": _}:
+            return True
+        case {"batches": [{"resource": {"attributes": _}}, *_]}:
             return True
     return any(isinstance(row.get(signal), list) for signal in _SIGNALS)
 

@@ -14,9 +14,10 @@ from sapwood.data.formats.values import Json
 from sapwood.data.readers.sources import LocatedRow
 from sapwood.data.recorded.episodes import RecordedEpisode
 
+RECORDING = "recording.json"
 _EPISODES, _RUN_RESULT = "episodes", "result.json"
 _HELD_OUT = "eval-"
-_MARKERS = (_RUN_RESULT, "recording.json", "evaluation.json")
+_MARKERS = (_RUN_RESULT, RECORDING, "evaluation.json")
 log = logging.getLogger(__name__)
 
 
