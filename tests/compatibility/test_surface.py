@@ -7,6 +7,7 @@ from compatibility import surface
 from sapwood.envs.server import EnvServer
 from sapwood.gateway.server import Gateway
 from sapwood.serving.classic_policy import ClassicPolicyApp
+from sapwood.serving.recording.server import recording_proxy
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def test_a_break_is_told_from_an_addition(change, problem):
     assert [*surface.breaks(old, new)] == [problem] * bool(problem)
 
 
-async def test_every_promised_route_is_served():
+async def test_every_promised_route_is_served(tmp_path):
     async def is_served(method, path):
         statuses = [(await client.request(method, path)).status_code for client in clients]
         return any(status not in (404, 405) for status in statuses)
@@ -51,9 +52,15 @@ async def test_every_promised_route_is_served():
         return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1")
 
     gateway, promised = Gateway("model"), surface.promised()
-    async with gateway.listen(), httpx.AsyncClient(base_url=gateway.base_url.removesuffix("/v1")) as chat:
+    async with (
+        gateway.listen(),
+        httpx.AsyncClient(base_url=(origin := gateway.base_url.removesuffix("/v1"))) as chat,
+        recording_proxy(origin, tmp_path) as proxy_url,
+        httpx.AsyncClient(base_url=proxy_url) as proxy,
+    ):
         clients = [
             chat,
+            proxy,
             client_of(ClassicPolicyApp(None, "key")),
             client_of(EnvServer("env", None, {}, 1, None)),
         ]
