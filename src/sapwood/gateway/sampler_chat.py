@@ -139,7 +139,8 @@ class SamplerChat:
                 async for index, token in tokens:
                     text = choices[index].add(token)
                     logprobs: tuple[TokenLogprob, ...] = ()
-                    if request.logprobs is not None and token.finish != "stop_id":
+                    # Clients that score text drop an echo's last log-prob, even if it is a stop token's.
+                    if request.logprobs is not None and (request.echo or token.finish != "stop_id"):
                         logprobs = (self._logprob(token, request.logprobs),)
                     if text.reasoning or text.content or logprobs:
                         yield StreamDelta(index, text.reasoning, text.content, logprobs)

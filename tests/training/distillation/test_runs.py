@@ -98,6 +98,8 @@ def test_the_server_scores_text_as_transformers_does(counting_teacher, tmp_path)
         ).choices
         streamed = client.completions.create(prompt=text, max_tokens=2, stream=True, **options)
         assert "".join(chunk.choices[0].text for chunk in streamed) == first.text
+        whole = "[INST] train 1 [/INST] 45678"
+        [ended] = client.completions.create(prompt=whole, max_tokens=1, **options).choices
         with pytest.raises(openai.BadRequestError, match="only with echo"):
             client.completions.create(model="any", prompt=text, max_tokens=0)
     [choice], chosen = scored.choices, logprobs.gather(1, ids[1:, None]).flatten().tolist()
@@ -107,6 +109,9 @@ def test_the_server_scores_text_as_transformers_does(counting_teacher, tmp_path)
     assert max(choice.logprobs.top_logprobs[1].values()) == pytest.approx(logprobs[0].max().item(), abs=1e-4)
     assert first.text.startswith(text) and first.logprobs.tokens[: len(ids)] == choice.logprobs.tokens
     assert one_token.text.startswith("<s>") and one_token.logprobs.token_logprobs[0] is None
+    # lm-evaluation-harness drops the last log-prob, as that of the one token that was generated.
+    assert (ended.finish_reason, ended.text) == ("stop", whole)
+    assert len(ended.logprobs.token_logprobs) == len(tokenizer.encode(whole)) + 1
 
 
 def test_an_override_puts_a_named_teacher_behind_an_endpoint_or_takes_it_from_there():
