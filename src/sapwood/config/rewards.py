@@ -37,6 +37,11 @@ class RewardSettings(RewardTerm):
         """Whether the settings ask for a whole group's episodes at once."""
         return False
 
+    @property
+    def is_relative(self) -> bool:
+        """Whether its values may only rank a group's episodes, so that their mean says nothing."""
+        return self.needs_group and self.split != "both"
+
 
 class CustomRewardSettings(RewardSettings):
     """Settings of a custom reward function."""
@@ -142,6 +147,10 @@ class JudgeRewardSettings(RewardSettings):
     @property
     def needs_group(self) -> bool:
         return self.method != "pointwise"
+
+    @property
+    def is_relative(self) -> bool:
+        return self.method == "pairwise"
 
 
 REWARDS = ExtensibleRegistry(

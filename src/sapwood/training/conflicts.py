@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sapwood.backends.validation import backend_problems
 from sapwood.config.backends import ExternalTrainerSettings
 from sapwood.config.manifest import Manifest
-from sapwood.config.rewards import CustomRewardSettings, JudgeRewardSettings, reward_terms
+from sapwood.config.rewards import CustomRewardSettings, reward_terms
 from sapwood.config.rollout import RoleSettings
 from sapwood.core.episodes import DEFAULT_ROLE, Split
 from sapwood.core.errors import Problem
@@ -71,10 +71,7 @@ def _reward_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
             yield Problem("reward.split", f"required: {problem}. {fix}.")
         if not (uses["train"] and "train" in term.splits):
             continue
-        is_relative = (
-            term.method == "pairwise" if isinstance(term, JudgeRewardSettings) else term.split != "both"
-        )
-        if is_relative and manifest.population and not manifest.population.replay:
+        if term.is_relative and manifest.population and not manifest.population.replay:
             fix = "Use a listwise judge, or give `split: both` to a group reward that scores a lone episode"
             yield Problem("population", f"members cannot be compared by ranks within their groups. {fix}.")
         if isinstance(manifest.backend, ExternalTrainerSettings):

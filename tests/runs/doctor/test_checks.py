@@ -55,6 +55,12 @@ def logged(path, change=lambda step: {}, steps=40, seed=0, evaluations=(), manif
     return [finding.code for finding in run_checks(manifest, path)]
 
 
+def test_a_mean_rank_that_stays_level_is_no_sign_of_collapse(tmp_path):
+    ranked = load_manifest({"model": "none", "reward": {"name": "a.py:rank", "group": True}})
+    assert logged(tmp_path, lambda step: {"reward": 0.5}) == ["entropy_collapse"]
+    assert logged(tmp_path, lambda step: {"reward": 0.5}, manifest=ranked) == []
+
+
 def test_noisy_healthy_runs_of_any_length_get_no_finding(tmp_path):
     assert [code for seed in range(150) for code in logged(tmp_path, steps=seed % 50, seed=seed)] == []
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean, median
 
 from sapwood.config.manifest import Manifest
+from sapwood.config.rewards import reward_terms
 from sapwood.runs.doctor.findings import Finding
 from sapwood.runs.doctor.history import RunHistory
 from sapwood.runs.doctor.significance import is_significantly_above, sign_test
@@ -84,7 +85,8 @@ def _entropy_collapse(history: RunHistory[Manifest], is_flat: bool, margin: floa
     before, entropies = max(first["sampled_entropy"]), recent["sampled_entropy"]
     has_gained = fmean(recent["reward"]) > fmean(first["reward"]) + margin
     has_fallen = sign_test([entropy < before / 10 for entropy in entropies], history.alpha)
-    if not has_fallen or (has_gained and not is_flat):
+    hides_gains = any(term.is_relative for term in reward_terms(history.manifest.reward, "train"))
+    if not has_fallen or ((has_gained or hides_gains) and not is_flat):
         return None
     return Finding(
         "entropy_collapse",
