@@ -14,7 +14,6 @@ from sapwood.core.http import HttpStatusError
 from sapwood.core.transcripts import read_calls
 from sapwood.gateway.settings import DEFAULT_MAX_TOKENS
 from sapwood.gateway.templates.chat_template import ChatTemplate, RenderOptions
-from sapwood.gateway.templates.ollama.modelfile import MAX_CONTEXT
 from sapwood.runs.checkpoint_rule import ChosenCheckpoint
 from sapwood.runs.checkpoint_selection import Overrides
 from sapwood.runs.comparison import Comparison, compare_scores
@@ -22,6 +21,8 @@ from sapwood.runs.evaluations import Record
 from sapwood.runs.files import read_rows
 from sapwood.runs.task_scores import NotEvaluatedError, TaskScores, kept_scores, run_scores
 from sapwood.serving.model_source import ModelSource
+
+_CACHE_TOKENS, _MAX_SLOTS = 32_768, 64
 
 
 class ExportCheck(Record):
@@ -67,7 +68,7 @@ def check_export(weights: ModelSource, model_file: Path, overrides: Overrides) -
     """Serve the file, evaluate it with the run's agent and reward, and compare its prompts and scores."""
     from sapwood.engine.model.files import open_model
 
-    chosen, files = require_checkable(weights), open_model(weights.manifest.model)
+    chosen, template = require_checkable(weights), open_model(weights.manifest.model).template
     with tempfile.TemporaryDirectory(prefix="sapwood-check-") as scratch:
 
         def evaluate(name: str, *more: Mapping[str, Any]) -> TaskScores:
@@ -78,9 +79,9 @@ def check_export(weights: ModelSource, model_file: Path, overrides: Overrides) -
             trained = evaluate("run") if overrides else run_scores(chosen.run, chosen.step, "run")
         except NotEvaluatedError:
             trained = evaluate("run")
-        limits = "--ctx-size", min(files.context, MAX_CONTEXT), "--n-predict", DEFAULT_MAX_TOKENS
-        with serve_gguf(model_file, *limits) as server:
-            prompts = Counter(_compare_prompts(server, files.template, read_rows(trained.episodes)))
+        transcripts = read_rows(trained.episodes)
+        with serve_gguf(model_file, *_server_limits(transcripts)) as server:
+            prompts = Counter(_compare_prompts(server, template, transcripts))
             exported = evaluate("export", {"model": {"base_url": f"{server.url}/v1", "api_key_env": None}})
     return ExportCheck(
         same_prompts=prompts["same"],
@@ -88,6 +89,14 @@ def check_export(weights: ModelSource, model_file: Path, overrides: Overrides) -
         different_prompts=prompts["different"],
         comparison=compare_scores(trained, exported),
     )
+
+
+def _server_limits(transcripts: Sequence[Mapping[str, Any]]) -> list[object]:
+    """Give llama-server as many slots as fit its cache, each with room for twice the run's longest call."""
+    lengths = (call["prompt_tokens"] + call["reply_tokens"] for row in transcripts for call in row["calls"])
+    room = 2 * max(lengths, default=0) + DEFAULT_MAX_TOKENS
+    slots = max(min(_CACHE_TOKENS // room, len(transcripts), _MAX_SLOTS), 1)
+    return ["--parallel", slots, "--ctx-size", slots * room, "--n-predict", DEFAULT_MAX_TOKENS]
 
 
 def _compare_prompts(

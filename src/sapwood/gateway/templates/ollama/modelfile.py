@@ -18,7 +18,7 @@ from sapwood.gateway.templates.ollama.layout import SYSTEM, TOOLS, Layout, read_
 
 log = logging.getLogger(__name__)
 # Ollama allocates the whole context at the start. Its own default, often 4096, drops older messages.
-MAX_CONTEXT = 32_768
+_MAX_CONTEXT = 32_768
 _PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", "required")
 
 
@@ -47,7 +47,7 @@ def modelfile(
         "repeat_penalty": 1,
     }
     lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
-    lines.append(f"PARAMETER num_ctx {min(context, MAX_CONTEXT)}")
+    lines.append(f"PARAMETER num_ctx {min(context, _MAX_CONTEXT)}")
     for stop in [*(template.decode([id]) for id in sorted(template.stop_ids)), *sampling.stop]:
         if '"""' in stop or not re.sub(r"[\t\r\n]", "", stop).isprintable():
             log.warning("A Modelfile cannot hold the stop string %r. Send it with each request.", stop)
