@@ -80,6 +80,7 @@ nav:
       - evolution.md
       - watching.md
       - doctor.md
+      - forgetting.md
       - secrets.md
   - Serving:
       - serving.md

@@ -47,16 +47,16 @@ def cases(folder: Path) -> dict[str, dict[str, Any]]:
     return {
         "sft": {},
         "sft-replay": replay,
-        "sft-gentle": {"algorithm": {"lr": 1e-4}, "eval": {"every": 4}, "train": {"steps": 16}},
+        "sft-light-replay": {"drift": {"replay": 4, "replay_weight": 0.25}},
+        "sft-gentle": {"algorithm": {"lr": 1e-4}, "eval": {"every": 4}, "train": {"steps": 12}},
         "full": full,
         "full-replay": full | replay,
-        "full-gentle": {**full, "algorithm": {"lr": 1e-5}, "eval": {"every": 8}},
         "dpo": dpo,
         "dpo-replay": dpo | replay,
         "grpo": grpo,
         "grpo-kl": apply_overrides(grpo, [{"algorithm": {"kl": 0.1}}]),
         "grpo-replay": grpo | replay,
-        "360m": {"model": "HuggingFaceTB/SmolLM2-360M-Instruct", "eval": {"every": 2}, "train": {"steps": 6}},
+        "360m": {"model": "HuggingFaceTB/SmolLM2-360M-Instruct", "eval": {"every": 3}, "train": {"steps": 6}},
         "base": {
             "model": {"name": "HuggingFaceTB/SmolLM2-135M", "chat_template": str(template)},
             "train": few_steps,
@@ -81,7 +81,8 @@ if __name__ == "__main__":
             name, _, seed = case.partition(":")
             every = known[name].get("eval", {}).get("every", 100)
             keep = {"seed": int(seed or 0), "train": {"checkpoint_every": every, "keep_checkpoints": None}}
-            settings, started = apply_overrides(known[name], [keep]), time.perf_counter()
+            tickets = {"tasks": {"eval": str(PROJECT / "eval.jsonl")}}
+            settings, started = apply_overrides(known[name], [keep, tickets]), time.perf_counter()
             run = sapwood.train(PROJECT, out=Path(scratch, "run"), overwrite=True, quiet=True, **settings)
             seconds = time.perf_counter() - started
             for row in map(json.loads, (run.path / "evals.jsonl").read_text().splitlines()):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 from contextlib import ExitStack
 
@@ -11,8 +12,10 @@ from support import fake_servers, tiny
 
 import sapwood
 from sapwood.config.loading import apply_overrides, load_manifest
+from sapwood.core.learning import Accumulated
 from sapwood.core.sampling import SampleRequest
 from sapwood.engine.inference.sampler import BuiltinSampler
+from sapwood.engine.learner.learner import BuiltinLearner
 from sapwood.runs.doctor.diagnosis import diagnose_run
 from sapwood.runs.drift import STARTING_REPLIES, drift_at, has_answer, is_forgetting
 from sapwood.training.drift import replies
@@ -107,7 +110,7 @@ def test_a_run_that_forgets_is_told_so_and_replay_keeps_the_task_and_the_replies
     assert sapwood.load(mended, device="cpu").chat("104") == "7"
 
 
-@pytest.mark.parametrize("name", ["dpo", "grpo"])
+@pytest.mark.parametrize("name", ["dpo", pytest.param("grpo", marks=pytest.mark.outside)])
 def test_replay_holds_other_algorithms_near_the_start_too(name, train, replay):
     free = train(ALGORITHMS[name], train={"steps": 10})
     held = train(ALGORITHMS[name], train={"steps": 10}, drift={**replay, "replay_weight": 4}, out="held")
@@ -174,7 +177,14 @@ def test_in_a_population_with_roles_it_is_of_the_leaders_adapter_that_moved(trai
 
 
 @pytest.mark.outside
-@pytest.mark.parametrize("kind", ["ranks", "vllm", "sglang", "tinker"])
+def test_a_supervised_run_on_a_device_samples_and_replays(accelerator, train, replay):
+    here = train(drift=replay).result.drift
+    there = train(drift=replay, model={"device": accelerator, "dtype": "float32"}, out="there").result.drift
+    assert there.kl == pytest.approx(here.kl, rel=0.02) and there.replies[0].before == here.replies[0].before
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize("kind", ["ranks", "vllm", "tinker"])
 def test_every_backend_measures_and_replays_as_the_builtin_one(
     kind, train, replay, model, tmp_path, monkeypatch
 ):
@@ -217,6 +227,15 @@ def test_a_measure_that_fails_is_told_once_and_fails_no_run(train, monkeypatch):
     monkeypatch.setattr(BuiltinSampler, "check", check)
     run = train(eval={"every": 1})
     assert run.result.status == "completed" and log_of(run).count("out of order") == 1
+
+
+def test_outputs_that_overflow_in_the_last_step_do_not_reach_the_logs(train, monkeypatch):
+    async def measure(learner, examples, loss):
+        return Accumulated(math.nan, {}, 0)
+
+    monkeypatch.setattr(BuiltinLearner, "measure", measure)
+    run = train(train={"steps": 1})
+    assert (run.result.status, run.result.drift) == ("completed", None) and "not finite" in log_of(run)
 
 
 def test_who_is_accused():

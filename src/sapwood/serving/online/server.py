@@ -1,6 +1,7 @@
 """`sapwood serve --learn`: its settings, its run folder, and the server."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ from sapwood.training.algorithms.user_code import check_functions
 from sapwood.training.conflicts import role_problems
 from sapwood.training.starting_weights import as_resumed
 
+log = logging.getLogger(__name__)
 # In place of a reward's name, which the algorithm requires. Clients post the rewards.
 _POSTED_REWARD = ""
 _OVERRIDE_KEYS = (
@@ -144,6 +146,7 @@ async def _start(
     check_functions(manifest.algorithm)
     engine, open_chat = await weights.load(training=True)
     lifecycle.begin(display)
+    log.info("Drift is not measured in online learning, and nothing is replayed.")
     fsync(folder.path.parent)
     used = rewards_used(checkpoint.path) if checkpoint else 0
     reward_log = RewardLog(folder.path, used, open_chat().settings.top_logprobs)

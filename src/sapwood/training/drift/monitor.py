@@ -1,11 +1,12 @@
 """A run's watch on its drift: it asks the starting model once, and compares the trained model with that."""
 
 import logging
+import math
 from collections.abc import Awaitable, Sequence
 from typing import TypeVar
 
 from sapwood.config.manifest import Manifest
-from sapwood.core.errors import InputError
+from sapwood.core.errors import InputError, RunError
 from sapwood.core.learning import Example, LearnerGroup
 from sapwood.core.sampling import DEFAULT_ADAPTER, Sampler, SampleRequest
 from sapwood.gateway.templates.chat_template import ChatTemplate
@@ -73,6 +74,8 @@ class DriftMonitor:
     async def begin(self) -> None:
         """Have the starting model answer every stage's prompts, unless an earlier process or stage has."""
         if self._is_at_start:
+            if any(stage.replay for stage in self._stages):
+                log.info("The starting model answers the prompts to replay.")
             for stage in self._stages:
                 await self._ask_starting_model(stage.replay, _REPLAYED_REPLY, _REPLAYED_REPLY)
             self._check_replay(_UNFIT)
@@ -118,6 +121,8 @@ class DriftMonitor:
             kls = {}
             for name, learner in group.learners.items():
                 kls[name] = max((await learner.measure(examples, top_k_kl)).loss, 0.0)
+            if not all(map(math.isfinite, kls.values())):
+                raise RunError("the model's outputs are not finite.")
             self._last_kl = step, group, kls
         return self._last_kl[2]
 
