@@ -15,7 +15,7 @@ OFFLINE_TEST_TOOLS := pytest-asyncio pytest-timeout pettingzoo h5py
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo docs test test-outside test-cluster test-agents test-verl test-install test-torch test-vllm lint bench constraints
-.PHONY: wheelhouse offline offline-selftest offline-test
+.PHONY: test-tutorial wheelhouse offline offline-selftest offline-test
 
 demo: $(VENV)/.runtime
 	$(BIN)/sapwood train src/sapwood/examples/calculator
@@ -36,6 +36,9 @@ test-cluster: $(VENV)/.installed
 
 test-vllm: $(VENV)/.installed
 	$(BIN)/pytest -m vllm tests/backends/servers tests/training/distillation
+
+test-tutorial: $(VENV)/.installed
+	$(BIN)/pytest -m tutorial tests/docs
 
 test-agents: $(VENV)/.installed $(VENV)-agents/.installed
 	AGENTS_PYTHON=$(abspath $(VENV))-agents/bin/python $(BIN)/pytest -m agents tests/examples/test_terminal.py

@@ -1,4 +1,4 @@
-"""Writes the data files beside this one. Only new_tickets.csv has the held-out phrasings."""
+"""Writes the data files beside this one. A quarter of the phrasings are in new_tickets.csv alone."""
 
 import csv
 import json
@@ -15,16 +15,13 @@ rng = random.Random(0)
 orders = iter(rng.sample(range(1000, 10000), 9000))
 
 
-def make_tickets(phrasings: list[tuple[str, str]]) -> list[dict[str, Any]]:
-    """Make two tickets of each phrasing, one to close and one to escalate, in a random order."""
+def make_tickets(phrasings: list[tuple[str, str]], count: int) -> list[dict[str, Any]]:
+    """Make a ticket of each of `count` random phrasings."""
     tickets = []
-    for tool, phrasing in phrasings:
-        for outcome, decision in zip(OUTCOMES[tool], DECISIONS, strict=True):
-            order = next(order for order in orders if run_tool(tool, order) == outcome)
-            tickets.append(
-                {"ticket": phrasing.format(order), "tool": tool, "order": order, "decision": decision}
-            )
-    rng.shuffle(tickets)
+    for tool, phrasing in rng.sample(phrasings, count):
+        order = next(orders)
+        decision = DECISIONS[OUTCOMES[tool].index(run_tool(tool, order))]
+        tickets.append({"ticket": phrasing.format(order), "tool": tool, "order": order, "decision": decision})
     return tickets
 
 
@@ -51,10 +48,10 @@ def write_csv(name: str, tickets: list[dict[str, Any]], columns: list[str]) -> N
 
 if __name__ == "__main__":
     by_tool = tomllib.loads((HERE / "phrasings.toml").read_text())
-    new = [(tool, text) for tool, texts in by_tool.items() for text in texts[2::3]]
+    new = [(tool, text) for tool, texts in by_tool.items() for text in rng.sample(texts, len(texts) // 4)]
     seen = [(tool, text) for tool, texts in by_tool.items() for text in texts if (tool, text) not in new]
-    rows = (json.dumps(demonstration(ticket)) + "\n" for ticket in make_tickets(seen))
+    rows = (json.dumps(demonstration(ticket)) + "\n" for ticket in make_tickets(seen, 144))
     (HERE / "demonstrations.jsonl").write_text("".join(rows))
-    write_csv("traffic.csv", make_tickets(seen), ["ticket"])
-    write_csv("tickets.csv", make_tickets(seen), ["ticket", "tool", "order", "decision"])
-    write_csv("new_tickets.csv", make_tickets(new), ["ticket", "tool", "order", "decision"])
+    write_csv("traffic.csv", make_tickets(seen, len(seen)), ["ticket"])
+    write_csv("tickets.csv", make_tickets(seen, 128), ["ticket", "tool", "order", "decision"])
+    write_csv("new_tickets.csv", make_tickets(new, len(new)), ["ticket", "tool", "order", "decision"])
