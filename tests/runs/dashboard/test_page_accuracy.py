@@ -124,7 +124,7 @@ def test_a_population_is_charged_for_comparing_its_members_and_axes_are_named(pa
         ["60,000", "126,01060,000 training + 66,010 comparing members"]
     )
     expect(card(page, "Reward").locator("small")).to_have_text("126,010 env steps")
-    assert "environment steps, with those that compared members" in page.evaluate("[...drawn]")
+    assert "env steps, comparisons included" in page.evaluate("[...drawn]")
 
     members = {f"members/{member}/episodes": 8 for member in range(2)}
     log_steps(adapters := begin(runs / "adapters"), [1], leader=0, episodes=8, **members)

@@ -8,7 +8,7 @@ from sapwood.runs.dashboard.episode_search import EpisodeAddress, episodes_by_st
 from sapwood.runs.dashboard.sources import Source
 from sapwood.runs.metrics import Row
 from sapwood.runs.results import Run
-from sapwood.runs.task_scores import TaskScores, kept_scores, run_scores
+from sapwood.runs.task_scores import NotEvaluatedError, TaskScores, kept_scores, run_scores
 
 # A task's fields come with its episodes, once it is chosen.
 _WITHOUT_TASKS = {side: {"__all__": {"task"}} for side in ("better", "worse")}
@@ -27,6 +27,8 @@ def compare_sources(a: Side, b: Side) -> Row:
     try:
         scores_a, scores_b = _scores(*a), _scores(*b)
         comparison = compare_scores(scores_a, scores_b).model_dump(exclude=_WITHOUT_TASKS)
+    except NotEvaluatedError as error:
+        return {"problem": f"{error} Evaluate it again with `sapwood eval RUN --out DIR`, and choose that."}
     except InputError as error:
         return {"problem": str(error)}
     comparison["a"]["start"] = _first_address(a.source, scores_a)

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Literal
 
 from sapwood.core.errors import InputError
+from sapwood.runs.episodes import EPISODES
 from sapwood.runs.files import read_record
 from sapwood.runs.kept_evaluations import KEPT_EVALUATION, read_kept_evaluation
 from sapwood.runs.listing import RunSummary, find_folders, summarize_runs
-from sapwood.runs.results import RESULT, Run
+from sapwood.runs.results import EVALS, RESULT, STAGES, Run
 
 Kind = Literal["run", "evaluation", "recording"]
 _MARKERS: dict[Kind, str] = {"run": RESULT, "evaluation": KEPT_EVALUATION, "recording": "recording.json"}
@@ -31,6 +32,8 @@ class SourceSummary(RunSummary):
     """A folder's entry in the sidebar. Unless it is a run or is damaged, its `status` is its kind."""
 
     kind: Kind = "run"
+    can_be_compared: bool = False
+    """It is a kept evaluation, or a run that has been evaluated and stores episodes."""
     outcome: str = ""
     """A kept evaluation's result in one line."""
 
@@ -51,7 +54,15 @@ def summarize_sources(sources: Mapping[str, Source]) -> list[SourceSummary]:
             else:
                 others.append(_summary(source))
     others.sort(key=lambda summary: summary.updated, reverse=True)
-    return [*(SourceSummary(**vars(summary)) for summary in summarize_runs(runs)), *others]
+    of_runs = [
+        SourceSummary(**vars(summary), can_be_compared=_can_be_compared(runs[summary.name].path))
+        for summary in summarize_runs(runs)
+    ]
+    return [*of_runs, *others]
+
+
+def _can_be_compared(run: Path) -> bool:
+    return (run / EVALS).exists() and any((run / name).is_dir() for name in (EPISODES, STAGES))
 
 
 def _kind_of(folder: Path) -> Kind | None:
@@ -69,5 +80,14 @@ def _summary(source: Source) -> SourceSummary:
         kept = read_kept_evaluation(source.path)
     except InputError as error:
         return SourceSummary(name, "damaged", updated, error=str(error), kind=kind)
-    reward, outcome = kept.evaluation.reward, kept.evaluation.summary()
-    return SourceSummary(name, kind, updated, subject=kept.model, final=reward, kind=kind, outcome=outcome)
+    reward, outcome = kept.evaluation.reward, "; ".join(kept.evaluation.summaries())
+    return SourceSummary(
+        name,
+        kind,
+        updated,
+        subject=kept.model,
+        final=reward,
+        kind=kind,
+        can_be_compared=True,
+        outcome=outcome,
+    )

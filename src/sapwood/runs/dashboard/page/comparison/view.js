@@ -75,7 +75,7 @@ export function comparisonView(root, _, signal) {
 
   return (runs, summaries) => {
     const [a, b] = [runs.at(-1), runs[0]];
-    const candidates = summaries.filter((it) => it.kind !== "recording");
+    const candidates = summaries.filter((it) => it.can_be_compared);
     const other = a === b && b.kind !== "run" && candidates.find((it) => it.name !== b.name);
     if (other) return amend({ with: other.name });
     // The defaults go into the address, so that a link means the same after more training.

@@ -5,8 +5,8 @@ import { figure } from "../format.js";
 
 /** What a chart's x axis can be, the most telling first: its name, and how a place on it is told. */
 export const AXES = {
-  all_env_steps: ["environment steps, with those that compared members", (at) => `${figure(at)} env steps`],
-  env_steps: ["environment steps of training", (at) => `${figure(at)} env steps`],
+  all_env_steps: ["env steps, comparisons included", (at) => `${figure(at)} env steps`],
+  env_steps: ["env steps of training", (at) => `${figure(at)} env steps`],
   updates: ["updates", (at) => `update ${figure(at)}`],
   step: ["step", (at) => `step ${figure(at)}`],
 };

@@ -56,7 +56,7 @@ export async function detail({ name: run, kind }, episode, asked, signal) {
 function title(kind, { step, split, task, eval_set }, { population_member: member, model }) {
   if (kind === "recording") return [`Episode ${task}`, model && ` · ${model}`];
   const name = `${eval_set ? `${eval_set} ` : split === "eval" ? "held-out " : ""}task ${task}`;
-  if (kind === "evaluation") return name;
+  if (kind === "evaluation") return eval_set ? name : `Task ${task}`;
   const href = linkToView("episodes", { task, split, eval_set });
   return [
     `Step ${figure(step)} · `,
