@@ -258,6 +258,8 @@ def search(stages: list[StageEpisodes], episode_filter: EpisodeFilter) -> Search
                     return SearchPage(found, rest, done / len(files), [*unreadable.values()])
                 has_begun = True
                 try:
+                    if not (line.strip() and episode_filter.may_match(line)):
+                        continue
                     if episode := _match(line, stage, file._replace(line=number), episode_filter):
                         found.append(episode)
                 except MISSHAPEN:
@@ -271,8 +273,6 @@ def _match(
     line: bytes, stage: StageEpisodes, address: EpisodeAddress, episode_filter: EpisodeFilter
 ) -> EpisodeSummary | None:
     """Summarize a line's episode if it matches. A damaged line raises one of `MISSHAPEN`."""
-    if not (line.strip() and episode_filter.may_match(line)):
-        return None
     if not (row := parse_without_trees(line)):
         raise ValueError("not an episode")
     episode = summarize_episode(row, str(address), stage.steps_before + address.step, stage.pass_reward)
