@@ -194,6 +194,8 @@ def test_a_real_runs_named_sets_are_shown_and_compared_apart_through_its_stages(
     expect(card(page, "Reward").locator("li")).to_contain_text(
         ["training", "held out, main", "held out, new"]
     )
+    expect(page.locator(".drift th").last).to_have_text("Step 4")
+    expect(page.locator(".standing")).to_contain_text("step 4, which is step 2 of stage 1")
     page.goto(f"{url}/#run=staged&view=episodes&eval_set=new&task=1&steps=4")
     expect(page.locator(".list .asked")).to_have_text(["new 1"])
     expect(page.locator(".column")).to_have_count(1)

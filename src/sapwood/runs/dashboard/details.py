@@ -80,6 +80,11 @@ def read_details(source: Source) -> RunDetails:
         with noting_damage():
             details.result = (result := Run(source.path).result).model_dump(mode="json")
             parts = result.stages or [result]
+            for part, stage in zip(parts, stages, strict=False):
+                if (
+                    part.drift and result.drift
+                ):  # a stage counts its own steps, and the page those of the whole run
+                    details.result["drift"]["step"] = stage.steps_before + part.drift.step
             details.eval_sets = _set_names(end for part in parts for end in (part.baseline, part.final))
         with noting_damage():
             details.settings = read_settings(source.path)
@@ -101,7 +106,8 @@ def _standing_checkpoint(stages: list[StageEpisodes]) -> Row | None:
             checkpoints.scores = read_held_out_scores(stage.run)
             chosen = describe_checkpoint([*checkpoints.best(), kept[-1]][0].path, suggest=False)
             step = stage.steps_before + chosen.step
-            return {"step": step, "reason": chosen.reason, "is_doubtful": chosen.is_doubtful}
+            reason = chosen.reason if step == chosen.step else f"step {step}, which is {chosen.reason}"
+            return {"step": step, "reason": reason, "is_doubtful": chosen.is_doubtful}
     return None
 
 
