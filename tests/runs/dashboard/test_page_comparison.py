@@ -177,6 +177,7 @@ def vowels(task, result):
 
 def test_a_real_runs_named_sets_are_shown_and_compared_apart_through_its_stages(page, url, runs, model):
     sets = {name: [{"prompt": f"{name} {number}"} for number in range(4)] for name in ("main", "new")}
+    (prompts := runs / "general.jsonl").write_text('{"prompt": "say hi"}\n')
     run = sapwood.train(
         model=str(model),
         tasks={"train": [{"prompt": "Go."}], "eval": sets},
@@ -184,6 +185,7 @@ def test_a_real_runs_named_sets_are_shown_and_compared_apart_through_its_stages(
         algorithm={"name": "grpo", "lr": 0.05},
         sampling={"max_tokens": 6},
         train={"steps": 2, "tasks_per_step": 1},
+        drift={"prompts": str(prompts)},
         stages=[{}, {}],
         rollout={"mode": "inline"},
         out=runs / "staged",
