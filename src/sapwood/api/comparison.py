@@ -69,9 +69,8 @@ def compare_with_overrides(
     models = [override["model"] for override in overrides if isinstance(override.get("model"), Mapping)]
     if key := next((key for key in ("base_url", "adapter") for model in models if key in model), None):
         raise InputError(f"this would replace the weights of both sides. {_KEEP_ANOTHER}", f"model.{key}")
-    if len(runs) == 2 and isinstance(
-        manifest := load_any(runs[0].latest.path / RUN_MANIFEST), ClassicManifest
-    ):
+    manifest = load_any(runs[0].latest.path / RUN_MANIFEST) if len(runs) == 2 else None
+    if isinstance(manifest, ClassicManifest):
         overrides = [{"seed": manifest.seed}, *overrides]  # so that both begin from the same states
     return compare_scores(_scores(first, overrides, quiet), _scores(second, overrides, quiet), eval_set)
 

@@ -36,7 +36,8 @@ def compare(
 
     words = assignments or []
     if b and "=" in b and not (b.startswith("s3://") or Path(b.rpartition("@")[0] or b).exists()):
-        b, words = None, [b, *words]
+        words.insert(0, b)
+        b = None
     with exit_on_error(as_json):
         overrides = parse_overrides(words)
         comparison = compare_with_overrides(a, b, overrides, eval_set=eval_set, latest=latest, quiet=quiet)

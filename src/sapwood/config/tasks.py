@@ -120,7 +120,8 @@ class TaskSettings(Section):
             if not (name := held_out_split(splits)) and "train" not in splits:
                 raise _unknown_splits_error(splits)
             return ({"eval": splits[name]} if name else {}) | settings
-        if _is_dataset_dict(train := value.get("train")) and (name := held_out_split(train)):
+        train: Any = value.get("train")
+        if _is_dataset_dict(train) and (name := held_out_split(train)):
             settings.setdefault("eval", train[name])
         return settings
 

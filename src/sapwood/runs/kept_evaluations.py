@@ -1,7 +1,7 @@
 """A kept evaluation: the folder that `sapwood eval --out` writes, with its result and its episodes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,8 +38,8 @@ class EvaluationOutput:
     model: str
     """The name of the base model, of an endpoint's model, or of a classic policy's algorithm."""
     reward_fingerprint: str
-    episodes: Iterator[dict[str, Any]]
-    """The transcripts, which are made as they are read."""
+    episodes: Iterable[dict[str, Any]]
+    """The transcripts. They may be read only once."""
 
     def write(self, folder: Path) -> None:
         """Write the episodes and the result into an empty folder."""

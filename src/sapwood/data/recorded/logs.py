@@ -178,7 +178,8 @@ class LogReader:
             agent = next((each for each in self._ancestors(node) if each.kind == "agent"), None)
             try:
                 context = agent_data(agent.records[-1]) if agent else {}
-                exchange = read_exchange(*own[0].read_bodies([each.data for each in own], context), stored)
+                request, response = own[0].read_bodies([each.data for each in own], context)
+                exchange = read_exchange(request, response, stored)
             except (RowFormatError, NotChatError) as error:
                 node.problem = error.with_traceback(None)
                 node.problem.__context__ = None  # its frames hold the whole record

@@ -88,7 +88,9 @@ def _log_files(folder: Path, key: str) -> list[Path]:
 
     Beside a log, a file of only failed calls or of only broken rows is one too.
     """
-    files, others, has_log = [], [], False
+    files: list[Path] = []
+    others: list[Path] = []
+    has_log = False
     for file in sorted(folder.rglob("[!.]*")):
         if _JSON_FILE.search(file.name) and file.is_file():
             rows = _first_rows(file, key)

@@ -250,7 +250,7 @@ def _changed(number: int, row: Json | None, changes: Sequence[Json]) -> Json:
     """Apply to a transcript the changes that it lacks. After a kill, it may already have some."""
     row = row or {"calls": [], "reward": None, "seconds": 0.0, "updated_ns": 0}
     rollout = Rollout(number, 0, calls=tuple(read_calls(row)), reward=row["reward"], seconds=row["seconds"])
-    labels = {key: row[key] for key in ("episode", "model", "time") if key in row}
+    labels: dict[str, Any] = {key: row[key] for key in ("episode", "model", "time") if key in row}
     for change in changes:
         if change["time_ns"] <= row["updated_ns"]:
             continue
