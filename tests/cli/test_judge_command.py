@@ -90,6 +90,9 @@ def test_a_folder_of_episodes_is_labelled_by_its_rewards_or_by_one_part():
     found = report(lambda reply, place: None if reply == "refused" else knows(reply, place), rows, **place)
     assert (found["agreement"]["value"], found["pairs"], found["unjudged_episodes"]) == (1, 3, 1)
     assert report(knows, rows[:2], "--label", "parts.other", **place)["agreement"]["value"] == 0
+    judged = [row | {"parts": {"judged": 1}} for row in rows[:2]]
+    assert "measured against itself" in run(knows, judged, **place).stderr
+    assert report(knows, judged, "--label", "reward", **place)["agreement"]["value"] == 1
 
 
 def test_bad_rows_are_all_named_and_can_be_skipped():

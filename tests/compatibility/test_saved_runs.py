@@ -66,6 +66,7 @@ def test_a_run_opens_answers_as_it_did_and_resumes(saved, name, tmp_path):
 
     assert (result["status"], result["steps"]) == ("completed", recorded["steps"] + 1)
     assert run.metrics[:-1] == rows_of(old / "metrics.jsonl")
+    assert not run.result.graded_since, "an unchanged reward was taken for a new one"
     assert not has_one_optimizer or updates_of(run) == updates + ("skipped" not in run.metrics[-1])
     # Programs read these files, so what was just written must have the names and keys that they know.
     written = layout(run.path, since=old)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import threading
+from enum import Enum
 from fractions import Fraction
 
 import pytest
@@ -12,6 +13,8 @@ from support.tiny import episodes
 
 import sapwood
 from sapwood.config.loading import load_manifest
+from sapwood.envs.rewards.registry import check_rewards
+from sapwood.runs.reevaluation import reward_fingerprint
 from sapwood.training.conflicts import find_conflicts
 
 
@@ -47,6 +50,7 @@ async def test_a_group_term_is_summed_with_the_others_and_does_not_see_failed_ep
     ("reward", "expected"),
     [
         (rank, [1, "grader", 0]),
+        (lambda task, results: [each / (len(results) - 1) for each in rank(task, results)], [1, "grader", 0]),
         (lambda task, results: [1, float("nan"), None], [1, "grader", "unscored"]),
         (lambda task, results: [1.0], ["grader"] * 3),
         (lambda task, results: 1.0, ["grader"] * 3),
@@ -83,6 +87,20 @@ async def test_an_outage_is_waited_out_without_running_the_agent_again(monkeypat
     assert (outcomes(group), len(runs), len(group[0].retried)) == ([1, 0], 2, 3)
     async with group_runner(grouped(flaky), patience=0) as run_group:
         assert outcomes(await run_group("a", "b", task={"prompt": "down"})) == ["plumbing"] * 2
+
+
+@pytest.mark.parametrize("fails", [lambda task, result: int(result), lambda task, result: float("nan")])
+async def test_one_terms_none_does_not_spare_an_episode_the_failure_of_another(fails):
+    async with group_runner([lambda task, result: None, fails]) as run_group:
+        assert outcomes(await run_group("no")) == ["grader"]
+
+
+async def test_a_result_that_is_an_enum_of_strings_still_equals_its_value():
+    reward = grouped(lambda task, results: [result == "yes" for result in results])
+    async with group_runner(
+        reward, lambda task, llm: Enum("Label", {"YES": "yes"}, type=str).YES
+    ) as run_group:
+        assert outcomes(await run_group("1")) == [1]
 
 
 async def test_a_result_that_cannot_be_copied_says_so():
@@ -155,3 +173,18 @@ def test_a_reward_that_would_mean_nothing_is_refused(settings, problem):
     manifest = load_manifest({"model": "m", "tasks": {"train": "a", "eval": "b"}, **settings})
     found = "\n".join(map(str, find_conflicts(manifest, "train")))
     assert problem in found if problem else not found
+
+
+def test_runs_that_differ_only_in_their_training_reward_have_one_held_out_reward():
+    def fingerprint(reward):
+        return reward_fingerprint(load_manifest({"model": "m", "reward": reward}))
+
+    judged = [PAIRWISE | {"split": "train"}, {"name": "a.py:f", "split": "eval"}]
+    assert fingerprint(judged) == fingerprint("a.py:f") != fingerprint([PAIRWISE, "a.py:f"])
+    assert fingerprint(PAIRWISE) == fingerprint(PAIRWISE | {"method": "listwise"})
+
+
+def test_a_pattern_that_pays_for_silence_is_refused_beside_a_held_out_reward():
+    reward = [{"name": "regex", "pattern": "a*", "split": "train"}, {"name": "exact", "split": "eval"}]
+    with pytest.raises(sapwood.InputError, match="say nothing"):
+        check_rewards(load_manifest({"model": "m", "reward": reward}).reward, is_alone=True)

@@ -25,7 +25,11 @@ def token_ids(text):
         (lambda prompts, completions, answer: 0, True),
         (lambda answer, completion_ids, **kwargs: 0, True),
         (lambda **kwargs: 0, True),
+        (lambda prompts=None, completions=None, **kwargs: 0, True),
+        (lambda task, prompts, completions, **kwargs: 0, True),
         (lambda task, completions, **kwargs: 0, False),
+        (lambda row, result, prompts=(), **kwargs: 0, False),
+        (lambda prompts, reply: 0, False),
         (lambda row, result, **kwargs: 0, False),
         (lambda *args, **kwargs: 0, False),
     ],
@@ -55,6 +59,13 @@ async def test_none_leaves_out_one_term_and_what_is_logged_is_kept():
         {"digits/seen": "3"},
     )
     assert (word.reward, word.parts, neither.failure.fault) == (-1, {"bonus": -1}, "unscored")
+
+
+async def test_a_term_without_weight_does_not_score_an_episode_to_which_no_other_applies():
+    reward = [lambda completions: [-1, None], {"name": lambda task, result: 1, "weight": 0}]
+    async with group_runner(reward) as run_group:
+        scored, left_out = await run_group("a", "b")
+    assert (scored.reward, left_out.failure.fault) == (-1, "unscored")
 
 
 async def test_a_completion_is_exactly_what_was_sampled_with_its_reasoning():

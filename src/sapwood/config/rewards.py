@@ -195,6 +195,15 @@ def reward_terms(reward: Any, split: Split | None = None) -> list[RewardSettings
     return [term for term in terms if split is None or split in term.splits]
 
 
+def held_out_reward(reward: Any) -> Any:
+    """Return the `reward` setting that scores held-out tasks as this one does, and does no more."""
+    terms = [
+        term.model_copy(update={"split": None} | ({"method": "pointwise"} if term.name == "judge" else {}))
+        for term in reward_terms(reward, "eval")
+    ]
+    return _read_reward(terms[0]) if len(terms) == 1 else terms or None
+
+
 _ONE_TERM: Any = Union[*REWARDS.classes.values(), CustomRewardSettings, FunctionRef]
 AnyReward = Annotated[
     RewardSettings | list[RewardSettings] | FunctionRef | None,

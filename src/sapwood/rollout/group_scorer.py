@@ -34,7 +34,8 @@ class GroupScorer:
             return [*whole.members]
         if len(members) == 1 or not whole.failure.is_penalized:
             return [whole] * len(members)
-        singles = (replace(request, members=(member,)) for member in members)
+        # Each is given twice, since a function that compares episodes may not work on only one.
+        singles = (replace(request, members=(member, member)) for member in members)
         alone = await asyncio.gather(*(self._retrying(task, single, RetryState()) for single in singles))
         others = tuple(member for member, result in zip(members, alone, strict=True) if not result.failure)
         if 0 < len(others) < len(members):

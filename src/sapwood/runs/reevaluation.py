@@ -8,7 +8,7 @@ from typing import Any
 
 from sapwood.config.classic import ClassicManifest
 from sapwood.config.manifest import Manifest
-from sapwood.config.rewards import RewardTerm
+from sapwood.config.rewards import RewardTerm, held_out_reward
 from sapwood.config.section import Section
 from sapwood.core.redaction import redact_settings
 from sapwood.runs.checkpoints import Checkpoints
@@ -59,12 +59,12 @@ def evaluation_fingerprint(manifest: Manifest | ClassicManifest, graders: Iterab
 
 
 def reward_fingerprint(manifest: Manifest | ClassicManifest) -> str:
-    """Compute the fingerprint of what gives a manifest's rewards, whichever model earns them."""
+    """Compute the fingerprint of what gives a manifest's held-out rewards, whichever model earns them."""
     graders: list[Any]
     if isinstance(manifest, ClassicManifest):
         graders = [manifest.env.name, manifest.env.options, manifest.env.wrappers, manifest.table]
     else:
-        graders = [manifest.reward, manifest.env, manifest.terminal]
+        graders = [held_out_reward(manifest.reward), manifest.env, manifest.terminal]
     return value_checksum(redact_settings(_describe_settings(graders)))
 
 

@@ -1,11 +1,12 @@
 """Finding settings that are each valid, but cannot work together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from sapwood.backends.validation import backend_problems
 from sapwood.config.backends import ExternalTrainerSettings
+from sapwood.config.environments import TextEnvSettings
 from sapwood.config.manifest import Manifest
-from sapwood.config.rewards import CustomRewardSettings, reward_terms
+from sapwood.config.rewards import CustomRewardSettings, RewardSettings, reward_terms
 from sapwood.config.rollout import RoleSettings
 from sapwood.core.episodes import DEFAULT_ROLE, Split
 from sapwood.core.errors import Problem
@@ -54,9 +55,11 @@ def _setting_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
 def _reward_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
     """Yield the problems of rewards that count in one split, or that only compare a group's episodes."""
     rewards = reward_terms(manifest.reward)
-    terms = [*rewards, manifest.env] if manifest.env else rewards
+    terms: Sequence[RewardSettings | TextEnvSettings] = [*rewards, manifest.env] if manifest.env else rewards
+    is_compared = bool(manifest.population and not manifest.population.replay)
+    trains_on_rollouts = purpose == "train" and manifest.has_rollouts("train")
     uses: dict[Split, bool] = {
-        "train": purpose == "train" and manifest.algorithm.needs_reward and manifest.has_rollouts("train"),
+        "train": trains_on_rollouts and (manifest.algorithm.needs_reward or is_compared),
         "eval": manifest.tasks.eval is not None and manifest.has_rollouts("eval"),
     }
     for split in filter(uses.__getitem__, uses):
@@ -71,7 +74,7 @@ def _reward_problems(manifest: Manifest, purpose: Split) -> Iterator[Problem]:
             yield Problem("reward.split", f"required: {problem}. {fix}.")
         if not (uses["train"] and "train" in term.splits):
             continue
-        if term.is_relative and manifest.population and not manifest.population.replay:
+        if term.is_relative and is_compared:
             fix = "Use a listwise judge, or give `split: both` to a group reward that scores a lone episode"
             yield Problem("population", f"members cannot be compared by ranks within their groups. {fix}.")
         if isinstance(manifest.backend, ExternalTrainerSettings):

@@ -107,8 +107,9 @@ def read_inputs(
     manifest = manifest.model_copy(update={"tasks": with_rereadable_sources(manifest.tasks, purpose)})
     tasks, other_sets = _read_task_sets(manifest, purpose, every_task, problems)
     with collect_problems(problems):
-        if any(map(manifest.has_rollouts, tasks)):
-            check_rewards(manifest.reward, is_alone=not (manifest.env or manifest.terminal))
+        if splits := {*filter(manifest.has_rollouts, tasks)}:
+            terms = [term for term in reward_terms(manifest.reward) if splits.intersection(term.splits)]
+            check_rewards(terms, is_alone=not (manifest.env or manifest.terminal))
     with collect_problems(problems):
         check_nothing_from_python(manifest, ("env.", "agent.tools"))
         check_server(manifest.env)

@@ -5,14 +5,15 @@ import random
 from statistics import fmean
 
 import pytest
+from openai.types.chat.chat_completion import Choice
 from support.groups import group_runner, judge_server
 
 import sapwood
 from sapwood.config.rewards import validate_reward
 from sapwood.core.advantages import group_advantages
 from sapwood.core.messages import ToolCall
-from sapwood.envs.rewards.judge.questions import Candidate, Grade, listwise
-from sapwood.envs.rewards.registry import make_verifier
+from sapwood.envs.rewards.judge.questions import Candidate, Grade, listwise, pairwise
+from sapwood.envs.rewards.registry import check_rewards, make_verifier
 
 METHODS = ["listwise", "pairwise"]
 
@@ -120,3 +121,27 @@ def test_episodes_that_differ_only_in_the_ids_of_tool_calls_are_equal():
         return Candidate.of_calls({}, None, [call]).text
 
     assert candidate("a", "f") == candidate("b", "f") != candidate("a", "g")
+
+
+async def test_the_judge_gets_the_last_reply_of_a_conversation_too_long_for_a_transcript():
+    result = [{"role": "user", "content": "x" * 200_000}, {"role": "assistant", "content": "7"}]
+    with judge_server(lambda reply, place: 7 * (reply == "7")) as judge:
+        async with group_runner(judge.term | {"method": "listwise"}, lambda task, llm: result) as run_group:
+            [rollout] = await run_group("unused")
+    assert rollout.reward == 0.7
+
+
+def test_the_letters_behind_a_reasoning_marker_are_no_verdict():
+    def read(first):
+        top = [{"token": token, "logprob": value} for token, value in ((first, 0), ("A", -20), ("B", -21))]
+        choice = Choice.construct(logprobs={"content": [{"top_logprobs": top}]})
+        return pairwise([Candidate({}, [], reply) for reply in "45"]).read(choice)
+
+    assert read("Both")[0].score == pytest.approx(0.731, abs=1e-3)
+    with pytest.raises(ValueError):
+        read("<think>")
+
+
+def test_a_model_that_refuses_a_pairwise_request_is_pointed_to_the_method_that_suits_it():
+    with judge_server(lambda *_: None) as judge, pytest.raises(sapwood.InputError, match="method: listwise"):
+        check_rewards(judge.term | {"method": "pairwise", "split": "train"}, is_alone=True)

@@ -12,7 +12,7 @@ from sapwood.config.loading import load_manifest, parse_overrides
 from sapwood.config.manifest import Manifest
 from sapwood.config.rewards import validate_reward
 from sapwood.rollout.agents.user_code import RewardFunction
-from sapwood.rollout.workers.results import InvalidRewardError, reward_result, sum_terms
+from sapwood.rollout.workers.results import InvalidRewardError, read_terms, reward_result, sum_terms
 
 BASE = {"model": "m", "tasks": {}}
 CODE = """
@@ -111,7 +111,7 @@ def test_a_sum_weighs_turns_and_roles_and_fails_with_any_of_its_terms():
     calls = [sapwood.Call((), "", "stop", 1, 1, role=role) for role in "ab"]
     graders = [RewardFunction(print, False, "f", weight) for weight in (2, -1)]
     values = [sapwood.Reward(1, turns=[0.5, 0]), sapwood.Reward(3, roles={"b": None})]
-    done = sum_terms(0, graders, [reward_result(0, value, calls) for value in values])
+    done = sum_terms(0, graders, read_terms(0, dict(enumerate(values)), calls))
     assert (done.reward, done.turn_rewards, done.parts) == (0, (1, 0), {"f": 1.5, "f_1": 3})
     assert done.role_rewards == {"a": 0, "b": None}
     with pytest.raises(InvalidRewardError):

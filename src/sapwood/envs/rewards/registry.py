@@ -46,9 +46,9 @@ def check_rewards(reward: Any, *, is_alone: bool) -> None:
 
     `is_alone` says that no environment adds a reward of its own.
     """
-    terms = reward_terms(reward)
     # In a sum, a pattern such as one for brevity may well accept an empty reply.
-    only = terms[0] if is_alone and len(terms) == 1 else None
+    trained_on = reward_terms(reward, "train")
+    only = trained_on[0] if is_alone and len(trained_on) == 1 else None
     if isinstance(only, RegexRewardSettings) and only.weight > 0 and re.search(only.pattern, ""):
         problem = "an empty reply gets the whole reward, so a policy would learn to say nothing"
         raise InputError(f"{problem}. Have the pattern ask for some text.", "reward.pattern")

@@ -51,10 +51,14 @@ def has_trl_signature(function: Function) -> bool:
         parameters = inspect.signature(function).parameters
     except ValueError:  # built-in functions may have no signature
         return False
-    kinds, first = [parameter.kind for parameter in parameters.values()], next(iter(parameters), None)
-    if inspect.Parameter.VAR_KEYWORD not in kinds:
-        return first in _OWN_NAMES
-    return len(kinds) == 1 or (first != "task" and not _OWN_NAMES.isdisjoint(parameters))
+    # A later parameter with a default is the user's own setting, whatever its name.
+    names = [
+        name for at, (name, each) in enumerate(parameters.items()) if at < 2 or each.default is each.empty
+    ]
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        telling = names[2:] if names[0] == "task" else names  # what follows `task` is the result
+        return len(parameters) == 1 or not _OWN_NAMES.isdisjoint(telling)
+    return not _OWN_NAMES.isdisjoint(names[:1]) and not {"completions", "completion_ids"}.isdisjoint(names)
 
 
 def completion_token_ids(rollout: Rollout) -> tuple[int, ...] | None:

@@ -48,17 +48,15 @@ def load_agent_function(source: str | Function | None) -> Function:
 def load_reward_function(source: str | Function, weight: float = 1.0, group: bool = False) -> RewardFunction:
     """Load a user's reward function, and find out from its signature how to call it."""
     reward = import_callable(source, "reward")
-    name = getattr(getattr(reward, "func", reward), "__name__", "reward").strip("<>")  # a partial has none
-    if has_trl_signature(reward):
-        return RewardFunction(reward, False, name, weight, "trl")
+    if has_trl_signature(reward):  # TRL logs a partial under the name of its function
+        return RewardFunction(reward, False, _name(getattr(reward, "func", reward)), weight, "trl")
     if not (_accepts(reward, 2) or _accepts(reward, 3)):
         expected = "(task, results[, episodes])" if group else "(task, result) or (task, result, episode)"
         raise InputError(f"it must take {expected}, but takes {inspect.signature(reward)}.", "reward")
     # A third parameter with a default is the user's own setting, unless its name asks for the episode.
-    takes_episode = not _accepts(reward, 2) or _parameter_names(reward)[2:3] == [
-        "episodes" if group else "episode"
-    ]
-    return RewardFunction(reward, takes_episode, name, weight, "group" if group else "episode")
+    third = "episodes" if group else "episode"
+    takes_episode = not _accepts(reward, 2) or _parameter_names(reward)[2:3] == [third]
+    return RewardFunction(reward, takes_episode, _name(reward), weight, "group" if group else "episode")
 
 
 def load_function(source: str | Function, key: str, *parameters: str) -> Function:
@@ -68,6 +66,10 @@ def load_function(source: str | Function, key: str, *parameters: str) -> Functio
         expected = ", ".join(parameters)
         raise InputError(f"it must take ({expected}), but takes {inspect.signature(function)}.", key)
     return function
+
+
+def _name(function: Function) -> str:
+    return getattr(function, "__name__", "reward").strip("<>")
 
 
 def _accepts(function: Function, count: int) -> bool:

@@ -45,7 +45,7 @@ from sapwood.rollout.workers.messages import (
     WorkerReport,
     WorkerRequest,
 )
-from sapwood.rollout.workers.results import failure_from, for_transcript, reward_result, sum_terms
+from sapwood.rollout.workers.results import failure_from, for_transcript, read_terms, sum_terms
 
 
 class EpisodeExecutor:
@@ -139,13 +139,13 @@ class EpisodeExecutor:
     async def _run_rewards(self, request: RunReward, task: Task) -> PhaseResult:
         [result] = request.remote_result or [self._results.pop(request.id)]
         rewards = self._code.rewards_for(request.episode.split, request.test_reward)
-        terms: list[PhaseResult | None] = [None] * len(rewards)
+        values: dict[int, Any] = {}
         for position, reward in enumerate(rewards):
             if reward.kind == "episode":
                 episode = [request.episode] if reward.takes_episode else []
-                value = await self._call_reward(reward.function, task, result, *episode)
-                terms[position] = reward_result(request.id, value, request.episode.calls)
-        if None not in terms:
+                values[position] = await self._call_reward(reward.function, task, result, *episode)
+        terms = read_terms(request.id, values, request.episode.calls)
+        if len(terms) == len(rewards):
             return sum_terms(request.id, rewards, terms)
         score = PartialScore(result, request.test_reward, terms)
         return PhaseResult(request.id, partial_score=pickle_partial_score(score, rewards))

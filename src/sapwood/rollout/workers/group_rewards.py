@@ -1,16 +1,17 @@
 """A worker's part in scoring a group: the reward terms that see all its episodes, and each one's total."""
 
 import pickle
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sapwood.core.episodes import Reward, Task
 from sapwood.core.errors import InvalidRewardError
+from sapwood.envs.rewards.extraction import result_text
 from sapwood.rollout.agents.trl_rewards import NOT_APPLICABLE, call_trl_reward, one_for_each
 from sapwood.rollout.agents.user_code import RewardFunction, UserCode
 from sapwood.rollout.workers.messages import PhaseResult, RunGroupReward
-from sapwood.rollout.workers.results import failure_from, for_transcript, reward_result, sum_terms
+from sapwood.rollout.workers.results import failure_from, read_terms, sum_terms
 
 Caller = Callable[..., Awaitable[Any]]
 """Calls a reward function with the arguments that follow it."""
@@ -22,20 +23,21 @@ class PartialScore:
 
     result: Any
     test_reward: Reward | None
-    terms: Sequence[PhaseResult | None]
-    """The value of each of the reward's terms, or None for one that needs the group."""
+    terms: Mapping[int, PhaseResult]
+    """The value of each term that does not need the group, by its position in the reward."""
 
 
 def pickle_partial_score(score: PartialScore, rewards: Sequence[RewardFunction]) -> bytes:
     """Pickle an episode's partial score. Only a group function of the user's needs the result itself."""
     import cloudpickle
 
-    if isinstance(score.result, str):  # an environment's result also holds functions
-        score = replace(score, result=str(score.result))
-    elif all(reward.kind != "group" for reward in rewards):
-        score = replace(score, result=for_transcript(score.result))
+    result, kinds = score.result, {reward.kind for reward in rewards}
+    if "group" not in kinds:
+        result = result_text(result) if "judge" in kinds and result is not None else None
+    if isinstance(result, str):  # only the text, since an environment's result also holds functions
+        result = str.__str__(result)
     try:
-        return bytes(cloudpickle.dumps(score))
+        return bytes(cloudpickle.dumps(replace(score, result=result)))
     except Exception as error:
         problem = f"a group reward gets a copy of each result, and this one cannot be pickled ({error})"
         raise InvalidRewardError(problem) from None
@@ -53,11 +55,9 @@ async def score_group(code: UserCode, call: Caller, request: RunGroupReward, tas
     }
     totals = []
     for index, (member, score) in enumerate(zip(request.members, scores, strict=True)):
-        terms = [*score.terms]
+        values = {at: column[index] for at, column in columns.items() if column[index] is not NOT_APPLICABLE}
         try:
-            for position, values in columns.items():
-                if values[index] is not NOT_APPLICABLE:
-                    terms[position] = reward_result(request.id, values[index], member.episode.calls)
+            terms = {**score.terms, **read_terms(request.id, values, member.episode.calls)}
             totals.append(sum_terms(request.id, rewards, terms))
         except InvalidRewardError as error:
             totals.append(PhaseResult(request.id, failure=failure_from(error, "reward")))

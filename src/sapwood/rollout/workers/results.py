@@ -73,18 +73,30 @@ def reward_result(id: int, value: Any, calls: Sequence[Call]) -> PhaseResult:
     return PhaseResult(id, None, reward + math.fsum(turns), parts, roles, turns, notes)
 
 
-def sum_terms(
-    id: int, functions: Sequence[RewardFunction], values: Sequence[PhaseResult | None]
-) -> PhaseResult:
+def read_terms(id: int, values: Mapping[int, Any], calls: Sequence[Call]) -> dict[int, PhaseResult]:
+    """Build each term's result, by its position. One term's None does not hide another's failure."""
+    terms: dict[int, PhaseResult] = {}
+    unscored: UnscoredError | None = None
+    for position, value in values.items():
+        try:
+            terms[position] = reward_result(id, value, calls)
+        except UnscoredError as error:
+            unscored = error
+    if unscored:
+        raise unscored
+    return terms
+
+
+def sum_terms(id: int, functions: Sequence[RewardFunction], values: Mapping[int, PhaseResult]) -> PhaseResult:
     """Compute the weighted sum of the reward functions' values. A role that any excludes is excluded.
 
-    A value of None is a term that does not apply to this episode.
+    `values` has each by its function's position, and lacks those that do not apply to this episode.
     """
-    if not values:
+    if not functions:
         return PhaseResult(id)
-    if not (terms := [term for term in values if term]):
-        raise UnscoredError("each of the reward's terms is None")
-    weights = [function.weight for function, term in zip(functions, values, strict=True) if term]
+    terms, weights = [*values.values()], [functions[position].weight for position in values]
+    if len(terms) < len(functions) and not any(weights):
+        raise UnscoredError("each of the reward's terms that has a weight is None")
 
     def weighted_sum(rewards: Sequence[Any]) -> float:
         return math.fsum(weight * reward for weight, reward in zip(weights, rewards, strict=True))
@@ -100,20 +112,20 @@ def sum_terms(
     turns = tuple(map(weighted_sum, by_turn))
     reward = total([term.reward for term in terms])
     parts, notes = (
-        _parts_and_notes(functions, values) if len(values) > 1 else (terms[0].parts, terms[0].notes)
+        _parts_and_notes(functions, values) if len(functions) > 1 else (terms[0].parts, terms[0].notes)
     )
     return PhaseResult(id, None, reward, parts, roles, turns, notes)
 
 
 def _parts_and_notes(
-    functions: Sequence[RewardFunction], terms: Sequence[PhaseResult | None]
+    functions: Sequence[RewardFunction], terms: Mapping[int, PhaseResult]
 ) -> tuple[Mapping[str, float], Mapping[str, str]]:
     """Collect several terms' components and notes under their names. Each term is one, before its weight."""
     parts: dict[str, float] = {}
     notes: dict[str, str] = {}
     names = [function.name for function in functions]
-    for number, (name, term) in enumerate(zip(names, terms, strict=True)):
-        if term:
+    for number, name in enumerate(names):
+        if term := terms.get(number):
             own = f"{name}_{number}" if name in names[:number] else name
             parts |= {own: term.reward or 0.0} | {f"{own}/{key}": part for key, part in term.parts.items()}
             notes |= {f"{own}/{key}": note for key, note in term.notes.items()}

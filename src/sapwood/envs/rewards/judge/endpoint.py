@@ -8,7 +8,7 @@ import openai
 from sapwood.config.rewards import JudgeRewardSettings
 from sapwood.core.errors import InputError, Retry
 from sapwood.core.openai_clients import async_endpoint_client
-from sapwood.envs.rewards.judge.questions import Candidate, Grade, Question, pointwise
+from sapwood.envs.rewards.judge.questions import Candidate, Grade, Question, pairwise, pointwise
 
 Method = Callable[[Sequence[Candidate]], Question]
 _ATTEMPTS, _RETRIES, _TIMEOUT_SECONDS = 3, 2, 300
@@ -48,6 +48,8 @@ class JudgeEndpoint:
                     raise Retry(f"the judge is not available: {failure}") from None
                 problem = str(failure)
         fix = "Check reward.model, reward.base_url and reward.api_key_env"
+        if method is pairwise:
+            fix += '. A model that reasons first, or that gives no log-probs, needs "method: listwise"'
         raise InputError(f'the judge "{self._settings.model}" gives no score: {problem}. {fix}.', "reward")
 
     async def _request(self, question: Question) -> list[Grade]:

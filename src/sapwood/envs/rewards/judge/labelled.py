@@ -26,6 +26,11 @@ from sapwood.envs.rewards.judge.questions import Candidate
 log = logging.getLogger(__name__)
 _LABEL_FIELDS = ("reward", "label", "score", "rating", "kto_tag")
 _MAX_GROUP, _ENOUGH_GROUPS = 16, 30
+_JUDGE_PARTS = {"judged", "judge/judged"}
+_JUDGED_LABELS = (
+    "the reward at {} came from a judge, which would be measured against itself. Name other labels, as in "
+    "--label parts.exact, or write --label reward to compare two judges."
+)
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,8 @@ def _read_row(row: Any, location: str, file: Path, label: str | None) -> Iterato
             raise RowFormatError(episode[1].problem)
         if not episode.has_failed and (label or row["reward"] is not None):
             candidate = Candidate.of_calls(episode.task or {}, row.get("result"), episode.calls)
+            if not label and not _JUDGE_PARTS.isdisjoint(row.get("parts") or ()):
+                raise InputError(_JUDGED_LABELS.format(location))
             group = f"{file} {row.get('task_hash')} {row['task_index']}"
             yield Labelled(location, candidate, _read_label(row, label), group)
     elif not label and field_name(row, "rejected") in row:

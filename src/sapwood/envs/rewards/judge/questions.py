@@ -13,7 +13,7 @@ from sapwood.core.episodes import Call, Task
 from sapwood.core.messages import Message, assistant_message
 from sapwood.envs.rewards.extraction import reply_text
 
-_MAX_SCORE, _TOP_LOGPROBS = 10, 20
+_MAX_SCORE, _TOP_LOGPROBS, _LEAST_MASS = 10, 20, 1e-3
 _IMAGE = re.compile(r"data:image/[\w.+-]+;base64,[\w+/=-]*")
 # The start of a chat template's control token, which most servers would tokenize as the end of the message.
 _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|/?s>|\w+_of_turn>|\w+\|>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])")
@@ -137,14 +137,16 @@ def pairwise(candidates: Sequence[Candidate]) -> Question:
     def read(choice: Any) -> list[Grade]:
         top = choice.logprobs.content[0].top_logprobs
         masses = [sum(math.exp(each.logprob) for each in top if each.token.strip() == key) for key in "AB"]
+        # A reasoning model begins with a marker such as <think>, beside which the letters' odds are noise.
+        if sum(masses) < _LEAST_MASS and max(top, key=lambda each: each.logprob).token.startswith(("<", "[")):
+            raise ValueError(masses)
         return [
             Grade(mass / sum(masses), f"Shown as {letter}: better with probability {mass / sum(masses):.3f}.")
             for letter, mass in zip("AB", masses, strict=True)
         ]
 
     parameters = {"max_tokens": 1, "logprobs": True, "top_logprobs": _TOP_LOGPROBS}
-    expected = 'log-probs for A or B (without those, use "method: listwise")'
-    return Question(_PAIRWISE, _side_by_side(candidates), parameters, read, expected)
+    return Question(_PAIRWISE, _side_by_side(candidates), parameters, read, "log-probs for A or B")
 
 
 def _side_by_side(candidates: Sequence[Candidate]) -> dict[str, Any]:
