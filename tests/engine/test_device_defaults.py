@@ -103,6 +103,13 @@ def test_a_cache_that_is_always_in_use_stays_and_one_with_no_learner_takes_its_r
     assert max(asynchronous.cache_bytes, served.cache_bytes) < 0.6 * evaluated.cache_bytes
 
 
+@pytest.mark.parametrize(("name", "device", "settings"), RUNS)
+def test_a_supervised_run_measures_its_drift_in_less_than_its_learner_takes(name, device, settings, planned):
+    run, plan = planned(name, device, {**settings, "algorithm": "sft", "train": {}})
+    learning = run.activations(plan.micro_batch_tokens, plan.stored_fraction)
+    assert not plan.gathers_layers and run.cache_for(2048, 2) < plan.cache_bytes < learning / 2
+
+
 def test_what_the_user_sets_wins_and_the_rest_makes_way(planned):
     given = {"sampler": {"cache_gb": 3, "batch_tokens": 100}, "train": {"micro_batch_tokens": 1500}}
     run, plan = planned("8B", "4090", given)

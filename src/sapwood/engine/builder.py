@@ -1,5 +1,6 @@
 """Building the engine that a manifest describes: the sampler, the learners and any teacher."""
 
+import logging
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from sapwood.engine.model.files import ModelFiles, open_model
 from sapwood.engine.model.value_heads import warn_if_value_heads_unused
 from sapwood.gateway.templates.chat_template import ChatTemplate
 
+log = logging.getLogger(__name__)
 _LearnerFactory = Callable[..., BuiltinLearner]
 
 
@@ -175,6 +177,10 @@ async def start_engine(
     sampler = await on_compute_thread(
         BuiltinSampler, backbone, plan.cache_bytes, plan.batch_tokens, plan.keeps_cache
     )
+    if sampler.context < backbone.files.context and not plan.is_drift_only:
+        log.warning(
+            "The KV cache holds %d tokens, which limits the context (sampler.cache_gb).", sampler.context
+        )
     for model in filter(None, (backbone, base, teacher_backbone)):
         model.cache_owner = weakref.ref(sampler)
     return Engine(

@@ -21,6 +21,8 @@ _MAX_CACHE_TOKENS, _MAX_STATES = 1 << 21, 2048
 _MIN_CACHE_TOKENS = 1024
 _LONG_CONTEXT = 32768
 """A cache beside the learner must hold one sequence this long, since its size limits the context."""
+# Ten short replies need far less than the learner does, and so add nothing to a run's peak.
+_DRIFT_CACHE_TOKENS, _DRIFT_STATES, _DRIFT_BATCH_TOKENS = 4096, 8, 512
 
 
 def plan_on_device(manifest: Manifest, backbone: Backbone, training: bool, serving: bool) -> MemoryPlan:
@@ -64,8 +66,11 @@ def plan_memory(run: MemoryEstimate, free_bytes: float) -> MemoryPlan:
     # What the learner may take while it works, and what the sampler may between the learner's steps.
     learner_room = free_bytes - run.margin - run.training_state()
     sampler_room = free_bytes - run.margin - run.training_state(with_gradients=False)
-    batch_tokens = sampler.batch_tokens or _batch_tokens(run, sampler_room)
-    gathers_layers = 0 < run.gathered_layers() <= sampler_room / 2
+    is_drift_only = run.training and not (run.has_rollouts or run.serving)
+    batch_tokens = sampler.batch_tokens or (
+        _DRIFT_BATCH_TOKENS if is_drift_only else _batch_tokens(run, sampler_room)
+    )
+    gathers_layers = not is_drift_only and 0 < run.gathered_layers() <= sampler_room / 2
     sampling = run.sampling_pass(batch_tokens) + (run.gathered_layers() if gathers_layers else 0)
 
     limit = run.cache_for(_MAX_CACHE_TOKENS, _MAX_STATES)
@@ -73,6 +78,8 @@ def plan_memory(run: MemoryEstimate, free_bytes: float) -> MemoryPlan:
     comfortable = given_cache or min(comfortable, limit)
     if run.device_type == "mps":  # other programs live in the same memory
         limit = max(min(comfortable, sampler_room / 2), run.cache_for(run.tokens, 2))
+    if is_drift_only:
+        limit = run.cache_for(_DRIFT_CACHE_TOKENS, _DRIFT_STATES)
 
     shared_room, busy = learner_room - sampling, _busy_tokens(run)
     good_pass = run.activations(given_tokens or 2 * busy)
@@ -92,7 +99,13 @@ def plan_memory(run: MemoryEstimate, free_bytes: float) -> MemoryPlan:
         cache = shared_room - run.activations(micro_batch_tokens, stored_fraction)
     cache = given_cache or max(min(cache, limit), run.cache_for(_MIN_CACHE_TOKENS, 4))
     return MemoryPlan(
-        int(cache), batch_tokens, micro_batch_tokens, stored_fraction, keeps_cache, gathers_layers
+        int(cache),
+        batch_tokens,
+        micro_batch_tokens,
+        stored_fraction,
+        keeps_cache,
+        gathers_layers,
+        is_drift_only,
     )
 
 

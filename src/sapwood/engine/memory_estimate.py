@@ -53,6 +53,8 @@ class MemoryPlan:
     """Whether the KV cache stays while the learner works, which saves capturing CUDA graphs again."""
     gathers_layers: bool | None = None
     """Whether FSDP keeps the layers gathered for sampling. With None, it looks at the free memory."""
+    is_drift_only: bool = False
+    """Whether the KV cache is small, because nothing is sampled but the replies that measure drift."""
 
     def describe(self, learns: bool = True) -> str:
         """Say what the plan is, in one line."""
@@ -208,6 +210,12 @@ class MemoryEstimate:
     def is_concurrent(self) -> bool:
         """Whether the built-in sampler may be running while the learner works."""
         return self.serving or (self._samples_to_train and self.manifest.train.max_staleness > 0)
+
+    @property
+    def has_rollouts(self) -> bool:
+        """Whether any tasks are rolled out. Otherwise a run samples only to measure its drift."""
+        manifest = self.manifest
+        return manifest.has_rollouts("train") or (manifest.has_rollouts("eval") and bool(manifest.tasks.eval))
 
     @property
     def has_cuda_graphs(self) -> bool:
@@ -421,7 +429,7 @@ class MemoryEstimate:
     def _sampling(self, plan: MemoryPlan) -> dict[str, float]:
         """Return what the built-in sampler has in memory, by name. Its cache must hold an episode."""
         manifest = self.manifest
-        if manifest.servers or not (manifest.has_rollouts("train") or manifest.has_rollouts("eval")):
+        if manifest.servers or not self.has_rollouts:
             return {}
         cache = (
             plan.cache_bytes

@@ -55,10 +55,6 @@ class BuiltinSampler:
         if self._ranks.world_size > 1:
             self._run_step = RequestRouter(self.model_runner, self._ranks).step
         self.context = min(backbone.files.context, self.model_runner.decode_path.max_tokens)
-        if self.context < backbone.files.context:
-            log.warning(
-                "The KV cache holds %d tokens, which limits the context (sampler.cache_gb).", self.context
-            )
         self._running: dict[RunningSequence, _Stream] = {}
         self._loop_task: asyncio.Task[None] | None = None
 
