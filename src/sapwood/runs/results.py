@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import Field, ValidationError
 
 from sapwood.core.errors import InputError
-from sapwood.runs.checkpoints import Checkpoints, HeldOutScore
+from sapwood.runs.checkpoints import Checkpoint, Checkpoints, HeldOutScore
 from sapwood.runs.drift import Drift
 from sapwood.runs.evaluations import Evaluation, Record, Text, score_evaluations
 from sapwood.runs.files import FORMAT, read_record, read_rows
@@ -110,13 +110,10 @@ class Run:
 
         With stages it is of the latest, since their results need not be comparable.
         """
-        run = self.latest
-        checkpoints = Checkpoints(run.path)
-        checkpoints.scores = read_held_out_scores(run.path)
-        if not (ranked := checkpoints.best()):
-            return run.checkpoint
-        ranked[0].verify()
-        return ranked[0].path
+        if not (best := best_checkpoint(self.latest.path)):
+            return None
+        best.verify()
+        return best.path
 
     @property
     def stages(self) -> list["Run"]:
@@ -128,6 +125,13 @@ class Run:
     def latest(self) -> "Run":
         """The stage that has the latest weights, or else the run itself."""
         return next((stage for stage in reversed(self.stages) if Checkpoints(stage.path).kept()), self)
+
+
+def best_checkpoint(run: Path) -> Checkpoint | None:
+    """Select a run's or a stage's checkpoint as `Run.best` does, without the slow check of its files."""
+    checkpoints = Checkpoints(run)
+    checkpoints.scores = read_held_out_scores(run)
+    return next(iter(checkpoints.best() or reversed(checkpoints.kept())), None)
 
 
 def read_held_out_scores(run: Path) -> dict[int, HeldOutScore]:

@@ -10,14 +10,13 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from sapwood.core.errors import InputError
 from sapwood.runs.checkpoint_rule import describe_checkpoint
-from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.dashboard.episode_search import MISSHAPEN, StageEpisodes, episodes_by_stage
 from sapwood.runs.dashboard.sources import Source
 from sapwood.runs.episodes import EPISODES, stored_steps
 from sapwood.runs.evaluations import Evaluation
 from sapwood.runs.kept_evaluations import read_kept_evaluation
 from sapwood.runs.metrics import Row
-from sapwood.runs.results import LINEAGE, Result, Run, read_held_out_scores
+from sapwood.runs.results import LINEAGE, Result, Run, best_checkpoint
 from sapwood.runs.saved_manifest import FlatSettings, read_settings
 
 
@@ -81,9 +80,7 @@ def read_details(source: Source) -> RunDetails:
             details.result = (result := Run(source.path).result).model_dump(mode="json")
             parts = result.stages or [result]
             for part, stage in zip(parts, stages, strict=False):
-                if (
-                    part.drift and result.drift
-                ):  # a stage counts its own steps, and the page those of the whole run
+                if part.drift and result.drift:  # a stage counts its own steps
                     details.result["drift"]["step"] = stage.steps_before + part.drift.step
             details.eval_sets = _set_names(end for part in parts for end in (part.baseline, part.final))
         with noting_damage():
@@ -100,11 +97,10 @@ def _set_names(evaluations: Iterable[Evaluation | None]) -> list[str]:
 
 
 def _standing_checkpoint(stages: list[StageEpisodes]) -> Row | None:
-    """Describe `Run.best`, without its check of every weight, which is too slow to repeat at each poll."""
+    """Describe the checkpoint that the run stands for, with its step in the whole run."""
     for stage in reversed(stages):
-        if kept := (checkpoints := Checkpoints(stage.run)).kept():
-            checkpoints.scores = read_held_out_scores(stage.run)
-            chosen = describe_checkpoint([*checkpoints.best(), kept[-1]][0].path, suggest=False)
+        if best := best_checkpoint(stage.run):
+            chosen = describe_checkpoint(best.path, suggest=False)
             step = stage.steps_before + chosen.step
             reason = chosen.reason if step == chosen.step else f"step {step}, which is {chosen.reason}"
             return {"step": step, "reason": reason, "is_doubtful": chosen.is_doubtful}
