@@ -9,15 +9,17 @@ from contextlib import ExitStack
 import pytest
 import torch
 from support import fake_servers, tiny
+from typer.testing import CliRunner
 
 import sapwood
+from sapwood.cli.app import app
 from sapwood.config.loading import apply_overrides, load_manifest
 from sapwood.core.learning import Accumulated
-from sapwood.core.sampling import SampleRequest
+from sapwood.core.sampling import SampleRequest, Token
 from sapwood.engine.inference.sampler import BuiltinSampler
 from sapwood.engine.learner.learner import BuiltinLearner
 from sapwood.runs.doctor.diagnosis import diagnose_run
-from sapwood.runs.drift import STARTING_REPLIES, drift_at, has_answer, is_forgetting
+from sapwood.runs.drift import DRIFT, STARTING_REPLIES, drift_at, has_answer, is_forgetting
 from sapwood.training.drift import replies
 from sapwood.training.drift.prompts import MAX_PROBE, read_general_prompts
 
@@ -80,7 +82,7 @@ def test_the_kl_is_a_lower_bound_that_becomes_exact_with_every_token(top, model,
 
     engine = tiny.make_engine(model)
     request = SampleRequest((5, 6, 7), 3, adapter=None, top_logprobs=top)
-    reply = asyncio.run(replies.sample_reply(engine.sampler, request, 8, lambda tokens: False))
+    reply = asyncio.run(replies.sample_reply(engine.sampler, request, lambda reply: 8 - len(reply.tokens)))
     measured = asyncio.run(engine.learner.measure(replies.as_examples([reply]), replies.top_k_kl)).loss
     ids = torch.tensor([[*reply.prompt, *reply.tokens]])
     models = (
@@ -238,12 +240,63 @@ def test_outputs_that_overflow_in_the_last_step_do_not_reach_the_logs(train, mon
     assert (run.result.status, run.result.drift) == ("completed", None) and "not finite" in log_of(run)
 
 
+THOUGHT = "the user wants a city. " * 3
+
+
+@pytest.mark.parametrize(
+    ("opens", "before", "after", "expected"),
+    [
+        ("", "paris.", f"<think>{THOUGHT}</think>it is paris.", (1, 0, False)),
+        ("", "paris.", f"<reasoning>{THOUGHT * 9}", (0, 0, False)),
+        ("", f"<think>{THOUGHT}</think>paris.", "<think>paris?</think>billing", (1, 1, True)),
+        ("<think>\n", f"{THOUGHT}</think>paris.", "billing", (1, 1, True)),
+    ],
+)
+def test_only_what_follows_the_reasoning_counts(opens, before, after, expected, train, tmp_path, monkeypatch):
+    tokenizer, turn = tiny.make_tokenizer(), f"assistant\n{opens}"
+
+    async def stream(sampler, request):
+        said = tokenizer.encode(tokenizer.decode(request.prompt).partition(turn)[2])
+        ids = tokenizer.encode(f"{before if request.top_logprobs else after}<|im_end|>")[len(said) :]
+        for count, id in enumerate(ids[: request.max_tokens], 1):
+            finish = "stop_id" if count == len(ids) else "length" if count == request.max_tokens else None
+            yield Token(id, 0.0, 0, finish)
+
+    monkeypatch.setattr(BuiltinSampler, "stream", stream)
+    opening = "{% if add_generation_prompt %}" + opens + "{% endif %}"
+    (template := tmp_path / "template.jinja").write_text(tiny.CHATML + opening)
+    prompts = write(tmp_path / "city.jsonl", [{"prompt": "which city?", "answer": "paris"}])
+    run = train(model={"chat_template": str(template)}, drift={"prompts": prompts}, train={"steps": 1})
+    drift = run.result.drift
+    assert (drift.answered, drift.lost, drift.forgot) == expected and drift.replies[0].before == "paris."
+
+
+def test_the_summary_and_the_doctor_speak_of_the_checkpoint_that_the_run_stands_for(train):
+    held_out = {"eval": [{"prompt": "why?", "completion": "no no no"}]}  # which training makes worse
+    run = train(tasks=held_out, eval={"every": 1}, train={"steps": 12})
+    best, latest = drift_at(run.path, int(run.best.name.removeprefix("step-"))), run.result.drift
+    assert best.step < latest.step
+    summary = CliRunner().invoke(app, ["train", str(run.path), "--out", str(run.path), "--resume"]).stdout
+    assert f"Drift:  {best.summary()} at step {best.step}" in summary
+    for has_recovered in (False, True):
+        rows = [
+            best.model_dump() | {"forgot": has_recovered},
+            latest.model_dump() | {"forgot": not has_recovered},
+        ]
+        write(run.path / DRIFT, rows)
+        (run.path / "result.json").write_text(json.dumps(run.result.model_dump() | {"drift": rows[1]}))
+        [evidence] = (finding.evidence for finding in diagnose_run(run) if finding.code == "forgetting")
+        accused, other = (best, latest) if has_recovered else (latest, best)
+        assert f"After step {accused.step} " in evidence and re.search(rf" step {other.step}\b", evidence)
+
+
 def test_who_is_accused():
     assert is_forgetting(kl=0.4, prompts=10, answered=9, lost=3)
     assert not is_forgetting(kl=0.03, prompts=10, answered=10, lost=4)  # near ties that greedy decoding flips
     assert not is_forgetting(kl=0.9, prompts=10, answered=10, lost=1)  # another style, and the same answers
     assert not is_forgetting(kl=5.0, prompts=10, answered=4, lost=4)  # a base model that never chatted
     assert has_answer("It is PARIS.", ["Lyon", "Paris"], "") and not has_answer("Parisian", ["Paris"], "")
+    assert has_answer("中国的首都是北京。", ["北京"], "") and not has_answer("是东京。", ["北京"], "")
 
 
 def prompts_of(**drift):

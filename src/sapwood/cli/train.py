@@ -32,6 +32,7 @@ def train(
     import_without_gc("sapwood.api.training")
     from sapwood.api.training import train_with_overrides
     from sapwood.runs.checkpoint_rule import checkpoint_keys, describe_checkpoint
+    from sapwood.runs.drift import drift_at
     from sapwood.runs.folder import TRAINER
 
     with exit_on_error(as_json):
@@ -50,10 +51,11 @@ def train(
     elif result.baseline and result.final:
         for before, after in zip(result.baseline.summaries(), result.final.summaries(), strict=False):
             lines += [f"Before: {before}", f"After:  {after}"]
-    if drift := result.drift:
-        remark = ". It has forgotten how to chat: see `sapwood doctor`." if drift.forgot else ""
-        lines.append(f"Drift:  {drift.summary()}{remark}")
     if chosen := describe_checkpoint(best, suggest=False) if (best := run.best) else None:
+        if drift := drift_at(chosen.run.path, chosen.step):
+            when = "" if drift == result.drift else f" at {chosen.name}"
+            remark = ". It has forgotten how to chat: see `sapwood doctor`." if drift.forgot else ""
+            lines.append(f"Drift:  {drift.summary()}{when}{remark}")
         lines.append(f"The run stands for {chosen.reason}.")
     lines += [f"Weights: {best or run.path / TRAINER / 'checkpoints'}"]
     if result.status == "prepared":

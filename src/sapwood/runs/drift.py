@@ -11,7 +11,9 @@ DRIFT = "drift.jsonl"
 STARTING_REPLIES = "starting_replies.json"
 """The starting model's replies to the general prompts, which is all that a run needs to keep of it."""
 _LOST_SHARE, _LEAST_KL = 1 / 3, 0.25
-_WORD = re.compile(r"\w+")
+# Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean run words together, so each character counts as one.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 
 
 class DriftReply(Record):
@@ -31,7 +33,7 @@ class Drift(Record):
     kl: float
     """The KL divergence from the starting model, in nats for each token of that model's replies."""
     answered: int
-    """The prompts that the starting model answered."""
+    """The prompts that the starting model answered, but for any on which the trained one reasons on."""
     lost: int
     """Those of them that the trained model does not answer."""
     forgot: bool

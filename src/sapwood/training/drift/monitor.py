@@ -14,6 +14,7 @@ from sapwood.runs.drift import STARTING_REPLIES, Drift, DriftReply, has_answer, 
 from sapwood.runs.folder import RunFolder
 from sapwood.runs.results import Metrics
 from sapwood.training.collector import gather_or_cancel
+from sapwood.training.drift.answers import LONG_ANSWER, SHORT_ANSWER, AnswerReader
 from sapwood.training.drift.prompts import GeneralPrompt, read_general_prompts
 from sapwood.training.drift.replies import (
     TOP_LOGPROBS,
@@ -28,8 +29,6 @@ from sapwood.training.population import Population
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-# A reply in the probe is cut at the first length, or goes on towards the second until it has the answer.
-_SHORT_REPLY, _LONG_REPLY = 10, 40
 _REPLAYED_REPLY = 24
 _UNFIT = "no general prompt fits this model's context and vocabulary"
 _NOT_ASKED = "the starting model was not asked these prompts, and training has changed it since"
@@ -53,7 +52,7 @@ class DriftMonitor:
     ) -> None:
         """`manifests` has this stage's and then the later ones'. `step` is the one that it begins from."""
         self._manifest, self._folder, self._population = manifests[0], folder, population
-        self._sampler, self._template = sampler, template
+        self._sampler, self._template, self._reader = sampler, template, AnswerReader(template)
         self._is_at_start = step == 0 and not folder.stage
         self._stages = [*map(read_general_prompts, manifests if self._is_at_start else manifests[:1])]
         self._prompts = self._stages[0]
@@ -77,10 +76,10 @@ class DriftMonitor:
             if any(stage.replay for stage in self._stages):
                 log.info("The starting model answers the prompts to replay.")
             for stage in self._stages:
-                await self._ask_starting_model(stage.replay, _REPLAYED_REPLY, _REPLAYED_REPLY)
+                await self._ask_starting_model(stage.replay, is_probe=False)
             self._check_replay(_UNFIT)
             for stage in () if self._folder.is_trial else self._stages:
-                await self._unless_failing(self._ask_starting_model(stage.probe, _SHORT_REPLY, _LONG_REPLY))
+                await self._unless_failing(self._ask_starting_model(stage.probe, is_probe=True))
             if self._starting:
                 save_replies(self._folder.root / STARTING_REPLIES, self._starting)
         if self._is_measuring and not self._asked(self._prompts.probe):
@@ -104,20 +103,20 @@ class DriftMonitor:
             self._folder.log_drift(drift)
             log.info("Drift after step %d: %s", step, drift.summary())
 
-    async def _ask_starting_model(self, prompts: Sequence[GeneralPrompt], least: int, most: int) -> None:
+    async def _ask_starting_model(self, prompts: Sequence[GeneralPrompt], is_probe: bool) -> None:
+        room = self._sampler.context - (SHORT_ANSWER if is_probe else _REPLAYED_REPLY)
         new = {prompt.key: prompt for prompt in prompts if prompt.key not in self._starting}
-        encoded = (
-            (each, each.encode(self._template, self._sampler.context - least)) for each in new.values()
-        )
+        encoded = ((each, each.encode(self._template, room)) for each in new.values())
         asked = [(prompt, ids) for prompt, ids in encoded if ids]
-        replies = await self._sample(DEFAULT_ADAPTER, 0, asked, least, most)
+        replies = await self._sample(DEFAULT_ADAPTER, 0, asked, is_probe)
         self._starting |= {prompt.key: reply for (prompt, _), reply in zip(asked, replies, strict=True)}
 
     async def _kls(self, step: int) -> dict[str, float]:
         """Return the KL divergence of each of the leader's learners. A PBT step may change who that is."""
         group = self._population.leader.learner_group
         if not (self._last_kl and self._last_kl[0] == step and self._last_kl[1] is group):
-            examples = as_examples([reply for _, reply in self._asked(self._prompts.probe)])
+            asked = self._asked(self._prompts.probe)
+            examples = as_examples([self._reader.measured_part(reply) for _, reply in asked])
             kls = {}
             for name, learner in group.learners.items():
                 kls[name] = max((await learner.measure(examples, top_k_kl)).loss, 0.0)
@@ -130,14 +129,18 @@ class DriftMonitor:
         kls, asked = await self._kls(step), self._asked(self._prompts.probe)
         name = max(kls, key=kls.__getitem__)
         prompts = [(prompt, tuple(reply.prompt)) for prompt, reply in asked]
-        trained = await self._sample(name, step, prompts, _SHORT_REPLY, _LONG_REPLY)
+        trained = await self._sample(name, step, prompts, is_probe=True)
         replies, answered = [], 0
         for (prompt, starting), reply in zip(asked, trained, strict=True):
-            before, after = self._text(starting.tokens), self._text(reply.tokens)
-            was_answered = has_answer(before, prompt.answers, before)
-            is_lost = was_answered and not has_answer(after, prompt.answers, before)
+            before, after = (self._reader.answer(prompt, each) for each in (starting, reply))
+            is_lost = False
+            if before is not None and after is not None and has_answer(before, prompt.answers, before):
+                answered, is_lost = answered + 1, not has_answer(after, prompt.answers, before)
+            before, after = (
+                self._reader.text(each.tokens[:LONG_ANSWER]) if answer is None else answer
+                for answer, each in ((before, starting), (after, reply))
+            )
             replies.append(DriftReply(prompt=prompt.text, before=before, after=after, is_lost=is_lost))
-            answered += was_answered
         lost = sum(reply.is_lost for reply in replies)
         return Drift(
             step=step,
@@ -154,8 +157,7 @@ class DriftMonitor:
         name: str,
         step: int,
         prompts: Sequence[tuple[GeneralPrompt, tuple[int, ...]]],
-        least: int,
-        most: int,
+        is_probe: bool,
     ) -> list[Reply]:
         """Sample a reply to each prompt with the present weights of one of the leader's learners."""
         if not prompts:
@@ -165,17 +167,18 @@ class DriftMonitor:
             await self._sampler.update_weights(group.learners[name], step)
 
         async def reply_to(prompt: GeneralPrompt, ids: tuple[int, ...]) -> Reply:
-            def is_enough(tokens: Sequence[int]) -> bool:
-                return not prompt.answers or has_answer(self._text(tokens), prompt.answers, "")
-
             request = SampleRequest(
                 ids,
-                least,
+                SHORT_ANSWER if is_probe else _REPLAYED_REPLY,
                 stop_ids=self._template.stop_ids,
                 adapter=group.adapter_name_map.get(name, name),
                 top_logprobs=0 if step else TOP_LOGPROBS,
             )
-            return await sample_reply(self._sampler, request, most, is_enough)
+            return await sample_reply(
+                self._sampler,
+                request,
+                lambda reply: self._reader.tokens_wanted(prompt, reply) if is_probe else 0,
+            )
 
         replies = await gather_or_cancel(reply_to(*each) for each in prompts)
         await group.free_kv_cache()  # or the next rollouts would find a prefix in it, and round differently
@@ -183,9 +186,6 @@ class DriftMonitor:
 
     def _asked(self, prompts: Sequence[GeneralPrompt]) -> list[tuple[GeneralPrompt, Reply]]:
         return [(prompt, self._starting[prompt.key]) for prompt in prompts if prompt.key in self._starting]
-
-    def _text(self, tokens: Sequence[int]) -> str:
-        return self._template.decode([token for token in tokens if token not in self._template.stop_ids])
 
     def _check_replay(self, reason: str) -> None:
         if self._prompts.replay and not self._asked(self._prompts.replay):

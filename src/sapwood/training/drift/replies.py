@@ -23,6 +23,10 @@ class Reply:
     tokens: Sequence[int]
     tops: Sequence[Sequence[tuple[int, float]]]
 
+    def opening(self, count: int) -> "Reply":
+        """Return the reply cut to its first tokens."""
+        return Reply(self.prompt, self.tokens[:count], self.tops[:count])
+
     def trace(self) -> Trace:
         """Return the sequence for a learner, with the reply as its sampled tokens."""
         tokens = (*self.prompt, *self.tokens)
@@ -35,21 +39,20 @@ class Reply:
         )
 
 
-async def sample_reply(
-    sampler: Sampler, request: SampleRequest, limit: int, is_enough: Callable[[Sequence[int]], bool]
-) -> Reply:
-    """Decode greedily, `request.max_tokens` at a time, until the reply ends, is enough or is at `limit`."""
+async def sample_reply(sampler: Sampler, request: SampleRequest, wanted: Callable[[Reply], int]) -> Reply:
+    """Decode greedily, and go on for as many tokens as are `wanted` of the reply so far, unless it ends."""
     ids: list[int] = []
-    tops, limit = [], min(limit, sampler.context - len(request.prompt))
+    tops, more = [], request.max_tokens
     while True:
-        more = min(request.max_tokens, limit - len(ids))
         part = replace(request, prompt=(*request.prompt, *ids), max_tokens=more, temperature=0)
         tokens = [token async for token in sampler.stream(part)]
         for token in tokens:
             ids.append(token.id)
             tops.append([pair for pair in token.top if math.isfinite(pair[1])] or [(token.id, token.logprob)])
-        if tokens[-1].finish != "length" or len(ids) >= limit or is_enough(ids):
-            return Reply(request.prompt, ids, tops)
+        reply = Reply(request.prompt, ids, tops)
+        more = min(wanted(reply), sampler.context - len(request.prompt) - len(ids))
+        if tokens[-1].finish != "length" or more <= 0:
+            return reply
 
 
 def as_examples(replies: Sequence[Reply], weight: float = 1.0) -> list[Example]:
