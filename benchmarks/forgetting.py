@@ -47,6 +47,7 @@ def cases(folder: Path) -> dict[str, dict[str, Any]]:
     return {
         "sft": {},
         "sft-replay": replay,
+        "sft-long-replay": replay | {"train": {"steps": 48}},
         "sft-light-replay": {"drift": {"replay": 4, "replay_weight": 0.25}},
         "sft-gentle": {"algorithm": {"lr": 1e-4}, "eval": {"every": 4}, "train": {"steps": 12}},
         "full": full,
