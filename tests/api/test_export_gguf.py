@@ -6,6 +6,7 @@ import shutil
 import gguf
 import numpy as np
 import pytest
+import torch
 from support.outside_runtimes import (
     ask_ollama,
     export_model,
@@ -32,22 +33,24 @@ def tensors(folder):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "lora"),
+    ("model_type", "model"),
     [
-        ("llama", {"targets": ["q_proj", "down_proj", "lm_head"]}),
-        pytest.param("llama", None, marks=pytest.mark.outside),
+        ("llama", {"lora": {"targets": ["q_proj", "down_proj", "lm_head"]}}),
+        pytest.param("llama", {"lora": None}, marks=pytest.mark.outside),
+        pytest.param("llama", {"quantize": "nf4"}, marks=pytest.mark.outside),
         pytest.param("mixtral", {}, marks=pytest.mark.outside),
     ],
 )
-def test_a_gguf_file_has_the_weights_of_the_merged_model(model_type, lora, tmp_path):
+def test_a_gguf_file_has_the_weights_of_the_merged_model(model_type, model, tmp_path):
     base = save_family_model(
         tmp_path / "base", family_tokenizer("smollm"), model_type, tie_word_embeddings=True
     )
-    base.bfloat16().save_pretrained(tmp_path / "base")
+    (tmp_path / "base/model.safetensors").unlink()
+    base.bfloat16().save_pretrained(tmp_path / "base", max_shard_size="100KB")
     settings = {"algorithm": {"name": "sft", "lr": 2e-2}, "train": {"steps": 2}, "quiet": True}
     rows = [{"prompt": "hi", "completion": "ok"}]
     run = sapwood.train(
-        model={"name": tmp_path / "base", "lora": lora}, tasks=rows, out=tmp_path / "run", **settings
+        model={"name": tmp_path / "base", **model}, tasks=rows, out=tmp_path / "run", **settings
     )
     done = export(run.path, tmp_path / "gguf", "--format", "gguf", "--json")
     assert json.loads(done.stdout)["files"] == ["Modelfile", "README.md", "model.gguf"]
@@ -62,6 +65,29 @@ def test_a_gguf_file_has_the_weights_of_the_merged_model(model_type, lora, tmp_p
     assert not np.allclose(found["blk.0.attn_q.weight"], untrained["blk.0.attn_q.weight"], atol=1e-3)
     for flags in (["--bits", "8"], ["--format", "gguf", "--bits", "4"]):
         assert "--bits" in export(run.path, tmp_path / "refused", *flags).stderr
+
+
+def test_weights_are_not_widened_if_only_the_text_config_has_their_dtype(tmp_path, monkeypatch):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    base = save_family_model(tmp_path / "base", family_tokenizer("gemma"), "gemma3", vision, **GEMMA3)
+    base.bfloat16().save_pretrained(tmp_path / "base")
+    config = json.loads((tmp_path / "base/config.json").read_text())
+    config["text_config"]["dtype"] = config.pop("dtype")  # as Qwen3.5 is published
+    (tmp_path / "base/config.json").write_text(json.dumps(config))
+    rows, loaded = [{"prompt": "hi", "completion": "ok"}], []
+    run = sapwood.train(
+        model=tmp_path / "base",
+        algorithm="sft",
+        tasks=rows,
+        train={"steps": 1},
+        out=tmp_path / "run",
+        quiet=True,
+    )
+    monkeypatch.setattr(
+        "sapwood.engine.model.export.write_gguf", lambda *given: loaded.append(given[3].dtype)
+    )
+    export(run.path, tmp_path / "gguf", "--format", "gguf")
+    assert loaded == [torch.bfloat16]
 
 
 PARAMETERS = {

@@ -92,7 +92,8 @@ def write_gguf_export(
     if has_vision(files.config):
         log.warning("The GGUF file has only the text model, and takes no images.")
     # The weights stay as they are stored, and only one at a time is widened to have its update added.
-    stored = str(files.config.dtype or "float32").removeprefix("torch.")
+    # Qwen3.5 has its dtype only in its text model's config.
+    stored = str(files.config.dtype or config.dtype or "float32").removeprefix("torch.")
     loading = files.settings.model_copy(update=whole | ({} if settings.quantize else {"dtype": stored}))
     files = replace(files, settings=loading, sampling=sampling)
     model, adapter = _unquantized(load_weights(files)), None
