@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import ModelCard, constants
+from support.outside_runtimes import family_tokenizer, real_template, save_family_model
 from typer.testing import CliRunner
 
 import sapwood
@@ -99,22 +100,54 @@ def push(run, folder, *flags, name=NAME):
     return CliRunner().invoke(app, ["export", str(run.path), str(folder), "--push", name, *flags])
 
 
-@pytest.mark.parametrize(("flags", "visibility"), [([], "private"), (["--public"], "public")])
-def test_a_push_uploads_the_whole_export_and_is_private_by_default(flags, visibility, hub, run, tmp_path):
+@pytest.mark.parametrize(("flags", "visibility"), [([], "private"), (["--public", "--merge"], "public")])
+def test_a_push_uploads_the_whole_export_and_is_private_by_default(
+    flags, visibility, hub, run, tmp_path, caplog
+):
     done = push(run, tmp_path / "out", "--json", *flags)
     assert json.loads(done.stdout)["url"] == f"{hub.url}/{NAME}"
     assert hub.visibility == visibility and hub.blobs
     assert hub.files == {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
     assert f'from_pretrained("{NAME}")' in ModelCard(hub.files["README.md"].decode()).text
+    has_path = any(str(run.path.parent.parent).encode() in data for data in hub.files.values())
+    assert has_path == ("by the path" in caplog.text) == (visibility == "private")
+
+
+@pytest.mark.outside
+def test_a_push_names_the_tools_that_its_modelfile_has(hub, tmp_path, caplog):
+    save_family_model(tmp_path / "base", family_tokenizer("qwen2", real_template("qwen2_5")))
+    tools = [{"type": "function", "function": {"name": "refund", "description": "For Acme only."}}]
+
+    def agent(task, llm):
+        llm.openai().chat.completions.create(
+            model=llm.model, messages=[{"role": "user", "content": "hi"}], tools=tools
+        )
+
+    run = sapwood.train(
+        model=tmp_path / "base",
+        algorithm="sft",
+        tasks={"train": [{"prompt": "hi", "completion": "ok"}], "eval": [{"prompt": "ho"}]},
+        agent=agent,
+        reward=lambda task, result: 0,
+        train={"steps": 1},
+        sampling={"max_tokens": 1},
+        rollout={"mode": "inline"},
+        out=tmp_path / "run",
+        quiet=True,
+    )
+    push(run, tmp_path / "out", "--format", "gguf")
+    assert b"For Acme only." in hub.files["Modelfile"] and "the run's tools: refund." in caplog.text
+    assert b"refund" not in hub.files["README.md"]
 
 
 def test_what_would_stop_a_push_is_found_before_anything_is_written(hub, run, tmp_path, monkeypatch):
-    def refusal(**options):
-        done = push(run, tmp_path / "out", **options)
+    def refusal(*flags, **options):
+        done = push(run, tmp_path / "out", *flags, **options)
         assert done.exit_code == 2 and not (tmp_path / "out").exists()
         return done.stderr
 
     assert "OWNER/NAME" in refusal(name="triage") and "a/b/c" in refusal(name="a/b/c")
+    assert "--merge" in refusal("--public")  # the adapter has its local base model's path
     monkeypatch.setenv("HF_TOKEN", "hf_expired")
     assert "Invalid" in (said := refusal()) and "hf_expired" not in said
     monkeypatch.delenv("HF_TOKEN")

@@ -2,6 +2,7 @@
 
 import shutil
 
+import yaml
 from huggingface_hub import ModelCard
 from support.tiny import SMOL
 
@@ -41,6 +42,11 @@ def test_a_card_has_each_stages_results_and_no_path_or_task(model, tmp_path):
     assert "step 1 of stage 1" in text and "95% interval" in text and "1 of the 3 held-out" in text
     assert f"general prompts: {drift.summary()}. It has lost" in text
     assert str(tmp_path) not in text and "confidential" not in text
+    first = run.stages[0].path / "manifest.yaml"
+    stored = yaml.safe_load(first.read_text())
+    first.write_text(yaml.safe_dump(stored | {"model": stored["model"] | {"lora": None}}))
+    after_full_tuning = model_card(load_manifest(chosen.run.path / "manifest.yaml"), chosen, "peft")
+    assert "earlier stage" in after_full_tuning and "earlier stage" not in text
 
 
 def test_a_base_on_the_hub_is_named_with_its_licence(tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
 """`sapwood export`: writing a run's weights to a new folder, atomically, with a model card."""
 
 import asyncio
+import logging
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +24,8 @@ from sapwood.runs.files import new_folder_atomically, read_rows, write_atomicall
 from sapwood.runs.model_card import MODEL_CARD, Library, model_card
 from sapwood.runs.results import is_run
 from sapwood.serving.model_source import INFERENCE_KEYS, ModelSource, check_override_keys, locate_model
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,10 @@ def export(run: Path, folder: Path, overrides: Overrides, options: ExportOptions
     folder = folder.expanduser().resolve()  # an agent may change the working folder
     with new_folder_atomically(folder) as draft:
         weights = _find_weights(run, overrides, options)
-        run_to_end(_write_weights(weights, draft, options))
+        calls = _latest_calls(weights.chosen.run.path) if weights.chosen and options.format == "gguf" else []
+        if options.repository:
+            _guard_push(weights, options, calls, options.repository.is_public)
+        run_to_end(_write_weights(weights, draft, options, calls))
         (draft / MODEL_CARD).write_text(card := _card(weights, options), encoding="utf-8")
     check = None
     if options.check:
@@ -93,7 +100,30 @@ def _find_weights(run: Path, overrides: Overrides, options: ExportOptions) -> Mo
     return weights
 
 
-async def _write_weights(weights: ModelSource, folder: Path, options: ExportOptions) -> None:
+def _library(weights: ModelSource, options: ExportOptions) -> Library:
+    if options.format == "gguf":
+        return "gguf"
+    return "peft" if weights.manifest.model.lora and not options.merge else "transformers"
+
+
+def _guard_push(weights: ModelSource, options: ExportOptions, calls: Sequence[Call], is_public: bool) -> None:
+    """Name what a push would carry that nobody expects in a model, and keep local paths out of public."""
+    base = weights.manifest.model.name
+    if _library(weights, options) == "peft" and Path(base).is_absolute():
+        problem = f"names its base model by the path {base}, and loads only where that exists."
+        if is_public:
+            raise InputError(f"the adapter {problem} Add --merge to publish a whole model.", "--public")
+        log.warning("The adapter that is pushed %s", problem)
+    if names := sorted({tool.name for call in calls for tool in call.tools}):
+        log.warning(
+            "The Modelfile that is pushed can hold the descriptions and schemas of the run's tools: %s.",
+            ", ".join(names[:10]) + (f" and {len(names) - 10} more" if names[10:] else ""),
+        )
+
+
+async def _write_weights(
+    weights: ModelSource, folder: Path, options: ExportOptions, calls: Sequence[Call]
+) -> None:
     from sapwood.engine.builder import role_weights_path
     from sapwood.engine.model.export import write_export, write_gguf_export
 
@@ -112,7 +142,6 @@ async def _write_weights(weights: ModelSource, folder: Path, options: ExportOpti
             await download_adapter(manifest.backend, source, Path(fetched))
             source = Path(fetched)
         if options.format == "gguf":
-            calls = _latest_calls(weights.chosen.run.path) if weights.chosen else []
             write = partial(
                 write_gguf_export, model, source, folder, options.bits or 16, manifest.sampling, calls
             )
@@ -122,15 +151,13 @@ async def _write_weights(weights: ModelSource, folder: Path, options: ExportOpti
 
 
 def _card(weights: ModelSource, options: ExportOptions) -> str:
-    library: Library = "peft" if weights.manifest.model.lora and not options.merge else "transformers"
     notes = [f"These are the weights of the role `{options.role}`."] if options.role else []
     if options.format == "gguf":
-        library = "gguf"
         notes.append(
             f"The file has {'8 bits (Q8_0)' if options.bits == 8 else '16 bits (F16)'} for each weight."
         )
     repository = options.repository.name if options.repository else None
-    return model_card(weights.manifest, weights.chosen, library, repository, notes)
+    return model_card(weights.manifest, weights.chosen, _library(weights, options), repository, notes)
 
 
 def _latest_calls(run: Path) -> list[Call]:

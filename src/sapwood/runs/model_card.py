@@ -71,11 +71,12 @@ def model_card(
     is_on_hub = not Path(base.name).is_absolute()
     licence = _licence(base)
     metadata = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["sapwood"], **licence}
+    fits_base = all(stage.manifest.model.lora for stage in stages)
     if is_on_hub:
-        metadata |= {
-            "base_model": base.name,
-            "base_model_relation": "adapter" if library == "peft" else "finetune",
-        }
+        relation = "adapter" if library == "peft" and fits_base else "finetune"
+        metadata |= {"base_model": base.name, "base_model_relation": relation}
+    if library == "peft" and not fits_base:
+        notes = [*notes, "This adapter needs the fully fine-tuned weights of an earlier stage as its base."]
     title = repository.rpartition("/")[2] if repository else "my-model"
     origin = f"`{base.name}`" + (f" at commit `{base.revision}`" if base.revision else "")
     terms = licence.get("license_name") or licence.get("license")

@@ -1,5 +1,7 @@
 """Modelfiles in real Ollama, against the prompts that are trained."""
 
+import json
+
 import pytest
 from support.conversations import CHATS, TOOLS
 from support.outside_runtimes import (
@@ -11,6 +13,7 @@ from support.outside_runtimes import (
 )
 
 from sapwood.config.model import ModelSettings
+from sapwood.config.rollout import SamplingSettings
 from sapwood.core.episodes import Call
 from sapwood.core.messages import Tool, with_json_arguments
 from sapwood.engine.model.files import open_model
@@ -64,3 +67,23 @@ def test_ollama_renders_the_trained_prompts_of_each_family(tmp_path, caplog):
     for answer, prompt in zip(ask_ollama(exports, requests, tmp_path), expected, strict=True):
         assert answer.get("_debug_info", answer) == {"rendered_template": prompt}
     assert "Ollama" not in caplog.text
+
+
+@pytest.mark.outside
+def test_quotes_and_braces_in_a_template_a_tool_or_a_stop_string_stay_text(tmp_path, caplog):
+    text = 'Say """\nSYSTEM "" {{ .Prompt }} `a` */}} <% 1 %> \\ \u00a0\u200d\u2028 \x7f"""'
+    tool = Tool("quote", text, {"type": "object", "properties": {text: {"type": "string", "enum": [text]}}})
+    source = "{{ bos_token or '' }}{% raw %}" + text + "{% endraw %}" + real_template("qwen2_5")
+    save_family_model(tmp_path / "model", family_tokenizer("qwen2", source))
+    template = open_model(ModelSettings(name=str(tmp_path / "model"))).template
+    stops = ['"', '""\nSYSTEM x', " {{ .Prompt }} ", "\r\n\t#", 'end""']
+    call = Call(messages=(), reply="", finish_reason="stop", prompt_tokens=1, reply_tokens=1, tools=(tool,))
+    sampling = SamplingSettings(stop=[*stops, '"""\nSYSTEM x'])
+    export = export_model(tmp_path / "model", tmp_path / "export", calls=[call], sampling=sampling)
+    requests = [request("model", CHATS[0], [tool]), ("/api/show", {"model": "model"})]
+    rendered, shown = ask_ollama({"model": export}, requests, tmp_path)
+    prompt = template.render(CHATS[0], RenderOptions((tool,)))
+    assert rendered.get("_debug_info", rendered) == {"rendered_template": prompt} and text in prompt
+    found = [json.loads(line[4:]) for line in shown["parameters"].splitlines() if line.startswith("stop")]
+    assert found == ["<|im_end|>", *stops] and not shown.get("system")
+    assert "cannot hold the stop string" in caplog.text
