@@ -11,8 +11,8 @@ from sapwood.backends.llama_cpp import LlamaServer, find_llama_server, serve_ggu
 from sapwood.config.rollout import RoleSettings
 from sapwood.core.errors import InputError
 from sapwood.core.http import HttpStatusError
+from sapwood.core.sampling import DEFAULT_MAX_TOKENS
 from sapwood.core.transcripts import read_calls
-from sapwood.gateway.settings import DEFAULT_MAX_TOKENS
 from sapwood.gateway.templates.chat_template import ChatTemplate, RenderOptions
 from sapwood.runs.checkpoint_rule import ChosenCheckpoint
 from sapwood.runs.checkpoint_selection import Overrides

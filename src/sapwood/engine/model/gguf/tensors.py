@@ -76,7 +76,8 @@ def _linear_attention(name: str, weight: Tensor, config: Any) -> NamedTensor:
     key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
 
     def cycled(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (key_heads, value_heads // key_heads, -1)).transpose(0, 1).flatten(0, 2)
+        by_head = torch.unflatten(rows, 0, (key_heads, value_heads // key_heads, -1))
+        return by_head.transpose(0, 1).flatten(0, 2)
 
     match name.partition(".linear_attn.")[2].removesuffix(".weight"):
         case "in_proj_qkv" | "conv1d":
