@@ -98,7 +98,7 @@ def evaluate(
     model = manifest.model
     place = f"at {with_hosts_only(str(model.base_url))}" if model.base_url else None
     adapter = f"with {model.adapter}" if model.adapter and not (chosen or place) else None
-    episodes = evaluation_transcripts(chosen.step if chosen else 0, groups)
+    episodes = evaluation_transcripts(chosen.step if chosen else 0, groups) if needs_episodes else []
     name = " ".join(filter(None, [model.name, adapter, place]))
     return EvaluationOutput(evaluation, chosen, name, grader, episodes)
 

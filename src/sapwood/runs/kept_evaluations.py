@@ -39,7 +39,7 @@ class EvaluationOutput:
     """The name of the base model, of an endpoint's model, or of a classic policy's algorithm."""
     reward_fingerprint: str
     episodes: Iterable[dict[str, Any]]
-    """The transcripts. They may be read only once."""
+    """The transcripts, if they are to be kept. They may be read only once."""
 
     def write(self, folder: Path) -> None:
         """Write the episodes and the result into an empty folder."""
